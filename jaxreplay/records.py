@@ -1,0 +1,192 @@
+"""The records that go into and come out of a buffer.
+
+Axes: `T` is time, `N` envs, `B` batch and `L` sequence length.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.typing import ArrayLike
+
+PyTree: TypeAlias = Any
+
+POSITION_MASK = 2**31 - 1
+"""Positions count modulo 2**31: after this one comes 0."""
+
+
+class Transition(struct.PyTreeNode):
+    """One step of an env. Every leaf has the same leading axes, such as `[N]` or `[T, N]`.
+
+    Attributes:
+        obs: `[...]`, any pytree. What the agent saw.
+        action: `[...]`, any pytree. What it did.
+        reward: `[]`, or with trailing axes for agents or objectives.
+        terminated: `[]` bool. The episode ended, and nothing follows `next_obs`.
+        truncated: `[]` bool. The episode was cut short, so `next_obs` still has a value.
+            If both flags are set, `terminated` wins.
+        next_obs: Like `obs`. What the action led to: at an episode's end, the final observation.
+        extras: Any pytree: logits, values, recurrent state, masks, latents.
+        env_discount: `[]` or like `reward`. The env's own factor on top of gamma.
+        active: Bool, like `reward`. The agents that took part in the step.
+
+    Example:
+        >>> step = rp.Transition(obs=jnp.zeros(3), action=0, reward=1.0, terminated=False,
+        ...                      truncated=False, next_obs=jnp.ones(3))
+        >>> step.replace(reward=2.0).reward
+        2.0
+    """
+
+    obs: PyTree
+    action: PyTree
+    reward: Any
+    terminated: Any
+    truncated: Any
+    next_obs: PyTree
+    extras: PyTree = None
+    env_discount: Any = None
+    active: Any = None
+
+
+class Trajectory(struct.PyTreeNode):
+    """Consecutive steps: the fields of a `Transition` with leading axes `[T, N]` or `[N, T]`.
+
+    A slice at one time, with leaves `[N, ...]`, is ready for `Buffer.add`.
+
+    Attributes:
+        valid: `[T, N]` bool. A real step, not padding or an env's reset. `None` means all.
+        first: `[T, N]` bool. The step starts an episode. `None` means that only the flags tell.
+        time_major: Static. Whether time is the first axis or the second.
+
+    Example:
+        >>> x, no = jnp.zeros((5, 2)), jnp.zeros((5, 2), bool)
+        >>> steps = rp.Trajectory(x, x, x, no, no, x, valid=~no, first=no)
+        >>> steps.with_time_major(False).reward.shape
+        (2, 5)
+    """
+
+    obs: PyTree
+    action: PyTree
+    reward: Any
+    terminated: Any
+    truncated: Any
+    next_obs: PyTree
+    extras: PyTree = None
+    env_discount: Any = None
+    active: Any = None
+    valid: Any = None
+    first: Any = None
+    time_major: bool = struct.field(pytree_node=False, default=True)
+
+    def with_time_major(self, time_major: bool) -> Trajectory:
+        """The same steps with time as the first axis (`True`) or the second (`False`)."""
+        if time_major == self.time_major:
+            return self
+        swapped: Trajectory = jax.tree.map(lambda x: x.swapaxes(0, 1), self)
+        return swapped.replace(time_major=time_major)
+
+    def transitions(self) -> Transition:
+        """The same leaves as a `Transition`, without `valid` and `first`."""
+        return Transition(**{name: getattr(self, name) for name in Transition.__dataclass_fields__})
+
+
+class NStepTransition(struct.PyTreeNode):
+    """What `NStep` reads. The target is always `reward + discount * V(next_obs)`.
+
+    Attributes:
+        obs: `[B, ...]`, of the window's first step, as are `action`, `extras` and `active`.
+        reward: `[B, ...]`. The discounted sum of the window's rewards.
+        discount: `[B]`, or like `reward` if that has trailing axes. The bootstrap factor, with
+            gamma, `env_discount` and termination included.
+        next_obs: `[B, ...]`. What the window's last step led to.
+        steps: `[B]` int32. How many rewards were summed.
+        next_action: `[B, ...]`, with `sarsa`. The action taken at `next_obs`; zeros after a
+            termination. `next_extras` goes with it.
+
+    Example:
+        >>> def target(data: rp.NStepTransition, value):
+        ...     return data.reward + data.discount * value(data.next_obs)
+    """
+
+    obs: PyTree
+    action: PyTree
+    reward: jax.Array
+    discount: jax.Array
+    next_obs: PyTree
+    extras: PyTree
+    active: Any
+    steps: jax.Array
+    next_action: PyTree = None
+    next_extras: PyTree = None
+
+
+class Index(struct.PyTreeNode):
+    """Names steps in a buffer. It stays safe to use after they have been overwritten.
+
+    Attributes:
+        env: int32, of any shape.
+        position: int32, of the same shape. The env's steps counted from 0, modulo 2**31.
+
+    Example:
+        >>> index = rp.Index(env=jnp.array([0, 1]), position=jnp.array([5, 9]))
+        >>> index.shift(-1).position.tolist()
+        [4, 8]
+        >>> index[:, None].shift(jnp.arange(3)).env.shape
+        (2, 3)
+    """
+
+    env: Any
+    position: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of `env` and `position`, broadcast together."""
+        return jnp.broadcast_shapes(jnp.shape(self.env), jnp.shape(self.position))
+
+    def shift(self, steps: ArrayLike) -> Index:
+        """The index `steps` later in the same env, or earlier if negative. It broadcasts."""
+        steps = jnp.asarray(steps)
+        if not jnp.issubdtype(steps.dtype, jnp.integer):
+            raise TypeError(f"shift: steps has dtype {steps.dtype}, but must be an integer.")
+        env, position, steps = jnp.broadcast_arrays(
+            *(jnp.asarray(x, jnp.int32) for x in (self.env, self.position, steps))
+        )
+        return Index(env, (position + steps) & POSITION_MASK)
+
+    def __getitem__(self, item: Any) -> Index:
+        env, position = jnp.broadcast_arrays(jnp.asarray(self.env), jnp.asarray(self.position))
+        return Index(env[item], position[item])
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("An Index of a single step has no length.")
+        return self.shape[0]
+
+    # Without this, Python would iterate through __getitem__, which clamps and so never ends.
+    def __iter__(self) -> Any:
+        return (self[i] for i in range(len(self)))
+
+
+class Batch(struct.PyTreeNode):
+    """What `sample`, `read` and `pop` return, whatever the sampler.
+
+    Attributes:
+        data: What the view reads, with leaves `[B, ...]`.
+        index: `[B]`. The step of each row, or the start of its window.
+        probability: `[B]` float32. The chance that one draw gives this step; 1 if not drawn.
+        weight: `[B]` float32. The importance weight to put on the row's loss; 0 if not `valid`.
+        valid: `[B]` bool. False where there was nothing to read; such a row holds zeros.
+
+    Example:
+        >>> def loss(batch: rp.Batch, td_error):
+        ...     return jnp.mean(batch.weight * td_error**2)
+    """
+
+    data: PyTree
+    index: Index
+    probability: jax.Array
+    weight: jax.Array
+    valid: jax.Array
