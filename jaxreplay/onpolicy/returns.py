@@ -1,0 +1,217 @@
+"""Advantages and n-step targets of a `Trajectory`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxreplay.onpolicy.checks import check_count, check_fraction
+from jaxreplay.records import Trajectory
+
+
+def gae(
+    trajectory: Trajectory,
+    value: ArrayLike,
+    next_value: ArrayLike,
+    *,
+    gamma: ArrayLike,
+    lam: ArrayLike,
+) -> tuple[jax.Array, jax.Array]:
+    """Generalized advantage estimates, and the value targets that go with them.
+
+    Nothing follows a termination. A step bootstraps from its own `next_value` if it is
+    truncated, is its env's last, or comes before a step that is `first` or not `active`.
+    Steps that are not `valid` are skipped over, whatever they hold.
+
+    Args:
+        trajectory: Steps of `[T, N]`, or `[N, T]` if it is not `time_major`.
+        value: Shaped like `trajectory.reward`. The value of each step's `obs`.
+        next_value: The same, of each step's `next_obs`.
+        gamma: The discount, on top of `env_discount`. It may be traced.
+        lam: From 0, the one-step error, to 1, the whole return. It may be traced.
+
+    Returns:
+        `(advantage, target)`, shaped like `reward`, where `target = advantage + value`. Both
+        are 0 where a step is not `valid` or an agent not `active`. Gradients are not stopped.
+
+    Example:
+        >>> ones, no = jnp.ones((3, 1)), jnp.zeros((3, 1), bool)
+        >>> steps = rp.Trajectory(None, None, ones, no, no.at[1].set(True), None)
+        >>> value, next_value = jnp.array([[1], [4], [6]]), jnp.array([[4], [10], [8]])
+        >>> advantage, target = rp.gae(steps, value, next_value, gamma=0.5, lam=1.0)
+        >>> advantage[:, 0].tolist(), target[:, 0].tolist()
+        ([3.0, 2.0, -1.0], [4.0, 6.0, 5.0])
+    """
+    check_fraction("gae", "gamma", gamma)
+    check_fraction("gae", "lam", lam)
+    return _gae(*_checked("gae", trajectory, value=value, next_value=next_value), gamma, lam)
+
+
+def nstep_returns(
+    trajectory: Trajectory, next_value: ArrayLike, *, n: int, gamma: ArrayLike
+) -> jax.Array:
+    """The n-step target of every step: up to `n` rewards, then a bootstrap.
+
+    A window stops early wherever `gae` does. Steps that are not `valid` do not count towards `n`.
+
+    Args:
+        trajectory: Steps of `[T, N]`, or `[N, T]` if it is not `time_major`.
+        next_value: Shaped like `trajectory.reward`. The value of each step's `next_obs`.
+        n: The most rewards to sum. Static.
+        gamma: The discount, on top of `env_discount`. It may be traced.
+
+    Returns:
+        Targets shaped like `reward`; 0 where a step is not `valid` or an agent not `active`.
+
+    Example:
+        >>> reward, no = jnp.array([[1], [2], [4], [8]]), jnp.zeros((4, 1), bool)
+        >>> steps = rp.Trajectory(None, None, reward, no.at[3].set(True), no, None)
+        >>> rp.nstep_returns(steps, jnp.full((4, 1), 8.0), n=3, gamma=0.5)[:, 0].tolist()
+        [4.0, 6.0, 8.0, 8.0]
+    """
+    check_count("nstep_returns", "n", n)
+    check_fraction("nstep_returns", "gamma", gamma)
+    return _nstep_returns(*_checked("nstep_returns", trajectory, next_value=next_value), gamma, n)
+
+
+class _Steps(NamedTuple):
+    """What the recursions need: time first, shaped like the reward, and zero where not live."""
+
+    reward: jax.Array
+    discount: jax.Array
+    value: jax.Array
+    next_value: jax.Array
+    valid: jax.Array
+    live: jax.Array  # Valid and active.
+    joins_earlier: jax.Array
+    joins_later: jax.Array
+
+
+@jax.jit
+def _gae(
+    trajectory: Trajectory, value: Any, next_value: Any, gamma: Any, lam: Any
+) -> tuple[jax.Array, jax.Array]:
+    steps = _prepare(trajectory, value, next_value, gamma)
+    lam = jnp.asarray(lam, steps.reward.dtype)
+
+    def recur(step: _Steps, later: jax.Array, joined: jax.Array) -> jax.Array:
+        ahead = step.next_value + lam * jnp.where(joined, later, 0)
+        return step.reward + step.discount * ahead - step.value
+
+    advantage, axis = _scan_back(recur, steps, ()), _time_axis(trajectory)
+    return advantage.swapaxes(0, axis), (advantage + steps.value).swapaxes(0, axis)
+
+
+@partial(jax.jit, static_argnums=3)
+def _nstep_returns(trajectory: Trajectory, next_value: Any, gamma: Any, n: int) -> jax.Array:
+    steps = _prepare(trajectory, next_value, next_value, gamma)
+
+    # Row k of a step's result is its (k + 1)-step target, built on row k - 1 of the next step's.
+    def recur(step: _Steps, later: jax.Array, joined: jax.Array) -> jax.Array:
+        own = step.next_value[None]
+        ahead = jnp.concatenate([own, jnp.where(joined[None], later[:-1], own)])
+        return step.reward[None] + step.discount[None] * ahead
+
+    horizons = max(1, min(n, len(steps.reward)))
+    return _scan_back(recur, steps, (horizons,)).swapaxes(0, _time_axis(trajectory))
+
+
+def _scan_back(
+    recur: Callable[[_Steps, jax.Array, jax.Array], jax.Array],
+    steps: _Steps,
+    rows: tuple[int, ...],
+) -> jax.Array:
+    """Runs `recur(step, result of the next valid step, whether they join)` backwards in time.
+
+    A result has the extra leading axes `rows`, of which only the last entry is returned.
+    """
+
+    def body(carry: tuple[Any, Any], step: _Steps) -> tuple[tuple[Any, Any], jax.Array]:
+        later, later_joins = carry
+        result = recur(step, later, later_joins & step.joins_later)
+        later = jnp.where(jnp.broadcast_to(step.valid, result.shape), result, later)
+        later_joins = jnp.where(step.valid, step.joins_earlier, later_joins)
+        return (later, later_joins), jnp.where(step.live, result[(-1,) * len(rows)], 0)
+
+    # Made from the inputs, so that under shard_map the carry varies over the axes that they do.
+    shape, like = steps.reward.shape[1:], steps.reward + steps.value + steps.discount
+    like = jnp.where(steps.joins_earlier & steps.joins_later, like, steps.next_value)
+    start = jnp.zeros_like(like, shape=rows + shape), jnp.zeros_like(like, bool, shape=shape)
+    return jax.lax.scan(body, start, steps, reverse=True)[1]
+
+
+def _time_axis(trajectory: Trajectory) -> int:
+    # Under vmap, one row of a batch-major trajectory has only its time axis left.
+    return 0 if trajectory.time_major or trajectory.terminated.ndim == 1 else 1
+
+
+def _prepare(trajectory: Trajectory, value: jax.Array, next_value: Any, gamma: Any) -> _Steps:
+    shape = trajectory.reward.shape
+    is_double = any(x.dtype == jnp.float64 for x in (trajectory.reward, value, next_value))
+    real = jnp.float64 if is_double else jnp.float32
+
+    def spread(x: Any, dtype: Any, default: bool = True) -> jax.Array:
+        x = jnp.asarray(default if x is None else x).astype(dtype)
+        x = jnp.broadcast_to(x.reshape(x.shape + (1,) * (len(shape) - x.ndim)), shape)
+        return x.swapaxes(0, _time_axis(trajectory))
+
+    valid = spread(trajectory.valid, bool)
+    live = valid & spread(trajectory.active, bool)
+    env_discount = spread(trajectory.env_discount, real)
+    bootstraps = live & ~spread(trajectory.terminated, bool) & (env_discount != 0)
+    # Selected rather than multiplied by zero: what does not count may be NaN.
+    return _Steps(
+        reward=jnp.where(live, spread(trajectory.reward, real), 0),
+        discount=jnp.asarray(gamma, real) * jnp.where(bootstraps, env_discount, 0),
+        value=jnp.where(live, spread(value, real), 0),
+        next_value=jnp.where(bootstraps, spread(next_value, real), 0),
+        valid=valid,
+        live=live,
+        joins_earlier=live & ~spread(trajectory.first, bool, default=False),
+        joins_later=bootstraps & ~spread(trajectory.truncated, bool),
+    )
+
+
+def _checked(place: str, trajectory: Trajectory, **values: ArrayLike) -> tuple[Any, ...]:
+    """The fields of `trajectory` that returns depend on, then `values`, with shapes checked."""
+    if not isinstance(trajectory, Trajectory):
+        raise TypeError(
+            f"{place}: expected a Trajectory, but got a {type(trajectory).__name__}. Pass what "
+            "Collector.collect returns, or batch.data of a sampled sequence."
+        )
+    required = ("reward", "terminated", "truncated")
+    for name, x in {**{name: getattr(trajectory, name) for name in required}, **values}.items():
+        if x is None or isinstance(x, dict):
+            raise TypeError(f"{place}: {name} must be an array, but is a {type(x).__name__}.")
+    fields = {
+        name: jnp.asarray(getattr(trajectory, name))
+        for name in (*required, "valid", "first", "active", "env_discount")
+        if getattr(trajectory, name) is not None
+    }
+    flags, reward = fields["terminated"].shape, fields["reward"].shape
+    if not flags or reward[: len(flags)] != flags:
+        raise ValueError(
+            f"{place}: trajectory.reward has shape {reward} and trajectory.terminated {flags}, "
+            "but both must start with the same time and env axes. Only reward may have more."
+        )
+    allowed = {"reward": [reward], "active": [flags, reward], "env_discount": [(), flags, reward]}
+    for name, x in fields.items():
+        shapes = dict.fromkeys(allowed.get(name, [flags]))
+        if x.shape not in shapes:
+            raise ValueError(
+                f"{place}: trajectory.{name} has shape {x.shape}, but must be "
+                f"{' or '.join(map(str, shapes))}, to go with terminated and reward. Reshape it."
+            )
+    arrays = {name: jnp.asarray(x) for name, x in values.items()}
+    for name, x in arrays.items():
+        if x.shape != reward:
+            raise ValueError(
+                f"{place}: {name} has shape {x.shape}, but must be shaped like trajectory.reward, "
+                f"{reward}: one value per step, in the same layout. Drop a critic's last axis "
+                "with [..., 0]; share a team's value among its agents with jnp.broadcast_to."
+            )
+    bare = Trajectory(None, None, next_obs=None, time_major=trajectory.time_major, **fields)
+    return bare, *arrays.values()
