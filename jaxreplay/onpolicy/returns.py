@@ -31,7 +31,9 @@ def gae(
         value: Shaped like `trajectory.reward`. The value of each step's `obs`.
         next_value: The same, of each step's `next_obs`.
         gamma: The discount, on top of `env_discount`. It may be traced.
-        lam: From 0, the one-step error, to 1, the whole return. It may be traced.
+        lam: From 0, the one-step error, to 1, the whole return. It may be traced. Or one per
+            step, shaped like `reward`: the share of that step's advantage that the step before
+            it gets. Clipped importance ratios there give V-trace and Retrace.
 
     Returns:
         `(advantage, target)`, shaped like `reward`, where `target = advantage + value`. Both
@@ -46,7 +48,10 @@ def gae(
         ([3.0, 2.0, -1.0], [4.0, 6.0, 5.0])
     """
     check_fraction("gae", "gamma", gamma)
-    check_fraction("gae", "lam", lam)
+    if getattr(lam, "ndim", 0):
+        lam = _checked("gae", trajectory, lam=lam)[1]
+    else:
+        check_fraction("gae", "lam", lam)
     return _gae(*_checked("gae", trajectory, value=value, next_value=next_value), gamma, lam)
 
 
@@ -84,6 +89,7 @@ class _Steps(NamedTuple):
     discount: jax.Array
     value: jax.Array
     next_value: jax.Array
+    lam: jax.Array
     valid: jax.Array
     live: jax.Array  # Valid and active.
     joins_earlier: jax.Array
@@ -94,20 +100,21 @@ class _Steps(NamedTuple):
 def _gae(
     trajectory: Trajectory, value: Any, next_value: Any, gamma: Any, lam: Any
 ) -> tuple[jax.Array, jax.Array]:
-    steps = _prepare(trajectory, value, next_value, gamma)
-    lam = jnp.asarray(lam, steps.reward.dtype)
+    steps = _prepare(trajectory, value, next_value, gamma, lam)
 
+    # Row 0 of a step's result is what it hands to the step before it, row 1 its advantage.
     def recur(step: _Steps, later: jax.Array, joined: jax.Array) -> jax.Array:
-        ahead = step.next_value + lam * jnp.where(joined, later, 0)
-        return step.reward + step.discount * ahead - step.value
+        ahead = step.next_value + jnp.where(joined, later[0], 0)
+        advantage = step.reward + step.discount * ahead - step.value
+        return jnp.stack([step.lam * advantage, advantage])
 
-    advantage, axis = _scan_back(recur, steps, ()), _time_axis(trajectory)
+    advantage, axis = _scan_back(recur, steps, rows=2), _time_axis(trajectory)
     return advantage.swapaxes(0, axis), (advantage + steps.value).swapaxes(0, axis)
 
 
 @partial(jax.jit, static_argnums=3)
 def _nstep_returns(trajectory: Trajectory, next_value: Any, gamma: Any, n: int) -> jax.Array:
-    steps = _prepare(trajectory, next_value, next_value, gamma)
+    steps = _prepare(trajectory, next_value, next_value, gamma, lam=1)
 
     # Row k of a step's result is its (k + 1)-step target, built on row k - 1 of the next step's.
     def recur(step: _Steps, later: jax.Array, joined: jax.Array) -> jax.Array:
@@ -115,31 +122,29 @@ def _nstep_returns(trajectory: Trajectory, next_value: Any, gamma: Any, n: int) 
         ahead = jnp.concatenate([own, jnp.where(joined[None], later[:-1], own)])
         return step.reward[None] + step.discount[None] * ahead
 
-    horizons = max(1, min(n, len(steps.reward)))
-    return _scan_back(recur, steps, (horizons,)).swapaxes(0, _time_axis(trajectory))
+    rows = max(1, min(n, len(steps.reward)))
+    return _scan_back(recur, steps, rows).swapaxes(0, _time_axis(trajectory))
 
 
 def _scan_back(
-    recur: Callable[[_Steps, jax.Array, jax.Array], jax.Array],
-    steps: _Steps,
-    rows: tuple[int, ...],
+    recur: Callable[[_Steps, jax.Array, jax.Array], jax.Array], steps: _Steps, rows: int
 ) -> jax.Array:
     """Runs `recur(step, result of the next valid step, whether they join)` backwards in time.
 
-    A result has the extra leading axes `rows`, of which only the last entry is returned.
+    A step's result is `[rows, N, ...]`. Its last row is returned, as `[T, N, ...]`.
     """
 
     def body(carry: tuple[Any, Any], step: _Steps) -> tuple[tuple[Any, Any], jax.Array]:
         later, later_joins = carry
         result = recur(step, later, later_joins & step.joins_later)
-        later = jnp.where(jnp.broadcast_to(step.valid, result.shape), result, later)
+        later = jnp.where(step.valid[None], result, later)
         later_joins = jnp.where(step.valid, step.joins_earlier, later_joins)
-        return (later, later_joins), jnp.where(step.live, result[(-1,) * len(rows)], 0)
+        return (later, later_joins), jnp.where(step.live, result[-1], 0)
 
     # Made from the inputs, so that under shard_map the carry varies over the axes that they do.
-    shape, like = steps.reward.shape[1:], steps.reward + steps.value + steps.discount
-    like = jnp.where(steps.joins_earlier & steps.joins_later, like, steps.next_value)
-    start = jnp.zeros_like(like, shape=rows + shape), jnp.zeros_like(like, bool, shape=shape)
+    like = jnp.stack([x.astype(steps.reward.dtype) for x in steps])
+    shape = steps.reward.shape[1:]
+    start = jnp.zeros_like(like, shape=(rows, *shape)), jnp.zeros_like(like, bool, shape=shape)
     return jax.lax.scan(body, start, steps, reverse=True)[1]
 
 
@@ -148,7 +153,7 @@ def _time_axis(trajectory: Trajectory) -> int:
     return 0 if trajectory.time_major or trajectory.terminated.ndim == 1 else 1
 
 
-def _prepare(trajectory: Trajectory, value: jax.Array, next_value: Any, gamma: Any) -> _Steps:
+def _prepare(trajectory: Trajectory, value: Any, next_value: Any, gamma: Any, lam: Any) -> _Steps:
     shape = trajectory.reward.shape
     is_double = any(x.dtype == jnp.float64 for x in (trajectory.reward, value, next_value))
     real = jnp.float64 if is_double else jnp.float32
@@ -168,6 +173,7 @@ def _prepare(trajectory: Trajectory, value: jax.Array, next_value: Any, gamma: A
         discount=jnp.asarray(gamma, real) * jnp.where(bootstraps, env_discount, 0),
         value=jnp.where(live, spread(value, real), 0),
         next_value=jnp.where(bootstraps, spread(next_value, real), 0),
+        lam=jnp.where(live, spread(lam, real), 0),
         valid=valid,
         live=live,
         joins_earlier=live & ~spread(trajectory.first, bool, default=False),

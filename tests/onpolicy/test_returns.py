@@ -159,6 +159,18 @@ def test_agrees_with_rlax_on_real_rollouts_with_time_limits():
     assert_close(target, np.where(steps.valid, their_target, 0))
 
 
+def test_a_lam_per_step_gives_rlax_vtrace():
+    rng = np.random.default_rng(0)
+    reward, value, ratio = rng.normal(size=9), rng.normal(size=10), rng.lognormal(size=9)
+    steps, clipped = stream(reward, terminated=4), np.minimum(ratio, 1)[:, None]
+    advantage, _ = gae(steps, value[:-1, None], value[1:, None], gamma=GAMMA, lam=clipped)
+    theirs = jax.jit(rlax.vtrace_td_error_and_advantage)(
+        value[:-1], value[1:], reward, GAMMA * ~steps.terminated[:, 0], ratio
+    )
+    assert_close((clipped * advantage)[:, 0], theirs.errors)
+    assert_close((clipped * advantage)[:, 0], theirs.pg_advantage)
+
+
 def test_traces_once_under_strict_promotion_with_finite_gradients():
     steps, value, next_value = messy(0, (3,))
 
@@ -197,6 +209,7 @@ STEPS, VALUE = stream([1, 1, 1]), column(1, 2, 3)
         ({"value": None}, TypeError, "value must be an array"),
         ({"gamma": 1.5}, ValueError, "gamma must be from 0 to 1"),
         ({"lam": float("nan")}, ValueError, "lam must be from 0 to 1"),
+        ({"lam": np.ones(3)}, ValueError, r"lam has shape \(3,\)"),
         ({"gamma": VALUE}, TypeError, "env_discount"),
         ({"trajectory": STEPS.transitions()}, TypeError, "expected a Trajectory"),
         ({"trajectory": STEPS.replace(valid=np.ones(3))}, ValueError, "trajectory.valid"),
