@@ -1,0 +1,7 @@
+"""Stepping envs on the host, and handing their steps to the device."""
+
+from jaxreplay.host.collector import Collector
+from jaxreplay.host.episodes import Episode
+from jaxreplay.host.evaluation import Evaluation, evaluate
+
+__all__ = ["Collector", "Episode", "Evaluation", "evaluate"]

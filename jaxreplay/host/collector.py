@@ -1,0 +1,206 @@
+"""`Collector`: a policy in envs on the host, and their steps on the device."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxreplay.host.envs import adapt
+from jaxreplay.host.episodes import Episode
+from jaxreplay.host.infos import InfoKeys
+from jaxreplay.host.placement import Placement
+from jaxreplay.host.rollout import Settings, start_rollout
+from jaxreplay.host.spaces import Channels
+from jaxreplay.optional import require
+from jaxreplay.records import PyTree, Trajectory, Transition
+
+
+def check_count(value: Any, place: str, least: int = 1) -> None:
+    """Raises unless `value` is a whole number, `least` or more."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{place} is {value!r}, but must be an int, {least} or more.")
+
+
+class Collector:
+    """Steps envs with a jitted policy, and hands their steps to the device. *Host.*
+
+    It resets the envs when it is built, and works out how they reset themselves. If an env or
+    the policy raises, or the user interrupts, that call's steps are dropped and the next call
+    begins new episodes.
+
+    Args:
+        envs: A Gymnasium vector env; a pool with `send` and `recv`; or one Gymnasium, dm_env or
+            PettingZoo parallel env, or a list of them.
+        policy: `policy(params, obs, key) -> (action, extras)`, with leaves `[N, ...]`. With
+            `carry`, `policy(params, carry, obs, key) -> (action, extras, carry)`.
+        seed: Seeds the policy's keys, and env `i` with `seed + i`. `None` is unpredictable.
+        critic: `critic(params, obs) -> value`, or with `critic_carry`,
+            `critic(params, carry, obs) -> (value, carry)`. It runs while the envs step, and fills
+            `extras["value"]` and `extras["next_value"]`, the value of `next_obs`.
+        carry: The policy's state at an episode's start: leaves `[N, ...]`, or `[1, ...]` for all
+            envs. The one that went into each step is stored as `extras["carry"]`.
+        critic_carry: The same for the critic, stored as `extras["critic_carry"]`.
+        device: Where the steps go: a `jax.Device`, or `NamedSharding(mesh, P(axis))` to split the
+            envs over a mesh axis. If that spans processes, each passes its own envs, and the
+            result is a global array.
+        info_keys: Keys of each step's info to store in `extras`. For keys that a reset's info
+            lacks, pass a dict of the values to store when they are missing.
+        channels: `"first"` or `"last"` moves the channels of image observations there.
+        progress: `True` shows a progress bar; a number is its total of env steps.
+
+    Attributes:
+        num_envs: `N`, the envs of this process.
+        agents: The names along a PettingZoo env's agent axis; otherwise `None`.
+        num_steps: The valid steps handed out so far, over all envs.
+        num_episodes: The episodes that have ended so far.
+        episodes: The `Episode`s that ended in the last call.
+        infos: The infos of the last call, one per time step: a vector env's dict of arrays, or
+            else a list of one dict per env.
+
+    Example:
+        >>> import gymnasium
+        >>> def policy(params, obs, key):
+        ...     logits = obs @ params
+        ...     return jax.random.categorical(key, logits), {"logits": logits}
+        >>> with rp.Collector(gymnasium.make_vec("CartPole-v1", 4), policy, seed=0) as collector:
+        ...     steps = collector.collect(jnp.zeros((4, 2)), 8)
+        >>> steps.extras["logits"].shape
+        (8, 4, 2)
+    """
+
+    def __init__(
+        self,
+        envs: Any,
+        policy: Callable[..., Any],
+        *,
+        seed: int | None = None,
+        critic: Callable[..., Any] | None = None,
+        carry: PyTree = None,
+        critic_carry: PyTree = None,
+        device: Any = None,
+        info_keys: InfoKeys = (),
+        channels: Channels = None,
+        progress: bool | int = False,
+    ):
+        self._source = adapt(envs, channels)
+        self.num_envs: int = self._source.num_envs
+        self.agents = self._source.agents
+        self._placement = Placement(device, self.num_envs)
+        settings = Settings(policy, critic, carry, critic_carry, info_keys)
+        self._rollout = start_rollout(self._source, settings, seed, self._placement.first_env)
+        self.num_steps = 0
+        self.num_episodes = 0
+        self.episodes: list[Episode] = []
+        self.infos: list[Any] = []
+        self._closed = False
+        self._bar = None
+        if progress:
+            total = None if progress is True else progress
+            self._bar = require("tqdm.auto", "progress").tqdm(total=total, unit="step")
+
+    @property
+    def obs(self) -> PyTree:
+        """The observations that the policy sees next, `[N, ...]`, on the device."""
+        if not self._closed:
+            self._rollout.recover()
+        leaves = self._placement.put([x.copy() for x in self._rollout.latest_obs()], False)
+        return self._source.obs.treedef.unflatten(leaves)
+
+    def example(self, params: PyTree) -> Transition:
+        """Zeros like one step of one env, for `Buffer.init`. No env is stepped.
+
+        Example:
+            >>> import gymnasium
+            >>> push_left = lambda params, obs, key: (jnp.zeros(len(obs), int), None)
+            >>> rp.Collector(gymnasium.make("CartPole-v1"), push_left).example(None).obs.shape
+            (4,)
+        """
+        params = self._placement.local(params)
+        with self._placement.local_mesh():
+            return self._rollout.rows(params).example()
+
+    def collect(self, params: PyTree, num_steps: int) -> Trajectory:
+        """Steps each env `num_steps` times, from where the last call stopped.
+
+        Returns:
+            A `Trajectory` of `[num_steps, N, ...]`. A step that only reset an env is not `valid`.
+            An asynchronous pool runs until its fastest env has `num_steps`; the other envs'
+            columns end in zeros that are not `valid`.
+        """
+        check_count(num_steps, "collect: num_steps")
+        return self._collect(params, num_steps, time_axis=True)
+
+    def steps(self, params: PyTree, max_steps: int | None = None) -> Iterator[Trajectory]:
+        """Yields one step of all envs at a time, with leaves `[N, ...]`, ready for `Buffer.add`.
+
+        Args:
+            params: The policy's parameters, or a function that returns the latest ones.
+            max_steps: How many times to yield. `None` goes on for ever.
+        """
+        if max_steps is not None:
+            check_count(max_steps, "steps: max_steps", least=0)
+        # Not `callable`: a network module is callable too.
+        latest = isinstance(params, types.FunctionType | types.MethodType) or (
+            isinstance(params, functools.partial) and not isinstance(params, jax.tree_util.Partial)
+        )
+        turns = itertools.count() if max_steps is None else range(max_steps)
+        return (self._collect(params() if latest else params, 1, time_axis=False) for _ in turns)
+
+    def _collect(self, params: PyTree, num_steps: int, time_axis: bool) -> Trajectory:
+        self._check_open()
+        placement, rollout = self._placement, self._rollout
+        params = placement.local(params)
+        with placement.local_mesh():
+            result = rollout.run(params, num_steps)
+        try:
+            steps = placement.trajectory(rollout.rows(params), result.block, time_axis)
+            if self._bar is not None:
+                self._show_progress(result.num_steps, result.episodes)
+        except BaseException:
+            rollout.abandon()
+            raise
+        self.episodes, self.infos = result.episodes, result.infos
+        self.num_steps += result.num_steps
+        self.num_episodes += len(result.episodes)
+        return steps
+
+    def _show_progress(self, num_steps: int, episodes: list[Episode]) -> None:
+        bar: Any = self._bar
+        if episodes:
+            mean = np.mean([episode.return_ for episode in episodes])
+            bar.set_postfix_str(f"return={mean:.4g}", refresh=False)
+        bar.update(num_steps if bar.total is None else min(num_steps, bar.total - bar.n))
+
+    def reset(self, seed: int | None = None) -> None:
+        """Abandons the open episodes and starts new ones. The counts go on.
+
+        Args:
+            seed: Seeds the envs and the policy's keys again, as when the collector is built.
+        """
+        self._check_open()
+        self._rollout.reset(seed)
+        self.episodes, self.infos = [], []
+
+    def close(self) -> None:
+        """Closes the envs and the progress bar. Closing again does nothing."""
+        if not self._closed:
+            self._closed = True
+            if self._bar is not None:
+                self._bar.close()
+            self._source.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("Collector: it has been closed, with its envs. Build a new one.")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()

@@ -1,0 +1,79 @@
+"""The one interface behind which every env library sits."""
+
+from __future__ import annotations
+
+import abc
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxreplay.host.spaces import Layout, Leaves
+
+
+class Start(NamedTuple):
+    """First observations `[B, ...]`. `ids` names their envs, unless they are all, in order."""
+
+    obs: Leaves
+    info: Any
+    ids: np.ndarray | None = None
+
+
+class Step(NamedTuple):
+    """What a batch of envs answered. Arrays are `[B, ...]`.
+
+    Attributes:
+        obs: What to act on next. It is the very list `next_obs` unless an env was reset.
+        next_obs: What the action led to. Nobody writes either list's arrays again.
+        done: `terminated | truncated`.
+        valid: False where the env ignored the action and reset itself.
+        info: A vector env's dict of arrays, or a list of one dict per env.
+        optional: The values of the source's `optional_fields`.
+    """
+
+    obs: Leaves
+    next_obs: Leaves
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    done: np.ndarray
+    valid: np.ndarray
+    info: Any
+    optional: tuple[np.ndarray, ...] = ()
+    ids: np.ndarray | None = None
+
+
+class Source(abc.ABC):
+    """A batch of envs that reset themselves. The layouts are known after the first `reset`.
+
+    Attributes:
+        batch_size: How many envs answer each step: fewer than `num_envs` in an asynchronous pool.
+        optional_fields: One env's example of each further `Transition` field that it fills.
+        agents: The names along the agent axis, if there is one.
+    """
+
+    num_envs: int
+    batch_size: int
+    obs: Layout
+    action: Layout
+    optional_fields: dict[str, np.ndarray]
+    reward_shape: tuple[int, ...] = ()
+    agents: tuple[Any, ...] | None = None
+
+    @abc.abstractmethod
+    def reset(self, seed: int | None) -> Start:
+        """Starts a new episode in every env; env `i` is seeded with `seed + i`."""
+
+    @abc.abstractmethod
+    def step(self, action: Leaves) -> Step:
+        """Acts in the envs that answered last."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Releases the envs."""
+
+    def check_reset(self) -> None:  # noqa: B027
+        """Raises, and changes nothing, if the envs cannot be reset now."""
+
+    def recover(self) -> Start:
+        """Something to act on after an error, which may have left a step half done."""
+        return self.reset(None)

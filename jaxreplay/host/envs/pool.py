@@ -1,0 +1,138 @@
+"""Pools with `send` and `recv`, such as ALE's and envpool's."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxreplay.host.envs.base import Source, Start, Step
+from jaxreplay.host.envs.vector import Autoreset
+from jaxreplay.host.spaces import Channels, Layout, Leaves, space_specs
+
+
+class Pool(Source):
+    """Envs on threads, of which the first `batch_size` to finish answer each step."""
+
+    def __init__(self, envs: Any, channels: Channels):
+        base = getattr(envs, "unwrapped", envs)
+        if not hasattr(envs, "observation_space"):
+            raise TypeError(
+                "Collector: this pool has no observation_space, but pools must speak Gymnasium. "
+                "With envpool, build it with env_type='gymnasium'."
+            )
+        self._envs, self._base = envs, base
+        self._is_envpool = isinstance(getattr(base, "config", None), dict)
+        sizes = base.config if self._is_envpool else {}
+        self.num_envs = sizes.get("num_envs") or base.num_envs
+        self.batch_size = sizes.get("batch_size") or getattr(base, "batch_size", 0) or self.num_envs
+        self.obs = Layout(space_specs(_single(envs, "observation_space"), "obs"), "obs", channels)
+        self.action = Layout(space_specs(_single(envs, "action_space"), "action"), "action")
+        self.optional_fields = {}
+        self._autoreset = Autoreset(envs, self.obs, self.num_envs)
+        self._wrapped = not hasattr(envs, "send")
+        self._takes_ids = not self._wrapped and len(inspect.signature(envs.send).parameters) > 1
+        self._ids = np.arange(self.num_envs, dtype=np.int32)
+        self._sent = False
+
+    def check_reset(self) -> None:
+        # ALE would mix the steps under way into the new episodes, and then crash the process.
+        if getattr(self._base, "_jaxreplay_under_way", False):
+            raise RuntimeError(
+                "Collector: this asynchronous pool has steps under way, so it cannot be reset "
+                "again. Build a new pool, or one whose batch_size equals its num_envs."
+            )
+
+    def reset(self, seed: int | None) -> Start:
+        # The mark is on the pool, which may outlive this collector and be given to another.
+        self._base._jaxreplay_under_way = self.batch_size < self.num_envs
+        with _interrupts_held():
+            if self._sent:
+                self._receive()
+            # envpool is seeded when it is built, and by nothing later.
+            obs, info = self._envs.reset() if self._is_envpool else self._envs.reset(seed=seed)
+            self._latest = self._autoreset.start(obs, info, self._note_ids(info))
+        return self._latest
+
+    def step(self, action: Leaves) -> Step:
+        actions = self.action.for_env(action)
+        with _interrupts_held():
+            if self._wrapped:
+                return self._read(self._envs.step(actions))
+            self._envs.send(*((actions, self._ids) if self._takes_ids else (actions,)))
+            self._sent = True
+            return self._receive()
+
+    def recover(self) -> Start:
+        if self.batch_size == self.num_envs:
+            return self.reset(None)
+        with _interrupts_held():
+            if self._sent:
+                self._receive()
+        # If the last answer was refused, its envs act once on other observations. That step is
+        # dropped with all the others under way.
+        return self._latest._replace(ids=self._ids)
+
+    def close(self) -> None:
+        if hasattr(self._envs, "close"):
+            self._envs.close()
+
+    def _receive(self) -> Step:
+        result = self._envs.recv()
+        self._sent = False
+        return self._read(result)
+
+    def _read(self, result: tuple[Any, ...]) -> Step:
+        step = self._autoreset.step(result, self._note_ids(result[-1]))
+        self._latest = Start(step.obs, step.info, step.ids)
+        return step
+
+    def _note_ids(self, info: Any) -> np.ndarray | None:
+        if self.batch_size == self.num_envs:
+            if "env_id" in info and (info["env_id"] != self._ids).any():
+                raise ValueError(
+                    f"Collector: the pool's envs answered in the order {info['env_id']}, but a "
+                    "batch of all envs must be in order. Sort it by env_id in recv."
+                )
+            return None
+        if "env_id" not in info:
+            raise ValueError(
+                f"Collector: the pool's info has keys {list(info)}, but needs 'env_id' to say "
+                "which envs answered. Remove the wrapper that drops it."
+            )
+        self._ids = np.array(info["env_id"], np.int32)
+        return self._ids
+
+
+def _single(envs: Any, space: str) -> Any:
+    """One env's space. Older envpools give it without the prefix."""
+    return getattr(envs, f"single_{space}" if hasattr(envs, f"single_{space}") else space)
+
+
+@contextlib.contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Delays Ctrl-C to the end of the block, since a pool cannot repeat an answer that is lost."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGINT) if on_main_thread else None
+    if not callable(handler):
+        yield
+        return
+    held: list[tuple[Any, ...]] = []
+
+    def hold(*args: Any) -> None:
+        if held:  # A second Ctrl-C means that the pool hangs.
+            handler(*held.pop())
+        held.append(args)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])

@@ -1,0 +1,160 @@
+"""Gymnasium vector envs, in each autoreset mode."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+from typing import Any
+
+import numpy as np
+
+from jaxreplay.host.envs.base import Source, Start, Step
+from jaxreplay.host.spaces import Channels, Layout, Leaves, convert, space_specs
+
+_PATIENCE = 2.0
+"""Seconds to wait for worker processes to finish a step that was interrupted."""
+
+
+class Autoreset:
+    """Turns what a vector env returns into `Step`s, whenever it is that its envs reset."""
+
+    def __init__(self, envs: Any, obs: Layout, num_envs: int):
+        from gymnasium.vector import AutoresetMode
+
+        # The attribute comes first because instances of one class may share their metadata.
+        mode = getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", None)
+        mode = mode or getattr(envs, "metadata", {}).get("autoreset_mode", "NextStep")
+        self._mode = AutoresetMode(mode).name
+        self._envs, self._obs = envs, obs
+        self._ended = np.zeros(num_envs, bool)
+        self._game: np.ndarray | None = None
+
+    def start(self, obs: Any, info: Any, ids: np.ndarray | None = None) -> Start:
+        """Takes what `reset` returned. A pool's other envs will answer with a reset later."""
+        rows = slice(None) if ids is None else ids
+        self._ended = np.ones_like(self._ended)
+        self._ended[rows] = False
+        self._game = None
+        if _is_ale(self._envs):
+            self._game = np.full(self._ended.shape, -1, np.int64)
+            self._game[rows] = _game_start(info)
+        return Start(self._obs.read(obs, self._ended[rows].shape), info, ids)
+
+    def step(self, result: tuple[Any, ...], ids: np.ndarray | None = None) -> Step:
+        """Takes what `step` or `recv` returned, for all envs or for those of `ids`."""
+        raw_obs, reward, terminated, truncated, info = result
+        batch = self._ended.shape if ids is None else ids.shape
+        obs = next_obs = self._obs.read(raw_obs, batch)
+        reward, terminated, truncated = map(np.asarray, (reward, terminated, truncated))
+        if not reward.shape == terminated.shape == truncated.shape == batch:
+            for name, x in ("reward", reward), ("terminated", terminated), ("truncated", truncated):
+                convert(x, batch, x.dtype, name)
+        done = np.logical_or(terminated, truncated)
+        rows = slice(None) if ids is None else ids
+
+        restarted = None
+        if self._game is not None:
+            # With `life_loss_info`, ALE sets `terminated` yet plays on. Its counters tell.
+            game = _game_start(info)
+            restarted = game != self._game[rows]
+            self._game[rows] = game
+
+        valid = ~self._ended[rows]
+        if self._mode == "NEXT_STEP":
+            if restarted is not None:
+                valid |= ~restarted
+            self._ended[rows] = done
+        else:
+            self._ended[rows] = False
+            ended = done if restarted is None else done & restarted
+            if ended.any():
+                if self._mode == "SAME_STEP":
+                    next_obs = self._with_final_obs(obs, ended, info)
+                else:
+                    obs = self._reset_some(next_obs, ended)
+        return Step(obs, next_obs, reward, terminated, truncated, done, valid, info, (), ids)
+
+    def _with_final_obs(self, obs: Leaves, ended: np.ndarray, info: Any) -> Leaves:
+        if "final_obs" not in info:
+            raise ValueError(
+                "Collector: the env's autoreset mode is SAME_STEP and an episode ended, but its "
+                "info has no 'final_obs'. Remove the wrapper that drops it, or use NEXT_STEP."
+            )
+        next_obs = [leaf.copy() for leaf in obs]
+        for i in ended.nonzero()[0]:
+            for leaf, final in zip(next_obs, self._obs.read(info["final_obs"][i]), strict=True):
+                leaf[i] = final
+        return next_obs
+
+    def _reset_some(self, next_obs: Leaves, ended: np.ndarray) -> Leaves:
+        raw_obs, _ = self._envs.reset(options={"reset_mask": ended.copy()})
+        obs = self._obs.read(raw_obs, ended.shape)
+        # A wrapper that keeps statistics or adds noise may show the other envs differently now.
+        for leaf, before in zip(obs, next_obs, strict=True):
+            leaf[~ended] = before[~ended]
+        return obs
+
+
+def _is_ale(envs: Any) -> bool:
+    return hasattr(getattr(envs, "unwrapped", envs), "ale")
+
+
+def _game_start(info: Any) -> np.ndarray:
+    """The emulator frame at which each env's present game began."""
+    return np.asarray(info["frame_number"] - info["episode_frame_number"])
+
+
+class VectorEnvs(Source):
+    """A `gymnasium.vector.VectorEnv`: sync, async or native."""
+
+    def __init__(self, envs: Any, channels: Channels):
+        self._envs = envs
+        self.num_envs = self.batch_size = envs.num_envs
+        self.obs = Layout(space_specs(envs.single_observation_space, "obs"), "obs", channels)
+        self.action = Layout(space_specs(envs.single_action_space, "action"), "action")
+        self.optional_fields = {}
+        self._autoreset = Autoreset(envs, self.obs, self.num_envs)
+        self._stepping = False
+
+    def reset(self, seed: int | None) -> Start:
+        if self._stepping and not self._settle_workers():
+            raise RuntimeError(
+                "Collector: a worker process of this AsyncVectorEnv ended with the last error, "
+                "so its env is gone. Close the collector and build new envs."
+            )
+        self._stepping = False
+        return self._autoreset.start(*self._envs.reset(seed=seed))
+
+    def step(self, action: Leaves) -> Step:
+        self._stepping = True
+        result = self._envs.step(self.action.for_env(action))
+        self._stepping = False
+        return self._autoreset.step(result)
+
+    def close(self) -> None:
+        if self._stepping and self._workers() is not None:
+            # A polite close would wait for answers that may never come.
+            self._workers().close(terminate=True)
+        self._envs.close()
+
+    def _workers(self) -> Any:
+        from gymnasium.vector import AsyncVectorEnv
+
+        base = getattr(self._envs, "unwrapped", None)
+        return base if isinstance(base, AsyncVectorEnv) else None
+
+    def _settle_workers(self) -> bool:
+        """Discards the answers to an interrupted step. Returns whether all workers live."""
+        from gymnasium.error import NoAsyncCallError
+
+        workers = self._workers()
+        if workers is None:
+            return True
+        if None in workers.parent_pipes or not all(p.is_alive() for p in workers.processes):
+            return False
+        with contextlib.suppress(NoAsyncCallError, multiprocessing.TimeoutError):
+            workers.step_wait(timeout=_PATIENCE)
+        for pipe in workers.parent_pipes:
+            while pipe.poll():
+                pipe.recv()
+        return True

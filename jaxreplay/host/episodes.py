@@ -1,0 +1,60 @@
+"""The returns and lengths of episodes, summed as their steps arrive."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxreplay.host.envs.base import Step
+from jaxreplay.host.infos import step_info
+
+
+class Episode(NamedTuple):
+    """An episode that has ended, as `Collector.episodes` lists them.
+
+    Attributes:
+        return_: The plain sum of its rewards: a float, or an array shaped like one reward.
+        length: Its number of steps.
+        env: The env that it ran in, counted within the collector.
+        info: The info of its last step.
+
+    Example:
+        >>> episodes = [rp.Episode(9.0, 9, env=0, info={}), rp.Episode(12.0, 12, env=1, info={})]
+        >>> float(np.mean([episode.return_ for episode in episodes]))
+        10.5
+    """
+
+    return_: Any
+    length: int
+    env: int
+    info: dict[Any, Any]
+
+
+class Tally:
+    """The running sums of each env's open episode."""
+
+    def __init__(self, num_envs: int, reward_shape: tuple[int, ...], whole: bool = True):
+        self._returns = np.zeros((num_envs, *reward_shape))
+        self._lengths = np.zeros(num_envs, np.int64)
+        self._partial = set() if whole else set(range(num_envs))
+
+    def add(self, step: Step, ended: list[Episode]) -> None:
+        """Counts one step of a batch of envs, and appends the episodes that it ends."""
+        returns, lengths, valid = self._returns, self._lengths, step.valid
+        if step.ids is not None:
+            envs = step.ids[valid]
+            returns[envs] += step.reward[valid]
+            lengths[envs] += 1
+        else:
+            # A wrapper may give a reward even to a step that only resets.
+            np.add(returns, step.reward, out=returns, where=valid if returns.ndim == 1 else True)
+            lengths += valid
+        for row in step.done.nonzero()[0].tolist():
+            env = row if step.ids is None else int(step.ids[row])
+            if valid[row] and env not in self._partial:
+                total = returns.item(env) if returns.ndim == 1 else returns[env].copy()
+                info = step_info(step.info, row, len(valid))
+                ended.append(Episode(total, lengths.item(env), env, info))
+            self._partial.discard(env)
+            returns[env] = lengths[env] = 0

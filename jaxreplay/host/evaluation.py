@@ -1,0 +1,76 @@
+"""Running a policy for a number of whole episodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxreplay.host.collector import check_count
+from jaxreplay.host.envs import adapt
+from jaxreplay.host.episodes import Episode
+from jaxreplay.host.rollout import Settings, start_rollout
+from jaxreplay.host.spaces import Channels
+from jaxreplay.records import PyTree
+
+
+class Evaluation(NamedTuple):
+    """The `E` episodes that `evaluate` ran, env by env.
+
+    Attributes:
+        returns: `[E]`, or `[E, agents]`. The plain sum of each one's rewards.
+        lengths: `[E]`. Their numbers of steps.
+        infos: The info of each one's last step.
+
+    Example:
+        >>> result = rp.Evaluation(np.array([1.0, 3.0]), np.array([5, 7]), [{}, {}])
+        >>> float(result.returns.mean())
+        2.0
+    """
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    infos: list[dict[Any, Any]]
+
+
+def evaluate(
+    envs: Any,
+    policy: Callable[..., Any],
+    params: PyTree,
+    num_episodes: int,
+    *,
+    seed: int | None = None,
+    carry: PyTree = None,
+    channels: Channels = None,
+) -> Evaluation:
+    """Resets `envs` and runs a policy in them for `num_episodes` episodes. *Host.*
+
+    Each env's share of the episodes is fixed beforehand, since taking the first to end would
+    favour short ones. So every env needs episodes that end. The envs are left open.
+
+    Args:
+        envs: Anything that `Collector` takes, but not the envs that one is using.
+        policy: As for `Collector`, and so are `seed`, `carry` and `channels`.
+        params: The policy's parameters.
+        num_episodes: How many episodes to run, over all envs.
+
+    Example:
+        >>> import gymnasium
+        >>> push_left = lambda params, obs, key: (jnp.zeros(len(obs), int), None)
+        >>> envs = gymnasium.make_vec("CartPole-v1", 4)
+        >>> rp.evaluate(envs, push_left, None, 10, seed=1000).returns.shape
+        (10,)
+    """
+    check_count(num_episodes, "evaluate: num_episodes")
+    source = adapt(envs, channels)
+    rollout = start_rollout(source, Settings(policy, carry=carry), seed, first_env=0)
+    shares = [len(range(env, num_episodes, source.num_envs)) for env in range(source.num_envs)]
+    episodes: list[Episode] = []
+    while len(episodes) < num_episodes:
+        for episode in rollout.run(params, 1).episodes:
+            if shares[episode.env]:
+                shares[episode.env] -= 1
+                episodes.append(episode)
+    returns, lengths, _, infos = zip(*sorted(episodes, key=lambda e: e.env), strict=True)
+    return Evaluation(np.array(returns), np.array(lengths), list(infos))

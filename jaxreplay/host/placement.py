@@ -1,0 +1,112 @@
+"""Where collected steps go: to one device, across a mesh, or across processes."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jaxreplay.host.rows import Rows
+from jaxreplay.host.spaces import Leaves
+from jaxreplay.records import PyTree, Trajectory
+
+_PACKED_BYTES = 2**18
+"""Up to this size a transfer's cost is per array, so a block crosses whole."""
+
+
+class Placement:
+    """Puts leaves `[N, ...]` and `[T, N, ...]` on a device, or splits their envs over several.
+
+    Attributes:
+        first_env: Where this process's envs begin among those of all processes.
+    """
+
+    def __init__(self, device: Any, num_envs: int):
+        if isinstance(device, jax.sharding.SingleDeviceSharding):
+            (device,) = device.device_set
+        self._targets = (device, device)
+        self._sharded = isinstance(device, NamedSharding)
+        self._shared = False
+        self.first_env = 0
+        if self._sharded:
+            self._split(device, num_envs)
+        elif device is not None and not isinstance(device, jax.Device):
+            kind = "another kind of Sharding" if isinstance(device, Sharding) else repr(device)
+            raise TypeError(
+                f"Collector: device is {kind}, but must be a jax.Device, such as "
+                "jax.devices()[0], or NamedSharding(mesh, PartitionSpec(axis_name))."
+            )
+
+    def _split(self, sharding: NamedSharding, num_envs: int) -> None:
+        axis, *others = tuple(sharding.spec) or (None,)
+        if any(other is not None for other in others):
+            raise ValueError(
+                f"Collector: device has the spec {sharding.spec}, but it must name only the mesh "
+                "axis that envs are split over: PartitionSpec(axis_name). Time is added for you."
+            )
+        self._targets = (
+            sharding.update(spec=PartitionSpec(axis)),
+            sharding.update(spec=PartitionSpec(None, axis)),
+        )
+        self._shared = not sharding.is_fully_addressable
+        names = () if axis is None else axis if isinstance(axis, tuple) else (axis,)
+        count = int(np.prod([sharding.mesh.shape[name] for name in names]))
+        owners: dict[int, set[int]] = {}
+        for device, (index,) in self._targets[0].devices_indices_map((count,)).items():
+            owners.setdefault(index.start or 0, set()).add(device.process_index)
+        if any(len(processes) > 1 for processes in owners.values()):
+            raise ValueError(
+                f"Collector: {sharding.spec} repeats an env in several processes, but each "
+                "process steps its own. Split the envs over every mesh axis that spans processes."
+            )
+        local = [shard for shard, processes in owners.items() if jax.process_index() in processes]
+        if not local or num_envs % len(local):
+            raise ValueError(
+                f"Collector: {num_envs} envs cannot be split evenly over the {len(local)} shards "
+                f"that {sharding.spec} gives this process. Use a multiple of {len(local)} envs."
+            )
+        self.first_env = min(local) * (num_envs // len(local))
+
+    def trajectory(self, rows: Rows, block: np.ndarray, time_axis: bool) -> Trajectory:
+        """A block's steps on the device; without `time_axis`, its only step."""
+        if block.nbytes <= _PACKED_BYTES and rows.can_unpack and not self._sharded:
+            words: Any = rows.words(block) if time_axis else rows.words(block)[0]
+            if self._targets[0] is not None:
+                words = jax.device_put(words, self._targets[0])
+            leaves = rows.unpack(words)
+        else:
+            leaves = rows.leaves(block)
+            leaves = self.put(leaves if time_axis else [leaf[0] for leaf in leaves], time_axis)
+        trajectory: Trajectory = rows.treedef.unflatten(leaves)
+        return trajectory
+
+    def put(self, leaves: Leaves, time_axis: bool) -> list[Any]:
+        """Transfers arrays that nobody writes again."""
+        target = self._targets[time_axis]
+        if self._shared:
+            return [jax.make_array_from_process_local_data(target, leaf) for leaf in leaves]
+        return list(jax.device_put(leaves, target))
+
+    def local(self, params: PyTree) -> PyTree:
+        """`params` within this process, so that its policy runs without waiting for others."""
+        return jax.tree.map_with_path(_local_copy, params) if self._shared else params
+
+    def local_mesh(self) -> contextlib.AbstractContextManager[Any]:
+        """Suspends a `jax.set_mesh` that spans processes, for the same reason."""
+        if self._shared:
+            return jax.set_mesh(Mesh(np.empty((), object), ()))
+        return contextlib.nullcontext()
+
+
+def _local_copy(path: Any, leaf: Any) -> Any:
+    if not isinstance(leaf, jax.Array) or leaf.is_fully_addressable:
+        return leaf
+    if not leaf.is_fully_replicated:
+        raise ValueError(
+            f"Collector: params{jax.tree_util.keystr(path)} is split across processes, but each "
+            "runs the policy alone. Replicate it: NamedSharding(mesh, PartitionSpec())."
+        )
+    return leaf.addressable_data(0)

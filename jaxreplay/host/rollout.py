@@ -1,0 +1,281 @@
+"""The loops that step envs and fill a block of rows, all on the host."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxreplay.host.envs.base import Source, Start, Step
+from jaxreplay.host.episodes import Episode, Tally
+from jaxreplay.host.infos import InfoColumns, InfoKeys
+from jaxreplay.host.networks import Carry, Critic, Policy, key_stream
+from jaxreplay.host.rows import Rows
+from jaxreplay.host.spaces import Leaves, describe
+from jaxreplay.records import PyTree, Trajectory
+
+
+class Settings(NamedTuple):
+    """The arguments of `Collector` that say what to compute at each step."""
+
+    policy: Any
+    critic: Any = None
+    carry: PyTree = None
+    critic_carry: PyTree = None
+    info_keys: InfoKeys = ()
+
+
+class Result(NamedTuple):
+    """A filled block, with the count of its valid steps and what happened during them."""
+
+    block: np.ndarray
+    num_steps: int
+    episodes: list[Episode]
+    infos: list[Any]
+
+
+def start_rollout(source: Source, settings: Settings, seed: int | None, first_env: int) -> Rollout:
+    """Resets the envs, and returns the loop that suits them."""
+    kind = Lockstep if source.batch_size == source.num_envs else Staggered
+    return kind(source, settings, seed, first_env)
+
+
+class Rollout(abc.ABC):
+    """What both loops share.
+
+    A row lists what is known before the envs step (`obs`, `first`, what the policy stores, the
+    critic's carry), then their answer, then the critic's `value` and `next_value`.
+    """
+
+    def __init__(self, source: Source, settings: Settings, seed: int | None, first_env: int):
+        if settings.critic is None and settings.critic_carry is not None:
+            raise ValueError("Collector: critic_carry is given, but no critic. Pass critic= too.")
+        self.source, self._first_env = source, first_env
+        self._carries = (
+            Carry(settings.carry, source.num_envs, "carry"),
+            Carry(settings.critic_carry, source.num_envs, "critic_carry"),
+        )
+        self._keys = key_stream(None, first_env)
+        start = self.reset(seed)
+        self._policy = Policy(settings.policy, source.obs, source.action, self._carries[0])
+        self._critic = None
+        if settings.critic is not None:
+            self._critic = Critic(settings.critic, source.obs, self._carries[1])
+        self._infos = InfoColumns(settings.info_keys, start.info, source.batch_size, source.agents)
+        self._rows: Rows | None = None
+
+    def reset(self, seed: int | None) -> Start:
+        """Starts new episodes. A seed also restarts the policy's keys."""
+        if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
+            raise ValueError(f"Collector: seed is {seed!r}, but must be an int, 0 or more.")
+        self.source.check_reset()
+        self._broken = True
+        start = self.source.reset(None if seed is None else int(seed) + self._first_env)
+        if seed is not None:
+            self._keys: Iterator[np.ndarray] = key_stream(int(seed), self._first_env)
+        self._begin(start, whole=True)
+        return start
+
+    def _begin(self, start: Start, whole: bool) -> None:
+        self._obs, self._ids = start.obs, start.ids
+        self._first = np.ones(self.source.num_envs, bool)
+        self._tally = Tally(self.source.num_envs, self.source.reward_shape, whole)
+        for carry in self._carries:
+            carry.restart(self._first)
+        self._broken = False
+
+    def recover(self) -> None:
+        """After an error, cuts every env's episode, so that no step spans what was lost."""
+        if self._broken:
+            start = self.source.recover()
+            self._begin(start, whole=start.ids is None)
+
+    def abandon(self) -> None:
+        """Says that the last result was lost."""
+        self._broken = True
+
+    def rows(self, params: PyTree) -> Rows:
+        """The layout of a block. The first call checks the policy and the critic."""
+        if self._rows is None:
+            self._rows = self._lay_out(params)
+        return self._rows
+
+    def _lay_out(self, params: PyTree) -> Rows:
+        source, rows, flag = self.source, Rows(self.source.num_envs), np.zeros((), bool)
+        obs = source.obs.treedef.unflatten([leaf[0, ...] for leaf in self._obs])
+        action, extras = self._policy.examples(params, self._obs, self._ids)
+        names = {"obs": rows.add(obs), "first": rows.add(flag), "action": rows.add(action)}
+        extras = rows.add(extras)
+        added = [rows.add(carry.examples()) for carry in self._carries]
+        names["next_obs"] = rows.add(obs)
+        names["reward"] = rows.add(np.zeros(source.reward_shape))
+        names |= {name: rows.add(flag) for name in ("terminated", "truncated", "valid")}
+        names |= {name: rows.add(example) for name, example in source.optional_fields.items()}
+        added += [rows.add({key: example}) for key, example in self._infos.examples().items()]
+        self._valid = names["valid"]
+        self._value_columns: list[list[str]] = [[], []]
+        if self._critic is not None:
+            value = self._critic.example(params, self._obs, self._ids)
+            added += [rows.add({name: value}) for name in ("value", "next_value")]
+            self._value_columns = [jax.tree.leaves(columns) for columns in added[-2:]]
+        rows.finish(Trajectory(**names, extras=_merge_extras(extras, added)))
+        return rows
+
+    def run(self, params: PyTree, num_steps: int) -> Result:
+        """Fills a new block of `num_steps` rows."""
+        block = self.rows(params).empty(num_steps)
+        self.recover()
+        episodes: list[Episode] = []
+        infos: list[Any] = []
+        self._broken = True
+        self._fill(block, params, episodes, infos)
+        self._broken = False
+        return Result(block, int(np.count_nonzero(block[self._valid])), episodes, infos)
+
+    @abc.abstractmethod
+    def latest_obs(self) -> Leaves:
+        """Each env's newest observation, `[N, ...]`. Nobody writes these arrays again."""
+
+    @abc.abstractmethod
+    def _fill(self, block: np.ndarray, params: PyTree, episodes: list[Any], infos: Any) -> None:
+        """Writes the rows, and appends the episodes that end and the infos that come."""
+
+    def _answer(self, step: Step) -> tuple[np.ndarray, ...]:
+        return (
+            *step.next_obs,
+            step.reward,
+            step.terminated,
+            step.truncated,
+            step.valid,
+            *step.optional,
+            *self._infos.read(step.info),
+        )
+
+
+class Lockstep(Rollout):
+    """All envs step together, so each step is one row."""
+
+    def latest_obs(self) -> Leaves:
+        return self._obs
+
+    def _fill(self, block: np.ndarray, params: PyTree, episodes: list[Any], infos: Any) -> None:
+        policy, critic, source, tally = self._policy, self._critic, self.source, self._tally
+        recurrent = [carry for carry in self._carries if carry.leaves]
+        critic_carry = self._carries[1]
+        next_values: dict[int, list[jax.Array]] = {}
+        values: list[Any] = []
+        for t in range(len(block)):
+            obs = self._obs
+            action, stored = policy(params, obs, None, next(self._keys))
+            if critic is not None:
+                stored += critic_carry.leaves
+                values, carry = critic(params, obs, None)  # It runs while the envs step.
+            step = source.step(action)
+            # The values stand in for the next values too, until those are known.
+            first = self._first & step.valid
+            block[t] = (*obs, first, *stored, *self._answer(step), *values, *values)
+            tally.add(step, episodes)
+            infos.append(step.info)
+            self._obs, self._first = step.obs, step.done | ~step.valid
+            if critic is not None:
+                critic_carry.set(None, carry)
+                # Otherwise the next step's value is the same number, and comes for free.
+                cut = step.obs is not step.next_obs or (carry and self._first.any())
+                if cut or t == len(block) - 1:
+                    next_values[t] = critic(params, step.next_obs, None)[0]
+            for state in recurrent:
+                state.restart(self._first)
+        for i, (value, next_value) in enumerate(zip(*self._value_columns, strict=True)):
+            block[next_value][:-1] = block[value][1:]
+            for t, leaves in next_values.items():
+                block[next_value][t] = leaves[i]
+
+
+class Staggered(Rollout):
+    """A different few envs answer each time. Each fills its own column, until one is full."""
+
+    def _begin(self, start: Start, whole: bool) -> None:
+        num_envs = self.source.num_envs
+        if whole:
+            self._latest = [np.zeros((num_envs, *x.shape[1:]), x.dtype) for x in start.obs]
+            self._note_obs(start.obs, start.ids)
+        self._waiting = np.zeros(num_envs, bool)
+        self._asked: Leaves = []
+        self._sure = whole  # After an error, even the observations in hand may be stale.
+        super()._begin(start, whole)
+
+    def latest_obs(self) -> Leaves:
+        return [leaf.copy() for leaf in self._latest]
+
+    def _note_obs(self, obs: Leaves, ids: Any) -> None:
+        for latest, leaf in zip(self._latest, obs, strict=True):
+            latest[ids] = leaf
+
+    def _fill(self, block: np.ndarray, params: PyTree, episodes: list[Any], infos: Any) -> None:
+        columns = [block[name] for name in block.dtype.names or ()]
+        filled = np.zeros(self.source.num_envs, np.intp)
+        while filled.max() < len(block):
+            step = self._exchange(params)
+            ids: Any = step.ids
+            # An answer with no question is an env's first observation, or follows an error.
+            step = step._replace(valid=step.valid & self._waiting[ids])
+            asked = [leaf[ids] for leaf in self._asked]
+            split = len(asked) - len(self._value_columns[0])
+            row = [*asked[:split], *self._answer(step), *asked[split:]]
+            if self._critic is not None:
+                row += self._critic(params, step.next_obs, ids)[0]
+            envs = ids[step.valid]
+            for column, leaf in zip(columns, row, strict=True):
+                column[filled[envs], envs] = np.asarray(leaf)[step.valid]
+            filled[envs] += 1
+            self._tally.add(step, episodes)
+            infos.append(step.info)
+            self._obs, self._ids = step.obs, ids
+            self._note_obs(step.obs, ids)
+            starting = np.zeros_like(self._first)
+            self._first[ids] = starting[ids] = step.done | ~step.valid
+            for carry in self._carries:
+                carry.restart(starting)
+
+    def _exchange(self, params: PyTree) -> Step:
+        """Acts in the envs that last answered, and keeps their half rows until they do again."""
+        obs, ids = self._obs, self._ids
+        action, stored = self._policy(params, obs, ids, next(self._keys))
+        asked: list[Any] = [*obs, self._first[ids], *stored]
+        if self._critic is not None:
+            values, carry = self._critic(params, obs, ids)
+            asked += [*self._critic.carry.get(ids), *values]
+        step = self.source.step(action)
+        if self._critic is not None:
+            self._critic.carry.set(ids, carry)
+        if not self._asked:
+            self._asked = [np.zeros((len(self._first), *x.shape[1:]), x.dtype) for x in asked]
+        for kept, leaf in zip(self._asked, asked, strict=True):
+            kept[ids] = leaf
+        self._waiting[ids] = self._sure
+        self._sure = True
+        return step
+
+
+def _merge_extras(extras: PyTree, added: list[dict[str, Any]]) -> PyTree:
+    """The policy's extras, with those that the collector adds."""
+    additions = [item for part in added for item in part.items()]
+    if not additions:
+        return extras
+    if not isinstance(extras, Mapping) and jax.tree.leaves(extras):
+        raise TypeError(
+            f"Collector: the policy's extras are {describe(extras)}, but must be a dict or None "
+            f"for {[key for key, _ in additions]} to be added. Return {{'name': extras}}."
+        )
+    merged = dict(extras) if isinstance(extras, Mapping) else {}
+    for key, names in additions:
+        if key in merged:
+            raise ValueError(
+                f"Collector: extras[{key!r}] would be filled twice: the policy, the carries, the "
+                "critic and info_keys all share one dict. Use another name in the policy."
+            )
+        merged[key] = names
+    return merged

@@ -1,0 +1,160 @@
+"""What an env's observations and actions look like, whichever library describes them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import jax
+import numpy as np
+
+from jaxreplay.records import PyTree
+
+Channels: TypeAlias = Literal["first", "last"] | None
+Leaves: TypeAlias = list[np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """One array of one env, in the env's own dtype. Its first `agent_axes` count agents."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    agent_axes: int = 0
+
+
+def space_specs(space: Any, name: str) -> PyTree:
+    """A Gymnasium space as a pytree of `Spec`s."""
+    from gymnasium import spaces
+
+    if isinstance(space, spaces.Dict):
+        return {key: space_specs(part, f"{name}[{key!r}]") for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(space_specs(part, f"{name}[{i}]") for i, part in enumerate(space))
+    if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return Spec(tuple(space.shape or ()), np.dtype(space.dtype))
+    raise TypeError(
+        f"Collector: {name} is {space!r}, but only Box, Discrete, MultiDiscrete and MultiBinary "
+        "spaces, and Dicts and Tuples of them, have the fixed shapes that JAX needs. "
+        "Drop or encode it with a wrapper, such as FilterObservation or TransformObservation."
+    )
+
+
+def stored_dtype(dtype: Any) -> np.dtype:
+    """The dtype that JAX gives a host array: 32 bits wide unless `jax_enable_x64` is set."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def convert(value: Any, shape: tuple[int, ...], dtype: np.dtype, name: str) -> np.ndarray:
+    """A copy of `value` that nobody else writes. Only floats may lose precision."""
+    array = np.asarray(value)
+    if array.shape != shape:
+        raise ValueError(
+            f"Collector: the env's {name} has shape {array.shape}, but {shape} was declared. "
+            "Correct the env's space, or the wrapper that changed the shape."
+        )
+    if array.dtype == dtype:
+        return array.copy()
+    if array.dtype.kind not in "biuf":
+        raise TypeError(
+            f"Collector: the env's {name} has dtype {array.dtype}, but {dtype} was declared. "
+            "Make the env return numbers."
+        )
+    if dtype.kind == "f":
+        return array.astype(dtype)
+    with np.errstate(invalid="ignore"):
+        converted = array.astype(dtype)
+    changed = converted != array
+    if changed.any():
+        raise ValueError(
+            f"Collector: the env's {name} holds {array[changed].flat[0]}, which does not fit "
+            f"{dtype}. Declare a dtype that holds it (64 bits need jax_enable_x64)."
+        )
+    return converted
+
+
+class Layout:
+    """Takes values of one structure apart into arrays, in JAX's order, and checks them."""
+
+    def __init__(self, specs: PyTree, name: str, channels: Channels = None):
+        with_paths, self.treedef = jax.tree.flatten_with_path(specs)
+        self.specs: list[Spec] = [spec for _, spec in with_paths]
+        self.names = [name + jax.tree_util.keystr(path) for path, _ in with_paths]
+        self.dtypes = [stored_dtype(spec.dtype) for spec in self.specs]
+        self._tree, self._name = specs, name
+        self._moves = [
+            _channel_move(spec, channels, leaf)
+            for spec, leaf in zip(self.specs, self.names, strict=True)
+        ]
+        if channels and not any(map(_is_image, self.specs)):
+            raise ValueError(
+                f"Collector: channels={channels!r} needs an image, with three axes or more, but "
+                f"{name} has shapes {[spec.shape for spec in self.specs]}. Leave channels out."
+            )
+
+    def parts(self, value: Any) -> list[Any]:
+        """The leaves of `value`, unchecked. A list may stand for a tuple, as envs often do."""
+        return _parts(self._tree, value, self._name)
+
+    def read(self, value: Any, batch: tuple[int, ...] = ()) -> Leaves:
+        """Checked copies of an env's `value`, whose leaves have the leading axes `batch`."""
+        leaves = []
+        for i, part in enumerate(_parts(self._tree, value, self._name)):
+            leaf = convert(part, batch + self.specs[i].shape, self.dtypes[i], self.names[i])
+            if move := self._moves[i]:
+                leaf = np.ascontiguousarray(np.moveaxis(leaf, *move))
+            leaves.append(leaf)
+        return leaves
+
+    def for_env(self, leaves: Sequence[Any]) -> PyTree:
+        """Actions as envs take them: writable NumPy arrays of the declared dtypes."""
+        specs = self.specs
+        return self.treedef.unflatten([np.array(x, specs[i].dtype) for i, x in enumerate(leaves)])
+
+
+def _parts(specs: PyTree, value: Any, name: str) -> list[Any]:
+    if isinstance(specs, Spec):
+        return [value]
+    keys: Sequence[Any]
+    if isinstance(specs, dict):
+        keys, expected = sorted(specs), f"a dict with keys {sorted(specs)}"
+        fits = isinstance(value, Mapping) and value.keys() == specs.keys()
+    else:
+        keys, expected = range(len(specs)), f"a tuple of {len(specs)}"
+        fits = isinstance(value, tuple | list) and len(value) == len(specs)
+    if not fits:
+        raise ValueError(
+            f"Collector: {name} is {describe(value)}, but its space is {expected}. "
+            "Give it the structure of the space."
+        )
+    return [leaf for key in keys for leaf in _parts(specs[key], value[key], f"{name}[{key!r}]")]
+
+
+def describe(value: Any) -> str:
+    """A few words on the outermost structure of `value`, for an error."""
+    if isinstance(value, Mapping):
+        return f"a dict with keys {list(value)}"
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    if hasattr(value, "shape"):
+        return f"an array of shape {value.shape}"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def _is_image(spec: Spec) -> bool:
+    return len(spec.shape) - spec.agent_axes >= 3
+
+
+def _channel_move(spec: Spec, channels: Channels, name: str) -> tuple[int, int] | None:
+    """The `moveaxis` that puts an image's channels, the shorter of its outer axes, in place."""
+    if channels is None or not _is_image(spec):
+        return None
+    if spec.shape[-3] == spec.shape[-1]:
+        raise ValueError(
+            f"Collector: {name} has shape {spec.shape}, so either end could be its channels. "
+            "Leave channels out, and transpose it with a wrapper or in the policy."
+        )
+    if spec.shape[-1] < spec.shape[-3]:
+        return (-1, -3) if channels == "first" else None
+    return (-3, -1) if channels == "last" else None
