@@ -1,0 +1,242 @@
+"""`Actors`: collectors on threads, which step their envs while the learner trains."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import math
+import queue
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.host.collector import Collector, check_count
+from jaxreplay.host.episodes import Episode
+from jaxreplay.records import PyTree, Trajectory, Transition
+
+
+class Delivery(NamedTuple):
+    """What one actor collected in one turn.
+
+    Attributes:
+        steps: A `Trajectory` of `[T, n, ...]`, for that actor's `n` envs.
+        env_ids: `[n]` int32. Those envs, numbered across all actors, for `extend(env_ids=...)`.
+        episodes: The `Episode`s that ended, with `env` numbered the same way.
+        num_steps: How many of the steps are `valid`.
+        version: How many times `set_params` had been called when the turn began.
+
+    Example:
+        >>> def store(buffer, state, delivery: rp.Delivery):
+        ...     return buffer.extend(state, delivery.steps, env_ids=delivery.env_ids)
+    """
+
+    steps: Trajectory
+    env_ids: np.ndarray
+    episodes: list[Episode]
+    num_steps: int
+    version: int
+
+
+@jax.jit
+def _snapshot(params: PyTree) -> PyTree:
+    """A copy, so that the learner may donate or mutate its own."""
+    return jax.tree.map(jnp.copy, params)
+
+
+class Actors:
+    """Runs each collector on a thread, and hands their steps to one learner thread. *Host.*
+
+    The threads start at once. Every step is delivered once, and each env's in order. If an actor
+    raises, the learner gets that exception after the deliveries that came before it.
+
+    Args:
+        collectors: One per actor, each with envs and a seed of its own. `close` closes them.
+        params: The policy's first parameters.
+        num_steps: The time steps in each delivery.
+        queue_size: How many deliveries of each actor may be waiting or under way. An actor that
+            is so far ahead pauses, which bounds both memory and how stale its steps are.
+        samples_per_insert: How many samples the learner draws per step that it receives.
+            `before_sampling` keeps to it.
+        min_steps: The steps that `before_sampling` hands over before the first sample. They do
+            not count towards `samples_per_insert`.
+
+    Attributes:
+        num_envs: The envs of all actors, for the buffer's `num_envs`.
+        num_steps: The valid steps delivered so far.
+        num_samples: The samples announced to `before_sampling` so far.
+
+    Example:
+        >>> import gymnasium
+        >>> policy = lambda params, obs, key: (jax.random.categorical(key, obs @ params), None)
+        >>> collectors = [
+        ...     rp.Collector(gymnasium.make_vec("CartPole-v1", 4), policy, seed=4 * i)
+        ...     for i in range(2)
+        ... ]
+        >>> with rp.Actors(collectors, jnp.zeros((4, 2)), num_steps=16) as actors:
+        ...     delivery = actors.get()
+        ...     actors.set_params(jnp.ones((4, 2)))
+        >>> delivery.steps.reward.shape, delivery.env_ids.shape
+        ((16, 4), (4,))
+    """
+
+    def __init__(
+        self,
+        collectors: Sequence[Collector],
+        params: PyTree,
+        num_steps: int,
+        *,
+        queue_size: int = 2,
+        samples_per_insert: float | None = None,
+        min_steps: int = 1,
+    ):
+        self._collectors = _check_collectors(collectors)
+        check_count(num_steps, "Actors: num_steps")
+        check_count(queue_size, "Actors: queue_size")
+        check_count(min_steps, "Actors: min_steps", least=0)
+        if samples_per_insert is not None and not 0 < samples_per_insert < math.inf:
+            raise ValueError(
+                f"Actors: samples_per_insert is {samples_per_insert!r}, but must be a positive "
+                "number, or None for no limit."
+            )
+        self._ratio, self._min_steps = samples_per_insert, min_steps
+        self._published = (_snapshot(params), 0)
+        # This checks each policy here, where the error is easiest to read.
+        self._example, *_ = [c.example(self._published[0]) for c in self._collectors]
+        bounds = np.cumsum([0, *(c.num_envs for c in self._collectors)])
+        self.num_envs = int(bounds[-1])
+        self.num_steps = 0
+        self.num_samples = 0
+
+        # One line for all, but places in it per actor, so that none is crowded out.
+        self._line: queue.SimpleQueue[tuple[int, Delivery] | None] = queue.SimpleQueue()
+        self._places = [threading.Semaphore(queue_size) for _ in self._collectors]
+        self._stopping = threading.Event()
+        self._error: BaseException | None = None
+        self._error_raised = self._closed = False
+        self._threads = [
+            threading.Thread(
+                target=self._act,
+                args=(i, int(bounds[i]), num_steps),
+                name=f"jaxreplay-actor-{i}",
+                daemon=True,
+            )
+            for i in range(len(self._collectors))
+        ]
+        # A thread that is inside XLA when Python exits aborts the process.
+        atexit.register(self.close)
+        for thread in self._threads:
+            thread.start()
+
+    def _act(self, actor: int, first_env: int, num_steps: int) -> None:
+        collector = self._collectors[actor]
+        try:
+            while self._places[actor].acquire() and not self._stopping.is_set():
+                (params, version), before = self._published, collector.num_steps
+                steps = collector.collect(params, num_steps)
+                env_ids = first_env + np.arange(collector.num_envs, dtype=np.int32)
+                episodes = [e._replace(env=first_env + e.env) for e in collector.episodes]
+                count = collector.num_steps - before
+                self._line.put((actor, Delivery(steps, env_ids, episodes, count, version)))
+        except BaseException as error:
+            error.add_note(f"Raised in actor {actor}.")
+            self._error = self._error or error
+            self._stop()
+
+    def _stop(self) -> None:
+        self._stopping.set()
+        self._line.put(None)
+        for places in self._places:
+            places.release()
+
+    def example(self) -> Transition:
+        """Zeros like one step of one env, for `Buffer.init` or `Queue.init`."""
+        return self._example
+
+    def set_params(self, params: PyTree) -> None:
+        """Gives the actors a copy of `params`, which each uses from its next turn on."""
+        self._published = (_snapshot(params), self._published[1] + 1)
+
+    def get(self, timeout: float | None = None) -> Delivery:
+        """The oldest delivery. Waits for one, or raises `TimeoutError` after `timeout` seconds."""
+        item = None
+        if not (self._closed or self._error_raised):
+            try:
+                item = self._line.get(timeout=timeout)
+            except queue.Empty:
+                raise TimeoutError(f"get: no actor delivered within {timeout} s.") from None
+        if item is None:
+            if self._closed or self._error is None:
+                raise RuntimeError("Actors: they have been closed. Build new ones.")
+            self._error_raised = True
+            raise self._error
+        actor, delivery = item
+        self._places[actor].release()
+        self.num_steps += delivery.num_steps
+        return delivery
+
+    def __iter__(self) -> Iterator[Delivery]:
+        """Calls `get` until the actors are closed."""
+        while not self._closed:
+            yield self.get()
+
+    def before_sampling(self, num_samples: int) -> Iterator[Delivery]:
+        """Yields the deliveries to store before the learner draws `num_samples` more samples.
+
+        With `samples_per_insert`, they are just enough to keep that ratio: a fast learner waits
+        here, and fast actors wait at the full queue. Without it, they are those that are ready.
+
+        Example:
+            >>> def refill(actors: rp.Actors, buffer, state, batch_size):
+            ...     for delivery in actors.before_sampling(batch_size):
+            ...         state = buffer.extend(state, delivery.steps, env_ids=delivery.env_ids)
+            ...     return state
+        """
+        check_count(num_samples, "before_sampling: num_samples", least=0)
+        needed: float = self._min_steps
+        if self._ratio is None:
+            for _ in range(self._line.qsize()):
+                yield self.get()
+        else:
+            needed += (self.num_samples + num_samples) / self._ratio
+        while self.num_steps < needed:
+            yield self.get()
+        self.num_samples += num_samples
+
+    def close(self) -> None:
+        """Lets each actor finish its turn, drops what is waiting, and closes the collectors."""
+        self._closed = True
+        self._stop()
+        for thread in self._threads:
+            thread.join()
+        atexit.unregister(self.close)
+        self._line = queue.SimpleQueue()
+        with contextlib.ExitStack() as stack:  # All of them, even if one raises.
+            for collector in self._collectors:
+                stack.callback(collector.close)
+        if self._error is not None and not self._error_raised:
+            self._error_raised = True
+            message = f"An actor raised {self._error!r} after the last delivery that was taken."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+def _check_collectors(collectors: Sequence[Collector]) -> list[Collector]:
+    given = [collectors] if isinstance(collectors, Collector) else list(collectors)
+    if not given or not all(isinstance(collector, Collector) for collector in given):
+        raise TypeError(f"Actors: collectors is {given!r}, but must be a list of Collectors.")
+    if len({id(collector) for collector in given}) < len(given):
+        raise ValueError(
+            "Actors: collectors holds the same Collector more than once, but each thread needs "
+            "its own. Build them one by one, each with its own envs and seed."
+        )
+    return given
