@@ -9,13 +9,14 @@ import queue
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.host.collector import Collector, check_count
+from jaxreplay.checks import whole
+from jaxreplay.host.collector import Collector
 from jaxreplay.host.episodes import Episode
 from jaxreplay.records import PyTree, Trajectory, Transition
 
@@ -95,9 +96,9 @@ class Actors:
         min_steps: int = 1,
     ):
         self._collectors = _check_collectors(collectors)
-        check_count(num_steps, "Actors: num_steps")
-        check_count(queue_size, "Actors: queue_size")
-        check_count(min_steps, "Actors: min_steps", least=0)
+        whole("Actors", "num_steps", num_steps)
+        whole("Actors", "queue_size", queue_size)
+        whole("Actors", "min_steps", min_steps, minimum=0)
         if samples_per_insert is not None and not 0 < samples_per_insert < math.inf:
             raise ValueError(
                 f"Actors: samples_per_insert is {samples_per_insert!r}, but must be a positive "
@@ -196,7 +197,7 @@ class Actors:
             ...         state = buffer.extend(state, delivery.steps, env_ids=delivery.env_ids)
             ...     return state
         """
-        check_count(num_samples, "before_sampling: num_samples", least=0)
+        whole("before_sampling", "num_samples", num_samples, minimum=0)
         needed: float = self._min_steps
         if self._ratio is None:
             for _ in range(self._line.qsize()):
@@ -230,7 +231,7 @@ class Actors:
         self.close()
 
 
-def _check_collectors(collectors: Sequence[Collector]) -> list[Collector]:
+def _check_collectors(collectors: Any) -> list[Collector]:
     given = [collectors] if isinstance(collectors, Collector) else list(collectors)
     if not given or not all(isinstance(collector, Collector) for collector in given):
         raise TypeError(f"Actors: collectors is {given!r}, but must be a list of Collectors.")

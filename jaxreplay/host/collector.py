@@ -11,6 +11,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from jaxreplay.checks import whole
 from jaxreplay.host.envs import adapt
 from jaxreplay.host.episodes import Episode
 from jaxreplay.host.infos import InfoKeys
@@ -19,12 +20,6 @@ from jaxreplay.host.rollout import Settings, start_rollout
 from jaxreplay.host.spaces import Channels
 from jaxreplay.optional import require
 from jaxreplay.records import PyTree, Trajectory, Transition
-
-
-def check_count(value: Any, place: str, least: int = 1) -> None:
-    """Raises unless `value` is a whole number, `least` or more."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"{place} is {value!r}, but must be an int, {least} or more.")
 
 
 class Collector:
@@ -133,7 +128,7 @@ class Collector:
             An asynchronous pool runs until its fastest env has `num_steps`; the other envs'
             columns end in zeros that are not `valid`.
         """
-        check_count(num_steps, "collect: num_steps")
+        whole("collect", "num_steps", num_steps)
         return self._collect(params, num_steps, time_axis=True)
 
     def steps(self, params: PyTree, max_steps: int | None = None) -> Iterator[Trajectory]:
@@ -144,7 +139,7 @@ class Collector:
             max_steps: How many times to yield. `None` goes on for ever.
         """
         if max_steps is not None:
-            check_count(max_steps, "steps: max_steps", least=0)
+            whole("steps", "max_steps", max_steps, minimum=0)
         # Not `callable`: a network module is callable too.
         latest = isinstance(params, types.FunctionType | types.MethodType) or (
             isinstance(params, functools.partial) and not isinstance(params, jax.tree_util.Partial)

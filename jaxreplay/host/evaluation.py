@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreplay.host.collector import check_count
+from jaxreplay.checks import whole
 from jaxreplay.host.envs import adapt
 from jaxreplay.host.episodes import Episode
 from jaxreplay.host.rollout import Settings, start_rollout
@@ -62,7 +62,7 @@ def evaluate(
         >>> rp.evaluate(envs, push_left, None, 10, seed=1000).returns.shape
         (10,)
     """
-    check_count(num_episodes, "evaluate: num_episodes")
+    whole("evaluate", "num_episodes", num_episodes)
     source = adapt(envs, channels)
     rollout = start_rollout(source, Settings(policy, carry=carry), seed, first_env=0)
     shares = [len(range(env, num_episodes, source.num_envs)) for env in range(source.num_envs)]

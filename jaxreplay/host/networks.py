@@ -79,7 +79,7 @@ class Carry:
     def __init__(self, initial: PyTree, num_envs: int, name: str):
         self._name = name
         with_paths, treedef = jax.tree.flatten_with_path(initial)
-        self.treedef = None if initial is None else treedef
+        self.treedef: Any = None if initial is None else treedef
         self._names = [name + jax.tree_util.keystr(path) for path, _ in with_paths]
         self._initial = []
         for leaf_name, (_, leaf) in zip(self._names, with_paths, strict=True):

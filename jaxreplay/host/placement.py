@@ -25,10 +25,10 @@ class Placement:
     """
 
     def __init__(self, device: Any, num_envs: int):
-        if isinstance(device, jax.sharding.SingleDeviceSharding):
+        self._sharded = isinstance(device, NamedSharding)
+        if isinstance(device, Sharding) and not self._sharded and device.num_devices == 1:
             (device,) = device.device_set
         self._targets = (device, device)
-        self._sharded = isinstance(device, NamedSharding)
         self._shared = False
         self.first_env = 0
         if self._sharded:
@@ -55,7 +55,8 @@ class Placement:
         names = () if axis is None else axis if isinstance(axis, tuple) else (axis,)
         count = int(np.prod([sharding.mesh.shape[name] for name in names]))
         owners: dict[int, set[int]] = {}
-        for device, (index,) in self._targets[0].devices_indices_map((count,)).items():
+        indices: Any = self._targets[0].devices_indices_map((count,))
+        for device, (index,) in indices.items():
             owners.setdefault(index.start or 0, set()).add(device.process_index)
         if any(len(processes) > 1 for processes in owners.values()):
             raise ValueError(

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxreplay.checks import whole
 from jaxreplay.host.envs.base import Source, Start, Step
 from jaxreplay.host.episodes import Episode, Tally
 from jaxreplay.host.infos import InfoColumns, InfoKeys
@@ -69,20 +70,20 @@ class Rollout(abc.ABC):
 
     def reset(self, seed: int | None) -> Start:
         """Starts new episodes. A seed also restarts the policy's keys."""
-        if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
-            raise ValueError(f"Collector: seed is {seed!r}, but must be an int, 0 or more.")
+        if seed is not None:
+            seed = whole("Collector", "seed", seed, minimum=0)
         self.source.check_reset()
         self._broken = True
-        start = self.source.reset(None if seed is None else int(seed) + self._first_env)
+        start = self.source.reset(None if seed is None else seed + self._first_env)
         if seed is not None:
-            self._keys: Iterator[np.ndarray] = key_stream(int(seed), self._first_env)
-        self._begin(start, whole=True)
+            self._keys = key_stream(seed, self._first_env)
+        self._begin(start, fresh=True)
         return start
 
-    def _begin(self, start: Start, whole: bool) -> None:
+    def _begin(self, start: Start, fresh: bool) -> None:
         self._obs, self._ids = start.obs, start.ids
         self._first = np.ones(self.source.num_envs, bool)
-        self._tally = Tally(self.source.num_envs, self.source.reward_shape, whole)
+        self._tally = Tally(self.source.num_envs, self.source.reward_shape, fresh)
         for carry in self._carries:
             carry.restart(self._first)
         self._broken = False
@@ -91,7 +92,7 @@ class Rollout(abc.ABC):
         """After an error, cuts every env's episode, so that no step spans what was lost."""
         if self._broken:
             start = self.source.recover()
-            self._begin(start, whole=start.ids is None)
+            self._begin(start, fresh=start.ids is None)
 
     def abandon(self) -> None:
         """Says that the last result was lost."""
@@ -197,15 +198,15 @@ class Lockstep(Rollout):
 class Staggered(Rollout):
     """A different few envs answer each time. Each fills its own column, until one is full."""
 
-    def _begin(self, start: Start, whole: bool) -> None:
+    def _begin(self, start: Start, fresh: bool) -> None:
         num_envs = self.source.num_envs
-        if whole:
+        if fresh:
             self._latest = [np.zeros((num_envs, *x.shape[1:]), x.dtype) for x in start.obs]
             self._note_obs(start.obs, start.ids)
         self._waiting = np.zeros(num_envs, bool)
         self._asked: Leaves = []
-        self._sure = whole  # After an error, even the observations in hand may be stale.
-        super()._begin(start, whole)
+        self._sure = fresh  # After an error, even the observations in hand may be stale.
+        super()._begin(start, fresh)
 
     def latest_obs(self) -> Leaves:
         return [leaf.copy() for leaf in self._latest]

@@ -49,7 +49,8 @@ class Rows:
                 "itemsize": sum(sizes),
             }
         )
-        self._names, self.treedef = jax.tree.flatten(names)
+        self._names = jax.tree.leaves(names)
+        self.treedef: Any = jax.tree.structure(names)
         self.can_unpack = all(dtype.kind in "biuf" for dtype, _ in self._columns)
         fields: Any = self.dtype.fields
         columns = tuple((*self._columns[int(name)], fields[name][1]) for name in self._names)

@@ -78,7 +78,8 @@ class Layout:
     """Takes values of one structure apart into arrays, in JAX's order, and checks them."""
 
     def __init__(self, specs: PyTree, name: str, channels: Channels = None):
-        with_paths, self.treedef = jax.tree.flatten_with_path(specs)
+        with_paths, treedef = jax.tree.flatten_with_path(specs)
+        self.treedef: Any = treedef
         self.specs: list[Spec] = [spec for _, spec in with_paths]
         self.names = [name + jax.tree_util.keystr(path) for path, _ in with_paths]
         self.dtypes = [stored_dtype(spec.dtype) for spec in self.specs]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from jaxreplay.checks import one_of
 from jaxreplay.host.envs.agents import ParallelEnv
 from jaxreplay.host.envs.base import Source
 from jaxreplay.host.envs.lone import DmEnv, GymnasiumEnv, LoneEnv, LoneEnvs
@@ -14,8 +15,7 @@ from jaxreplay.host.spaces import Channels
 
 def adapt(envs: Any, channels: Channels) -> Source:
     """Recognises `envs` by its methods, so that no optional library has to be imported."""
-    if channels not in ("first", "last", None):
-        raise ValueError(f"Collector: channels is {channels!r}, but must be 'first' or 'last'.")
+    one_of("Collector", "channels", channels, ("first", "last", None))
     if _is_pool(envs):
         return Pool(envs, channels)
     if _is_vector(envs):

@@ -42,7 +42,7 @@ class _Padding:
             )
             for column in zip(*(layout.specs for layout in self.layouts), strict=True)
         ]
-        self._regions = [
+        self._regions: list[list[Any]] = [
             [(i, *map(slice, spec.shape)) for spec in layout.specs]
             for i, layout in enumerate(self.layouts)
         ]
@@ -88,7 +88,7 @@ class ParallelEnv(LoneEnv):
         )
         self.action_specs = self._actions.treedef.unflatten(self._actions.specs)
         self._choices: list[Any] = []
-        self._action_mask = self._actions.mask
+        self._action_mask: Any = self._actions.mask
         if all(isinstance(space, Discrete) for space in spaces.values()):
             self._choices = list(spaces.values())
             counts = np.array([space.n for space in self._choices])

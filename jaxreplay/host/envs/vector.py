@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import multiprocessing
+import warnings
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,9 @@ from jaxreplay.host.spaces import Channels, Layout, Leaves, convert, space_specs
 
 _PATIENCE = 2.0
 """Seconds to wait for worker processes to finish a step that was interrupted."""
+
+_SUSPICIOUS = 4
+"""How many episodes must end on the next one's first observation before that is a warning."""
 
 
 class Autoreset:
@@ -24,10 +29,11 @@ class Autoreset:
         # The attribute comes first because instances of one class may share their metadata.
         mode = getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", None)
         mode = mode or getattr(envs, "metadata", {}).get("autoreset_mode", "NextStep")
-        self._mode = AutoresetMode(mode).name
+        self.mode = AutoresetMode(mode).name
         self._envs, self._obs = envs, obs
         self._ended = np.zeros(num_envs, bool)
         self._game: np.ndarray | None = None
+        self._repeats = 0
 
     def start(self, obs: Any, info: Any, ids: np.ndarray | None = None) -> Start:
         """Takes what `reset` returned. A pool's other envs will answer with a reset later."""
@@ -60,7 +66,7 @@ class Autoreset:
             self._game[rows] = game
 
         valid = ~self._ended[rows]
-        if self._mode == "NEXT_STEP":
+        if self.mode == "NEXT_STEP":
             if restarted is not None:
                 valid |= ~restarted
             self._ended[rows] = done
@@ -68,9 +74,11 @@ class Autoreset:
             self._ended[rows] = False
             ended = done if restarted is None else done & restarted
             if ended.any():
-                if self._mode == "SAME_STEP":
+                if self.mode == "SAME_STEP":
                     next_obs = self._with_final_obs(obs, ended, info)
                 else:
+                    # The reset may clear the very arrays that the step returned.
+                    reward, terminated, truncated = map(np.copy, (reward, terminated, truncated))
                     obs = self._reset_some(next_obs, ended)
         return Step(obs, next_obs, reward, terminated, truncated, done, valid, info, (), ids)
 
@@ -84,7 +92,24 @@ class Autoreset:
         for i in ended.nonzero()[0]:
             for leaf, final in zip(next_obs, self._obs.read(info["final_obs"][i]), strict=True):
                 leaf[i] = final
+            if self._repeats < _SUSPICIOUS:
+                self._watch_for_overwrites([x[i] for x in next_obs], [x[i] for x in obs])
         return next_obs
+
+    def _watch_for_overwrites(self, final: Leaves, first: Leaves) -> None:
+        """In a worker process, out of `_FinalObsKept`'s reach, the loss can only be noticed."""
+        if not any(x.ndim for x in final) or not all(map(np.array_equal, final, first)):
+            self._repeats = _SUSPICIOUS
+            return
+        self._repeats += 1
+        if self._repeats == _SUSPICIOUS:
+            warnings.warn(
+                "Collector: every final observation so far equals the next episode's first. If "
+                "the env reuses its observation array, SAME_STEP mode has overwritten them: use "
+                "NEXT_STEP, or make the env return a copy.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def _reset_some(self, next_obs: Leaves, ended: np.ndarray) -> Leaves:
         raw_obs, _ = self._envs.reset(options={"reset_mask": ended.copy()})
@@ -104,10 +129,28 @@ def _game_start(info: Any) -> np.ndarray:
     return np.asarray(info["frame_number"] - info["episode_frame_number"])
 
 
+class _FinalObsKept:
+    """One env of a `SyncVectorEnv`, which in SAME_STEP mode resets it without copying its obs."""
+
+    def __init__(self, env: Any):
+        self._env = env
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        obs, reward, terminated, truncated, info = self._env.step(action)
+        if terminated or truncated:
+            obs = copy.deepcopy(obs)
+        return obs, reward, terminated, truncated, info
+
+
 class VectorEnvs(Source):
     """A `gymnasium.vector.VectorEnv`: sync, async or native."""
 
     def __init__(self, envs: Any, channels: Channels):
+        from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
         self._envs = envs
         self.num_envs = self.batch_size = envs.num_envs
         self.obs = Layout(space_specs(envs.single_observation_space, "obs"), "obs", channels)
@@ -115,6 +158,9 @@ class VectorEnvs(Source):
         self.optional_fields = {}
         self._autoreset = Autoreset(envs, self.obs, self.num_envs)
         self._stepping = False
+        base = getattr(envs, "unwrapped", None)
+        self._workers: Any = base if isinstance(base, AsyncVectorEnv) else None
+        self._keep_final = isinstance(base, SyncVectorEnv) and self._autoreset.mode == "SAME_STEP"
 
     def reset(self, seed: int | None) -> Start:
         if self._stepping and not self._settle_workers():
@@ -127,27 +173,31 @@ class VectorEnvs(Source):
 
     def step(self, action: Leaves) -> Step:
         self._stepping = True
-        result = self._envs.step(self.action.for_env(action))
+        actions = self.action.for_env(action)
+        result = self._step_keeping_final(actions) if self._keep_final else self._envs.step(actions)
         self._stepping = False
         return self._autoreset.step(result)
 
     def close(self) -> None:
-        if self._stepping and self._workers() is not None:
+        if self._stepping and self._workers is not None:
             # A polite close would wait for answers that may never come.
-            self._workers().close(terminate=True)
+            self._workers.close(terminate=True)
         self._envs.close()
 
-    def _workers(self) -> Any:
-        from gymnasium.vector import AsyncVectorEnv
-
-        base = getattr(self._envs, "unwrapped", None)
-        return base if isinstance(base, AsyncVectorEnv) else None
+    def _step_keeping_final(self, actions: Any) -> Any:
+        base = self._envs.unwrapped
+        members = base.envs
+        try:
+            base.envs = [_FinalObsKept(env) for env in members]
+            return self._envs.step(actions)
+        finally:
+            base.envs = members
 
     def _settle_workers(self) -> bool:
         """Discards the answers to an interrupted step. Returns whether all workers live."""
         from gymnasium.error import NoAsyncCallError
 
-        workers = self._workers()
+        workers = self._workers
         if workers is None:
             return True
         if None in workers.parent_pipes or not all(p.is_alive() for p in workers.processes):

@@ -1,0 +1,73 @@
+"""Steps land on the device, or the shards, that were asked for."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import chex
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxreplay.host import Collector
+from tests.host.envs import counters, first_action
+
+LENGTHS = (2, 3, 4, 5)
+
+
+def linear(params, obs, key):
+    return jax.random.categorical(key, obs @ params), {"logits": obs @ params}
+
+
+def test_a_device_gets_every_leaf():
+    device = jax.devices()[2]
+    collector = Collector(counters(), first_action, device=device)
+    for tree in collector.collect(None, 6), next(collector.steps(None)), collector.obs:
+        assert all(leaf.devices() == {device} for leaf in jax.tree.leaves(tree))
+
+
+@pytest.mark.parametrize("set_mesh", [False, True])
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_envs_are_split_over_a_mesh_axis(axis_type, set_mesh):
+    mesh = jax.make_mesh((2, 2), ("envs", "model"), axis_types=(axis_type,) * 2)
+    params = np.ones((3, 2), np.float32)
+    expected = Collector(counters(lengths=LENGTHS), linear, seed=0).collect(params, 6)
+    with jax.set_mesh(mesh) if set_mesh else contextlib.nullcontext():
+        device = NamedSharding(mesh, P("envs"))
+        collector = Collector(counters(lengths=LENGTHS), linear, seed=0, device=device)
+        params = jax.device_put(params, NamedSharding(mesh, P()))
+        steps, step = collector.collect(params, 6), next(collector.steps(params))
+    chex.assert_trees_all_equal(jax.device_get(steps), jax.device_get(expected))
+    for tree, spec in (steps, P(None, "envs")), (step, P("envs")), (collector.obs, P("envs")):
+        assert all(leaf.sharding == NamedSharding(mesh, spec) for leaf in jax.tree.leaves(tree))
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"), [(P("envs"), "multiple of 4"), (P(None, "envs"), "Time is added")]
+)
+def test_a_sharding_that_does_not_fit_is_refused(spec, message):
+    with pytest.raises(ValueError, match=message):
+        Collector(
+            counters(), first_action, device=NamedSharding(jax.make_mesh((4,), ("envs",)), spec)
+        )
+
+
+def test_each_process_steps_its_own_envs():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [sys.executable, str(Path(__file__).with_name("two_processes.py")), address]
+    processes = [
+        subprocess.Popen([*command, str(i)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        for i in range(2)
+    ]
+    try:
+        outputs = [process.communicate(timeout=300)[0].decode() for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0, 0], "\n".join(outputs)
