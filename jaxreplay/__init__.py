@@ -1,5 +1,47 @@
 """Experience replay for reinforcement learning, as pure JAX functions."""
 
+from jaxreplay import custom
+from jaxreplay.buffer import Buffer
+from jaxreplay.host import Actors, Collector, Delivery, Episode, Evaluation, evaluate
+from jaxreplay.inplace import assert_in_place
+from jaxreplay.mixing import mix
+from jaxreplay.onpolicy import flatten, gae, minibatches, nstep_returns
+from jaxreplay.queue import Queue
 from jaxreplay.records import Batch, Index, NStepTransition, Trajectory, Transition
+from jaxreplay.relabel import hindsight
+from jaxreplay.samplers import Prioritized, Uniform
+from jaxreplay.state import State
+from jaxreplay.storage.stacks import FrameStack
+from jaxreplay.views import Episodes, Items, NStep, Sequences
 
-__all__ = ["Batch", "Index", "NStepTransition", "Trajectory", "Transition"]
+__all__ = [
+    "Actors",
+    "Batch",
+    "Buffer",
+    "Collector",
+    "Delivery",
+    "Episode",
+    "Episodes",
+    "Evaluation",
+    "FrameStack",
+    "Index",
+    "Items",
+    "NStep",
+    "NStepTransition",
+    "Prioritized",
+    "Queue",
+    "Sequences",
+    "State",
+    "Trajectory",
+    "Transition",
+    "Uniform",
+    "assert_in_place",
+    "custom",
+    "evaluate",
+    "flatten",
+    "gae",
+    "hindsight",
+    "minibatches",
+    "mix",
+    "nstep_returns",
+]

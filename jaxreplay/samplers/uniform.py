@@ -1,0 +1,64 @@
+"""Uniform sampling."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreplay.samplers.base import Draw, Sampler
+from jaxreplay.storage.arrays import below, count_leading, keep, random_bits, take
+from jaxreplay.storage.starts import Pool
+
+
+@dataclass(frozen=True)
+class Uniform(Sampler):
+    """Every step that can be drawn is equally likely, however unevenly the envs are filled.
+
+    `weight` is 1. It ignores `beta` and priorities, so one training loop serves both samplers.
+
+    Example:
+        >>> buffer = rp.Buffer(1000, sampler=rp.Uniform())
+    """
+
+    def draw(self, pool: Pool, key: Array, batch_size: int) -> Draw:
+        ends = lax.cumsum(pool.counts)
+        return _at_numbers(pool, ends, below(random_bits(key, 2, (batch_size,)), ends[-1]))
+
+    def draw_per_env(self, pool: Pool, key: Array, rows: int) -> Draw:
+        counts = jnp.repeat(pool.counts, rows)
+        return _at_ranks(pool, rows, below(random_bits(key, 2, counts.shape), counts))
+
+    def draw_distinct(self, pool: Pool, key: Array, rows: int, per_env: bool) -> Draw:
+        if per_env:
+            return _at_ranks(pool, rows, _shuffled(key, pool.counts, pool.capacity, rows).ravel())
+        ends = lax.cumsum(pool.counts)
+        return _at_numbers(
+            pool, ends, _shuffled(key, ends[-1:], len(ends) * pool.capacity, rows)[0]
+        )
+
+
+def _at_numbers(pool: Pool, ends: Array, number: Array) -> Draw:
+    """The steps with these numbers, when the envs' steps are counted one env after another."""
+    last = len(ends) - 1
+    env = count_leading(lambda k: take(ends, k) <= number, jnp.full_like(number, last), last)
+    rank = number - take(ends - pool.counts, env)
+    return Draw(pool.index(env, rank), _chance(number, ends[-1]))
+
+
+def _at_ranks(pool: Pool, rows: int, rank: Array) -> Draw:
+    env = jnp.repeat(jnp.arange(len(pool.counts), dtype=jnp.int32), rows)
+    return Draw(pool.index(env, rank), _chance(rank, jnp.repeat(pool.counts, rows)))
+
+
+def _chance(number: Array, total: Array) -> Array:
+    chance = 1 / jnp.maximum(total, 1).astype(jnp.float32)
+    return keep(number < total, jnp.broadcast_to(chance, number.shape))
+
+
+def _shuffled(key: Array, totals: Array, most: int, rows: int) -> Array:
+    """`[len(totals), rows]`: distinct numbers below each total, then ones that are too large."""
+    shape = (len(totals), max(most, rows))
+    # 30 random bits read as a positive float, for which top_k has its fast kernels.
+    scores = lax.bitcast_convert_type((random_bits(key, 1, shape)[0] >> 2) + 2**23, jnp.float32)
+    scores = keep(lax.broadcasted_iota(jnp.int32, shape, 1) < totals[:, None], scores)
+    return lax.top_k(scores, rows)[1]

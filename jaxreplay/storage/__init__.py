@@ -1,0 +1,1 @@
+"""Per env, a dense ring of steps, each pointing into a ring of frames."""

@@ -1,0 +1,150 @@
+"""The few array operations that the storage is built from. None of them loops or branches."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+NOWHERE = -1
+"""An address at which `put` writes nothing."""
+
+
+def bits_dtype(dtype: Any) -> np.dtype:
+    """The unsigned type as wide as `dtype`."""
+    return np.dtype(f"uint{8 * np.dtype(dtype).itemsize}")
+
+
+def to_bits(x: Array) -> Array:
+    """`x` as unsigned integers: NaNs compare equal, nothing is rounded and no gradient flows."""
+    if x.dtype == bool:
+        return x.astype(jnp.uint8)
+    return lax.bitcast_convert_type(lax.stop_gradient(x), bits_dtype(x.dtype))
+
+
+def from_bits(x: Array, dtype: Any) -> Array:
+    """Undoes `to_bits`, also after a widening."""
+    if np.dtype(dtype) == bool:
+        return x != 0
+    return lax.bitcast_convert_type(x.astype(bits_dtype(dtype)), dtype)
+
+
+def expand(mask: Array, like: Array) -> Array:
+    """`mask` with trailing axes added, to broadcast over `like`."""
+    return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim))
+
+
+def keep(mask: Array, x: Array) -> Array:
+    """`x` where `mask`, which covers its leading axes, and zero elsewhere."""
+    return jnp.where(expand(mask, x), x, np.zeros((), x.dtype))
+
+
+def take(array: Array, address: Array, run: int | None = None) -> Array:
+    """`array[address]`, or the `run` entries from there. Addresses must be in range."""
+    lead = address.ndim
+    rank = array.ndim - (run is None)
+    numbers = lax.GatherDimensionNumbers(
+        offset_dims=tuple(range(lead, lead + rank)),
+        collapsed_slice_dims=(0,) if run is None else (),
+        start_index_map=(0,),
+    )
+    sizes = (run or 1, *array.shape[1:])
+    return lax.gather(array, address[..., None], numbers, sizes, mode="promise_in_bounds")
+
+
+def put(
+    array: Array,
+    address: Array,
+    values: Array,
+    *,
+    column: int | None = None,
+    combine: Callable[..., Array] = lax.scatter,
+    unique: bool = True,
+) -> Array:
+    """Writes `values` at `address`, skipping `NOWHERE`.
+
+    With one axis more than `array[address]`, `values` are runs of entries. XLA skips a run at
+    `NOWHERE` in one test, where separate entries cost a test per element.
+    """
+    lead = address.ndim
+    starts = address[..., None]
+    if column is not None:
+        starts = jnp.concatenate([starts, jnp.full_like(starts, column)], axis=-1)
+    numbers = lax.ScatterDimensionNumbers(
+        update_window_dims=tuple(range(lead, values.ndim)),
+        inserted_window_dims=(0,) if values.ndim - lead < array.ndim else (),
+        scatter_dims_to_operand_dims=tuple(range(starts.shape[-1])),
+    )
+    return combine(array, starts, values, numbers, unique_indices=unique, mode="drop")
+
+
+def differs(a: Array, b: Array, lead: int) -> Array:
+    """Whether the unsigned arrays differ anywhere, for each entry of the `lead` first axes."""
+    flipped = (a ^ b).reshape(*a.shape[:lead], -1)
+    # XLA's CPU backend cuts a long single reduction into windows, six times slower than one
+    # vectorised pass. It leaves a reduction of two operands whole.
+    spare = lax.broadcasted_iota(flipped.dtype, flipped.shape, lead)
+    zero = np.zeros((), flipped.dtype)
+    return lax.reduce((flipped, spare), (zero, zero), _or_pairs, (lead,))[0] != 0
+
+
+def _or_pairs(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+    return a[0] | b[0], a[1] | b[1]
+
+
+def wrap(slot: Array, length: int) -> Array:
+    """`slot % length` for a slot in `[-length, length)`, without a division."""
+    return jnp.where(slot < 0, slot + length, slot)
+
+
+def count(mask: Array, axis: int | None = None) -> Array:
+    """The number of true entries, as int32 whatever JAX's default is."""
+    return jnp.sum(mask, axis=axis, dtype=jnp.int32)
+
+
+def count_leading(holds: Callable[[Array], Array], limit: Array, most: int) -> Array:
+    """How many of 0, 1, ... `limit - 1` satisfy `holds`, which is true up to some point only.
+
+    A binary search unrolled for a `limit` of at most `most`. It asks only about numbers below
+    `limit`, or about 0.
+    """
+    found = jnp.zeros_like(limit)
+    for bit in reversed(range(most.bit_length())):
+        probe = found + (2**bit - 1)
+        inside = probe < limit
+        found = jnp.where(inside & holds(keep(inside, probe)), probe + 1, found)
+    return found
+
+
+def after(value: Array, reads: Sequence[Array], zero: Array) -> Array:
+    """`value` unchanged, but computed after `reads`, given a `zero` that XLA cannot foresee.
+
+    XLA copies an array unless each read of it is ordered before the next write. A write whose
+    address comes from `value` is so ordered. `optimization_barrier` is not enough on jax 0.10.
+    """
+    for read in reads:
+        if read.size:
+            shared = value.shape if read.shape[: value.ndim] == value.shape else ()
+            corner = to_bits(read).reshape(*shared, -1)[..., 0]
+            value = value + (corner.astype(value.dtype) & zero)
+    return value
+
+
+def random_bits(key: Array, words: int, shape: tuple[int, ...]) -> Array:
+    """`[words, *shape]` uint32, from one call of the generator."""
+    return jax.random.bits(key, (words, *shape), jnp.uint32)
+
+
+def below(bits: Array, bound: Array) -> Array:
+    """An int32 in `[0, bound)` from two words of `bits`, uniform to within 2**-33 of a chance."""
+    high, low, scale = jnp.broadcast_arrays(bits[0], bits[1], bound.astype(jnp.uint32))
+    middle = high * scale
+    carry = middle + lax.mulhi(low, scale) < middle
+    return (lax.mulhi(high, scale) + carry.astype(jnp.uint32)).astype(jnp.int32)
+
+
+def fraction(bits: Array) -> Array:
+    """A float32 in `[0, 1)` from each word of `bits`."""
+    return (bits >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24

@@ -1,0 +1,81 @@
+"""The order of the steps in a block `[T, M]`, of which only some may be real."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreplay.storage.arrays import expand, keep, take
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Scans over time that skip what is not `valid`. A single step needs none of them."""
+
+    valid: Array
+    """`[T, M]`."""
+    dense: bool = False
+    """Whether every step is known, while tracing, to be valid."""
+
+    @property
+    def length(self) -> int:
+        return self.valid.shape[0]
+
+    @cached_property
+    def _time(self) -> Array:
+        return lax.broadcasted_iota(jnp.int32, self.valid.shape, 0)
+
+    @cached_property
+    def rank(self) -> Array:
+        """`[T, M]`: how many valid steps come before each."""
+        if self.dense or self.length == 1:
+            return self._time
+        ones = self.valid.astype(jnp.int32)
+        return self.running_sum(ones) - ones
+
+    @cached_property
+    def total(self) -> Array:
+        """`[M]`: the valid steps."""
+        return self.rank[-1] + self.valid[-1].astype(jnp.int32)
+
+    @cached_property
+    def _latest(self) -> Array:
+        return self.running_max(self._time)
+
+    def running_sum(self, x: Array) -> Array:
+        x = keep(self.valid, x)
+        return x if self.length == 1 else lax.cumsum(x, axis=0)
+
+    def running_max(self, x: Array) -> Array:
+        """The largest `x` among the valid steps so far, or -1."""
+        x = jnp.where(self.valid, x, -1)
+        return x if self.length == 1 else lax.cummax(x, axis=0)
+
+    def earlier(self, x: Array) -> Array:
+        """`x` at the valid step before each; anything where `rank` is 0."""
+        latest = self._time if self.dense else self._latest
+        return self._at(x, jnp.concatenate([latest[:1], latest[:-1]]))
+
+    def previous(self, x: Array, initial: Array) -> Array:
+        """`x` at the valid step before each, or `initial`, `[M]`."""
+        if self.length == 1:
+            return initial[None]
+        return jnp.where(self.rank == 0, initial[None], self.earlier(x))
+
+    def opening(self, x: Array) -> Array:
+        """`x` at each column's first valid step."""
+        if self.dense or self.length == 1:
+            return x[0]
+        return self._at(x, jnp.argmax(self.valid, axis=0).astype(jnp.int32))
+
+    def closing(self, x: Array, initial: Array) -> Array:
+        """`x` at each column's last valid step, or `initial` if it has none."""
+        last = x[-1] if self.dense or self.length == 1 else self._at(x, self._latest[-1])
+        return jnp.where(expand(self.total > 0, last), last, initial)
+
+    def _at(self, x: Array, time: Array) -> Array:
+        width = self.valid.shape[1]
+        column = lax.broadcasted_iota(jnp.int32, time.shape, time.ndim - 1)
+        merged = x.reshape(self.length * width, *x.shape[2:])
+        return take(merged, jnp.maximum(time, 0) * width + column)

@@ -1,0 +1,104 @@
+"""How an observation splits into frames."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxreplay import checks
+from jaxreplay.records import PyTree
+
+
+@dataclass(frozen=True)
+class FrameStack:
+    """Says that an observation holds `depth` frames, oldest first, so that each is stored once.
+
+    It only saves memory. Whatever padding the env uses reads back exactly, and a stack that does
+    not overlap the one before is kept whole.
+
+    Args:
+        depth: Frames per observation.
+        axis: The axis that they lie along, counted without batch axes. Its length is any multiple
+            of `depth`: `(4, 84, 84)`, `(84, 84, 4)` with `axis=-1`, or `(9, 84, 84)` for 3 frames.
+
+    Example:
+        >>> atari = rp.Buffer(1000, frame_stack=rp.FrameStack(4))
+        >>> robot = rp.Buffer(1000, frame_stack={"camera": rp.FrameStack(3, -1), "joints": None})
+    """
+
+    depth: int
+    axis: int = 0
+
+    def __post_init__(self) -> None:
+        checks.settle(
+            self,
+            depth=checks.whole("FrameStack", "depth", self.depth),
+            axis=checks.whole("FrameStack", "axis", self.axis, minimum=-64),
+        )
+
+
+@dataclass(frozen=True)
+class Split:
+    """An observation's elements as `[outer, depth, inner]`. A frame is `outer * inner` of them."""
+
+    outer: int
+    depth: int
+    inner: int
+
+    @classmethod
+    def of(cls, name: str, shape: tuple[int, ...], stack: FrameStack | None) -> "Split":
+        if stack is None:
+            return cls(1, 1, math.prod(shape))
+        if not -len(shape) <= stack.axis < len(shape):
+            raise ValueError(
+                f"init: {name} has shape {shape}, which has no axis {stack.axis} for {stack}. "
+                "Count the axis without batch axes, or give None for a leaf that is not stacked."
+            )
+        axis = stack.axis % len(shape)
+        if shape[axis] % stack.depth:
+            raise ValueError(
+                f"init: {name} has shape {shape}, but depth {stack.depth} does not divide the "
+                f"length {shape[axis]} of axis {stack.axis}. Change FrameStack's depth or axis."
+            )
+        return cls(math.prod(shape[:axis]), stack.depth, math.prod(shape[axis:]) // stack.depth)
+
+    @property
+    def frame_size(self) -> int:
+        return self.outer * self.inner
+
+    def frames(self, obs: Array, lead: tuple[int, ...]) -> Array:
+        """`[*lead, ...]` as `[*lead, depth, frame_size]`."""
+        parts = obs.reshape(*lead, self.outer, self.depth, self.inner)
+        return parts.swapaxes(-3, -2).reshape(*lead, self.depth, self.frame_size)
+
+    def join(self, frames: Array, shape: tuple[int, ...]) -> Array:
+        """Undoes `frames`, for observations of `shape`."""
+        lead = frames.shape[:-2]
+        parts = frames.reshape(*lead, self.depth, self.outer, self.inner)
+        return parts.swapaxes(-3, -2).reshape(*lead, *shape)
+
+
+def flatten_stacks(frame_stack: PyTree) -> tuple[tuple[FrameStack | None, ...], Any]:
+    """A `frame_stack` setting as hashable leaves and structure."""
+    leaves, structure = jax.tree.flatten(frame_stack, is_leaf=lambda x: x is None)
+    if not all(leaf is None or isinstance(leaf, FrameStack) for leaf in leaves):
+        raise TypeError(
+            f"Buffer: frame_stack is {frame_stack!r}, but must be a FrameStack, or a pytree like "
+            "obs with a FrameStack or None for each leaf, such as rp.FrameStack(4)."
+        )
+    return tuple(leaves), structure
+
+
+def stack_per_leaf(frame_stack: PyTree, obs: PyTree) -> list[FrameStack | None]:
+    """The `FrameStack` or None of each leaf of `obs`. A setting covers the subtree below it."""
+    stacks, structure = flatten_stacks(frame_stack)
+    try:
+        subtrees = structure.flatten_up_to(obs)
+    except ValueError as error:
+        raise ValueError(
+            f"init: frame_stack has the structure {structure}, but example.obs has "
+            f"{jax.tree.structure(obs)}. Give a FrameStack or None for each of its entries."
+        ) from error
+    return [s for s, tree in zip(stacks, subtrees, strict=True) for _ in jax.tree.leaves(tree)]

@@ -1,0 +1,121 @@
+"""n-step transitions."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreplay import checks
+from jaxreplay.records import NStepTransition
+from jaxreplay.storage.arrays import expand, keep
+from jaxreplay.storage.starts import Starts
+from jaxreplay.storage.steps import Steps
+from jaxreplay.views.base import View
+
+
+@dataclass(frozen=True)
+class NStep(View):
+    """Reads an `NStepTransition` of `[B, ...]`: up to `n` rewards, summed at sample time.
+
+    A window stops early at its episode's end or at the newest step. Reward k is weighted by
+    `gamma**k` and the earlier steps' `env_discount`.
+
+    Args:
+        n: The most steps in a window. `sample(horizon=)` shortens it.
+        gamma: The discount, from 0 to 1. `sample(gamma=)` replaces it.
+        sarsa: Also read `next_action` and `next_extras`. A window that would bootstrap with no
+            next action is one step shorter; if none is left, the row is not `valid`.
+        partial: If false, only steps with `n` steps ahead in their episode can be drawn.
+
+    Example:
+        >>> buffer = rp.Buffer(1000, view=rp.NStep(3, gamma=0.99))
+    """
+
+    n: int
+    gamma: float = 0.99
+    _: KW_ONLY
+    sarsa: bool = False
+    partial: bool = True
+
+    def __post_init__(self) -> None:
+        n, gamma = checks.whole("NStep", "n", self.n), self.gamma
+        checks.settle(self, n=n, gamma=checks.real("NStep", "gamma", gamma, 0, 1))
+
+    @property
+    def starts(self) -> Starts:
+        return Starts() if self.partial else Starts(self.n, within=True)
+
+    @property
+    def needs_episodes(self) -> bool:
+        return True
+
+    def read(
+        self, steps: Steps, gamma: Any = None, horizon: Any = None
+    ) -> tuple[NStepTransition, Array]:
+        window = steps.window(self.n + self.sarsa)
+        inside = window.held & (window.episode == window.episode[..., :1])
+        if not self.partial:
+            needed = self.n if horizon is None else jnp.clip(horizon, 1, self.n)
+            inside &= (inside.sum(-1, dtype=jnp.int32) >= needed)[..., None]
+        folded = self.fold(
+            inside, *map(window.field, ("reward", "env_discount", "terminated")), gamma, horizon
+        )
+        valid = folded.steps > 0 if self.sarsa or not self.partial else steps.held
+        start = steps.where(valid)
+        data = NStepTransition(
+            **{name: start.field(name) for name in ("obs", "action", "extras", "active")},
+            reward=folded.reward,
+            discount=folded.discount,
+            next_obs=start.shift(folded.steps - 1).field("next_obs"),
+            steps=folded.steps,
+        )
+        if self.sarsa:
+            then = start.where(~folded.terminated).shift(folded.steps)
+            data = data.replace(next_action=then.field("action"), next_extras=then.field("extras"))
+        return data, valid
+
+    def fold(
+        self,
+        inside: Array,
+        reward: Array,
+        env_discount: Array | None,
+        terminated: Array,
+        gamma: Any = None,
+        horizon: Any = None,
+    ) -> "Folded":
+        """Collapses windows `[*S, n + sarsa, ...]`, whose steps count while they are `inside`."""
+        time = inside.ndim - 1
+        dtype = np.float64 if reward.dtype == np.float64 else np.float32
+        reward = reward.astype(dtype)
+        gamma = jnp.asarray(self.gamma if gamma is None else gamma).astype(dtype)
+        total = jnp.zeros(inside.shape[:-1] + reward.shape[time + 1 :], dtype)
+        weight = jnp.ones_like(total)
+        steps = jnp.zeros(inside.shape[:-1], jnp.int32)
+        ended = jnp.zeros(steps.shape, bool)
+        # Unrolled: n is small, and XLA then makes one kernel where cumprod would make several.
+        for k in range(self.n):
+            counts = inside[..., k] & ~ended
+            if self.sarsa:
+                counts &= inside[..., k + 1] | terminated[..., k]
+            if horizon is not None and k > 0:
+                counts &= k < horizon
+            factor = expand(gamma, weight)
+            if env_discount is not None:
+                own = env_discount[(slice(None),) * time + (k,)].astype(dtype)
+                factor = factor * expand(own, weight)
+            # A reward after an agent's death may be anything, and NaN times 0 is NaN.
+            gain = keep(weight != 0, weight * reward[(slice(None),) * time + (k,)])
+            total += keep(counts, gain)
+            weight = jnp.where(expand(counts, weight), weight * factor, weight)
+            steps += counts.astype(jnp.int32)
+            ended |= counts & terminated[..., k]
+        return Folded(total, keep((steps > 0) & ~ended, weight), steps, ended)
+
+
+class Folded(NamedTuple):
+    reward: Array
+    discount: Array
+    steps: Array
+    terminated: Array

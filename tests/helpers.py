@@ -1,0 +1,57 @@
+"""Small records and states for the core's tests."""
+
+import jax
+import numpy as np
+
+import jaxreplay as rp
+
+KEY = jax.random.key(0)
+EXAMPLE = rp.Transition(0.0, 0, 0.0, False, False, 0.0)
+
+
+def episode(obs, reward=None, end=None):
+    """`[T, 1]` steps through the `T + 1` observations `obs`. `end` names the last step's flag."""
+    obs = np.asarray(obs, np.float32)[:, None]
+    length = len(obs) - 1
+    last = (np.arange(length) == length - 1)[:, None]
+    return rp.Transition(
+        obs=obs[:-1],
+        action=np.arange(1, length + 1, dtype=np.int32)[:, None],
+        reward=np.asarray(np.ones(length) if reward is None else reward, np.float32)[:, None],
+        terminated=last & (end in ("terminated", "both")),
+        truncated=last & (end in ("truncated", "both")),
+        next_obs=obs[1:],
+    )
+
+
+def filled(buffer, *blocks, **options):
+    """A state holding `blocks`, each with leaves `[T, N, ...]`."""
+    state = buffer.init(jax.tree.map(lambda x: x[0, 0], blocks[0]))
+    for block in blocks:
+        state = buffer.extend(state, block, **options)
+    return state
+
+
+def column(values, dtype=np.int32):
+    """Plain records of one env: `[T, 1]`."""
+    return np.asarray(values, dtype)[:, None]
+
+
+def at(*positions, env=0):
+    return rp.Index(np.full(len(positions), env), np.array(positions))
+
+
+def held(buffer, state, env=0):
+    """One env's records, oldest first."""
+    batch = jax.device_get(buffer.read_all(state))
+    return jax.tree.map(lambda x: x[env][batch.valid[env]].tolist(), batch.data)
+
+
+def starting_at(state, position):
+    """An empty state whose counters are where `position` steps would have left them."""
+    cursor = state.store.cursor
+    table = cursor._replace(head=cursor.head + position, frame=cursor.frame + position).pack()
+    table = (
+        jax.device_put(table, state.store.table.sharding) if state.store.table.committed else table
+    )
+    return state.replace(store=state.store.replace(table=table))

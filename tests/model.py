@@ -1,0 +1,166 @@
+"""A replay buffer as lists of dicts, written from the documented rules. It imports no jaxreplay."""
+
+import math
+
+import numpy as np
+
+
+def same(a, b):
+    return all(a[k].tobytes() == b[k].tobytes() for k in a)
+
+
+def blank(value):
+    return {k: blank(v) for k, v in value.items()} if isinstance(value, dict) else value * 0
+
+
+class Model:
+    """`frames_of(obs)` gives the list of an observation's frames; `reserve` is in frames."""
+
+    def __init__(self, capacity, num_envs, frames_of, depth, reserve, start=0):
+        self.capacity, self.frames_of, self.depth = capacity, frames_of, depth
+        self.room = depth + capacity + reserve
+        self.held = [[] for _ in range(num_envs)]
+        self.last = [None] * num_envs
+        self.count = [start] * num_envs
+        self.open = [False] * num_envs
+        self.largest, self.episodes = 1.0, 0
+
+    def add(self, env, step, first=False, priority=None):
+        last = self.last[env]
+        shares = last is not None and same(last["next_obs"], step["obs"])
+        continues = self.open[env] and shares and not first
+        self.episodes += not continues
+        before, after = self.frames_of(step["obs"]), self.frames_of(step["next_obs"])
+        overlaps = all(np.array_equal(a, b) for a, b in zip(before[1:], after[:-1], strict=True))
+        step = step | {
+            "position": self.count[env] % 2**31,
+            "first": not continues,
+            "episode": last["episode"] if continues else self.episodes,
+            "t": last["t"] + 1 if continues else 0,
+            "obs_frames": 0 if shares else self.depth,
+            "next_frames": 1 if overlaps else self.depth,
+            "priority": self.largest if priority is None else abs(priority),
+            "cut": False,
+        }
+        self.largest = max(self.largest, step["priority"])
+        if self.open[env] and not continues:
+            last["cut"] = True
+        self.open[env] = not (step["terminated"] or step["truncated"])
+        self.last[env], self.count[env] = step, self.count[env] + 1
+        held = self.held[env]
+        held.append(step)
+        while len(held) > self.capacity or self._frames(held) > self.room:
+            held.pop(0)
+
+    def _frames(self, held):
+        used = sum(step["obs_frames"] + step["next_frames"] for step in held)
+        return used - held[0]["obs_frames"] + self.depth
+
+    def clear(self):
+        self.held = [[] for _ in self.held]
+        self.open = [False] * len(self.held)
+
+    def get(self, env, position):
+        steps = self.held[env] if 0 <= env < len(self.held) else []
+        return next((s for s in steps if s["position"] == position % 2**31), None)
+
+    def update(self, rows):
+        best = {}
+        for env, position, priority in rows:
+            if self.get(env, position) is not None and math.isfinite(priority):
+                best[env, position] = max(best.get((env, position), 0), abs(priority))
+        for (env, position), priority in best.items():
+            self.get(env, position)["priority"] = priority
+            self.largest = max(self.largest, priority)
+
+    def run(self, env, position, length, within):
+        """The stored steps from `position` on, up to `length` of them."""
+        steps = []
+        while len(steps) < length and (step := self.get(env, position + len(steps))):
+            if within and steps and step["episode"] != steps[0]["episode"]:
+                break
+            steps.append(step)
+        return steps
+
+    def drawable(self, view):
+        return [
+            (env, step["position"])
+            for env, steps in enumerate(self.held)
+            for step in steps
+            if self._can_start(view, env, step)
+        ]
+
+    def _can_start(self, view, env, step):
+        kind = type(view).__name__
+        if kind == "NStep":
+            return view.partial or len(self.run(env, step["position"], view.n, True)) == view.n
+        if kind == "Episodes":
+            end = self.run(env, step["position"], self.capacity, True)[-1]
+            return step["first"] and (end["terminated"] or end["truncated"] or end["cut"])
+        if kind == "Sequences":
+            cross = view.episodes == "cross"
+            run = self.run(env, step["position"], view.length, not cross)
+            on_stride = step["position" if cross else "t"] % view.stride == 0
+            return on_stride and (view.episodes == "pad" or len(run) == view.length)
+        return True
+
+    def read(self, view, env, position):
+        """The expected data as a dict, or None for a row that is not valid."""
+        kind, step = type(view).__name__, self.get(env, position)
+        if step is None:
+            return None
+        if kind == "Items":
+            return {name: step[name] for name in FIELDS}
+        if kind == "NStep":
+            return self._nstep(view, env, position)
+        if kind == "Episodes":
+            return self._sequence(env, position, view.max_length, "pad", 0)
+        return self._sequence(env, position, view.length, view.episodes, view.burn_in)
+
+    def _nstep(self, view, env, position):
+        run = self.run(env, position, view.n + 1, True)
+        window = run[: view.n]
+        if not view.partial and len(window) < view.n:
+            return None
+        if view.sarsa and len(run) == len(window) and not window[-1]["terminated"]:
+            window.pop()
+        if not window:
+            return None
+        reward, weight = 0.0, 1.0
+        for step in window:
+            reward += weight * float(step["reward"])
+            weight *= view.gamma * float(step["env_discount"])
+        over = window[-1]["terminated"]
+        data = {name: window[0][name] for name in ("obs", "action", "extras")}
+        data |= {"next_obs": window[-1]["next_obs"], "steps": len(window)}
+        data |= {"reward": reward, "discount": 0.0 if over else weight}
+        if view.sarsa:
+            for name in ("action", "extras"):
+                data[f"next_{name}"] = blank(run[0][name]) if over else run[len(window)][name]
+        return data
+
+    def _sequence(self, env, position, length, mode, burn_in):
+        start = self.get(env, position)
+        if mode != "pad" and len(self.run(env, position, length, mode == "within")) < length:
+            return None
+        rows = []
+        for k in range(-burn_in, length):
+            step = self.get(env, position + k)
+            if step is None or (mode != "cross" and step["episode"] != start["episode"]):
+                rows.append(None)
+                continue
+            row = {name: step[name] for name in (*FIELDS, "first")} | {"valid": True}
+            rows.append(row | {"truncated": step["truncated"] or step["cut"]})
+        return rows
+
+
+FIELDS = (
+    "obs",
+    "action",
+    "reward",
+    "terminated",
+    "truncated",
+    "next_obs",
+    "extras",
+    "env_discount",
+)

@@ -1,0 +1,219 @@
+"""Drives a real buffer and the list model with the same random calls, and compares them."""
+
+import jax
+import numpy as np
+from hypothesis import strategies as st
+
+import jaxreplay as rp
+from tests.helpers import starting_at
+from tests.model import FIELDS, Model
+
+VIEWS = [
+    rp.Items(),
+    rp.NStep(3, 0.5),
+    rp.NStep(2, 0.9, sarsa=True),
+    rp.NStep(3, 0.5, partial=False),
+    rp.Sequences(3, burn_in=1),
+    rp.Sequences(2, stride=3, time_major=True),
+    rp.Sequences(3, episodes="within", stride=2, burn_in=2),
+    rp.Sequences(4, episodes="pad", stride=2, burn_in=1),
+    rp.Episodes(4),
+]
+CALLS = st.lists(
+    st.sampled_from(["add"] * 5 + ["extend"] * 3 + ["update", "update", "write", "clear"]),
+    min_size=6,
+    max_size=14,
+)
+SEEDS = st.integers(0, 2**32 - 1)
+ROWS = 8
+
+
+class Stream:
+    """One env. It ends episodes in every way, and sometimes gives stacks that do not overlap."""
+
+    def __init__(self, rng, depth):
+        self.rng, self.depth = rng, depth
+        self.ends, self.jumps = rng.choice([0.0, 0.15, 0.4, 1.0]), rng.choice([0, 0, 0.1, 0.8])
+        self.obs = self.fresh()
+
+    def fresh(self):
+        pixels = self.rng.integers(1, 256, (2, self.depth), np.uint8)
+        return {"pixels": pixels, "state": self.rng.normal(size=2).astype(np.float32)}
+
+    def step(self):
+        rng, obs, after = self.rng, self.obs, self.fresh()
+        if rng.random() >= self.jumps:
+            after["pixels"][:, :-1] = obs["pixels"][:, 1:]
+        ending = rng.integers(5) if rng.random() < self.ends else None
+        # 0-2: flags. 3: a reset with no flag. 4: a flag with no reset, as at a lost life.
+        self.obs = after if ending in (None, 4) else self.fresh()
+        return {
+            "obs": obs,
+            "next_obs": after,
+            "action": np.int32(rng.integers(1, 2**31)),
+            "reward": np.float32(rng.normal()),
+            "terminated": np.bool_(ending in (0, 2, 4)),
+            "truncated": np.bool_(ending in (1, 2)),
+            "env_discount": np.float32(rng.choice([1, 1, 0.5, 0])),
+            "extras": {
+                "small": rng.integers(0, 256, 2, np.uint8),
+                "large": rng.normal(size=5).astype(np.float16),
+            },
+        }
+
+
+def stacked(rows):
+    return jax.tree.map(lambda *x: np.stack(x), *rows)
+
+
+class Twin:
+    def __init__(self, buffer, seed, long=None):
+        self.buffer, self.rng = buffer, np.random.default_rng(seed)
+        self.depth = 1 if buffer.frame_stack is None else 3
+        self.envs, capacity = buffer.num_envs, buffer.steps_per_env
+        self.long = long or capacity + 3
+        self.streams = [Stream(self.rng, self.depth) for _ in range(self.envs)]
+        start = int(self.rng.choice([0, 2**31 - 7]))
+        self.model = Model(
+            capacity, self.envs, lambda o: list(o["pixels"].T), self.depth, 16 * self.depth, start
+        )
+        self.example = rp.Transition(**Stream(self.rng, self.depth).step())
+        self.state = starting_at(buffer.init(self.example), start)
+
+    def play(self, calls):
+        for call in calls:
+            getattr(self, call)()
+            self.compare()
+        self.buffer.check(self.state) if not self.warns() else None
+
+    def warns(self):
+        return bool(np.array(self.state.store.cursor.left_early).any())
+
+    def block(self, length, ids, given):
+        """Steps for `ids`, told to the model one at a time. Masked rows hold other envs' steps."""
+        shape = (length, len(ids))
+        mask = self.rng.random(shape) < self.rng.choice([0.3, 0.8, 1.0, 1.0], len(ids))
+        first = self.rng.random(shape) < 0.05
+        priority = self.rng.normal(0, 3, shape).astype(np.float32) if given else None
+        noise = Stream(self.rng, self.depth)
+        rows = [[noise.step() for _ in ids] for _ in range(length)]
+        for t, column in zip(*np.nonzero(mask), strict=True):
+            rows[t][column] = self.streams[ids[column]].step()
+            own = float(priority[t, column]) if given else None
+            self.model.add(ids[column], rows[t][column], first[t, column], own)
+        records = rp.Transition(**stacked([stacked(row) for row in rows]))
+        return records, {"mask": mask, "first": first, "priority": priority}
+
+    def add(self):
+        for _ in range(self.rng.integers(1, 8)):
+            record, options = jax.tree.map(lambda x: x[0], self.block(1, range(self.envs), False))
+            self.state = self.buffer.add(self.state, record, **options)
+
+    def extend(self):
+        ids = self.rng.permutation(self.envs)[: self.envs - 1]
+        records, options = self.block(self.long, ids, True)
+        self.state = self.buffer.extend(self.state, records, env_ids=ids, **options)
+
+    def some_steps(self):
+        """Held, stale, future and duplicate steps, and a mask."""
+        env = self.rng.integers(self.envs, size=ROWS)
+        back = self.rng.integers(-1, self.model.capacity + 3, ROWS)
+        position = (np.array(self.model.count)[env] - back) % 2**31
+        env[1], position[1] = env[0], position[0]
+        return rp.Index(env, position), self.rng.random(ROWS) < 0.9
+
+    def update(self):
+        index, mask = self.some_steps()
+        priority = self.rng.normal(0, 3, ROWS).astype(np.float32)
+        self.state = self.buffer.update_priorities(self.state, index, priority, mask=mask)
+        self.model.update(zip(index.env[mask], index.position[mask], priority[mask], strict=True))
+
+    def write(self):
+        index, mask = self.some_steps()
+        noise = Stream(self.rng, self.depth)
+        rows = [{k: noise.step()[k] for k in ("action", "reward", "extras")} for _ in range(ROWS)]
+        self.state = self.buffer.write(self.state, index, stacked(rows), mask=mask)
+        for row in np.flatnonzero(mask):
+            if step := self.model.get(index.env[row], index.position[row]):
+                step.update(rows[row])
+
+    def clear(self):
+        self.state = self.buffer.clear(self.state)
+        self.model.clear()
+
+    def compare(self):
+        buffer, model = self.buffer, self.model
+        assert np.array(buffer.sizes(self.state)).tolist() == [len(x) for x in model.held]
+        back = np.arange(-1, model.capacity + 3)
+        position = ((np.array(model.count)[:, None] - back) % 2**31).ravel()
+        index = rp.Index(np.repeat(np.arange(self.envs), len(back)), position)
+        self.compare_rows(buffer.read(self.state, index), np.arange(len(position)))
+
+        drawable = model.drawable(buffer.view)
+        assert bool(buffer.can_sample(self.state)) == bool(drawable)
+        if drawable:
+            key = jax.random.key(self.rng.integers(2**31))
+            self.compare_draws(jax.device_get(buffer.sample(self.state, key, 2048)), drawable)
+
+    def compare_draws(self, batch, drawable):
+        sampler, mass = self.buffer.sampler, np.ones(len(drawable))
+        prioritized = isinstance(sampler, rp.Prioritized)
+        if prioritized:
+            priority = np.array([self.model.get(*step)["priority"] for step in drawable], float)
+            mass = (priority + sampler.epsilon) ** sampler.alpha
+        overall = dict(zip(drawable, mass / mass.sum(), strict=True))
+        shards = self.buffer.placement.size if self.buffer.placement else 1
+        shard_of = lambda step: step[0] * shards // self.envs  # noqa: E731
+        share = [sum(p for s, p in overall.items() if shard_of(s) == k) for k in range(shards)]
+        drawn = np.repeat(np.array(share) > 0, 2048 // shards)
+        np.testing.assert_array_equal(batch.probability > 0, drawn)
+        assert not batch.valid[~drawn].any() and not batch.weight[~drawn].any()
+
+        steps = list(zip(batch.index.env.tolist(), batch.index.position.tolist(), strict=True))
+        rows = {steps[row]: row for row in np.flatnonzero(drawn)}
+        chance = {s: p / (share[shard_of(s)] * shards) for s, p in overall.items()}
+        assert {s for s in drawable if chance[s] > 0.01} <= set(rows) <= set(drawable)
+        picked = np.array(list(rows.values()))
+        self.compare_rows(batch, picked)
+        true, wanted = (np.array([p[s] for s in rows]) for p in (chance, overall))
+        np.testing.assert_allclose(batch.probability[picked], true, rtol=1e-4)
+
+        weight, valid = np.ones(len(rows)), batch.valid[picked]
+        if prioritized and valid.any():
+            weight = (len(drawable) * wanted) ** -sampler.beta
+            possible = (len(drawable) * min(overall.values())) ** -sampler.beta
+            weight /= {"batch": weight[valid].max(), "buffer": possible, None: 1}[sampler.normalize]
+        np.testing.assert_allclose(batch.weight[picked], valid * weight * wanted / true, rtol=1e-4)
+
+    def compare_rows(self, batch, rows):
+        batch, view = jax.device_get(batch), self.buffer.view
+        data = batch.data
+        if isinstance(data, rp.Trajectory):
+            assert data.time_major == view.time_major
+            data = data.with_time_major(False)
+        fields = {k: v for k, v in vars(data).items() if v is not None and k != "time_major"}
+        for row in rows:
+            expected = self.model.read(
+                view, int(batch.index.env[row]), int(batch.index.position[row])
+            )
+            assert batch.valid[row] == (expected is not None)
+            got = jax.tree.map(lambda x, row=row: x[row], fields)
+            if isinstance(expected, list):
+                for t, step in enumerate(expected):
+                    assert_step(jax.tree.map(lambda x, t=t: x[t], got), step)
+            else:
+                assert_step(got, expected)
+
+
+def assert_step(got, expected):
+    """Bit for bit, but for sums; all zeros if `expected` is None."""
+    if expected is None:
+        assert not any(x.any() for x in jax.tree.leaves(got))
+        return
+    assert set(got) == set(expected) and (set(FIELDS) <= set(got) or "steps" in got)
+    for name, value in expected.items():
+        if isinstance(value, float):
+            assert abs(got[name] - value) <= 1e-5 * (1 + abs(value)), name
+        else:
+            pairs = zip(jax.tree.leaves(got[name]), jax.tree.leaves(value), strict=True)
+            assert all((a == b).all() for a, b in pairs), (name, got[name], value)
