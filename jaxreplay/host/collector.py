@@ -116,9 +116,7 @@ class Collector:
             >>> rp.Collector(gymnasium.make("CartPole-v1"), push_left).example(None).obs.shape
             (4,)
         """
-        params = self._placement.local(params)
-        with self._placement.local_mesh():
-            return self._rollout.rows(params).example()
+        return self._placement.locally(self._rollout.rows, params).example()
 
     def collect(self, params: PyTree, num_steps: int) -> Trajectory:
         """Steps each env `num_steps` times, from where the last call stopped.
@@ -128,7 +126,8 @@ class Collector:
             An asynchronous pool runs until its fastest env has `num_steps`; the other envs'
             columns end in zeros that are not `valid`.
         """
-        whole("collect", "num_steps", num_steps)
+        if type(num_steps) is not int or num_steps < 1:  # The full check shows at one step a call.
+            num_steps = whole("collect", "num_steps", num_steps)
         return self._collect(params, num_steps, time_axis=True)
 
     def steps(self, params: PyTree, max_steps: int | None = None) -> Iterator[Trajectory]:
@@ -150,19 +149,17 @@ class Collector:
     def _collect(self, params: PyTree, num_steps: int, time_axis: bool) -> Trajectory:
         self._check_open()
         placement, rollout = self._placement, self._rollout
-        params = placement.local(params)
-        with placement.local_mesh():
-            result = rollout.run(params, num_steps)
+        block, count, episodes, infos = placement.locally(rollout.run, params, num_steps)
         try:
-            steps = placement.trajectory(rollout.rows(params), result.block, time_axis)
+            steps = placement.trajectory(rollout.rows(params), block, time_axis)
             if self._bar is not None:
-                self._show_progress(result.num_steps, result.episodes)
+                self._show_progress(count, episodes)
         except BaseException:
             rollout.abandon()
             raise
-        self.episodes, self.infos = result.episodes, result.infos
-        self.num_steps += result.num_steps
-        self.num_episodes += len(result.episodes)
+        self.episodes, self.infos = episodes, infos
+        self.num_steps += count
+        self.num_episodes += len(episodes)
         return steps
 
     def _show_progress(self, num_steps: int, episodes: list[Episode]) -> None:

@@ -32,29 +32,33 @@ class Episode(NamedTuple):
 
 
 class Tally:
-    """The running sums of each env's open episode."""
+    """The running sums of each env's open episode. Unless `fresh`, those began earlier."""
 
-    def __init__(self, num_envs: int, reward_shape: tuple[int, ...], whole: bool = True):
+    def __init__(self, num_envs: int, reward_shape: tuple[int, ...], fresh: bool):
+        self.num_steps = 0
         self._returns = np.zeros((num_envs, *reward_shape))
         self._lengths = np.zeros(num_envs, np.int64)
-        self._partial = set() if whole else set(range(num_envs))
+        self._partial = set() if fresh else set(range(num_envs))
 
     def add(self, step: Step, ended: list[Episode]) -> None:
         """Counts one step of a batch of envs, and appends the episodes that it ends."""
-        returns, lengths, valid = self._returns, self._lengths, step.valid
-        if step.ids is not None:
-            envs = step.ids[valid]
-            returns[envs] += step.reward[valid]
-            lengths[envs] += 1
+        returns, lengths, ids = self._returns, self._lengths, step.ids
+        if ids is None:
+            returns += step.reward
+            lengths += 1
         else:
-            # A wrapper may give a reward even to a step that only resets.
-            np.add(returns, step.reward, out=returns, where=valid if returns.ndim == 1 else True)
-            lengths += valid
-        for row in step.done.nonzero()[0].tolist():
-            env = row if step.ids is None else int(step.ids[row])
-            if valid[row] and env not in self._partial:
+            returns[ids] += step.reward
+            lengths[ids] += 1
+        self.num_steps += len(step.valid)
+        # Undoing the few steps that are not valid is quicker than masking all the others.
+        for row in step.restarts.nonzero()[0].tolist():
+            env = row if ids is None else ids.item(row)
+            if not step.valid[row]:
+                self.num_steps -= 1
+            elif env not in self._partial:
                 total = returns.item(env) if returns.ndim == 1 else returns[env].copy()
-                info = step_info(step.info, row, len(valid))
+                info = step_info(step.info, row, len(step.valid)) if step.info else {}
                 ended.append(Episode(total, lengths.item(env), env, info))
-            self._partial.discard(env)
+            if self._partial and (step.terminated[row] or step.truncated[row]):
+                self._partial.discard(env)
             returns[env] = lengths[env] = 0

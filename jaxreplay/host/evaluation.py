@@ -68,7 +68,8 @@ def evaluate(
     shares = [len(range(env, num_episodes, source.num_envs)) for env in range(source.num_envs)]
     episodes: list[Episode] = []
     while len(episodes) < num_episodes:
-        for episode in rollout.run(params, 1).episodes:
+        _, _, ended, _ = rollout.run(params, 1)
+        for episode in ended:
             if shares[episode.env]:
                 shares[episode.env] -= 1
                 episodes.append(episode)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -70,7 +70,10 @@ def _jitted(wrap: Callable[..., Any], who: str, function: Any, obs: Layout, carr
     if not callable(function):
         raise TypeError(f"Collector: the {who} is {describe(function)}, but must be a function.")
     args = function, obs.treedef, carry.treedef
-    return _shared(wrap, *args) if isinstance(function, Hashable) else wrap(*args)
+    try:
+        return _shared(wrap, *args)
+    except TypeError:  # It cannot be hashed, as a frozen object that holds arrays cannot.
+        return wrap(*args)
 
 
 class Carry:
@@ -190,18 +193,22 @@ class Policy:
                 "of order, but must flatten as a dict does. Return plain dicts."
             )
         self._num_actions = len(leaves)
+        self._result_def: Any = jax.tree.structure((action, extras, new_carry))
         return layout.treedef.unflatten(leaves), _examples(extras, batch_size, "extras")
 
-    def __call__(
-        self, params: PyTree, obs: Leaves, ids: np.ndarray | None, bits: np.ndarray
-    ) -> tuple[Leaves, Leaves]:
+    def start(self, params: PyTree, obs: Leaves, ids: np.ndarray | None, bits: np.ndarray) -> Any:
+        """Dispatches the policy. The host is free until it hands the result to `finish`."""
+        carry = self.carry.leaves if ids is None else self.carry.get(ids)
+        return self._act(params, carry, obs, bits), carry, ids
+
+    def finish(self, started: Any) -> tuple[Leaves, Leaves]:
         """The action's leaves; and all that is stored: action, extras, and the incoming carry."""
-        carry = self.carry.get(ids)
-        outputs = jax.tree.leaves(self._act(params, carry, obs, bits))
+        result, carry, ids = started
+        outputs = self._result_def.flatten_up_to(result)
         if len(outputs) > 1:
             for leaf in outputs:  # So that an accelerator is waited for once.
                 leaf.copy_to_host_async()
-        stored = [np.asarray(leaf) for leaf in outputs]
+        stored = list(map(np.asarray, outputs))
         if carry:
             self.carry.set(ids, stored[-len(carry) :])
             stored[-len(carry) :] = carry

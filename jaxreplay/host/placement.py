@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -12,6 +12,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxreplay.host.rows import Rows
 from jaxreplay.host.spaces import Leaves
 from jaxreplay.records import PyTree, Trajectory
+
+T = TypeVar("T")
 
 _PACKED_BYTES = 2**18
 """Up to this size a transfer's cost is per array, so a block crosses whole."""
@@ -91,15 +93,12 @@ class Placement:
             return [jax.make_array_from_process_local_data(target, leaf) for leaf in leaves]
         return list(jax.device_put(leaves, target))
 
-    def local(self, params: PyTree) -> PyTree:
-        """`params` within this process, so that its policy runs without waiting for others."""
-        return jax.tree.map_with_path(_local_copy, params) if self._shared else params
-
-    def local_mesh(self) -> contextlib.AbstractContextManager[Any]:
-        """Suspends a `jax.set_mesh` that spans processes, for the same reason."""
-        if self._shared:
-            return jax.set_mesh(Mesh(np.empty((), object), ()))
-        return contextlib.nullcontext()
+    def locally(self, call: Callable[..., T], params: PyTree, *args: Any) -> T:
+        """Calls with this process's copy of `params`, so that its policy waits for no other."""
+        if not self._shared:
+            return call(params, *args)
+        with jax.set_mesh(Mesh(np.empty((), object), ())):  # The user's may span processes.
+            return call(jax.tree.map_with_path(_local_copy, params), *args)
 
 
 def _local_copy(path: Any, leaf: Any) -> Any:

@@ -29,15 +29,6 @@ class Settings(NamedTuple):
     info_keys: InfoKeys = ()
 
 
-class Result(NamedTuple):
-    """A filled block, with the count of its valid steps and what happened during them."""
-
-    block: np.ndarray
-    num_steps: int
-    episodes: list[Episode]
-    infos: list[Any]
-
-
 def start_rollout(source: Source, settings: Settings, seed: int | None, first_env: int) -> Rollout:
     """Resets the envs, and returns the loop that suits them."""
     kind = Lockstep if source.batch_size == source.num_envs else Staggered
@@ -66,6 +57,7 @@ class Rollout(abc.ABC):
         if settings.critic is not None:
             self._critic = Critic(settings.critic, source.obs, self._carries[1])
         self._infos = InfoColumns(settings.info_keys, start.info, source.batch_size, source.agents)
+        self._stores_infos = bool(settings.info_keys)
         self._rows: Rows | None = None
 
     def reset(self, seed: int | None) -> Start:
@@ -116,7 +108,6 @@ class Rollout(abc.ABC):
         names |= {name: rows.add(flag) for name in ("terminated", "truncated", "valid")}
         names |= {name: rows.add(example) for name, example in source.optional_fields.items()}
         added += [rows.add({key: example}) for key, example in self._infos.examples().items()]
-        self._valid = names["valid"]
         self._value_columns: list[list[str]] = [[], []]
         if self._critic is not None:
             value = self._critic.example(params, self._obs, self._ids)
@@ -125,16 +116,18 @@ class Rollout(abc.ABC):
         rows.finish(Trajectory(**names, extras=_merge_extras(extras, added)))
         return rows
 
-    def run(self, params: PyTree, num_steps: int) -> Result:
-        """Fills a new block of `num_steps` rows."""
-        block = self.rows(params).empty(num_steps)
-        self.recover()
+    def run(self, params: PyTree, num_steps: int) -> tuple[np.ndarray, int, list[Episode], Any]:
+        """A new block of `num_steps` rows, its count of valid steps, its episodes and its infos."""
+        block = (self._rows or self.rows(params)).empty(num_steps)
+        if self._broken:
+            self.recover()
         episodes: list[Episode] = []
         infos: list[Any] = []
+        before = self._tally.num_steps
         self._broken = True
         self._fill(block, params, episodes, infos)
         self._broken = False
-        return Result(block, int(np.count_nonzero(block[self._valid])), episodes, infos)
+        return block, self._tally.num_steps - before, episodes, infos
 
     @abc.abstractmethod
     def latest_obs(self) -> Leaves:
@@ -152,7 +145,7 @@ class Rollout(abc.ABC):
             step.truncated,
             step.valid,
             *step.optional,
-            *self._infos.read(step.info),
+            *(self._infos.read(step.info) if self._stores_infos else ()),
         )
 
 
@@ -163,32 +156,54 @@ class Lockstep(Rollout):
         return self._obs
 
     def _fill(self, block: np.ndarray, params: PyTree, episodes: list[Any], infos: Any) -> None:
-        policy, critic, source, tally = self._policy, self._critic, self.source, self._tally
-        recurrent = [carry for carry in self._carries if carry.leaves]
-        critic_carry = self._carries[1]
+        policy, critic, source = self._policy, self._critic, self.source
+        carry, critic_carry = self._carries
         next_values: dict[int, list[jax.Array]] = {}
         values: list[Any] = []
+        last = None
         for t in range(len(block)):
             obs = self._obs
-            action, stored = policy(params, obs, None, next(self._keys))
+            started = policy.start(params, obs, None, next(self._keys))
+            if last is not None:  # The books are kept while the policy runs.
+                self._record(block, episodes, *last)
+            action, stored = policy.finish(started)
             if critic is not None:
                 stored += critic_carry.leaves
-                values, carry = critic(params, obs, None)  # It runs while the envs step.
+                values, advanced = critic(params, obs, None)  # It runs while the envs step.
             step = source.step(action)
-            # The values stand in for the next values too, until those are known.
-            first = self._first & step.valid
-            block[t] = (*obs, first, *stored, *self._answer(step), *values, *values)
-            tally.add(step, episodes)
+            last = t, obs, stored, step, values
             infos.append(step.info)
-            self._obs, self._first = step.obs, step.done | ~step.valid
+            self._obs = step.obs
             if critic is not None:
-                critic_carry.set(None, carry)
+                critic_carry.set(None, advanced)
                 # Otherwise the next step's value is the same number, and comes for free.
-                cut = step.obs is not step.next_obs or (carry and self._first.any())
+                cut = step.obs is not step.next_obs or (advanced and step.restarts.any())
                 if cut or t == len(block) - 1:
                     next_values[t] = critic(params, step.next_obs, None)[0]
-            for state in recurrent:
-                state.restart(self._first)
+            if carry.leaves or critic_carry.leaves:
+                carry.restart(step.restarts)
+                critic_carry.restart(step.restarts)
+        assert last is not None
+        self._record(block, episodes, *last)
+        if critic is not None:
+            self._fill_next_values(block, next_values)
+
+    def _record(
+        self,
+        block: np.ndarray,
+        episodes: list[Episode],
+        t: int,
+        obs: Leaves,
+        stored: Leaves,
+        step: Step,
+        values: list[Any],
+    ) -> None:
+        # The values stand in for the next values too, until those are known.
+        block[t] = (*obs, self._first & step.valid, *stored, *self._answer(step), *values, *values)
+        self._first = step.restarts
+        self._tally.add(step, episodes)
+
+    def _fill_next_values(self, block: np.ndarray, next_values: dict[int, Any]) -> None:
         for i, (value, next_value) in enumerate(zip(*self._value_columns, strict=True)):
             block[next_value][:-1] = block[value][1:]
             for t, leaves in next_values.items():
@@ -222,7 +237,8 @@ class Staggered(Rollout):
             step = self._exchange(params)
             ids: Any = step.ids
             # An answer with no question is an env's first observation, or follows an error.
-            step = step._replace(valid=step.valid & self._waiting[ids])
+            valid = step.valid & self._waiting[ids]
+            step = step._replace(valid=valid, restarts=step.restarts | ~valid)
             asked = [leaf[ids] for leaf in self._asked]
             split = len(asked) - len(self._value_columns[0])
             row = [*asked[:split], *self._answer(step), *asked[split:]]
@@ -237,14 +253,14 @@ class Staggered(Rollout):
             self._obs, self._ids = step.obs, ids
             self._note_obs(step.obs, ids)
             starting = np.zeros_like(self._first)
-            self._first[ids] = starting[ids] = step.done | ~step.valid
+            self._first[ids] = starting[ids] = step.restarts
             for carry in self._carries:
                 carry.restart(starting)
 
     def _exchange(self, params: PyTree) -> Step:
         """Acts in the envs that last answered, and keeps their half rows until they do again."""
         obs, ids = self._obs, self._ids
-        action, stored = self._policy(params, obs, ids, next(self._keys))
+        action, stored = self._policy.finish(self._policy.start(params, obs, ids, next(self._keys)))
         asked: list[Any] = [*obs, self._first[ids], *stored]
         if self._critic is not None:
             values, carry = self._critic(params, obs, ids)

@@ -88,6 +88,7 @@ class Layout:
             _channel_move(spec, channels, leaf)
             for spec, leaf in zip(self.specs, self.names, strict=True)
         ]
+        self._plain = isinstance(specs, Spec) and not self._moves[0]
         if channels and not any(map(_is_image, self.specs)):
             raise ValueError(
                 f"Collector: channels={channels!r} needs an image, with three axes or more, but "
@@ -100,6 +101,10 @@ class Layout:
 
     def read(self, value: Any, batch: tuple[int, ...] = ()) -> Leaves:
         """Checked copies of an env's `value`, whose leaves have the leading axes `batch`."""
+        if self._plain and type(value) is np.ndarray:  # The commonest case, at every step.
+            spec = self.specs[0]
+            if value.dtype is self.dtypes[0] and value.shape == batch + spec.shape:
+                return [value.copy()]
         leaves = []
         for i, part in enumerate(_parts(self._tree, value, self._name)):
             leaf = convert(part, batch + self.specs[i].shape, self.dtypes[i], self.names[i])
@@ -108,10 +113,12 @@ class Layout:
             leaves.append(leaf)
         return leaves
 
-    def for_env(self, leaves: Sequence[Any]) -> PyTree:
+    def for_env(self, leaves: Leaves) -> PyTree:
         """Actions as envs take them: writable NumPy arrays of the declared dtypes."""
         specs = self.specs
-        return self.treedef.unflatten([np.array(x, specs[i].dtype) for i, x in enumerate(leaves)])
+        if self._plain:
+            return leaves[0].astype(specs[0].dtype)
+        return self.treedef.unflatten([x.astype(specs[i].dtype) for i, x in enumerate(leaves)])
 
 
 def _parts(specs: PyTree, value: Any, name: str) -> list[Any]:

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from mpe2 import simple_speaker_listener_v4 as speaker_listener
 from mpe2 import simple_spread_v4 as spread
 from pettingzoo import ParallelEnv
-from pettingzoo.butterfly import knights_archers_zombies_v11 as zombies
+from pettingzoo.butterfly.knights_archers_zombies import knights_archers_zombies as zombies
 
 from jaxreplay.host import Collector, evaluate
 from tests.host.envs import of_env

@@ -1,10 +1,12 @@
 """What a collector does with any env: carries, critics, counts and infos."""
 
 import chex
+import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx, struct
 
 from jaxreplay import Transition
 from jaxreplay.host import Collector, evaluate
@@ -160,6 +162,18 @@ def test_the_policy_is_traced_once_for_collecting_and_evaluating():
     assert traces == [jax.random.key(0).dtype]
 
 
+def test_modules_serve_as_params_and_objects_that_hold_arrays_as_policies():
+    class Shifted(struct.PyTreeNode):
+        shift: jax.Array
+
+        def __call__(self, net, obs, key):
+            return jnp.zeros(2, int), net(obs) + self.shift
+
+    net = nnx.Linear(3, 1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    step = next(Collector(counters(), Shifted(jnp.array(10.0))).steps(net))
+    assert step.extras.tolist() == [[10], [11]]
+
+
 def test_reset_starts_new_episodes_and_obs_is_the_latest():
     collector = Collector(counters(), counting, carry=jnp.array([0, 0]))
     collector.collect(None, 1)
@@ -200,8 +214,6 @@ def test_evaluation_does_not_favour_short_episodes(kind):
 
 
 def test_evaluation_repeats_with_its_seed_and_takes_a_carry():
-    import gymnasium as gym
-
     def alternate(params, carry, obs, key):
         return carry, None, 1 - carry
 

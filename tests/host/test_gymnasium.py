@@ -76,8 +76,13 @@ def test_an_env_that_reuses_its_array_loses_no_observation(kind):
     assert_replays(of_env(steps, 1), Counter(1, 3))
 
 
-def test_final_observations_that_a_worker_overwrites_are_a_warning():
-    envs = AsyncVectorEnv([Counter], context="spawn", autoreset_mode=AutoresetMode.SAME_STEP)
+def test_final_observations_that_are_overwritten_out_of_reach_are_a_warning():
+    class Opaque(gym.vector.VectorWrapper):
+        """Hides its envs, as worker processes do."""
+
+        unwrapped = None
+
+    envs = Opaque(SyncVectorEnv([Counter], autoreset_mode=AutoresetMode.SAME_STEP))
     with Collector(envs, first_action) as collector, pytest.warns(RuntimeWarning, match="reuses"):
         collector.collect(None, 12)
 

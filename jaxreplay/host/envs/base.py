@@ -24,7 +24,7 @@ class Step(NamedTuple):
     Attributes:
         obs: What to act on next. It is the very list `next_obs` unless an env was reset.
         next_obs: What the action led to. Nobody writes either list's arrays again.
-        done: `terminated | truncated`.
+        restarts: The env's next step cannot continue this one, which ended or is not valid.
         valid: False where the env ignored the action and reset itself.
         info: A vector env's dict of arrays, or a list of one dict per env.
         optional: The values of the source's `optional_fields`.
@@ -35,7 +35,7 @@ class Step(NamedTuple):
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
-    done: np.ndarray
+    restarts: np.ndarray
     valid: np.ndarray
     info: Any
     optional: tuple[np.ndarray, ...] = ()

@@ -51,36 +51,35 @@ class Autoreset:
         raw_obs, reward, terminated, truncated, info = result
         batch = self._ended.shape if ids is None else ids.shape
         obs = next_obs = self._obs.read(raw_obs, batch)
-        reward, terminated, truncated = map(np.asarray, (reward, terminated, truncated))
-        if not reward.shape == terminated.shape == truncated.shape == batch:
-            for name, x in ("reward", reward), ("terminated", terminated), ("truncated", truncated):
-                convert(x, batch, x.dtype, name)
+        if not getattr(reward, "shape", 0) == batch == getattr(terminated, "shape", 0):
+            reward = convert(reward, batch, np.dtype(float), "reward")
+            terminated = convert(terminated, batch, np.dtype(bool), "terminated")
         done = np.logical_or(terminated, truncated)
-        rows = slice(None) if ids is None else ids
+        if ids is None:
+            resetting = self._ended
+        else:
+            resetting, self._ended[ids] = self._ended[ids], done & (self.mode == "NEXT_STEP")
 
-        restarted = None
+        ended = done
         if self._game is not None:
             # With `life_loss_info`, ALE sets `terminated` yet plays on. Its counters tell.
-            game = _game_start(info)
-            restarted = game != self._game[rows]
+            rows, game = slice(None) if ids is None else ids, _game_start(info)
+            new_game = game != self._game[rows]
             self._game[rows] = game
+            resetting, ended = resetting & new_game, done & new_game
 
-        valid = ~self._ended[rows]
         if self.mode == "NEXT_STEP":
-            if restarted is not None:
-                valid |= ~restarted
-            self._ended[rows] = done
-        else:
-            self._ended[rows] = False
-            ended = done if restarted is None else done & restarted
-            if ended.any():
-                if self.mode == "SAME_STEP":
-                    next_obs = self._with_final_obs(obs, ended, info)
-                else:
-                    # The reset may clear the very arrays that the step returned.
-                    reward, terminated, truncated = map(np.copy, (reward, terminated, truncated))
-                    obs = self._reset_some(next_obs, ended)
-        return Step(obs, next_obs, reward, terminated, truncated, done, valid, info, (), ids)
+            if ids is None:
+                self._ended = done
+        elif ended.any():
+            if self.mode == "SAME_STEP":
+                next_obs = self._with_final_obs(obs, ended, info)
+            else:
+                # The reset may clear the very arrays that the step returned.
+                reward, terminated, truncated = map(np.copy, (reward, terminated, truncated))
+                obs = self._reset_some(next_obs, ended)
+        restarts, valid = done | resetting, ~resetting
+        return Step(obs, next_obs, reward, terminated, truncated, restarts, valid, info, (), ids)
 
     def _with_final_obs(self, obs: Leaves, ended: np.ndarray, info: Any) -> Leaves:
         if "final_obs" not in info:
