@@ -1,0 +1,1 @@
+"""`save` and `load`. The format is specified in docs/saving.md."""

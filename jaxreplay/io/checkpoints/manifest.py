@@ -1,0 +1,79 @@
+"""The one file that says what a checkpoint holds. Replacing it is what commits a save."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxreplay.io.internals import Span
+
+NAME = "manifest.json"
+FORMAT = "jaxreplay checkpoint"
+VERSION = 1
+
+Manifest = dict[str, Any]
+
+
+class Damaged(ValueError):
+    """A checkpoint's files are not as they were written."""
+
+    def __init__(self, folder: Path, problem: str) -> None:
+        super().__init__(
+            f"load: the checkpoint in '{folder}' is damaged: {problem}. Use another copy of it."
+        )
+
+
+def dumps(content: Manifest) -> str:
+    manifest = {"format": FORMAT, "version": VERSION, **content}
+    # Settings may be NumPy scalars.
+    manifest = json.loads(json.dumps(manifest, default=lambda x: x.item()))
+    return json.dumps(manifest | {"crc32": _checksum(manifest)}) + "\n"
+
+
+def _checksum(manifest: Manifest) -> int:
+    return zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())
+
+
+def read(where: str, folder: Path) -> Manifest:
+    """The manifest in `folder`, if it is whole and of a version that this release knows."""
+    try:
+        manifest = json.loads((folder / NAME).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        cause = f"it has no {NAME}" if folder.is_dir() else "there is no such folder"
+        raise FileNotFoundError(
+            f"{where}: no checkpoint in '{folder}': {cause}. Pass the path of a finished save()."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise Damaged(folder, f"{NAME} is truncated or is not JSON ({error})") from error
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise Damaged(folder, f"{NAME} is not one that save() wrote")
+    if isinstance(version := manifest.get("version"), int) and version > VERSION:
+        raise ValueError(
+            f"{where}: the checkpoint in '{folder}' has format version {version}, but this "
+            f"release knows versions up to {VERSION}. Upgrade to a newer jaxreplay."
+        )
+    if manifest.pop("crc32", None) != _checksum(manifest):
+        raise Damaged(folder, f"{NAME} does not match its checksum")
+    return manifest
+
+
+def spans(manifest: Manifest) -> Span:
+    """Every env's span. Raises `ValueError` if the manifest contradicts itself."""
+    settings, span = manifest["settings"], Span(**columns(manifest, "envs"))
+    steps_per_env = -(-settings["capacity"] // settings["num_envs"])
+    if (span.size > steps_per_env).any() or (span.slot >= steps_per_env).any():
+        raise ValueError(f"an env has more steps than the {steps_per_env} that it can hold")
+    if (steps := sum(part["steps"] for part in manifest["parts"])) != span.size.sum():
+        raise ValueError(f"its parts have {steps} steps, but its envs have {span.size.sum()}")
+    return span
+
+
+def columns(manifest: Manifest, name: str) -> dict[str, np.ndarray]:
+    """One of the tables that have a number per env."""
+    table = {key: np.array(column, np.int32) for key, column in manifest[name].items()}
+    for key, column in table.items():
+        if column.shape != (manifest["settings"]["num_envs"],) or (column < 0).any():
+            raise ValueError(f"{name}.{key} is not one natural number per env")
+    return table

@@ -1,0 +1,111 @@
+"""A buffer's settings and its records' description, to and from the manifest."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.buffer import Buffer
+from jaxreplay.io import frames, trees
+from jaxreplay.io.internals import Holder
+from jaxreplay.queue import Queue
+from jaxreplay.records import PyTree
+from jaxreplay.samplers import Prioritized, Uniform
+from jaxreplay.storage.schema import Schema
+from jaxreplay.storage.stacks import FrameStack
+from jaxreplay.views import Episodes, Items, NStep, Sequences
+
+_PARTS: dict[str, Any] = {
+    kind.__name__: kind for kind in (Items, NStep, Sequences, Episodes, Uniform, Prioritized)
+}
+
+
+def describe(holder: Holder) -> dict[str, Any]:
+    """The manifest's `settings`."""
+    settings = {
+        "kind": "Queue" if isinstance(holder, Queue) else "Buffer",
+        "capacity": holder.capacity,
+        "num_envs": holder.num_envs,
+        "donate": bool(holder.donate),
+    }
+    if isinstance(holder, Queue):
+        return settings
+    length = holder.mean_episode_length
+    return settings | {
+        "view": _describe_part(holder.view),
+        "sampler": _describe_part(holder.sampler),
+        "frame_stack": trees.encode(holder.frame_stack, dataclasses.asdict),
+        "mean_episode_length": None if length is None else float(length),
+    }
+
+
+def _describe_part(part: Any) -> dict[str, Any]:
+    kind = type(part)
+    if kind in _PARTS.values():
+        return {kind.__name__: dataclasses.asdict(part)}
+    return {"class": f"{kind.__module__}.{kind.__qualname__}"}
+
+
+def rebuild(settings: dict[str, Any]) -> Holder:
+    """Undoes `describe`, or raises `UnknownClass`."""
+    size = settings["capacity"], settings["num_envs"]
+    if settings["kind"] == "Queue":
+        return Queue(*size, donate=settings["donate"])
+    return Buffer(
+        *size,
+        view=_rebuild_part(settings["view"]),
+        sampler=_rebuild_part(settings["sampler"]),
+        frame_stack=trees.decode(settings["frame_stack"], lambda x: FrameStack(**x)),
+        mean_episode_length=settings["mean_episode_length"],
+        donate=settings["donate"],
+    )
+
+
+def _rebuild_part(described: dict[str, Any]) -> Any:
+    ((name, fields),) = described.items()
+    if name not in _PARTS:
+        raise trees.UnknownClass(fields)
+    return _PARTS[name](**fields)
+
+
+def describe_record(holder: Holder, schema: Schema) -> dict[str, Any]:
+    """The manifest's `record`."""
+    stacks = frames.stacks_of(schema, getattr(holder, "frame_stack", None))
+    return {
+        "structure": trees.encode(schema.example()),
+        "leaves": _describe_leaves(schema),
+        "stacks": [stack and dataclasses.asdict(stack) for stack in stacks],
+    }
+
+
+def _describe_leaves(schema: Schema) -> list[dict[str, Any]]:
+    return [{"path": x.path, "shape": list(x.shape), "dtype": x.dtype.name} for x in schema.leaves]
+
+
+def rebuild_record(record: dict[str, Any]) -> PyTree:
+    """An example of the saved records. May raise `UnknownClass`."""
+    leaves = [
+        jax.ShapeDtypeStruct(tuple(x["shape"]), jnp.dtype(x["dtype"])) for x in record["leaves"]
+    ]
+    return jax.tree.structure(trees.decode(record["structure"])).unflatten(leaves)
+
+
+def record_mismatch(record: dict[str, Any], schema: Schema) -> str | None:
+    """How records of `schema` differ from the saved ones."""
+    saved, given = record["leaves"], _describe_leaves(schema)
+    if (paths := [x["path"] for x in saved]) != (ours := [x["path"] for x in given]):
+        found = [f"example{path} is missing" for path in paths if path not in ours]
+        found += [f"example{path} was not saved" for path in ours if path not in paths]
+        return "; ".join(found) or f"its leaves are in the order {paths}, not {ours}"
+    for old, new in zip(saved, given, strict=True):
+        if old != new:
+            narrowed = old["dtype"].endswith("64") and not jax.config.jax_enable_x64
+            return (
+                f"record{old['path']} was saved as {old['dtype']} of shape {tuple(old['shape'])}, "
+                f"not {new['dtype']} of shape {tuple(new['shape'])}"
+                + (" (64-bit leaves need jax_enable_x64)" if narrowed else "")
+            )
+    if bool(record["stacks"]) != schema.episodic:
+        return "only one of the two is an rp.Transition"
+    return None

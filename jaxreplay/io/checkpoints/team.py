@@ -1,0 +1,105 @@
+"""How the processes of one mesh save and load together. A lone process is a team of one.
+
+Collectives are used only on the caller's thread. Saves finish through files in the data folder,
+since a collective from a background thread could cross one of the training loop's.
+"""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxreplay.io.internals import Holder, placement_of
+
+_PATIENCE = 3600.0
+"""Seconds to wait for the slowest process."""
+
+
+class Team:
+    """Process 0 leads: it makes the data folder, and commits it."""
+
+    def __init__(self, holder: Holder) -> None:
+        placement = placement_of(holder)
+        spread = placement is not None and placement.mesh.is_multi_process
+        self.size = jax.process_count() if spread else 1
+        self.rank = jax.process_index() if spread else 0
+
+    def leaders(self, token: bytes) -> bytes:
+        """The leader's `token`."""
+        return self._gather(np.frombuffer(token, np.uint8))[0].tobytes()
+
+    def _gather(self, value: np.ndarray) -> np.ndarray:
+        if self.size == 1:
+            return value[None]
+        with jax.set_mesh(None):
+            return np.asarray(multihost_utils.process_allgather(value))
+
+    @contextlib.contextmanager
+    def together(self, where: str) -> Iterator[None]:
+        """If the block raises in any process, it raises in all, so that none is left waiting."""
+        try:
+            yield
+        except Exception:
+            self._gather(np.array(True))
+            raise
+        if (failed := np.flatnonzero(self._gather(np.array(False)))).size:
+            raise RuntimeError(f"{where}: it failed in process {failed[0]}. See its error.")
+
+    def enlist(self, data: Path) -> None:
+        """Tells the leader that this process is writing to `data`."""
+        if self.rank:
+            if not _wait(data.is_dir, 60.0):
+                raise FileNotFoundError(
+                    f"save: process {self.rank} cannot see '{data}', which process 0 made. "
+                    "Pass every process the same path, on a file system that they share."
+                )
+            _note(data, self.rank, "writing").touch()
+
+    def gather_reports(self, data: Path, write: Callable[[], list[Any]]) -> list[Any] | None:
+        """Runs `write` everywhere. The leader gets all results; the others, None once it is done.
+
+        The leader must then call `dismiss`, or remove `data`.
+        """
+        if self.rank:
+            note = _note(data, self.rank, "writing")
+            try:
+                note.write_text(json.dumps(write()))
+            except BaseException:
+                # A rename needs no room on a full disk.
+                with contextlib.suppress(OSError):
+                    note.rename(_note(data, self.rank, "failed"))
+                raise
+            done = note.rename(_note(data, self.rank, "done"))
+            _wait(lambda: not done.exists(), 2 * _PATIENCE)
+            return None
+        reports = write()
+        for rank in range(1, self.size):
+            ends = [_note(data, rank, "done"), _note(data, rank, "failed")]
+            _wait(lambda: any(end.exists() for end in ends), _PATIENCE)  # noqa: B023
+            if not ends[0].exists():
+                raise OSError(f"process {rank} did not write its shards")
+            reports += json.loads(ends[0].read_text())
+        return reports
+
+    def dismiss(self, data: Path) -> None:
+        for rank in range(1, self.size):
+            _note(data, rank, "done").unlink()
+
+
+def _note(data: Path, rank: int, status: str) -> Path:
+    return data / f"process-{rank}.{status}"
+
+
+def _wait(ready: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not ready():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True

@@ -1,0 +1,1 @@
+"""Offline datasets, in and out."""

@@ -1,0 +1,113 @@
+"""Episodes out of a buffer."""
+
+import itertools
+import shutil
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreplay.buffer import Buffer
+from jaxreplay.io import internals, streams
+from jaxreplay.io.datasets import minari_format
+from jaxreplay.optional import require
+from jaxreplay.queue import Queue
+from jaxreplay.records import PyTree
+from jaxreplay.state import State
+from jaxreplay.storage.schema import Schema
+
+
+def export_episodes(buffer: Buffer | Queue, state: State) -> Iterator[PyTree]:
+    """*Host.* Yields every episode as a `Transition` of NumPy arrays `[T, ...]`, bit for bit.
+
+    They come env after env, oldest first. An episode that is held only in part gives that part.
+    Plain records come as one run per env. Of a mesh that spans processes, each process gets its
+    own envs. The state is read as you iterate, so do not donate it meanwhile.
+
+    Example:
+        >>> buffer = rp.Buffer(4)
+        >>> state = buffer.extend(buffer.init(0), np.arange(6)[:, None])
+        >>> [run.tolist() for run in rp.export_episodes(buffer, state)]
+        [[2, 3, 4, 5]]
+    """
+    return _episodes(buffer, state, internals.schema_of("export_episodes", buffer, state))
+
+
+def _episodes(buffer: Buffer | Queue, state: State, schema: Schema) -> Iterator[PyTree]:
+    for shard in internals.shards_of(buffer):
+        if not shard.primary:
+            continue
+        with jax.set_mesh(None):
+            part = internals.part_of(state, shard)
+            span = jax.device_get(internals.survey(part)[0])
+        span = span._replace(size=span.size - span.consumed)
+        ends, done = np.cumsum(span.size), 0
+        pending: list[Any] = []
+        for run in streams.read_runs(part, schema, span):
+            steps = len(run.leaves[0])
+            opens = np.isin(np.arange(done, done + steps), ends)
+            opens |= False if run.first is None else run.first
+            for start, stop in itertools.pairwise(sorted({0, *np.flatnonzero(opens), steps})):
+                if opens[start] and pending:
+                    yield schema.structure.unflatten(streams.concatenated(pending))
+                    pending = []
+                    internals.schema_of("export_episodes", buffer, state)  # not donated meanwhile
+                pending.append(streams.rows(run.leaves, start, stop))
+            done += steps
+        if pending:
+            yield schema.structure.unflatten(streams.concatenated(pending))
+
+
+def export_minari(
+    dataset_id: str, buffer: Buffer | Queue, state: State, *, env: Any = None, **metadata: Any
+) -> Any:
+    """*Host.* Writes every episode to a new local Minari dataset. It needs the `datasets` extra.
+
+    Images are not compressed. `extras`, `env_discount` and `active` go in the `infos`, from where
+    `load_dataset` restores them. An episode that stops with no flag is marked as truncated.
+
+    Args:
+        dataset_id: Such as `"cartpole/mine-v0"`. Minari keeps it under `MINARI_DATASETS_PATH`.
+        buffer: Of `Transition`s.
+        state: Not changed.
+        env: A Gymnasium env or its id, for the spaces and `recover_environment`. By default the
+            spaces are the widest boxes of the stored dtypes.
+        **metadata: For `minari.create_dataset_from_buffers`: `author`, `action_space` and so on.
+
+    Returns:
+        The `minari.MinariDataset`.
+
+    Example:
+        >>> def publish(buffer, state):
+        ...     return rp.export_minari("cartpole/mine-v0", buffer, state, env="CartPole-v1")
+    """
+    minari = minari_format.library()
+    schema = internals.schema_of("export_minari", buffer, state)
+    schema.require_episodes("export_minari")
+    example = schema.example()
+    for name, field in (("observation_space", "obs"), ("action_space", "action")):
+        space = minari_format.space_of(field, getattr(example, field))
+        if env is None:
+            metadata.setdefault(name, space)
+    require("minari.dataset.minari_dataset", "datasets").parse_dataset_id(dataset_id)
+    folder = require("minari.storage", "datasets").get_dataset_path(dataset_id)
+    if folder.exists():
+        raise FileExistsError(
+            f"export_minari: '{folder}' exists already. Use another dataset_id or version, or "
+            f"call minari.delete_dataset({dataset_id!r})."
+        )
+    episodes = map(minari_format.episode_buffer, _episodes(buffer, state, schema))
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"`\w+` is set to None|env_spec is None")
+            dataset = minari.create_dataset_from_buffers(
+                dataset_id, episodes, env=env, jpeg_encoding=False, **metadata
+            )
+        note = {minari_format.METADATA_KEY: minari_format.metadata(example)}
+        dataset.storage.update_metadata(note)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return dataset
