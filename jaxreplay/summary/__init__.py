@@ -1,5 +1,6 @@
 """What a buffer holds, for people."""
-from typing import Any
-class Summary: ...
-def summarize(buffer: Any, state: Any) -> Summary: raise NotImplementedError
-def stats_of(state: Any) -> Any: raise NotImplementedError
+
+from jaxreplay.summary.stats import stats_of
+from jaxreplay.summary.summary import Summary, summarize
+
+__all__ = ["Summary", "stats_of", "summarize"]

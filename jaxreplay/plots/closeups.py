@@ -1,0 +1,222 @@
+"""Plots of the steps around one index."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxreplay import checks
+from jaxreplay.buffer import Buffer
+from jaxreplay.plots.common import BLUE, GREY, ORANGE, axes, finish, mark_ends, surveyed
+from jaxreplay.records import POSITION_MASK, Index, PyTree
+from jaxreplay.state import State, to_host
+from jaxreplay.storage import conform
+from jaxreplay.storage.stacks import stack_per_leaf
+from jaxreplay.summary.survey import ENDS, Survey
+from jaxreplay.views import Items, NStep
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_NAMED = 6
+
+
+class _Place(NamedTuple):
+    """A held step, and the episode that it is in."""
+
+    steps: Survey
+    env: int
+    rank: int
+    start: int
+    length: int
+    end: int
+    begun: bool
+
+    def at(self, rank: Any) -> Index:
+        position = (self.steps.cursor.tail[self.env] + np.asarray(rank)) & POSITION_MASK
+        return Index(np.full(position.shape, self.env), position)
+
+    def rewards(self, start: int, stop: int) -> np.ndarray:
+        """`[stop - start, parts]`."""
+        assert self.steps.reward is not None
+        return self.steps.reward[self.env, start:stop].reshape(stop - start, -1)
+
+    @property
+    def title(self) -> str:
+        part = "" if self.begun else "the last "
+        return f"env {self.env}: {part}{self.length:,} steps, {ENDS[self.end]}"
+
+
+def _find(where: str, buffer: Buffer, state: State, index: Index) -> _Place:
+    steps = surveyed(where, buffer, state)
+    state.store.layout.schema.require_episodes(where)
+    index = conform.index_of(where, "index", index)
+    if np.prod(index.shape) != 1:
+        raise ValueError(
+            f"{where}: index has shape {index.shape}, but must name one step: pass index[0]."
+        )
+    env, position = (to_host(x).item() for x in (index.env, index.position))
+    checks.in_range(where, "index.env", env, 0, buffer.num_envs - 1)
+    tail, size = int(steps.cursor.tail[env]), int(steps.cursor.size[env])
+    if (rank := (position - tail) & POSITION_MASK) >= size:
+        raise ValueError(
+            f"{where}: env {env} holds {size} steps from position {tail}, and none at {position}. "
+            "Take the index from a new sample(), or from newest()."
+        )
+    spans = steps.spans
+    span = np.flatnonzero((spans.env == env) & (spans.start <= rank))[-1]
+    facts = (x[span].item() for x in (spans.start, spans.length, spans.end, spans.begun))
+    return _Place(steps, env, rank, *facts)
+
+
+def episode(buffer: Buffer, state: State, index: Index, *, ax: Axes | None = None) -> Axes:
+    """The rewards of one episode, with a line per agent or objective.
+
+    Args:
+        buffer: Of transitions.
+        state: Not changed.
+        index: Any one step of the episode, such as `batch.index[0]`.
+        ax: Where to draw.
+
+    Example:
+        >>> from jaxreplay import plots
+        >>> def show_latest(buffer, state):
+        ...     return plots.episode(buffer, state, buffer.newest(state)[0])
+    """
+    place, ax = _find("plots.episode", buffer, state, index), axes(ax)
+    reward = place.rewards(place.start, place.start + place.length)
+    parts = reward.shape[1]
+    lines = ax.plot(reward, drawstyle="steps-mid", marker="." if place.length < 100 else None)
+    if 1 < parts <= _MOST_NAMED:
+        for part, line in enumerate(lines):
+            line.set_label(f"reward {part}")
+    ax.axvline(place.rank - place.start, color=GREY, ls=":", label="index", zorder=0)
+    mark_ends(ax, np.full(parts, place.length - 1), reward[-1], np.full(parts, place.end))
+    ax.locator_params("x", integer=True)
+    total = f"{'mean ' * (parts > 1)}return {reward.sum(0, dtype=float).mean():.4g}"
+    return finish(ax, f"{place.title}, {total}", xlabel="step", ylabel="reward")
+
+
+def frames(
+    buffer: Buffer,
+    state: State,
+    index: Index,
+    *,
+    count: int = 8,
+    image: Callable[[PyTree], Any] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """A strip of frames spread over one episode. The last is its last step's `next_obs`.
+
+    Args:
+        buffer: Of transitions.
+        state: Not changed.
+        index: Any one step of the episode.
+        count: The most frames to show.
+        image: Turns one observation into `[H, W]` or `[H, W, 3]`. By default, the newest frame of
+            its first leaf that has two or three axes.
+        ax: Where to draw.
+
+    Example:
+        >>> from jaxreplay import plots
+        >>> def show(buffer, state, batch):
+        ...     return plots.frames(buffer, state, batch.index[0], image=lambda obs: obs["wrist"])
+    """
+    count = checks.whole("plots.frames", "count", count, minimum=2)
+    place = _find("plots.frames", buffer, state, index)
+    times = np.unique(np.linspace(0, place.length, count).round().astype(int))
+    ranks = place.start + np.minimum(times, place.length - 1)
+    data = buffer.read(state, place.at(ranks), view=Items()).data
+    obs, next_obs = jax.tree.map(to_host, (data.obs, data.next_obs))
+    shown = jax.tree.map(lambda a, b: np.concatenate([a[:-1], b[-1:]]), obs, next_obs)
+    singles = [jax.tree.map(lambda x, i=i: x[i], shown) for i in range(len(times))]
+    pictures = np.array([image(x) if image else _newest_frame(buffer, x) for x in singles])
+    if pictures.ndim != 3 and pictures.shape[3:] != (3,):
+        raise ValueError(
+            f"plots.frames: a picture has shape {pictures.shape[1:]}, but must be [H, W] or "
+            "[H, W, 3]. Pass image=, a function from one observation to its picture."
+        )
+    pictures = pictures.astype(np.float32)
+    pictures = (pictures - np.nanmin(pictures)) / (np.nanmax(pictures) - np.nanmin(pictures) or 1)
+    height, width = pictures.shape[1:3]
+    ax = axes(ax, min(0.9 + 7.6 / len(times) * height / width, 4))
+    for i, picture in enumerate(pictures):
+        extent = (i - 0.48, i + 0.48, 0, 0.96 * height / width)
+        ax.imshow(picture, "gray", vmin=0, vmax=1, extent=extent, interpolation="nearest")
+    ax.set_xticks(range(len(times)), [str(time) for time in times])
+    ax.spines[:].set_visible(False)
+    return finish(ax, place.title, xlim=(-0.5, len(times) - 0.5), yticks=[], xlabel="step")
+
+
+def _newest_frame(buffer: Buffer, obs: PyTree) -> np.ndarray:
+    leaves = jax.tree.leaves(obs)
+    pairs = list(zip(leaves, stack_per_leaf(buffer.frame_stack, obs), strict=True))
+    newest = [x if s is None else np.split(x, s.depth, s.axis)[-1].squeeze() for x, s in pairs]
+    frame = next((x for x in newest if x.ndim in (2, 3)), leaves[0])
+    if frame.ndim != 3:
+        return frame
+    frame = np.moveaxis(frame, 0, -1) if frame.shape[0] < frame.shape[-1] else frame
+    return frame if frame.shape[-1] == 3 else frame[..., -1]
+
+
+def window(
+    buffer: Buffer,
+    state: State,
+    index: Index,
+    *,
+    view: NStep | None = None,
+    margin: int = 6,
+    ax: Axes | None = None,
+) -> Axes:
+    """An n-step window among its env's rewards, titled with the target that it gives.
+
+    Of a reward with trailing axes, the mean is shown.
+
+    Args:
+        buffer: Of transitions.
+        state: Not changed.
+        index: The window's start, such as `batch.index[0]`.
+        view: An `NStep`. By default, the buffer's own.
+        margin: Steps to show on either side.
+        ax: Where to draw.
+
+    Example:
+        >>> from jaxreplay import plots
+        >>> def show(buffer, state, batch):
+        ...     return plots.window(buffer, state, batch.index[0], view=rp.NStep(5))
+    """
+    margin = checks.whole("plots.window", "margin", margin, minimum=0)
+    place = _find("plots.window", buffer, state, index)
+    nstep = buffer.view if view is None else view
+    if not isinstance(nstep, NStep):
+        raise ValueError(f"plots.window: {nstep} has no n-step window. Pass view=rp.NStep(3).")
+    data = buffer.read(state, place.at(place.rank), view=nstep).data
+    total, discount, summed = (to_host(x) for x in (data.reward, data.discount, data.steps))
+    start = max(place.rank - margin, 0)
+    stop = min(place.rank + nstep.n + margin, place.steps.cursor.size[place.env])
+    offset, reward = np.arange(start, stop) - place.rank, place.rewards(start, stop).mean(axis=1)
+    inside, ax = (offset >= 0) & (offset < summed), axes(ax)
+    ax.axvspan(-0.5, nstep.n - 0.5, color=ORANGE, alpha=0.15, lw=0, label=f"n = {nstep.n}")
+    ax.bar(offset[~inside], reward[~inside], 0.6, color=GREY)
+    ax.scatter(offset, reward, 12, np.where(inside, BLUE, GREY).tolist())  # Shows a reward of 0.
+    if summed:
+        ax.bar(offset[inside], reward[inside], 0.6, color=BLUE, label="summed")
+
+    spans = place.steps.spans
+    last = spans.start + spans.length - 1
+    near = (spans.env == place.env) & (last >= start) & (last < stop)
+    edge = last[near] - place.rank + 0.5
+    ax.vlines(edge, 0, 1, "black", lw=0.8, transform=ax.get_xaxis_transform())
+    mark_ends(
+        ax, edge, np.full(len(edge), 0.95), spans.end[near], transform=ax.get_xaxis_transform()
+    )
+    ax.locator_params("x", integer=True)
+    target = f"target = {total.mean():.4g} + {discount.mean():.4g} * V(next_obs)"
+    title = f"{target}, after {summed} of {nstep.n} steps" if summed else "not a valid window"
+    position = place.at(place.rank).position
+    return finish(
+        ax, title, xlabel=f"steps from position {position} of env {place.env}", ylabel="reward"
+    )

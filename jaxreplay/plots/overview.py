@@ -1,0 +1,188 @@
+"""Plots of a whole buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxreplay import checks
+from jaxreplay.buffer import Buffer
+from jaxreplay.plots.common import BLUE, GREY, ORANGE, PALE, axes, finish, mark_ends, surveyed
+from jaxreplay.records import POSITION_MASK, Batch
+from jaxreplay.samplers import Prioritized
+from jaxreplay.state import State, to_host
+from jaxreplay.summary.survey import Spans, Survey
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_ENVS, _MOST_EPISODES, _COLUMNS, _BINS = 16, 60, 120, 40
+
+
+def ring(
+    buffer: Buffer, state: State, *, env_ids: Sequence[int] | None = None, ax: Axes | None = None
+) -> Axes:
+    """Each env's ring of steps, with its episodes, their ends and the write head.
+
+    Where an env holds more episodes than can be told apart, colour gives their length instead.
+
+    Args:
+        buffer: Of transitions or plain records.
+        state: Not changed.
+        env_ids: The envs to show. By default, the first 16.
+        ax: Where to draw.
+
+    Example:
+        >>> from jaxreplay import plots
+        >>> buffer = rp.Buffer(8)
+        >>> state = buffer.add(buffer.init({"x": 0}), {"x": np.array([7])})
+        >>> plots.ring(buffer, state).get_title("left")
+        '1 of 8 steps held'
+    """
+    steps = surveyed("plots.ring", buffer, state)
+    envs = np.arange(min(buffer.num_envs, _MOST_ENVS)) if env_ids is None else np.array(env_ids)
+    if envs.ndim != 1 or not envs.size or envs.dtype.kind not in "iu":
+        raise ValueError(f"plots.ring: env_ids is {env_ids!r}, but must list envs, as in [0, 3].")
+    checks.in_range("plots.ring", "env_ids", envs, 0, buffer.num_envs - 1)
+    capacity, size, head = buffer.steps_per_env, steps.cursor.size, steps.cursor.slot
+    oldest = (head - size) % capacity
+    ax = axes(ax, max(1.2 + 0.3 * len(envs), 2.0))
+
+    if steps.first is None:
+        for row, env in enumerate(envs):
+            _bars(ax, row, oldest[env : env + 1], size[env : env + 1], capacity)
+    else:
+        spans = steps.spans
+        spans = spans._replace(start=(oldest[spans.env] + spans.start) % capacity)
+        if np.bincount(spans.env, minlength=buffer.num_envs)[envs].max() > _MOST_EPISODES:
+            _length_map(ax, spans, envs, capacity)
+        else:
+            _episode_bars(ax, spans, envs, capacity)
+    rows = np.arange(len(envs))
+    ax.vlines(
+        head[envs], rows - 0.48, rows + 0.48, "black", lw=2, label="write head", clip_on=False
+    )
+    ax.set_yticks(rows, [str(env) for env in envs])
+    title = f"{size.sum():,} of {capacity * buffer.num_envs:,} steps held"
+    if len(envs) < buffer.num_envs:
+        title += f"; {len(envs)} of {buffer.num_envs} envs shown"
+    limits = {"xlim": (0, capacity), "ylim": (len(envs) - 0.5, -0.5)}
+    return finish(ax, title, xlabel="slot", ylabel="env", **limits)
+
+
+def _bars(ax: Axes, row: int, start: np.ndarray, length: np.ndarray, capacity: int) -> None:
+    """Runs of slots in alternating shades. One that passes the ring's end goes on at 0."""
+    ax.broken_barh([(0, capacity)], (row - 0.35, 0.7), color="#f0f0f0", lw=0)
+    shades = np.resize([BLUE, PALE], len(start)).tolist()
+    for shift in (0, capacity):
+        runs = list(zip(start - shift, length, strict=True))
+        ax.broken_barh(runs, (row - 0.35, 0.7), facecolors=shades, lw=0)
+
+
+def _episode_bars(ax: Axes, spans: Spans, envs: np.ndarray, capacity: int) -> None:
+    chosen = [np.flatnonzero(spans.env == env) for env in envs]
+    for row, own in enumerate(chosen):
+        _bars(ax, row, spans.start[own], spans.length[own], capacity)
+    rows, shown = np.repeat(np.arange(len(envs)), list(map(len, chosen))), np.concatenate(chosen)
+    last = (spans.start + spans.length - 1)[shown] % capacity
+    mark_ends(ax, last + 0.5, rows, spans.end[shown], ms=7)
+
+
+def _length_map(ax: Axes, spans: Spans, envs: np.ndarray, capacity: int) -> None:
+    """Per stretch of slots, the mean length of the episodes that its steps belong to."""
+    columns = min(_COLUMNS, capacity)
+    image = np.full((len(envs), columns), np.nan)
+    for row, env in enumerate(envs):
+        start, length = spans.start[spans.env == env], spans.length[spans.env == env]
+        column = (start[:1] + np.arange(length.sum())) % capacity * columns // capacity
+        steps = np.bincount(column, minlength=columns)
+        episodes = np.bincount(column, 1 / np.repeat(length, length), minlength=columns)
+        np.divide(steps, episodes, out=image[row], where=steps > 0)
+    extent = (0, capacity, len(envs) - 0.5, -0.5)
+    drawn = ax.imshow(image, "summer", aspect="auto", interpolation="nearest", extent=extent)
+    ax.figure.colorbar(drawn, ax.inset_axes((1.03, 0, 0.025, 0.75)), label="episode length")
+
+
+def priorities(buffer: Buffer, state: State, *, ax: Axes | None = None) -> Axes:
+    """A histogram of the drawable steps' priorities, beside the share of draws that they get.
+
+    Args:
+        buffer: With `Prioritized`, and an `alpha` above 0.
+        state: Not changed.
+        ax: Where to draw.
+
+    Example:
+        >>> from jaxreplay import plots
+        >>> def show(buffer, state):
+        ...     plots.priorities(buffer, state).figure.savefig("priorities.png")
+    """
+    steps, sampler = surveyed("plots.priorities", buffer, state), buffer.sampler
+    if not isinstance(sampler, Prioritized) or not sampler.alpha or steps.mass is None:
+        raise ValueError(
+            f"plots.priorities: {sampler} keeps no priorities. Use rp.Prioritized with an alpha "
+            "above 0, or see what is drawn with plots.ages."
+        )
+    values, ax = steps.priorities(sampler), axes(ax)
+    positive, title = values[values > 0], f"{len(values):,} steps can be drawn"
+    low, high = (positive.min(), positive.max()) if positive.size else (1, 1)
+    if zeros := len(values) - len(positive):
+        title += f"; the {zeros:,} of priority 0 are in the first bin"
+    edges = np.geomspace(low / 1.5, high * 1.5, _BINS + 1)
+    values = np.maximum(values, edges[0])
+    ax.stairs(_shares(values, edges), edges, fill=True, color=GREY, label="steps")
+    draws = _shares(values, edges, steps.mass[steps.drawable].astype(float))
+    ax.stairs(draws, edges, color=ORANGE, lw=2, label="draws")
+    return finish(ax, title, xscale="log", xlabel="priority", ylabel="share")
+
+
+def ages(buffer: Buffer, state: State, batch: Batch, *, ax: Axes | None = None) -> Axes:
+    """A histogram of how old a batch's steps are, beside that of all drawable steps.
+
+    A step's age is the number of steps that its env has added since.
+
+    Args:
+        buffer: With any sampler and view.
+        state: Not changed.
+        batch: Of any shape, such as a large one or a scan's stack. Only `index` and `valid` count.
+        ax: Where to draw.
+
+    Example:
+        >>> from jaxreplay import plots
+        >>> def show(buffer, state, key):
+        ...     return plots.ages(buffer, state, buffer.sample(state, key, 4096))
+    """
+    steps = surveyed("plots.ages", buffer, state)
+    if not isinstance(batch, Batch):
+        raise TypeError(
+            f"plots.ages: batch is a {type(batch).__name__}, but must be what sample() returned."
+        )
+    drawn = _ages_of(steps, batch)
+    env, rank = np.nonzero(steps.drawable)
+    oldest = max(steps.cursor.size.max(), drawn.max(initial=0) + 1)
+    width = -(-oldest // _BINS)  # Whole steps, or some bins would hold more ages than others.
+    edges = np.arange(0, oldest + width, width)
+    ax = axes(ax)
+    held = _shares(steps.cursor.size[env] - 1 - rank, edges)
+    ax.stairs(held, edges, fill=True, color=GREY, label="steps")
+    ax.stairs(_shares(drawn, edges), edges, color=ORANGE, lw=2, label="draws")
+    title = f"{len(drawn):,} draws" + (f", of mean age {drawn.mean():,.1f}" if drawn.size else "")
+    return finish(ax, title, xlabel="age, in steps of its env", ylabel="share")
+
+
+def _ages_of(steps: Survey, batch: Batch) -> np.ndarray:
+    valid = to_host(batch.valid)
+    env, position = (to_host(x)[valid] for x in (batch.index.env, batch.index.position))
+    age = (steps.cursor.head.take(env, mode="clip") - 1 - position) & POSITION_MASK
+    if ((env >= len(steps.cursor.head)) | (age > 2**30)).any():
+        raise ValueError(
+            "plots.ages: the batch has steps that this state never held. Pass the state that it "
+            "was sampled from, or a later one."
+        )
+    return age
+
+
+def _shares(values: np.ndarray, edges: np.ndarray, weights: Any = None) -> np.ndarray:
+    counts = np.histogram(values, edges, weights=weights)[0]
+    return counts / (counts.sum() or 1)

@@ -1,0 +1,156 @@
+"""What each plot draws, read back from its artists."""
+
+import sys
+
+import jax
+import numpy as np
+import pytest
+from matplotlib import pyplot
+from matplotlib.figure import Figure
+
+import jaxreplay as rp
+from jaxreplay import plots
+from jaxreplay.plots import closeups, overview
+from tests.helpers import at
+from tests.summary.scene import BUFFER, empty, filled
+
+
+@pytest.fixture(scope="module")
+def state():
+    return filled()
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+def labelled(ax):
+    artists, labels = ax.get_legend_handles_labels()
+    return dict(zip(labels, artists, strict=True))
+
+
+def test_ring_marks_ends_and_heads_at_their_slots(state, ax):
+    assert plots.ring(BUFFER, state, ax=ax) is ax
+    drawn = labelled(ax)
+    assert drawn["terminated"].get_xydata().tolist() == [[2.5, 0]]
+    assert drawn["truncated"].get_xydata().tolist() == [[5.5, 0]]
+    assert drawn["ended with no flag"].get_xydata().tolist() == [[7.5, 0]]
+    assert [line[0, 0] for line in drawn["write head"].get_segments()] == [2, 2, 0, 2]
+
+
+def test_a_crowded_ring_shows_episode_lengths(state, ax, monkeypatch):
+    monkeypatch.setattr(overview, "_MOST_EPISODES", 2)
+    plots.ring(BUFFER, state, env_ids=[0, 3, 2], ax=ax)
+    lengths = ax.images[0].get_array().filled(0)
+    np.testing.assert_allclose(lengths, [[2, 2, 1, 3, 3, 3, 2, 2], [2, 2] + [0] * 6, [0] * 8])
+
+
+def test_priorities(state, ax):
+    drawn = labelled(plots.priorities(BUFFER, state, ax=ax))
+    steps, draws = (drawn[name].get_data().values for name in ("steps", "draws"))
+    assert steps[steps > 0][[0, -1]] == pytest.approx([1 / 12, 2 / 12])
+    assert draws[draws > 0][[0, -1]] == pytest.approx([1 / 68, 18 / 68])
+
+
+def test_ages(state, ax):
+    ones = np.ones(4)
+    batch = rp.Batch(None, at(8, 8, 3, 0), ones, ones, np.array([True, True, True, False]))
+    drawn = labelled(plots.ages(BUFFER, state, batch, ax=ax))
+    assert drawn["draws"].get_data().values * 3 == pytest.approx([0, 2, 0, 0, 0, 0, 1, 0])
+    assert drawn["steps"].get_data().values * 12 == pytest.approx([0, 3, 1, 2, 1, 2, 2, 1])
+    with pytest.raises(ValueError, match="never held"):
+        plots.ages(BUFFER, empty(), batch, ax=ax)
+
+
+def test_episode(state, ax):
+    plots.episode(BUFFER, state, at(4), ax=ax)
+    assert ax.lines[0].get_ydata().tolist() == [4, 5, 6]
+    assert ax.get_title("left") == "env 0: 3 steps, truncated, return 15"
+
+
+def test_frames_end_with_the_final_observation(state, ax):
+    seen = []
+    plots.frames(BUFFER, state, at(4), image=lambda obs: seen.append(obs[0, 0]) or obs, ax=ax)
+    assert seen == [103, 104, 105, 106]
+    assert [x.get_array()[0, 0] for x in ax.images] == pytest.approx([0, 1 / 3, 2 / 3, 1])
+    with pytest.raises(ValueError, match="Pass image="):
+        plots.frames(BUFFER, state, at(4), image=np.ravel, ax=ax)
+
+
+@pytest.mark.parametrize(
+    ("shape", "stack", "newest"),
+    [
+        ((4, 5, 6), rp.FrameStack(4), lambda x: x[-1]),
+        ((5, 6, 3), rp.FrameStack(3, -1), lambda x: x[..., -1]),
+        ((9, 5, 6), rp.FrameStack(3), lambda x: x[-3:].transpose(1, 2, 0)),
+        ((5, 6, 3), None, lambda x: x),
+        ((4, 5, 6), None, lambda x: x[-1]),
+    ],
+)
+def test_the_default_picture_is_the_newest_frame(shape, stack, newest):
+    pixels = np.arange(np.prod(shape)).reshape(shape)
+    buffer = rp.Buffer(8, frame_stack={"joints": None, "pixels": stack})
+    frame = closeups._newest_frame(buffer, {"joints": np.zeros(3), "pixels": pixels})
+    np.testing.assert_array_equal(frame, newest(pixels))
+
+
+def test_window_stops_at_the_time_limit(state, ax):
+    drawn = labelled(plots.window(BUFFER, state, at(4), view=rp.NStep(3, 0.5), ax=ax))
+    assert [bar.get_height() for bar in drawn["summed"]] == [5, 6]
+    assert drawn["truncated"].get_xdata().tolist() == [1.5]
+    assert ax.get_title("left") == "target = 8 + 0.25 * V(next_obs), after 2 of 3 steps"
+
+
+@pytest.mark.filterwarnings("error")
+def test_empty_buffers_and_plain_records_render():
+    plain = rp.Buffer(8)
+    pyplot.switch_backend("agg")
+    for plot, buffer, state in [
+        (plots.ring, BUFFER, empty()),
+        (plots.priorities, BUFFER, empty()),
+        (plots.ring, plain, plain.init({"<b>&": np.zeros(3, np.uint8)})),
+    ]:
+        ax = plot(buffer, state)
+        ax.figure.canvas.draw()
+        assert ax.get_title("left").startswith("0 ")
+        pyplot.close(ax.figure)
+
+
+def test_a_sharded_buffer(ax):
+    buffer = BUFFER.shard(jax.make_mesh((4,), ("envs",)), "envs")
+    plots.window(buffer, filled(buffer), at(3, env=1), ax=ax)
+    assert ax.get_title("left").startswith("target = 6.5 + 0.25")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda s: plots.ring(s, BUFFER), "must be an rp.Buffer"),
+        (lambda s: plots.ring(rp.Buffer(8), s), "whose init"),
+        (lambda s: plots.ring(BUFFER, s, env_ids=[4]), "from 0 to 3"),
+        (lambda s: plots.ring(BUFFER, s, env_ids=[]), "must list envs"),
+        (lambda s: plots.ages(BUFFER, s, at(3)), "what sample"),
+        (lambda s: plots.episode(BUFFER, s, at(3, 4)), "must name one step"),
+        (lambda s: plots.episode(BUFFER, s, at(1)), "none at 1"),
+        (lambda s: plots.window(BUFFER, s, at(3), view=rp.Items()), "no n-step window"),
+    ],
+)
+def test_bad_input(state, call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(state)
+
+
+def test_plain_uniform_buffers_say_what_they_lack():
+    buffer = rp.Buffer(8)
+    state = buffer.init({"<b>&": np.zeros(3, np.uint8)})
+    with pytest.raises(ValueError, match="keeps no priorities"):
+        plots.priorities(buffer, state)
+    with pytest.raises(ValueError, match="needs episodes"):
+        plots.episode(buffer, state, at(0))
+
+
+def test_a_missing_matplotlib_names_the_extra(state, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(ModuleNotFoundError, match="'plots' extra"):
+        plots.ring(BUFFER, state)
