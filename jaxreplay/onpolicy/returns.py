@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from jaxreplay.onpolicy.checks import check_count, check_fraction
+from jaxreplay import checks
 from jaxreplay.records import Trajectory
 
 
@@ -47,11 +48,11 @@ def gae(
         >>> advantage[:, 0].tolist(), target[:, 0].tolist()
         ([3.0, 2.0, -1.0], [4.0, 6.0, 5.0])
     """
-    check_fraction("gae", "gamma", gamma)
+    _check_fraction("gae", "gamma", gamma)
     if getattr(lam, "ndim", 0):
         lam = _checked("gae", trajectory, lam=lam)[1]
     else:
-        check_fraction("gae", "lam", lam)
+        _check_fraction("gae", "lam", lam)
     return _gae(*_checked("gae", trajectory, value=value, next_value=next_value), gamma, lam)
 
 
@@ -77,8 +78,8 @@ def nstep_returns(
         >>> rp.nstep_returns(steps, jnp.full((4, 1), 8.0), n=3, gamma=0.5)[:, 0].tolist()
         [4.0, 6.0, 8.0, 8.0]
     """
-    check_count("nstep_returns", "n", n)
-    check_fraction("nstep_returns", "gamma", gamma)
+    checks.whole("nstep_returns", "n", n)
+    _check_fraction("nstep_returns", "gamma", gamma)
     return _nstep_returns(*_checked("nstep_returns", trajectory, next_value=next_value), gamma, n)
 
 
@@ -179,6 +180,17 @@ def _prepare(trajectory: Trajectory, value: Any, next_value: Any, gamma: Any, la
         joins_earlier=live & ~spread(trajectory.first, bool, default=False),
         joins_later=bootstraps & ~spread(trajectory.truncated, bool),
     )
+
+
+def _check_fraction(place: str, name: str, value: Any) -> None:
+    if not isinstance(value, jax.Array | np.ndarray):
+        checks.real(place, name, value, high=1)
+    elif value.ndim:
+        raise TypeError(
+            f"{place}: {name} must be one number, but has shape {value.shape}. "
+            "A discount that differs by step goes in trajectory.env_discount."
+        )
+    checks.in_range(place, name, value, 0.0, 1)
 
 
 def _checked(place: str, trajectory: Trajectory, **values: ArrayLike) -> tuple[Any, ...]:
