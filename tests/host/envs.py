@@ -61,6 +61,12 @@ def coin(params, obs, key):
     return jax.random.randint(key, (len(obs),), 0, 2), None
 
 
+def noise(key, shape):
+    """Arbitrary bytes from a key. It compiles several times quicker than `jax.random` does."""
+    odd = 1 + 2 * np.arange(np.prod(shape), dtype=np.uint32).reshape(shape) ** 2
+    return (jax.random.key_data(key)[0] * odd >> 24).astype(int)
+
+
 def counting(params, carry, obs, key):
     """A recurrent policy whose carry counts its steps."""
     return jnp.zeros(len(obs), int), {"seen": obs}, carry + 1

@@ -11,11 +11,12 @@ from pettingzoo import ParallelEnv
 from pettingzoo.butterfly.knights_archers_zombies import knights_archers_zombies as zombies
 
 from jaxreplay.host import Collector, evaluate
-from tests.host.envs import of_env
+from tests.host.envs import noise, of_env
 
 
 def masked(params, obs, key):
-    return jax.random.categorical(key, jnp.where(obs["action_mask"], 0, -jnp.inf)), None
+    mask = obs["action_mask"]
+    return jnp.argmax(jnp.where(mask, noise(key, mask.shape), -1), -1), None
 
 
 class Relay(ParallelEnv):

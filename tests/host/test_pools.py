@@ -15,6 +15,7 @@ from tests.host.envs import (
     coin,
     counting,
     joined,
+    noise,
     of_env,
     weigh,
     weigh_and_count,
@@ -141,7 +142,7 @@ def test_evaluation_gives_each_env_of_a_pool_its_share():
 
 
 def joystick(params, obs, key):
-    return jax.random.randint(key, (len(obs),), 0, 4), None
+    return noise(key, len(obs)) % 4, None
 
 
 def breakout(num_envs, **settings):
@@ -173,6 +174,9 @@ def test_an_ale_pool_of_eight_in_threes_equals_lone_games():
         steps = joined(*(collector.collect(None, 10) for _ in range(4)))
     assert steps.truncated.any()
     for env in range(8):
+        own = of_env(steps, env)
+        np.testing.assert_array_equal(own.obs[:, 1:], own.next_obs[:, :-1])
+    for env in 0, 4, 7:  # Loading a game is slow.
         assert_replays(of_env(steps, env), Lone(breakout(1, **short)), seed=5 + env)
 
 

@@ -159,7 +159,9 @@ class VectorEnvs(Source):
         self._stepping = False
         base = getattr(envs, "unwrapped", None)
         self._workers: Any = base if isinstance(base, AsyncVectorEnv) else None
-        self._keep_final = isinstance(base, SyncVectorEnv) and self._autoreset.mode == "SAME_STEP"
+        at_risk = isinstance(base, SyncVectorEnv) and self._autoreset.mode == "SAME_STEP"
+        self._members = envs.unwrapped.envs if at_risk else []
+        self._keepers = [_FinalObsKept(env) for env in self._members]
 
     def reset(self, seed: int | None) -> Start:
         if self._stepping and not self._settle_workers():
@@ -173,7 +175,7 @@ class VectorEnvs(Source):
     def step(self, action: Leaves) -> Step:
         self._stepping = True
         actions = self.action.for_env(action)
-        result = self._step_keeping_final(actions) if self._keep_final else self._envs.step(actions)
+        result = self._step_keeping_final(actions) if self._keepers else self._envs.step(actions)
         self._stepping = False
         return self._autoreset.step(result)
 
@@ -185,12 +187,11 @@ class VectorEnvs(Source):
 
     def _step_keeping_final(self, actions: Any) -> Any:
         base = self._envs.unwrapped
-        members = base.envs
         try:
-            base.envs = [_FinalObsKept(env) for env in members]
+            base.envs = self._keepers
             return self._envs.step(actions)
         finally:
-            base.envs = members
+            base.envs = self._members
 
     def _settle_workers(self) -> bool:
         """Discards the answers to an interrupted step. Returns whether all workers live."""

@@ -1,0 +1,60 @@
+"""Ctrl-C, at whichever line of a call it lands, tears no step."""
+
+import itertools
+import signal
+import sys
+
+import numpy as np
+import pytest
+
+import jaxreplay.host
+from jaxreplay.host import Collector
+from tests.host.envs import MODES, counters, counting, joined
+from tests.host.test_pools import Shuffled
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def collect_until_line(collector, line):
+    """Collects, with a SIGINT before the `line`th line that it runs. Returns whether one came."""
+    count = itertools.count()
+
+    def trace(frame, event, arg):
+        if not frame.f_code.co_filename.startswith(jaxreplay.host.__path__[0]):
+            return None
+        if event == "line" and next(count) == line:
+            signal.raise_signal(signal.SIGINT)
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        collector.collect(None, 2)
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(previous)
+    return False
+
+
+@pytest.mark.parametrize("kind", [*MODES, "list", "pool"])
+def test_an_interrupt_at_any_line(kind):
+    envs = Shuffled() if kind == "pool" else counters(kind)
+    collector = Collector(envs, counting, carry=np.zeros(1, int))
+    collector.collect(None, 2)
+    for line in itertools.count(step=2):
+        if not collect_until_line(collector, line):
+            break
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        chunk = joined(collector.collect(None, 2))
+        assert all(episode.length == 2 + episode.env % 3 for episode in collector.episodes)
+        moves = (chunk.next_obs - chunk.obs)[chunk.valid]
+        assert (moves == [0, 0, 1]).all(), line
+        assert (chunk.extras["seen"] == chunk.obs).all(), line
+        assert (chunk.extras["carry"] == 0)[chunk.first].all(), line
+    assert line > 100
