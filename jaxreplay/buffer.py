@@ -298,6 +298,8 @@ class Buffer:
         where = "update_priorities"
         self._checked(where, state)
         index = conform.index_of(where, "index", index)
+        if priority is None:
+            raise TypeError(f"{where}: priority is None, but must be one number per index.")
         priority = conform.per_row(where, "priority", priority, index.shape, np.float32)
         mask = conform.per_row(where, "mask", mask, index.shape, bool)
         local = checks.is_traced(state, index, priority) if local is None else local

@@ -13,13 +13,14 @@ from jaxreplay.samplers import Prioritized, Sampler, prioritized
 from jaxreplay.state import State, zeros_beside
 from jaxreplay.storage import conform
 from jaxreplay.storage.append import append
-from jaxreplay.storage.arrays import after, below, fraction, keep, random_bits
+from jaxreplay.storage.arrays import below, fraction, keep, random_bits
 from jaxreplay.storage.intake import Arrival, admit
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.overwrite import overwrite
 from jaxreplay.storage.starts import Pool, StartList, Starts, is_listed, opened
 from jaxreplay.storage.steps import Steps, gathered, locate
 from jaxreplay.storage.store import Store
+from jaxreplay.storage.tuning import after
 from jaxreplay.views import View
 
 
@@ -117,7 +118,7 @@ class Engine:
     ) -> Batch:
         store = state.store
         env = store.envs if env_ids is None else env_ids
-        tail = store.cursor_of(jnp.clip(env, 0, store.num_envs - 1)).tail
+        tail = store.cursor_of(env).tail
         offsets = jnp.arange(store.layout.capacity, dtype=jnp.int32)
         oldest = Index(env, tail)
         index = (

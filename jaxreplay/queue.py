@@ -15,12 +15,13 @@ from jaxreplay.engine import unweighted
 from jaxreplay.records import Batch, Index, PyTree
 from jaxreplay.state import State
 from jaxreplay.storage.append import append
-from jaxreplay.storage.arrays import after, count, keep, take
+from jaxreplay.storage.arrays import count, keep, take
 from jaxreplay.storage.intake import Arrival, admit, receive, steps_per_row
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.schema import Schema
 from jaxreplay.storage.steps import gathered, locate
 from jaxreplay.storage.store import Store
+from jaxreplay.storage.tuning import after
 
 _UPKEEP = "a Queue"
 

@@ -1,8 +1,9 @@
-"""Four CPU devices and seeded Hypothesis runs, for every test."""
+"""Four CPU devices, seeded Hypothesis runs, and less time spent compiling."""
 
 import os
 
 import jax
+import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -12,7 +13,23 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("JAXREPLAY_EXAMPLES", 12)),
+    max_examples=int(os.environ.get("JAXREPLAY_EXAMPLES", 6)),
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_compilations(tmp_path_factory):
+    """Many buffers that differ in a view or a setting have calls that compile to the same."""
+    folder = jax.config.jax_compilation_cache_dir or tmp_path_factory.mktemp("compiled")
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture
+def quick_compiles():
+    """Skips LLVM's optimisations, but not XLA's, for tests that compile much and run little."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

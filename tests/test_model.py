@@ -6,6 +6,7 @@ from hypothesis import given
 import jaxreplay as rp
 from tests.twin import CALLS, SEEDS, VIEWS, Twin
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 STACKS = {"pixels": rp.FrameStack(3, axis=-1), "state": None}
 
 

@@ -77,8 +77,8 @@ def draw(
     if state.tree.least is not None:
         totals = state.tree.tops(num_envs).sum(axis=1) if per_env else total
         rarest = jnp.maximum((state.tree.smallest(num_envs) / totals).min(), _TINY)
-    # The slot depends on the mass so that a later update waits for this read of the leaves.
-    index = index_at_slot(pool, env, keep(mass > 0, slot))
+    # Neither test changes a drawn row. They make a later update wait for these reads of the tree.
+    index = index_at_slot(pool, env, keep((mass > 0) & (rarest is None or rarest != 0), slot))
     return Draw(index, probability, None if per_env else total), rarest
 
 

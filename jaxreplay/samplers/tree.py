@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxreplay.storage.arrays import NOWHERE, fraction, put, random_bits, take
 from jaxreplay.storage.store import Zeros
+from jaxreplay.storage.tuning import once
 
 FAN = 16
 """Children per node: 64 bytes, which is one cache line."""
@@ -88,7 +89,7 @@ class Tree(NamedTuple):
         if env is None:
             node = jnp.zeros(batch_size, jnp.int32)
             for level in reversed(upper):
-                node = node * FAN + _choose(take(level, node * FAN, FAN), next(chances))
+                node = once(node * FAN + _choose(take(level, node * FAN, FAN), next(chances)))
             env, node = (
                 lax.div(node, np.int32(tops.shape[1])),
                 lax.rem(node, np.int32(tops.shape[1])),
@@ -97,7 +98,7 @@ class Tree(NamedTuple):
             groups = take(tops, env)
             node, total = _choose(groups, next(chances)), groups.sum(axis=1)
         for level in reversed(stored):
-            node = node * FAN + _choose(_children(level, num_envs, env, node), next(chances))
+            node = once(node * FAN + _choose(_children(level, num_envs, env, node), next(chances)))
         mass = _masses(take(self.leaves, env * (len(self.leaves) // num_envs) + node))
         return env, node, mass, total
 

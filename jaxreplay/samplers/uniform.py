@@ -3,11 +3,17 @@
 from dataclasses import dataclass
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxreplay.samplers.base import Draw, Sampler
-from jaxreplay.storage.arrays import below, count_leading, keep, random_bits, take
+from jaxreplay.storage.arrays import below, count, keep, random_bits, reduce_whole, take
 from jaxreplay.storage.starts import Pool
+from jaxreplay.storage.tuning import once
+
+_AT_ONCE = 64
+"""Up to this many envs, comparing with all of them beats a search."""
+_FAN = 16
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,7 @@ class Uniform(Sampler):
     """
 
     def draw(self, pool: Pool, key: Array, batch_size: int) -> Draw:
-        ends = lax.cumsum(pool.counts)
+        ends = _ends(pool.counts)
         return _at_numbers(pool, ends, below(random_bits(key, 2, (batch_size,)), ends[-1]))
 
     def draw_per_env(self, pool: Pool, key: Array, rows: int) -> Draw:
@@ -31,18 +37,33 @@ class Uniform(Sampler):
     def draw_distinct(self, pool: Pool, key: Array, rows: int, per_env: bool) -> Draw:
         if per_env:
             return _at_ranks(pool, rows, _shuffled(key, pool.counts, pool.capacity, rows).ravel())
-        ends = lax.cumsum(pool.counts)
+        ends = _ends(pool.counts)
         return _at_numbers(
             pool, ends, _shuffled(key, ends[-1:], len(ends) * pool.capacity, rows)[0]
         )
 
 
+def _ends(counts: Array) -> Array:
+    if len(counts) > _AT_ONCE:
+        return lax.cumsum(counts)
+    return reduce_whole(keep(np.tri(len(counts), dtype=bool), counts[None]), lax.add)
+
+
 def _at_numbers(pool: Pool, ends: Array, number: Array) -> Draw:
     """The steps with these numbers, when the envs' steps are counted one env after another."""
-    last = len(ends) - 1
-    env = count_leading(lambda k: take(ends, k) <= number, jnp.full_like(number, last), last)
+    number = once(number)
+    env = once(jnp.minimum(_passed(ends, number), len(ends) - 1))
     rank = number - take(ends - pool.counts, env)
     return Draw(pool.index(env, rank), _chance(number, ends[-1]))
+
+
+def _passed(ends: Array, number: Array) -> Array:
+    """How many of the sorted `ends` are at most each `number`, by a wide search."""
+    if len(ends) <= _AT_ONCE:
+        return reduce_whole((ends[None] <= number[:, None]).astype(jnp.int32), lax.add)
+    groups = jnp.pad(ends, (0, -len(ends) % _FAN), mode="edge").reshape(-1, _FAN)
+    group = _passed(groups[:, -1], number)
+    return group * _FAN + count(take(groups, group) <= number[:, None], axis=1)
 
 
 def _at_ranks(pool: Pool, rows: int, rank: Array) -> Draw:

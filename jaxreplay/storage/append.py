@@ -10,8 +10,8 @@ from jaxreplay.records import POSITION_MASK
 from jaxreplay.storage import layout as words
 from jaxreplay.storage.arrays import NOWHERE, count, differs, keep, put, take, to_bits, wrap
 from jaxreplay.storage.block import Block
-from jaxreplay.storage.cursor import Cursor, tally
-from jaxreplay.storage.frames import read_stack, write_run
+from jaxreplay.storage.cursor import Cursor
+from jaxreplay.storage.frames import stack_addresses, write_run
 from jaxreplay.storage.steps import frame_ends
 from jaxreplay.storage.store import Store
 
@@ -62,7 +62,8 @@ def append(store: Store, incoming: Incoming) -> tuple[Store, Added]:
     dense = incoming.valid is None
     block = Block(jnp.ones(leaves[0].shape[:2], bool) if dense else incoming.valid, dense)  # type: ignore[arg-type]
     env = store.envs if incoming.env is None else incoming.env
-    old = store.cursor if incoming.env is None else store.cursor_of(env)
+    table = store.table if incoming.env is None else take(store.table, env)
+    old = Cursor.unpack(table)
     position = (old.head[None] + block.rank) & POSITION_MASK
     new = old._replace(
         head=(old.head + block.total) & POSITION_MASK,
@@ -70,7 +71,7 @@ def append(store: Store, incoming: Incoming) -> tuple[Store, Added]:
         size=jnp.minimum(old.size + block.total, capacity),
     )
 
-    header, boundaries = [], None
+    header, boundaries, counted = [], None, {}
     if layout.schema.episodic:
         store, new, end, joins, whole = _append_frames(store, leaves, env, block, new)
         terminated, truncated = (
@@ -81,8 +82,8 @@ def append(store: Store, incoming: Incoming) -> tuple[Store, Added]:
         new = new._replace(
             episode=block.closing(boundaries.episode, old.episode),
             running=block.closing((~boundaries.ended).astype(jnp.int32), old.running),
-            cuts=tally(old.cuts, count(boundaries.cut, axis=0)),
         )
+        counted["cuts"] = count(boundaries.cut, axis=0)
         marks = (
             terminated.astype(jnp.int32) * words.TERMINATED
             + truncated.astype(jnp.int32) * words.TRUNCATED
@@ -100,8 +101,9 @@ def append(store: Store, incoming: Incoming) -> tuple[Store, Added]:
     )
 
     lost = _without_frames(store, env, new, block.length)
-    new = new._replace(size=new.size - lost, left_early=tally(old.left_early, lost))
-    table = write_envs(store.table, incoming.env, block, new.pack())
+    new = new._replace(size=new.size - lost)
+    table = new.pack_counting(table, left_early=lost, **counted)
+    table = write_envs(store.table, incoming.env, block, table)
     return store.replace(table=table), Added(env, block, position, boundaries, new, lost)
 
 
@@ -131,7 +133,7 @@ def _append_frames(
     )
     fresh = whole = jnp.zeros(lead, bool)
     for ring, split, before, then in zip(store.frames, layout.splits, obs, next_obs, strict=True):
-        stored = read_stack(ring, layout, split, env, cursor.frame_slot)
+        stored = take(ring, stack_addresses(layout, split, env, cursor.frame_slot))
         changed = differs(block.opening(before), stored, 1)[None]
         if block.length > 1:
             changed = jnp.where(block.rank == 0, changed, differs(before, block.earlier(then), 2))

@@ -1,6 +1,6 @@
 """The few array operations that the storage is built from. None of them loops or branches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -42,7 +42,7 @@ def keep(mask: Array, x: Array) -> Array:
 
 
 def take(array: Array, address: Array, run: int | None = None) -> Array:
-    """`array[address]`, or the `run` entries from there. Addresses must be in range."""
+    """`array[address]`, or the `run` entries from there. An address out of range is clamped."""
     lead = address.ndim
     rank = array.ndim - (run is None)
     numbers = lax.GatherDimensionNumbers(
@@ -51,7 +51,7 @@ def take(array: Array, address: Array, run: int | None = None) -> Array:
         start_index_map=(0,),
     )
     sizes = (run or 1, *array.shape[1:])
-    return lax.gather(array, address[..., None], numbers, sizes, mode="promise_in_bounds")
+    return lax.gather(array, address[..., None], numbers, sizes, mode="clip")
 
 
 def put(
@@ -83,15 +83,22 @@ def put(
 def differs(a: Array, b: Array, lead: int) -> Array:
     """Whether the unsigned arrays differ anywhere, for each entry of the `lead` first axes."""
     flipped = (a ^ b).reshape(*a.shape[:lead], -1)
-    # XLA's CPU backend cuts a long single reduction into windows, six times slower than one
-    # vectorised pass. It leaves a reduction of two operands whole.
-    spare = lax.broadcasted_iota(flipped.dtype, flipped.shape, lead)
-    zero = np.zeros((), flipped.dtype)
-    return lax.reduce((flipped, spare), (zero, zero), _or_pairs, (lead,))[0] != 0
+    if flipped.shape[-1] <= 32:
+        return (flipped != 0).any(axis=-1)
+    return reduce_whole(flipped, lax.bitwise_or) != 0
 
 
-def _or_pairs(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-    return a[0] | b[0], a[1] | b[1]
+def reduce_whole(x: Array, join: Callable[[Array, Array], Array]) -> Array:
+    """Reduces the last axis of integers, starting from 0, in one kernel.
+
+    XLA's CPU backend cuts a long reduction into windows, up to six times slower than one
+    vectorised pass. It leaves a reduction of two operands whole, so this reduces two halves.
+    """
+    axis, zero = x.ndim - 1, np.zeros((), x.dtype)
+    x = lax.pad(x, zero, [(0, 0, 0)] * axis + [(0, x.shape[-1] % 2, 0)])
+    half = x.shape[-1] // 2
+    halves = x[..., :half], x[..., half:]
+    return join(*lax.reduce(halves, (zero, zero), lambda a, b: tuple(map(join, a, b)), (axis,)))
 
 
 def wrap(slot: Array, length: int) -> Array:
@@ -116,20 +123,6 @@ def count_leading(holds: Callable[[Array], Array], limit: Array, most: int) -> A
         inside = probe < limit
         found = jnp.where(inside & holds(keep(inside, probe)), probe + 1, found)
     return found
-
-
-def after(value: Array, reads: Sequence[Array], zero: Array) -> Array:
-    """`value` unchanged, but computed after `reads`, given a `zero` that XLA cannot foresee.
-
-    XLA copies an array unless each read of it is ordered before the next write. A write whose
-    address comes from `value` is so ordered. `optimization_barrier` is not enough on jax 0.10.
-    """
-    for read in reads:
-        if read.size:
-            shared = value.shape if read.shape[: value.ndim] == value.shape else ()
-            corner = to_bits(read).reshape(*shared, -1)[..., 0]
-            value = value + (corner.astype(value.dtype) & zero)
-    return value
 
 
 def random_bits(key: Array, words: int, shape: tuple[int, ...]) -> Array:

@@ -188,13 +188,16 @@ def per_row(where: str, name: str, value: Any, lead: tuple[int, ...], dtype: Any
     if value is None:
         return None
     if not isinstance(value, jax.Array):
-        if dtype is not bool:
-            with np.errstate(over="ignore"):  # finite, however huge, must stay finite
-                huge, value = np.isfinite(value), np.asarray(value, np.float64)
-                limit = np.finfo(dtype).max
-                value = np.where(huge, np.clip(value, -limit, limit), value)
-        value = from_host(where, name, value, dtype, flag=dtype is bool)
+        value = from_host(where, name, value, bool, flag=True) if dtype is bool else _floats(value)
     if value.shape == ():
         return (jnp if isinstance(value, jax.Array) else np).broadcast_to(value, lead)
     check_shape(where, name, value, lead, (), "one per row,")
     return value
+
+
+def _floats(value: Any) -> Any:
+    """Host priorities as float32, in which a finite one, however huge, stays finite."""
+    if isinstance(value := _as_array(value), jax.Array):
+        return value
+    limit, wide = np.finfo(np.float32).max, value.astype(np.float64)
+    return np.where(np.isfinite(wide), np.clip(wide, -limit, limit), wide).astype(np.float32)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxreplay.records import POSITION_MASK
 
@@ -43,6 +43,15 @@ class Cursor(NamedTuple):
     def pack(self) -> Array:
         return jnp.stack(self, axis=-1)
 
+    def pack_counting(self, table: Array, **more: Array) -> Array:
+        """`pack`, with the counters of `table` raised by `more`. Few parts make one kernel."""
+        counters = table[:, COUNTERS:]
+        column = lax.broadcasted_iota(jnp.int32, counters.shape, 1) + COUNTERS
+        rise = jnp.zeros_like(counters)
+        for name, number in more.items():
+            rise = jnp.where(column == self._fields.index(name), number[:, None], rise)
+        return jnp.concatenate([*(x[:, None] for x in self[:COUNTERS]), tally(counters, rise)], 1)
+
     @property
     def tail(self) -> Array:
         """The position of the oldest step held."""
@@ -55,6 +64,11 @@ class Cursor(NamedTuple):
     def holds(self, position: Array) -> Array:
         return self.age(position) < self.size
 
+
+READ_COLUMNS = Cursor._fields.index("episode")
+"""Reading steps needs only the columns before this one."""
+COUNTERS = Cursor._fields.index("cuts")
+"""From this column on, they only count."""
 
 FAULTS = {
     "bad_env_ids": "steps were left out because their env_ids were duplicate or out of range",

@@ -4,21 +4,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay.storage.arrays import NOWHERE, put, take, wrap
+from jaxreplay.storage.arrays import NOWHERE, put, wrap
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.stacks import Split
 
 
-def read_stack(
-    ring: Array, layout: Layout, split: Split, env: Array, end: Array, held: Array | None = None
-) -> Array:
-    """The `[..., depth, frame_size]` stacks before slot `end`, in `(-ring, ring)`, or zeros."""
-    length = layout.frames_per_env(split)
+def stack_addresses(layout: Layout, split: Split, env: Array, end: Array) -> Array:
+    """Where the `[..., depth]` frames before slot `end`, in `(-ring, ring)`, are."""
     back = np.arange(-split.depth, 0, dtype=np.int32).reshape((1,) * end.ndim + (-1,))
-    slot = wrap(end[..., None] + back, layout.ring) + (split.depth - 1)
-    if held is not None:
-        slot = jnp.where(held[..., None], slot, length - 1)
-    return take(ring, env[..., None] * length + slot)
+    slot = wrap(end[..., None] + back, layout.ring)
+    return (env * layout.frames_per_env(split) + (split.depth - 1))[..., None] + slot
+
+
+def zero_address(layout: Layout, split: Split) -> int:
+    """A frame that is never written."""
+    return layout.frames_per_env(split) - 1
 
 
 def write_run(

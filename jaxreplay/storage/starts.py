@@ -17,6 +17,7 @@ from jaxreplay.storage.arrays import NOWHERE, count, count_leading, keep, put, t
 from jaxreplay.storage.block import Block
 from jaxreplay.storage.cursor import Cursor
 from jaxreplay.storage.store import Store, Zeros
+from jaxreplay.storage.tuning import once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,7 +156,7 @@ class Pool:
         """The steps at `rank`, below `counts[env]`. Both are int32 of one shape."""
         if self._list is None:
             tail = self._store.cursor_of(env).tail
-            return Index(env, (tail + self._skip_oldest + rank) & POSITION_MASK)
+            return Index(env, once((tail + self._skip_oldest + rank) & POSITION_MASK))
         return Index(env, self._listed(env, take(self.counts, env) - rank))
 
     def _listed(self, env: Array, back: Array) -> Array:
@@ -168,4 +169,4 @@ def index_at_slot(pool: Pool, env: Array, slot: Array) -> Index:
     """The steps that occupy ring slots."""
     cursor = pool._store.cursor_of(env)
     age = wrap(cursor.slot - 1 - slot, pool.capacity)
-    return Index(env, (cursor.head - 1 - age) & POSITION_MASK)
+    return Index(env, once((cursor.head - 1 - age) & POSITION_MASK))

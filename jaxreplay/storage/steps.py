@@ -15,8 +15,9 @@ from jaxreplay.records import POSITION_MASK, Index, PyTree, Trajectory
 from jaxreplay.storage import layout as words
 from jaxreplay.storage.arrays import count_leading, from_bits, keep, take
 from jaxreplay.storage.cursor import Cursor
-from jaxreplay.storage.frames import read_stack
+from jaxreplay.storage.frames import stack_addresses, zero_address
 from jaxreplay.storage.store import Store
+from jaxreplay.storage.tuning import fetch, once
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,6 +39,10 @@ class Steps:
     _mask: Array
     _reads: list[Array]
     """What was gathered from arrays that `write` can change, by this handle and its relatives."""
+    _near: bool = False
+    """Whether a neighbour has been read, so that the rows are likely to be in the cache."""
+    _known_row: Array | None = None
+    """The rows, if a relative has fetched them; they may be wrong where not `held`."""
 
     @cached_property
     def held(self) -> Array:
@@ -57,7 +62,7 @@ class Steps:
     def shift(self, steps: ArrayLike) -> Steps:
         """The steps that many later in the same envs: a scalar, or `[S]`."""
         position = (self._position + jnp.asarray(steps, jnp.int32)) & POSITION_MASK
-        return dataclasses.replace(self, _position=position)
+        return dataclasses.replace(self, _position=position, _near=self._fetched, _known_row=None)
 
     def window(self, length: int, start: int = 0) -> Steps:
         """`[*S, length]` consecutive steps, from `start` steps after each of these."""
@@ -70,7 +75,20 @@ class Steps:
 
     def where(self, mask: Array) -> Steps:
         """The same steps, but not `held` where `mask`, `[S]`, is false."""
-        return dataclasses.replace(self, _mask=self._mask & mask)
+        row = self._row if self._fetched else None
+        return dataclasses.replace(self, _mask=self._mask & mask, _known_row=row)
+
+    def pick(self, k: Array | int) -> Steps:
+        """Step `k`, an int or `[S]`, of a `window`, without fetching its row again."""
+        rows = jnp.unstack(self._row, axis=-2)
+        row = rows[k if isinstance(k, int) else 0]
+        for other in range(1, 0 if isinstance(k, int) else len(rows)):
+            row = jnp.where((k == other)[..., None], rows[other], row)  # type: ignore[index]
+        env, position, cursor, mask = jax.tree.map(
+            lambda x: x[..., 0], (self._env, self._position, self._cursor, self._mask)
+        )
+        position = (position + k) & POSITION_MASK
+        return Steps(self._store, env, position, cursor, mask, self._reads, _known_row=row)
 
     def record(self) -> PyTree:
         """The records as they were added, with leaves `[*S, ...]`."""
@@ -98,8 +116,9 @@ class Steps:
     def remaining(self) -> Array:
         """`[S]` int32: how many later steps of the same episode are stored. It searches."""
         later = keep(self.held, self._cursor.age(self._position))
+        episode = self.episode
         return count_leading(
-            lambda k: self.shift(k + 1).episode == self.episode,
+            lambda k: self.shift(once(k) + 1).episode == episode,
             later,
             self._store.layout.capacity - 1,
         )
@@ -108,14 +127,21 @@ class Steps:
     def _address(self) -> Array:
         layout = self._store.layout
         slot = self._store.slot(self._cursor, self._position)
-        return self._env * layout.rows_per_env + jnp.where(self.held, slot, layout.capacity)
+        return jnp.where(self.held, self._env * layout.rows_per_env + slot, layout.capacity)
+
+    @property
+    def _fetched(self) -> bool:
+        return self._known_row is not None or "_row" in vars(self)
 
     @cached_property
     def _row(self) -> Array:
+        if self._known_row is not None:
+            return keep(self.held, self._known_row)
         return self._fetch(self._store.rows)
 
     def _fetch(self, array: Array) -> Array:
-        self._reads.append(take(array, self._address))
+        address = self._address
+        self._reads.append(take(array, address) if self._near else fetch(array, address))
         return self._reads[-1]
 
     def _marked(self, bit: int) -> Array:
@@ -132,14 +158,15 @@ class Steps:
             return self._marked(getattr(words, leaf.keys[0].upper()))
         else:
             bits = self._observation(leaf.keys[0], layout.schema.under(leaf.keys[0]).index(number))
-        return from_bits(bits, leaf.dtype).reshape(self._address.shape + leaf.shape)
+        return from_bits(bits, leaf.dtype).reshape(self._position.shape + leaf.shape)
 
     def _observation(self, field: str, number: int) -> Array:
         layout, cursor = self._store.layout, self._cursor
         obs_end, end = frame_ends(self._row, layout)
         slot = cursor.frame_slot - (cursor.frame - (obs_end if field == "obs" else end))
         split, ring = layout.splits[number], self._store.frames[number]
-        stacks = read_stack(ring, layout, split, self._env, slot, self.held)
+        address = stack_addresses(layout, split, self._env, slot)
+        stacks = fetch(ring, jnp.where(self.held[..., None], address, zero_address(layout, split)))
         return split.join(stacks, (split.depth * split.frame_size,))
 
 
@@ -154,9 +181,8 @@ def frame_ends(row: Array, layout: words.Layout) -> tuple[Array, Array]:
 def locate(store: Store, index: Index, mask: Array | None = None) -> Steps:
     """The steps at `index`, whose two int32 arrays have one shape. No unknown env holds any."""
     known = (index.env >= 0) & (index.env < store.num_envs)
-    env = keep(known, index.env)
     mask = known if mask is None else known & mask
-    return Steps(store, env, index.position, store.cursor_of(env), mask, [])
+    return Steps(store, index.env, index.position, store.cursor_of(index.env), mask, [])
 
 
 def gathered(steps: Steps) -> list[Array]:

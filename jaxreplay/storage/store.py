@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array
 
 from jaxreplay.storage.arrays import bits_dtype, take, wrap
-from jaxreplay.storage.cursor import Cursor, tally
+from jaxreplay.storage.cursor import READ_COLUMNS, Cursor, tally
 from jaxreplay.storage.layout import Layout
 
 Zeros = Callable[..., Array]
@@ -65,8 +65,9 @@ class Store(struct.PyTreeNode):
         return Cursor.unpack(self.table)
 
     def cursor_of(self, env: Array) -> Cursor:
-        """Columns shaped like `env`, which must be in range."""
-        return Cursor.unpack(take(self.table, env))
+        """Columns shaped like `env`, which is clamped."""
+        parts = jnp.split(self.table, [READ_COLUMNS], axis=1)
+        return Cursor(*(x for part in parts for x in jnp.unstack(take(part, env), axis=-1)))
 
     @property
     def zero(self) -> Array:

@@ -12,6 +12,7 @@ from jaxreplay.records import NStepTransition
 from jaxreplay.storage.arrays import expand, keep
 from jaxreplay.storage.starts import Starts
 from jaxreplay.storage.steps import Steps
+from jaxreplay.storage.tuning import once
 from jaxreplay.views.base import View
 
 
@@ -62,17 +63,18 @@ class NStep(View):
         folded = self.fold(
             inside, *map(window.field, ("reward", "env_discount", "terminated")), gamma, horizon
         )
-        valid = folded.steps > 0 if self.sarsa or not self.partial else steps.held
-        start = steps.where(valid)
+        length = once(folded.steps)
+        valid = length > 0 if self.sarsa or not self.partial else steps.held
+        start = window.pick(0).where(valid)
         data = NStepTransition(
             **{name: start.field(name) for name in ("obs", "action", "extras", "active")},
             reward=folded.reward,
             discount=folded.discount,
-            next_obs=start.shift(folded.steps - 1).field("next_obs"),
-            steps=folded.steps,
+            next_obs=window.pick(length - 1).where(valid).field("next_obs"),
+            steps=length,
         )
         if self.sarsa:
-            then = start.where(~folded.terminated).shift(folded.steps)
+            then = window.pick(length).where(valid & ~folded.terminated)
             data = data.replace(next_action=then.field("action"), next_extras=then.field("extras"))
         return data, valid
 

@@ -1,0 +1,61 @@
+"""Operations that change no value, but steer what XLA makes of the code around them."""
+
+import functools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxreplay.storage.arrays import reduce_whole, take, to_bits
+
+_CACHE_LINE = 64
+_CACHED_BYTES = 2**20
+"""An array up to this size is likely to be in a CPU's cache already."""
+
+
+def once(x: Array) -> Array:
+    """The int32 `x`, which must not be -2**31, computed once and kept.
+
+    XLA repeats cheap arithmetic in every kernel that uses its result, and for every element of a
+    gather that it addresses. It does not repeat a remainder, and this one costs a comparison.
+    `optimization_barrier` does not stop fusion on a CPU.
+    """
+    return lax.rem(x, np.int32(-(2**31)))
+
+
+def fetch(array: Array, address: Array, run: int | None = None) -> Array:
+    """`take`, for short rows that lie far apart in a large array.
+
+    A CPU that copies row after row waits for each cache miss in turn. A first pass that touches
+    one word per cache line has many misses in flight, which about halves the time.
+    """
+    address = once(address)
+    words = run or array.shape[1]
+    row_bytes = words * array.dtype.itemsize
+    if not 16 <= row_bytes <= 4 * _CACHE_LINE or array.nbytes <= _CACHED_BYTES:
+        return take(array, address, run)
+
+    def touched(array: Array, address: Array) -> Array:
+        flat, gaps = address.ravel(), -(-(row_bytes - array.dtype.itemsize) // _CACHE_LINE)
+        seen = to_bits(take(array, flat, run)[:, :: (words - 1) // gaps]).astype(jnp.int32)
+        # No address is negative, so this adds 0, but only once every line has been touched.
+        zeros = functools.reduce(lax.bitwise_or, jnp.unstack(seen, axis=1)) & (flat >> 31)
+        return address + reduce_whole(zeros, lax.bitwise_or)
+
+    address = lax.platform_dependent(array, address, cpu=touched, default=lambda _, same: same)
+    return take(array, address, run)
+
+
+def after(value: Array, reads: Sequence[Array], zero: Array) -> Array:
+    """`value` unchanged, but computed after `reads`, given a `zero` that XLA cannot foresee.
+
+    XLA copies an array unless each read of it is ordered before the next write. A write whose
+    address comes from `value` is so ordered. `optimization_barrier` is not enough on jax 0.10.
+    """
+    for read in reads:
+        if read.size:
+            shared = value.shape if read.shape[: value.ndim] == value.shape else ()
+            corner = to_bits(read).reshape(*shared, -1)[..., 0]
+            value = value + (corner.astype(value.dtype) & zero)
+    return value

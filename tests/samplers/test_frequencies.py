@@ -1,0 +1,101 @@
+"""Draws come as often as their stated probability says."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import jaxreplay as rp
+from tests.helpers import KEY, column, episode, filled
+
+
+def assert_frequencies(drawn, chances):
+    for part in (drawn, drawn[: len(drawn) // 2]):
+        counts = np.bincount(part, minlength=len(chances))
+        assert not counts[chances == 0].any()
+        expected = chances[chances > 0] / chances.sum() * len(part)
+        assert stats.chisquare(counts[chances > 0], expected).pvalue > 1e-3
+
+
+def uneven(sampler, envs, steps):
+    """Records that number themselves, in unevenly filled envs; and the mass of each."""
+    rng, buffer = np.random.default_rng(0), rp.Buffer(envs * steps, envs, sampler=sampler)
+    mask = np.arange(steps)[:, None] < np.append(rng.integers(0, steps, envs - 1), steps)
+    priority = rng.uniform(0.5, 8, mask.shape)
+    state = filled(buffer, np.arange(mask.size).reshape(mask.shape), mask=mask, priority=priority)
+    return buffer, state, mask * priority ** getattr(sampler, "alpha", 0)
+
+
+@pytest.mark.parametrize(("envs", "steps"), [(3, 1100), (1101, 3)])
+@pytest.mark.parametrize("sampler", [rp.Uniform(), rp.Prioritized(0.7, epsilon=0)], ids=str)
+def test_chi_squared(sampler, envs, steps):
+    buffer, state, mass = uneven(sampler, envs, steps)
+    batch = buffer.sample(state, KEY, 200_000)
+    assert_frequencies(np.array(batch.data), mass.ravel())
+    np.testing.assert_allclose(
+        batch.probability, (mass / mass.sum()).ravel()[batch.data], rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    "sampler", [rp.Uniform(), rp.Prioritized(0.7, 1, 0, normalize="buffer")], ids=str
+)
+def test_per_env(sampler):
+    buffer, state, mass = uneven(sampler, 3, 70)
+    batch = buffer.sample(state, KEY, 60_000, per_env=True)
+    np.testing.assert_array_equal(batch.index.env, np.repeat(np.arange(3), 20_000))
+    chances = (mass / mass.sum(0) / 3).ravel()
+    assert_frequencies(np.array(batch.data).reshape(3, -1).T.ravel(), chances)
+    np.testing.assert_allclose(batch.probability, chances[batch.data], rtol=1e-4)
+    weight = (chances[chances > 0].min() / chances[batch.data]) ** getattr(sampler, "beta", 0)
+    np.testing.assert_allclose(batch.weight, weight, rtol=1e-4)
+
+
+@pytest.mark.parametrize("sampler", [rp.Uniform(), rp.Prioritized()], ids=str)
+def test_only_the_env_with_data_is_drawn(sampler):
+    buffer = rp.Buffer(8, 2, sampler=sampler)
+    state = filled(buffer, column([5, 6]), env_ids=[1])
+    batch = buffer.sample(state, KEY, 100)
+    assert set(batch.index.env.tolist()) == {1} and set(batch.data.tolist()) == {5, 6}
+    assert buffer.sample(state, KEY, 4, per_env=True).valid.tolist() == [False, False, True, True]
+
+
+@pytest.mark.parametrize("sampler", [rp.Uniform(), rp.Prioritized()], ids=str)
+def test_all_of_2_to_the_25_steps_are_in_reach(sampler):
+    buffer = rp.Buffer(2**25, sampler=sampler)
+    state = filled(buffer, *[jnp.zeros((2**20, 1), bool)] * 32)
+    position = np.array(buffer.sample(state, KEY, 50_000).index.position)
+    assert_frequencies((position >> 21) * 32 + position % 32, np.ones(512))
+
+
+@pytest.mark.parametrize("per_env", [False, True])
+def test_without_replacement(per_env):
+    buffer, state, mass = uneven(rp.Uniform(), 3, 7)
+    stored = np.flatnonzero(mass).tolist()
+    batch = buffer.sample(state, KEY, 30, replace=False, per_env=per_env)
+    assert sorted(batch.data[batch.valid].tolist()) == stored
+    assert (batch.weight == batch.valid).all()
+    draw = jax.vmap(lambda key: buffer.sample(state, key, 3, replace=False, per_env=per_env).data)
+    rows = np.array(draw(jax.random.split(KEY, 4000)))
+    assert all(len(set(row)) == 3 for row in rows)
+    if per_env:
+        assert_frequencies(rows.ravel(), (mass / mass.sum(0)).ravel())
+    else:
+        assert_frequencies(rows[:, 0], mass.ravel())
+
+
+@pytest.mark.parametrize(
+    ("view", "starts"),
+    [
+        (rp.Items(), {5, 6, 7, 8, 9}),
+        (rp.Sequences(2), {5, 6, 7, 8}),
+        (rp.Sequences(2, stride=2), {6, 8}),
+    ],
+    ids=str,
+)
+def test_skip_oldest(view, starts):
+    buffer = rp.Buffer(8, view=view)
+    batch = buffer.sample(filled(buffer, episode(range(11))), KEY, 200, skip_oldest=3)
+    assert set(batch.index.position.tolist()) == starts
+    np.testing.assert_allclose(batch.probability, 1 / len(starts))

@@ -1,0 +1,101 @@
+"""Write-back, future steps, splits and mixes."""
+
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+import jaxreplay as rp
+from tests.helpers import KEY, at, column, episode, filled, held
+
+BUFFER = rp.Buffer(40)
+
+
+@pytest.fixture
+def state():
+    """Positions 0-9, 10-19 and 20-29 are episodes; the last is still running."""
+    ends = "terminated", None, None
+    return filled(BUFFER, *(episode(np.arange(11) + 100 * k, end=e) for k, e in enumerate(ends)))
+
+
+def test_settings_compare_and_hash_by_value():
+    def make(depth):
+        return rp.Buffer(8, view=rp.NStep(2), frame_stack={"a": rp.FrameStack(depth), "b": None})
+
+    assert len({make(2), make(2), make(3)}) == 2
+
+
+def test_write_to_plain_records_takes_any_leaf_and_the_last_duplicate():
+    buffer = rp.Buffer(4)
+    state = filled(buffer, {"a": column([1, 2]), "b": (np.zeros((2, 1, 50)), column([3, 4]))})
+    rows = np.arange(5, 8)
+    fields = {"a": rows, "b": {0: np.repeat(rows[:, None], 50, 1)}}
+    data = held(buffer, buffer.write(state, at(1, 1, 2), fields))
+    assert data == {"a": [1, 6], "b": ([[0] * 50, [6] * 50], [3, 4])}
+
+
+def test_write_back_along_a_padded_sequence(state):
+    batch = BUFFER.read(state, at(8), view=rp.Sequences(4, episodes="pad"))
+    index = batch.index[:, None].shift(np.arange(4))
+    state = BUFFER.write(state, index, {"action": -batch.data.action}, mask=batch.data.valid)
+    assert held(BUFFER, state).action[7:12] == [8, -9, -10, 1, 2]
+
+
+def test_the_previous_step_of_the_same_episode(state):
+    index = at(0, 10, 20, 21)
+    batch = BUFFER.read(state, index.shift(-1), same_episode_as=index)
+    assert batch.valid.tolist() == [False, False, False, True]
+    assert batch.data.obs.tolist() == [0, 0, 0, 200]
+    assert not BUFFER.read(state, at(1), same_episode_as=at(1, env=1)).valid
+
+
+@pytest.mark.parametrize(
+    ("start", "options", "chances"),
+    [
+        (3, {}, [1] * 7),
+        (17, {}, [1] * 3),
+        (25, {}, [1] * 5),
+        (3, {"max_offset": 2}, [1] * 3),
+        (5, {"gamma": 0.5}, 0.5 ** np.arange(5)),
+        (5, {"gamma": 1.0}, [1] * 5),
+    ],
+)
+def test_future_offsets(state, start, options, chances):
+    index = at(*[start] * 5000)
+    counts = np.bincount(BUFFER.offset(index, BUFFER.future(state, KEY, index, **options)))
+    assert len(counts) == len(chances)
+    assert stats.chisquare(counts, np.divide(chances, np.sum(chances)) * 5000).pvalue > 1e-3
+
+
+def test_future_with_nowhere_to_go(state):
+    index = at(9, 29, 35, 3)
+    later = BUFFER.future(state, KEY, index, max_offset=np.array([5, 5, 5, 0]))
+    assert later.position.tolist() == [9, 29, 35, 3]
+    assert BUFFER.future(state, KEY, index, gamma=0.0).position.tolist() == [9, 29, 35, 3]
+
+
+@pytest.mark.parametrize("by", ["episode", "step"])
+def test_split(state, by):
+    rest, out = (x.position.tolist() for x in BUFFER.split(state, KEY, 1 / 3, by=by))
+    assert sorted(rest + out) == list(range(30)) and len(out) == 10
+    assert (len({position // 10 for position in out}) == 1) == (by == "episode")
+
+
+def test_a_mix_reaches_every_step_and_priorities_go_home():
+    buffer = rp.Buffer(8, sampler=rp.Prioritized(1.0, epsilon=0))
+    states = [filled(buffer, column(range(k, k + 8))) for k in (0, 10)]
+    batch, source = rp.mix(KEY, *(buffer.sample(state, KEY, 128) for state in states))
+    assert set(batch.data.tolist()) == {*range(8), *range(10, 18)} and batch.valid.shape == (256,)
+    assert (source == (batch.data >= 10)).all() and 40 < source[:128].sum() < 88
+    state = buffer.update_priorities(states[0], batch.index, batch.data + 1.0, mask=source == 0)
+    batch = buffer.sample(state, KEY, 128)
+    np.testing.assert_allclose(batch.probability, (batch.data + 1) / 36, rtol=1e-5)
+
+
+def test_mix_keeps_time_major_sequences_whole(state):
+    view = rp.Sequences(3, time_major=True)
+    batch, _ = rp.mix(KEY, *(BUFFER.sample(state, KEY, rows, view=view) for rows in (3, 4)))
+    again = BUFFER.read(state, batch.index, view=view)
+    assert jax.tree.all(jax.tree.map(np.array_equal, batch.data, again.data))
+    with pytest.raises(ValueError, match="same example and view"):
+        rp.mix(KEY, batch, BUFFER.sample(state, KEY, 2))

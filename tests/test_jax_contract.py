@@ -1,0 +1,182 @@
+"""One trace, real donation, no hidden copy, no callback, no loop, strict promotion."""
+
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxreplay as rp
+from jaxreplay import dispatch
+from tests.helpers import KEY
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+ENVS = 4
+OBS = {"pixels": np.zeros((4, 12, 12), np.uint8), "state": np.zeros(7, np.float32)}
+EXTRAS = {"small": np.zeros(3, np.float32), "large": np.zeros(50, jnp.bfloat16)}
+EXAMPLE = rp.Transition(OBS, np.int32(0), np.float32(0), False, False, OBS, EXTRAS)
+STEP = jax.tree.map(lambda x: jnp.stack([x] * ENVS), EXAMPLE)
+STACKS = {"pixels": rp.FrameStack(4), "state": None}
+UNIFORM = rp.Buffer(2**16, ENVS, view=rp.NStep(3), frame_stack=STACKS)
+PRIORITIZED = rp.Buffer(2**16, ENVS, view=rp.NStep(3), sampler=rp.Prioritized(), frame_stack=STACKS)
+SEQUENCES = rp.Buffer(
+    2**16,
+    ENVS,
+    view=rp.Sequences(4, episodes="within"),
+    sampler=rp.Prioritized(normalize="buffer"),
+    frame_stack=STACKS,
+)
+BUFFERS = pytest.mark.parametrize(
+    "buffer", [UNIFORM, PRIORITIZED, SEQUENCES], ids=["uniform", "prioritized", "sequences"]
+)
+
+
+def cycle(buffer, state, step, key):
+    """What is written back depends on nothing that was read, the hardest case for XLA."""
+    state = buffer.add(state, step)
+    batch = buffer.sample(state, key, 8)
+    state = buffer.update_priorities(state, batch.index, jnp.ones(8, jnp.float32))
+    extras = jax.tree.map(lambda x: jnp.ones((8, *x.shape), x.dtype), EXTRAS)
+    return buffer.write(state, batch.index, {"extras": extras}), batch
+
+
+def scanned(buffer):
+    def run(state, step, key):
+        return lax.scan(lambda s, k: cycle(buffer, s, step, k), state, jax.random.split(key, 3))
+
+    return run
+
+
+def shapes(make, *batch):
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(batch + x.shape, x.dtype), jax.eval_shape(make)
+    )
+
+
+@BUFFERS
+@pytest.mark.parametrize("seeds", [(), (3,)], ids=["scan", "vmap of scan"])
+def test_no_copy_in_a_training_loop(buffer, seeds):
+    run = jax.jit(jax.vmap(scanned(buffer)) if seeds else scanned(buffer), donate_argnums=0)
+    args = shapes(lambda: (buffer.init(EXAMPLE), STEP, KEY), *seeds)
+    rp.assert_in_place(run, *args)
+    # A check that does not rest on reading HLO: the smallest array at stake is the tree's leaves.
+    scratch = run.lower(*args).compile().memory_analysis().temp_size_in_bytes
+    assert scratch < 4 * buffer.capacity * max(seeds, default=1)
+
+
+def test_a_queue_is_not_copied_whichever_call_comes_first():
+    queue = rp.Queue(2**12, ENVS)
+
+    def run(state, step):
+        state, batch = queue.pop(queue.add(state, step), 2, num_envs=2)
+        return queue.add(state, step), batch
+
+    rp.assert_in_place(jax.jit(run, donate_argnums=0), queue.init(EXAMPLE), STEP)
+
+
+def test_eager_calls_reuse_the_memory_and_compile_once():
+    def addresses(state):
+        big = [x for x in jax.tree.leaves(state) if x.size > 10_000]
+        return [x.unsafe_buffer_pointer() for x in big]
+
+    state, _ = cycle(PRIORITIZED, PRIORITIZED.init(EXAMPLE), STEP, KEY)
+    before, traces = addresses(state), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            dispatch, "getattr", lambda *a: traces.append(a) or getattr(*a), raising=False
+        )
+        for key in jax.random.split(KEY, 3):
+            state, _ = cycle(PRIORITIZED, state, STEP, key)
+        assert not traces
+        PRIORITIZED.sample(state, KEY, 3)
+        assert len(traces) == 1
+    assert addresses(state) == before and PRIORITIZED.size(state) == 4 * ENVS
+
+
+def test_one_trace_and_strict_promotion():
+    run = jax.jit(chex.assert_max_traces(scanned(SEQUENCES), n=1), donate_argnums=0)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        state = SEQUENCES.init(EXAMPLE)
+        for _ in range(3):
+            state, batches = run(state, STEP, KEY)
+        for buffer in (UNIFORM, rp.Buffer(64, ENVS, view=rp.Episodes(3))):
+            jax.eval_shape(lambda b=buffer: every_call(b, b.init(EXAMPLE), STEP, KEY))
+    assert SEQUENCES.size(state) == 9 * ENVS and batches.valid.all()
+
+
+def every_call(buffer, state, step, key):
+    block = jax.tree.map(lambda x: jnp.stack([x[:2]] * 3), step)
+    ids, mask = jnp.array([2, 0]), jnp.ones((3, 2), bool)
+    state = buffer.extend(state, block, env_ids=ids, mask=mask, priority=jnp.ones((3, 2)))
+    state, batch = cycle(buffer, state, step, key)
+    later = buffer.future(state, key, batch.index, gamma=0.9, max_offset=5)
+    rest = buffer.read(state, later, same_episode_as=batch.index), buffer.read_all(state)
+    facts = buffer.can_sample(state), buffer.newest(state), buffer.offset(later, batch.index)
+    return buffer.clear(state), buffer.sample(state, key, ENVS, per_env=True), rest, facts
+
+
+@BUFFERS
+def test_it_lowers_for_cuda_and_tpu_with_no_callback(buffer):
+    def run(leaves, step, key):
+        return jax.tree.leaves(
+            every_call(buffer, structure.unflatten(leaves), structure_of_step.unflatten(step), key)
+        )
+
+    leaves, structure = jax.tree.flatten(shapes(lambda: buffer.init(EXAMPLE)))
+    step, structure_of_step = jax.tree.flatten(STEP)
+    text = jax.export.export(jax.jit(run), platforms=("cuda", "tpu"))(
+        leaves, step, KEY
+    ).mlir_module()
+    assert "stablehlo.scatter" in text and not re.search(
+        r"custom_call @\S*callback|stablehlo.send", text
+    )
+
+
+def test_the_only_loop_is_the_random_generators():
+    def loops(fn, *args):
+        return re.findall(r" (while|conditional)\(", jax.jit(fn).lower(*args).compile().as_text())
+
+    state = shapes(lambda: PRIORITIZED.init(EXAMPLE))
+    assert loops(lambda *args: cycle(PRIORITIZED, *args), state, STEP, KEY) == loops(
+        lambda key: jax.random.bits(key, (5, 8)), KEY
+    )
+
+
+def test_no_gradient_flows_through_the_storage():
+    buffer = rp.Buffer(4)
+
+    def loss(x):
+        return (x * buffer.sample(buffer.add(buffer.init(0.0), x), KEY, 1).data).sum()
+
+    assert jax.grad(loss)(jnp.array([3.0])).tolist() == [3]
+
+
+@pytest.mark.parametrize(
+    ("run", "donate", "cause"),
+    [
+        (lambda b, s, x: b.add(s, x), (), "not donated"),
+        (lambda b, s, x: (b.add(s, x), s), 0, "old state is still needed"),
+        (
+            lambda b, s, x: jax.tree.map(
+                lambda new, old: jnp.where(x["a"][0] > 0, new, old), b.add(s, x), s
+            ),
+            0,
+            "mask=",
+        ),
+    ],
+)
+def test_assert_in_place_names_the_leaf_and_the_cause(run, donate, cause):
+    buffer = rp.Buffer(5000, 2)
+    jitted = jax.jit(lambda s, x: run(buffer, s, x), donate_argnums=donate)
+    with pytest.raises(AssertionError, match=rf"record\['a'\] in args\[0\].*{cause}"):
+        rp.assert_in_place(jitted, buffer.init({"a": 0.0}), {"a": jnp.ones(2)})
+
+
+def test_assert_in_place_refuses_what_it_cannot_check():
+    with pytest.raises(TypeError, match="not jitted"):
+        rp.assert_in_place(lambda x: x, 1)
+    with pytest.raises(ValueError, match="no argument holds"):
+        rp.assert_in_place(jax.jit(lambda x: x), 1)
