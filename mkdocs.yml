@@ -1,0 +1,66 @@
+site_name: jaxreplay
+site_description: Experience replay for reinforcement learning, as pure JAX functions.
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, navigation.footer]
+
+nav:
+  - Quickstart: index.md
+  - Replay:
+      - Episode ends: episodes.md
+      - Samplers and views: sampling.md
+      - Your own sampler or view: custom.md
+      - Memory and donation: memory.md
+      - Looking inside: inspecting.md
+      - Several devices: devices.md
+      - Saving: saving.md
+      - Datasets: datasets.md
+  - Envs:
+      - Collecting: collector.md
+      - Pure-JAX envs: jax-envs.md
+      - Multi-agent envs: multi-agent.md
+      - Background actors: actors.md
+  - Algorithms:
+      - Recipes: recipes.md
+      - On-policy: on-policy.md
+      - Examples: examples.md
+  - Reference:
+      - API: api.md
+      - Coming from another library: migrating.md
+      - FAQ: faq.md
+      - Limits: limits.md
+      - Performance: performance.md
+      - Architecture and contributing: architecture.md
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            members_order: source
+            filters: ["!^_"]
+            separate_signature: true
+            docstring_section_style: list
+            docstring_options:
+              warn_missing_types: false

@@ -1,0 +1,103 @@
+"""Runs the manual's code blocks and the docstrings' examples, and checks that none is missing."""
+
+import doctest
+import importlib
+import inspect
+import pkgutil
+import re
+import sys
+import textwrap
+import types
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from matplotlib import pyplot
+
+import jaxreplay as rp
+from jaxreplay import plots
+
+ROOT = Path(__file__).parent.parent
+BLOCK = re.compile(r"^( *)```python\b.*?\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+PAGES = [*sorted(ROOT.glob("docs/**/*.md")), ROOT / "README.md"]
+MODULES = [
+    importlib.import_module(found.name)
+    for found in pkgutil.walk_packages(rp.__path__, "jaxreplay.")
+    if not found.name.endswith("__main__")
+]
+
+
+def public(module):
+    for name in module.__all__:
+        value = getattr(module, name)
+        if not isinstance(value, types.ModuleType):
+            yield f"{module.__name__}.{name}", value
+        elif value is not plots:
+            yield from public(value)
+
+
+PUBLIC = dict([*public(rp), *public(plots)])
+
+
+def blocks(text):
+    """Each block, after enough blank lines for a traceback to give the page's line numbers."""
+    return [
+        "\n" * text.count("\n", 0, match.start(2)) + textwrap.dedent(match[2])
+        for match in BLOCK.finditer(text)
+    ]
+
+
+def examples(module):
+    names = {"rp": rp, "jax": jax, "jnp": jnp, "np": np, "__name__": module.__name__}
+    return [test for test in doctest.DocTestFinder().find(module, globs=names) if test.examples]
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    pyplot.switch_backend("agg")
+    yield
+    pyplot.close("all")
+
+
+def test_blocks_are_found_with_their_line_numbers():
+    text = "```sh\nls\n```\n```python\na = 1\n```\n- item\n\n  ```python\n  b = 2\n  ```\n"
+    assert blocks(text) == ["\n" * 4 + "a = 1\n", "\n" * 9 + "b = 2\n"]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page.read_text("utf-8"))], ids=lambda page: page.name
+)
+def test_page_runs(page, scratch):
+    namespace = {"__name__": "__main__"}
+    for block in blocks(page.read_text("utf-8")):
+        exec(compile(block, str(page), "exec"), namespace)
+
+
+@pytest.mark.parametrize("module", [*filter(examples, MODULES)], ids=lambda m: m.__name__)
+def test_docstring_examples_run(module, scratch):
+    runner, report = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS), []
+    for test in examples(module):
+        runner.run(test, out=report.append)
+    assert runner.failures == 0, "".join(report)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_public_name_is_documented(name):
+    value = PUBLIC[name]
+    assert re.search(r"Examples?:\s+>>> ", value.__doc__ or ""), "its docstring has no example"
+    is_listed = f"::: {name}\n" in (ROOT / "docs/api.md").read_text("utf-8")
+    assert is_listed, f"add '::: {name}' to docs/api.md"
+    for member, method in vars(value).items():
+        # flax gives each record its `replace`.
+        is_call = inspect.isfunction(method) or isinstance(method, property)
+        if is_call and not member.startswith("_") and member != "replace":
+            assert inspect.getdoc(getattr(value, member)), f"{member} has no docstring"
+
+
+def test_every_page_is_in_the_site():
+    listed = set(re.findall(r"[\w/-]+\.md", (ROOT / "mkdocs.yml").read_text("utf-8")))
+    assert listed == {page.relative_to(ROOT / "docs").as_posix() for page in PAGES[:-1]}
