@@ -93,6 +93,7 @@ def episode(buffer: Buffer, state: State, index: Index, *, ax: Axes | None = Non
     if 1 < parts <= _MOST_NAMED:
         for part, line in enumerate(lines):
             line.set_label(f"reward {part}")
+    ax.axhline(0, color=GREY, lw=0.5, zorder=0)
     ax.axvline(place.rank - place.start, color=GREY, ls=":", label="index", zorder=0)
     mark_ends(ax, np.full(parts, place.length - 1), reward[-1], np.full(parts, place.end))
     ax.locator_params("x", integer=True)
@@ -201,7 +202,8 @@ def window(
     inside, ax = (offset >= 0) & (offset < summed), axes(ax)
     ax.axvspan(-0.5, nstep.n - 0.5, color=ORANGE, alpha=0.15, lw=0, label=f"n = {nstep.n}")
     ax.bar(offset[~inside], reward[~inside], 0.6, color=GREY)
-    ax.scatter(offset, reward, 12, np.where(inside, BLUE, GREY).tolist())  # Shows a reward of 0.
+    no_bar = reward == 0
+    ax.scatter(offset[no_bar], reward[no_bar], 16, np.where(inside, BLUE, GREY)[no_bar].tolist())
     if summed:
         ax.bar(offset[inside], reward[inside], 0.6, color=BLUE, label="summed")
 
