@@ -17,8 +17,9 @@ from jax.sharding import PartitionSpec as P
 from jaxreplay import state as states
 from jaxreplay.buffer import Buffer
 from jaxreplay.queue import Queue
-from jaxreplay.records import POSITION_MASK, Index, PyTree
+from jaxreplay.records import POSITION_MASK, Index
 from jaxreplay.samplers import Prioritized
+from jaxreplay.samplers.priorities import Priorities
 from jaxreplay.sharding import Placement
 from jaxreplay.state import State
 from jaxreplay.storage.arrays import to_bits
@@ -26,6 +27,7 @@ from jaxreplay.storage.cursor import FAULTS
 from jaxreplay.storage.frames import write_run
 from jaxreplay.storage.schema import Schema
 from jaxreplay.storage.steps import locate
+from jaxreplay.storage.store import Store
 
 Holder: TypeAlias = Buffer | Queue
 
@@ -157,27 +159,39 @@ def _sharding(placement: Placement) -> NamedSharding:
     return NamedSharding(placement.mesh, P(placement.axis_name))
 
 
+def survey(state: State) -> tuple[Span, dict[str, np.ndarray], float | None]:
+    """Each env's span and counters, and the largest priority, on the host."""
+    with jax.set_mesh(None):
+        span, counters = jax.device_get(_survey(state.store))
+        if state.priorities is None:
+            return span, counters, None
+        return span, counters, float(states.to_host(state.priorities.largest).max())
+
+
 @jax.jit
-def survey(state: State) -> tuple[Span, dict[str, Array], Array | None]:
-    """Each env's span and counters, and the largest priority."""
-    store, cursor = state.store, state.store.cursor
+def _survey(store: Store) -> tuple[Span, dict[str, Array]]:
+    cursor = store.cursor
     consumed = ((cursor.size == 0) & (cursor.running != 0)).astype(jnp.int32)
     size = cursor.size + consumed
     episode = position = (cursor.head - size) & POSITION_MASK
     if store.layout.schema.episodic:
-        oldest = locate(_with(state, size=size).store, Index(store.envs, position))
+        oldest = locate(_with(store, size=size), Index(store.envs, position))
         episode = jnp.where(size > 0, oldest.episode, position)
     span = Span(position, (cursor.slot - size) % store.layout.capacity, episode, size, consumed)
-    largest = None if state.priorities is None else state.priorities.largest.max()
-    return span, {name: getattr(cursor, name) for name in COUNTERS}, largest
+    return span, {name: getattr(cursor, name) for name in COUNTERS}
+
+
+def read_steps(state: State, size: np.ndarray, index: Index) -> Run:
+    """The steps at a flat index, within the `size` that `survey` gave, on the host."""
+    with jax.set_mesh(None):
+        return jax.device_get(_read_steps(state.store, state.priorities, size, index))
 
 
 @jax.jit
-def read_steps(state: State, size: Array, index: Index) -> Run:
-    """The steps at a flat index, within the `size` that `survey` gave."""
-    steps = locate(_with(state, size=size).store, index)
-    first = steps.first if state.store.layout.schema.episodic else None
-    mass = None if state.priorities is None else state.priorities.masses(steps)
+def _read_steps(store: Store, priorities: Priorities | None, size: Array, index: Index) -> Run:
+    steps = locate(_with(store, size=size), index)
+    first = steps.first if store.layout.schema.episodic else None
+    mass = None if priorities is None else priorities.masses(steps)
     return Run(jax.tree.leaves(steps.record()), first, mass)
 
 
@@ -191,42 +205,47 @@ def replayer(holder: Holder, num_envs: int, exact_masses: bool) -> Holder:
     return dataclasses.replace(holder, donate=True, **changes)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
 def started(state: State, span: Span) -> State:
     """An empty state whose next steps will be the oldest of `span`."""
-    return _with(state, head=span.position, slot=span.slot, episode=span.episode)
+    columns = {"head": span.position, "slot": span.slot, "episode": span.episode}
+    return state.replace(store=_donated_with(state.store, **columns))
+
+
+def mid_episode(state: State, env: int, obs: list[np.ndarray]) -> State:
+    """Lets the empty `env` continue an episode from the leaves `obs`, each `[1, ...]`."""
+    obs = [x.copy() for x in obs]  # JAX may read them after the caller has moved on.
+    return state.replace(store=_mid_episode(state.store, np.array([env], np.int32), obs))
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def mid_episode(state: State, env: Array, obs: list[Array]) -> State:
-    """Lets the empty `env`, `[1]`, continue an episode from the leaves `obs`, each `[1, ...]`."""
-    store, layout = state.store, state.store.layout
-    end, always = store.cursor_of(env).frame_slot, jnp.ones(1, bool)
+def _mid_episode(store: Store, env: Array, obs: list[Array]) -> Store:
+    layout, end, always = store.layout, store.cursor_of(env).frame_slot, jnp.ones(1, bool)
     frames = tuple(
         write_run(ring, layout, split, env, end, split.frames(to_bits(x), (1,)), always)
         for ring, split, x in zip(store.frames, layout.splits, obs, strict=True)
     )
-    state = state.replace(store=store.replace(frames=frames))
-    return _with(state, running=store.cursor.running.at[env].set(1))
+    return _with(store.replace(frames=frames), running=store.cursor.running.at[env].set(1))
 
 
 def finished(
     holder: Holder, state: State, span: Span, counters: dict[str, Any], largest: float | None
 ) -> State:
     """A replayed shard, as `holder`'s own."""
-    state = _settled(state, span.consumed, counters, np.float32(largest or 1))
+    state = state.replace(store=_settled(state.store, span.consumed, counters))
+    if (priorities := state.priorities) is not None and largest is not None:
+        # The sum lies where the shard does.
+        priorities = priorities._replace(largest=priorities.largest * 0 + np.float32(largest))
+        state = state.replace(priorities=priorities)
     return state.replace(upkeep=holder._local.upkeep) if isinstance(holder, Buffer) else state
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _settled(state: State, consumed: Array, counters: PyTree, largest: Array) -> State:
-    cursor = state.store.cursor
-    if (priorities := state.priorities) is not None:
-        largest = jnp.full_like(priorities.largest, largest)
-        state = state.replace(priorities=priorities._replace(largest=largest))
-    return _with(state, size=cursor.size - consumed, **counters)
+def _settled(store: Store, consumed: Array, counters: dict[str, Array]) -> Store:
+    return _with(store, size=store.cursor.size - consumed, **counters)
 
 
-def _with(state: State, **columns: Array) -> State:
-    table = state.store.cursor._replace(**columns).pack()
-    return state.replace(store=state.store.replace(table=table))
+def _with(store: Store, **columns: Array) -> Store:
+    return store.replace(table=store.cursor._replace(**columns).pack())
+
+
+_donated_with = jax.jit(_with, donate_argnums=0)

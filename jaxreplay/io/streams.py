@@ -49,9 +49,7 @@ def read_runs(state: State, schema: Schema, span: Span) -> Iterator[Run]:
         env = np.searchsorted(ends, number, side="right")
         position = (span.position[env] + number - (ends - span.size)[env]) & POSITION_MASK
         index = Index(env.astype(np.int32), position.astype(np.int32))
-        with jax.set_mesh(None):
-            run = jax.device_get(internals.read_steps(state, span.size, index))
-        yield rows(run, 0, total - start)
+        yield rows(internals.read_steps(state, span.size, index), 0, total - start)
 
 
 class Feeder:

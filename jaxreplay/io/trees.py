@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -58,6 +58,11 @@ def decode(node: Any, leaf: Callable[[Any], Any] = lambda x: x) -> PyTree:
         fields = {key: x if key in static else decode(x, leaf) for key, x in content.items()}
         return _RECORDS[name](**fields)
     raise UnknownClass(content)
+
+
+def filled(node: Any, leaves: Iterable[Any]) -> PyTree:
+    """The encoded tree, with `leaves` in the order in which JAX flattens it."""
+    return jax.tree.unflatten(jax.tree.structure(decode(node)), leaves)
 
 
 def _is_node(field: dataclasses.Field[Any]) -> bool:

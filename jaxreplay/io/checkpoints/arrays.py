@@ -1,6 +1,12 @@
-"""A dict of host arrays as one Orbax checkpoint, whose files have checksums."""
+"""A dict of host arrays as one Orbax checkpoint, whose files have checksums.
+
+Orbax makes the index and does the reading. The arrays are written straight to TensorStore, on which
+it is built: its own writer skips host arrays in every process but 0, and starts threads, which a
+background save may not do once Python is exiting.
+"""
 
 import functools
+import tempfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +22,7 @@ Arrays = dict[str, np.ndarray]
 Files = dict[str, list[int]]
 """Each file's size and CRC-32, by its relative path."""
 
+_INDEX = "_METADATA"
 _CHUNK_BYTES = 4 * 2**20
 
 
@@ -23,10 +30,22 @@ def orbax() -> Any:
     return require("orbax.checkpoint", "checkpoint")
 
 
-def write(path: Path, arrays: Arrays) -> Files:
+@functools.cache
+def index_of(names: tuple[str, ...]) -> bytes:
+    """Orbax's index of arrays with these names, which does not depend on their shapes or dtypes."""
+    with tempfile.TemporaryDirectory() as folder:
+        stand_ins = {name: np.zeros(1) for name in names}
+        _handler().save(_epath(Path(folder)), args=orbax().args.PyTreeSave(stand_ins))
+        return Path(folder, _INDEX).read_bytes()
+
+
+def write(path: Path, arrays: Arrays, index: bytes) -> Files:
     """Writes arrays, none of them empty, to a new folder."""
     path.mkdir()
-    _handler().save(_epath(path), args=orbax().args.PyTreeSave(arrays))
+    (path / _INDEX).write_bytes(index)
+    for name, value in arrays.items():
+        store = require("tensorstore", "checkpoint").open(_zarr(path / name, value)).result()
+        store.write(value, can_reference_source_data_indefinitely=True).result()
     entries = sorted(path.rglob("*"))
     for entry in (*entries, path):
         flush(entry)
@@ -61,33 +80,15 @@ def _fingerprint(file: Path) -> list[int]:
 
 @functools.cache
 def _handler() -> Any:
-    """Not a `Checkpointer`: the folder has its own commit, and those count their saves in a global
-    that must agree between processes, which write different numbers of parts."""
-    ocp, tensorstore = orbax(), require("tensorstore", "checkpoint")
-
-    class LocalArrays(ocp.type_handlers.NumpyHandler):  # type: ignore[name-defined]
-        """Writes in any process. Orbax's own takes host arrays to be process 0's."""
-
-        async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
-            for value, info in zip(values, infos, strict=True):
-                store = await tensorstore.open(_zarr(info.parent_dir / info.name, value))
-                await store.write(value, can_reference_source_data_indefinitely=True)
-            return []
-
+    """One that waits for no other process, since each has parts of its own."""
     me = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    return ocp.PyTreeCheckpointHandler(
-        use_ocdbt=False,
-        use_zarr3=True,
-        multiprocessing_options=alone,
-        type_handler_registry=ocp.type_handlers.create_type_handler_registry(
-            (np.ndarray, LocalArrays()),
-            (jax.Array, ocp.type_handlers.ArrayHandler()),  # unused, but Orbax warns without it
-        ),
+    alone = orbax().options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    return orbax().PyTreeCheckpointHandler(
+        use_ocdbt=False, use_zarr3=True, multiprocessing_options=alone
     )
 
 
-def _zarr(path: Any, value: np.ndarray) -> dict[str, Any]:
+def _zarr(path: Path, value: np.ndarray) -> dict[str, Any]:
     chunks = -(-value.nbytes // _CHUNK_BYTES)
     shape = [-(-len(value) // chunks), *value.shape[1:]]
     return {

@@ -145,10 +145,10 @@ class _Restorer:
         if mismatch := settings.record_mismatch(record, self.schema):
             raise ValueError(f"{where} {mismatch}. Load it with records like the saved ones.")
         if holder.num_envs != len(sizes):
+            anew = ", or deal them out anew with load_dataset(export_episodes(...), num_envs=...)"
             raise ValueError(
                 f"{where} the checkpoint has {len(sizes)} envs, but the buffer has "
-                f"{holder.num_envs}. Use num_envs={len(sizes)}, or deal the episodes out anew with "
-                "load_dataset(export_episodes(*load(path)), num_envs=...)."
+                f"{holder.num_envs}. Use num_envs={len(sizes)}{anew * self.schema.episodic}."
             )
         if isinstance(holder, Queue) and sizes.max() > holder.steps_per_env:
             raise ValueError(
@@ -177,8 +177,8 @@ class _Restorer:
             if skipped[env]:
                 continue
             if is_oldest and run.first is not None and not run.first[0]:
-                obs = [run.leaves[i][:1].copy() for i in self.schema.under("obs")]
-                feeder.state = internals.mid_episode(feeder.state, np.array([env], np.int32), obs)
+                obs = [run.leaves[i][:1] for i in self.schema.under("obs")]
+                feeder.state = internals.mid_episode(feeder.state, env, obs)
             feeder.push(env, run._replace(mass=self._priority(run.mass)))
         counters = {k: x[envs] for k, x in self.counters.items() if k in internals.COUNTERS}
         return internals.finished(holder, feeder.flush(), span, counters, self.largest)

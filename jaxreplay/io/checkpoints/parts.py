@@ -29,6 +29,7 @@ class Codec:
         """The two leaf numbers, and the split, of each leaf of an observation."""
         apart = {*schema.under("obs"), *schema.under("next_obs")}
         self.others = [i for i in range(len(schema.leaves)) if i not in apart]
+        self.names = tuple(self._shapes(1))
 
     def pack(self, runs: Iterable[Run]) -> Iterator[tuple[int, Arrays]]:
         """Each part's number of steps, and its arrays."""

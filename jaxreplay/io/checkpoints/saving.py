@@ -6,7 +6,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +74,7 @@ def save(
                 cleanup.enter_context(folders.staged(folder, data.name))
         with team.together("save"), jax.set_mesh(None):
             team.enlist(data)
+            arrays.index_of(codec.names)  # cached now, on the caller's thread
             shards = {
                 shard.first_env: _copied(part) if background else part
                 for shard in internals.shards_of(buffer)
@@ -143,19 +144,18 @@ def _write(
 
 
 def _write_shard(data: Path, codec: Codec, first_env: int, state: State) -> dict[str, Any]:
-    with jax.set_mesh(None):
-        span, counters, largest = jax.device_get(internals.survey(state))
+    span, counters, largest = internals.survey(state)
     parts: list[dict[str, Any]] = []
     for steps, content in codec.pack(streams.read_runs(state, codec.schema, span)):
         name = f"part-{first_env}-{len(parts)}"
-        files = arrays.write(data / name, content)
+        files = arrays.write(data / name, content, arrays.index_of(codec.names))
         size = sum(x.nbytes for x in content.values())
         parts.append({"name": name, "steps": steps, "bytes": size, "files": files})
     return {
         "first_env": first_env,
         "envs": jax.tree.map(np.ndarray.tolist, span._asdict()),
         "counters": jax.tree.map(np.ndarray.tolist, counters),
-        "largest_priority": None if largest is None else float(largest),
+        "largest_priority": largest,
         "parts": parts,
     }
 
@@ -172,25 +172,24 @@ def _merged(reports: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _in_background(job: Callable[[], None]) -> Future[None]:
+    future: Future[None] = Future()
+    future.set_running_or_notify_cancel()
+    x64 = jax.config.jax_enable_x64
+
     def run() -> None:
         try:
             with jax.enable_x64(x64):  # The setting is per thread.
                 job()
-        except Exception as error:
-            # The caller may never ask for the result.
-            warnings.warn(f"A background save failed. {error}", RuntimeWarning, stacklevel=1)
-            raise
+        except BaseException as error:
+            try:  # The caller may never ask for the result.
+                warnings.warn(f"A background save failed. {error}", RuntimeWarning, stacklevel=1)
+            finally:
+                future.set_exception(error)
+        else:
+            future.set_result(None)
 
-    x64 = jax.config.jax_enable_x64
-    future = _writer().submit(run)
+    # Python waits for it before exiting.
+    threading.Thread(target=run, name="jaxreplay-save", daemon=False).start()
     _running.add(future)
     future.add_done_callback(_running.discard)
     return future
-
-
-@functools.cache
-def _writer() -> ThreadPoolExecutor:
-    # Orbax needs thread pools, which Python closes before it joins threads or runs `atexit`.
-    # These hooks run in reverse order, so this one comes before that.
-    threading._register_atexit(finish_saves)  # type: ignore[attr-defined]
-    return ThreadPoolExecutor(1, "jaxreplay-save")

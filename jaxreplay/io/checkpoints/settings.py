@@ -88,7 +88,7 @@ def rebuild_record(record: dict[str, Any]) -> PyTree:
     leaves = [
         jax.ShapeDtypeStruct(tuple(x["shape"]), jnp.dtype(x["dtype"])) for x in record["leaves"]
     ]
-    return jax.tree.structure(trees.decode(record["structure"])).unflatten(leaves)
+    return trees.filled(record["structure"], leaves)
 
 
 def record_mismatch(record: dict[str, Any], schema: Schema) -> str | None:

@@ -78,13 +78,21 @@ class Team:
             done = note.rename(_note(data, self.rank, "done"))
             _wait(lambda: not done.exists(), 2 * _PATIENCE)
             return None
-        reports = write()
-        for rank in range(1, self.size):
-            ends = [_note(data, rank, "done"), _note(data, rank, "failed")]
-            _wait(lambda: any(end.exists() for end in ends), _PATIENCE)  # noqa: B023
-            if not ends[0].exists():
+        others = range(1, self.size)
+
+        def all_ended() -> bool:
+            return all(any(_note(data, r, x).exists() for x in ("done", "failed")) for r in others)
+
+        try:
+            reports = write()
+        except Exception:
+            _wait(all_ended, _PATIENCE)  # `data` cannot be removed while others write to it.
+            raise
+        _wait(all_ended, _PATIENCE)
+        for rank in others:
+            if not (done := _note(data, rank, "done")).exists():
                 raise OSError(f"process {rank} did not write its shards")
-            reports += json.loads(ends[0].read_text())
+            reports += json.loads(done.read_text())
         return reports
 
     def dismiss(self, data: Path) -> None:

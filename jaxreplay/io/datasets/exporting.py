@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxreplay.buffer import Buffer
@@ -39,9 +38,8 @@ def _episodes(buffer: Buffer | Queue, state: State, schema: Schema) -> Iterator[
     for shard in internals.shards_of(buffer):
         if not shard.primary:
             continue
-        with jax.set_mesh(None):
-            part = internals.part_of(state, shard)
-            span = jax.device_get(internals.survey(part)[0])
+        part = internals.part_of(state, shard)
+        span = internals.survey(part)[0]
         span = span._replace(size=span.size - span.consumed)
         ends, done = np.cumsum(span.size), 0
         pending: list[Any] = []

@@ -83,7 +83,7 @@ def load_dataset(
     if example is not None:
         Schema.of(example).require_episodes(_WHERE)
     # Made now so that a wrong setting is found before a long read.
-    draft = buffer or Buffer(**{"capacity": 2**62} | settings)
+    draft = buffer or _buffer(settings, capacity=2**62)
     sized = buffer is not None or "capacity" in settings
     depth = max((stack.depth for stack in jax.tree.leaves(draft.frame_stack)), default=1)
     kept = (extras,) if isinstance(extras, str) else tuple(extras)
@@ -196,11 +196,15 @@ class _Plan:
 
     def fitted(self, settings: dict[str, Any]) -> Buffer:
         draft, most = self._draft, int(self.dealer.sizes.max())
-        fit = {
-            "capacity": max(most, draft.view.starts.length) * draft.num_envs,
-            "mean_episode_length": max(100 * most // int(self._whole.max()) / 100, 0.5),
-        }
-        return Buffer(**fit | settings)
+        return _buffer(
+            settings,
+            capacity=max(most, draft.view.starts.length) * draft.num_envs,
+            mean_episode_length=max(100 * most // int(self._whole.max()) / 100, 0.5),
+        )
+
+
+def _buffer(settings: dict[str, Any], **defaults: Any) -> Buffer:
+    return Buffer(**defaults | settings)
 
 
 def _reports(findings: Findings, total: int, held: int) -> Iterator[str]:

@@ -98,7 +98,7 @@ def restorer(dataset: Any, options: Options) -> Callable[[Any], Any]:
     def restore(episode: Any) -> Transition:
         infos = {k: episode.infos[k][1:].astype(jnp.dtype(x)) for k, x in note["infos"].items()}
         try:
-            others = jax.tree.structure(trees.decode(note["structure"])).unflatten(infos.values())
+            others = trees.filled(note["structure"], infos.values())
         except trees.UnknownClass:
             others = {name: infos.pop(name, None) for name in _OTHER_FIELDS[1:]}
             others["extras"] = {name.removeprefix("extras."): x for name, x in infos.items()}
@@ -146,4 +146,5 @@ def space_of(name: str, example: PyTree) -> Any:
     dtype: Any = _widened(example.dtype)
     if dtype.kind in "iu":
         return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, example.shape, dtype)
-    return spaces.Box(*((0, 1) if dtype.kind == "b" else (-np.inf, np.inf)), example.shape, dtype)
+    low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+    return spaces.Box(low, high, example.shape, dtype)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -14,7 +15,15 @@ import numpy as np
 from jaxreplay.io.datasets.columns import problem
 from jaxreplay.io.internals import require_memory
 
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError)
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    ValueError,
+    NotImplementedError,
+    tokenize.TokenError,
+    SyntaxError,
+)
 
 
 @contextlib.contextmanager

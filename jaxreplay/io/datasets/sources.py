@@ -68,7 +68,10 @@ def _files(path: Path, options: Options, findings: Findings) -> Iterator[Block]:
             raise FileNotFoundError(f"load_dataset: '{path}' has no .npz files. Pass {_KINDS}.")
     for file in sorted(files, key=_natural):
         with _table_in(file) as table:
-            yield from Table(f"'{file}'", table, options, file != path, False).blocks(findings)
+            try:
+                yield from Table(f"'{file}'", table, options, file != path, False).blocks(findings)
+            except (OSError, KeyError, RuntimeError) as error:  # as h5py reports a broken header
+                raise problem(f"'{file}'", f"the file is damaged: {error}") from error
 
 
 def _natural(path: Path) -> list[Any]:
@@ -119,6 +122,13 @@ def _records(label: str, episode: Transition | Trajectory) -> Iterator[Block]:
     table = jax.tree.map_with_path(
         lambda path, x: Column(label, jax.tree_util.keystr(path), x), episode
     )
+    if table.terminated.shape:
+        shape = (table.terminated.length, *table.terminated.shape)
+        raise problem(
+            label,
+            f"terminated has shape {shape}, but must have only a time axis. "
+            "Pass each env's steps apart, as jax.tree.map(lambda x: x[:, env], steps) gives them.",
+        )
     require_length(label, table, table.reward)
     steps = read(table, 0, table.reward.length)
     steps = steps.replace(terminated=table.terminated.flags(), truncated=table.truncated.flags())

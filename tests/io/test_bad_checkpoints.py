@@ -1,0 +1,171 @@
+"""Each mistake or accident gets a clear error, and leaves the disk as it was."""
+
+import errno
+import json
+import os
+import resource
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import jaxreplay as rp
+from jaxreplay.io.checkpoints import arrays
+from tests.io.scene import EXAMPLE, edit_manifest, make, on_disk, played
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("original")
+    rp.save(folder, make(), played(make()))
+    return folder
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "checkpoint")
+
+
+def refuses(folder, kind, message, call):
+    before = on_disk(folder)
+    with pytest.raises(kind, match=message):
+        call()
+    assert on_disk(folder) == before
+
+
+def test_a_missing_checkpoint(tmp_path):
+    refuses(tmp_path, FileNotFoundError, "no such folder", lambda: rp.load(tmp_path / "nothing"))
+    refuses(tmp_path, FileNotFoundError, "has no manifest.json", lambda: rp.load(tmp_path))
+
+
+@pytest.mark.parametrize("harm", ["remove", "truncate", "flip"])
+def test_harm_to_any_file_is_found(folder, harm):
+    files = [x for x in folder.rglob("*") if x.is_file()]
+    assert len(files) > 10
+    for file in files:
+        data = file.read_bytes()
+        half = len(data) // 2
+        flipped = data[:half] + bytes([data[half] ^ 1]) + data[half + 1 :]
+        file.unlink() if harm == "remove" else file.write_bytes(
+            data[:half] if harm == "truncate" else flipped
+        )
+        with pytest.raises((ValueError, FileNotFoundError), match=f"(damaged|no ch).*{file.name}"):
+            rp.load(folder)
+        file.write_bytes(data)
+
+
+def test_a_damaged_checkpoint_can_be_saved_over(folder):
+    (folder / "manifest.json").write_text("{")
+    rp.save(folder, make(), played(make(), (1, 2)))
+    assert make().sizes(rp.load(folder)[1]).tolist() == [1, 2]
+    assert len(list(folder.iterdir())) == 2
+
+
+def test_a_newer_version_is_neither_read_nor_replaced(folder):
+    edit_manifest(folder, lambda m: m.update(version=2))
+    refuses(folder, ValueError, "version 2.*Upgrade", lambda: rp.load(folder))
+    refuses(folder, ValueError, "version 2", lambda: rp.save(folder, make(), played(make())))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m["settings"].update(capacity=10**15), r"steps need [\d,]+ bytes"),
+        (lambda m: m["settings"].update(num_envs=10**12), "damaged: envs.* one natural number"),
+        (lambda m: m["record"]["leaves"][1].update(shape=[10**6] * 2), "but the device has"),
+        (lambda m: m["record"]["leaves"][1].update(shape=[2]), "damaged: the array leaf_1 is"),
+        (lambda m: m["record"]["leaves"][1].update(dtype="cheese"), "damaged.*cheese"),
+        (lambda m: m["envs"].update(size=[10**9, 7]), "damaged: an env has more steps"),
+        (lambda m: m["parts"][0].update(steps=10**12), "damaged: its parts have"),
+        (lambda m: m["parts"][0].update(bytes=10**15), "would need 1,000.0 TB"),
+        (lambda m: m["parts"][0]["files"].update({"../../manifest.json": [1, 1]}), "is missing"),
+        (lambda m: m.pop("counters"), "damaged.*counters"),
+    ],
+)
+def test_a_manifest_that_cannot_be_true(folder, change, message):
+    edit_manifest(folder, change)
+    refuses(folder, ValueError, message, lambda: rp.load(folder))
+
+
+def test_a_header_that_claims_too_much_is_refused_before_it_is_read(folder):
+    (header,) = folder.glob("data-*/part-*/frames_0/zarr.json")
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"shape": [10**14, 2]}))
+    files = {"frames_0/zarr.json": arrays._fingerprint(header)}
+    edit_manifest(folder, lambda m: m["parts"][0]["files"].update(files))
+    refuses(folder, ValueError, r"frames_0 is uint8 of shape \(10000", lambda: rp.load(folder))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            {"action": np.zeros(2, np.int32)},
+            r"action was saved as int32 of shape \(\), not.*\(2,\)",
+        ),
+        ({"reward": np.float16(0)}, "reward was saved as float32 .* not float16"),
+        ({"extras": {"y": 0}}, r"extras\['z'\] is missing; .*extras\['y'\] was not saved"),
+    ],
+)
+def test_records_that_differ(folder, change, message):
+    refuses(folder, ValueError, message, lambda: rp.load(folder, example=EXAMPLE.replace(**change)))
+
+
+def test_wide_leaves_are_not_narrowed(folder):
+    edit_manifest(folder, lambda m: m["record"]["leaves"][2].update(dtype="float64"))
+    refuses(folder, ValueError, "need jax_enable_x64", lambda: rp.load(folder))
+
+
+def test_wrong_arguments(folder):
+    buffer, state = make(), played(make())
+    refuses(folder, ValueError, "has 2 envs.* has 3", lambda: rp.load(folder, make(3)))
+    refuses(folder, TypeError, "buffer is a State", lambda: rp.load(folder, state))
+    refuses(folder, TypeError, "buffer is a State", lambda: rp.save(folder, state, buffer))
+    refuses(folder, TypeError, "path is a Buffer", lambda: rp.save(buffer, buffer, state))
+    refuses(folder, ValueError, "local or mounted", lambda: rp.save("", buffer, state))
+    refuses(folder, ValueError, "not 3 of 12", lambda: rp.save(folder, make(3), state))
+    traced = jax.jit(lambda state: rp.save(folder, buffer, state))
+    refuses(folder, TypeError, "outside jit", lambda: traced(state))
+    played(buffer, (1,), state)
+    refuses(folder, RuntimeError, "donated", lambda: rp.save(folder, buffer, state))
+
+
+@pytest.mark.parametrize("name", ["thesis.tex", "manifest.json"])
+def test_a_target_that_holds_something_else(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    for target, message in [(tmp_path, f"holds '{name}'"), (tmp_path / name, "is a file")]:
+        save = lambda: rp.save(target, make(), played(make()))  # noqa: B023, E731
+        refuses(tmp_path, FileExistsError, message, save)
+
+
+def test_files_put_beside_a_checkpoint_are_left_alone(folder):
+    (folder / "notes.txt").write_text("mine")
+    rp.save(folder, make(), played(make(), (1, 2)))
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("limit", [100, 2000], ids=["in a part", "in the manifest"])
+@pytest.mark.parametrize("name", ["checkpoint", "new"])
+def test_writes_that_the_system_refuses(folder, limit, name):
+    buffer, state, limits = make(), played(make()), resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def save():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]))
+        try:
+            rp.save(folder.parent / name, buffer, state)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    refuses(folder.parent, OSError, "could not write.* too large.* is untouched", save)
+
+
+def test_a_full_disk_in_the_background_is_raised_and_warned_of(folder, monkeypatch):
+    def full(handle):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def save():
+        rp.save(folder, make(), played(make()), background=True).result()
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.warns(RuntimeWarning, match="A background save failed"):
+        refuses(folder, OSError, "No space left", save)

@@ -1,0 +1,343 @@
+"""Every usual form of one small dataset gives the same buffer."""
+
+import math
+import warnings
+import zipfile
+
+import h5py
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+
+import jaxreplay as rp
+from jaxreplay.io import streams
+from tests import helpers
+from tests.io import scene
+from tests.io.scene import assert_same
+
+pytestmark = pytest.mark.filterwarnings("error:load_dataset")
+
+SEEN = [[1, 2, 3, 4, 5], [10, 11, 11], [20, 21, 22, 23, 24]]
+"""Three episodes: a time limit of 4, a termination, and the time limit again."""
+ROWS = np.arange(10)
+ENDS = np.isin(ROWS, [3, 5, 9])
+
+
+def vectors(values):
+    return np.float32(values)[:, None] * np.float32([1, -1])
+
+
+CLEAN = {
+    "observations": vectors([x for seen in SEEN for x in seen[:-1]]),
+    "actions": np.int32(ROWS + 1),
+    "rewards": np.float32(ROWS + 1) / 2,
+    "terminals": ROWS == 5,
+    "timeouts": np.isin(ROWS, [3, 9]),
+    "next_observations": vectors([x for seen in SEEN for x in seen[1:]]),
+}
+STEPS = rp.Transition(*CLEAN.values())
+WITHOUT_FINALS = jax.tree.map(
+    lambda x: np.delete(x, [3, 9], axis=0), STEPS.replace(truncated=np.isin(ROWS, [2, 8]))
+)
+EPISODES = [
+    {name: x[rows] for name, x in CLEAN.items()} for rows in (slice(4), slice(4, 6), slice(6, 10))
+]
+
+
+def changed(table=CLEAN, **columns):
+    return {name: x for name, x in (table | columns).items() if x is not None}
+
+
+def renamed(*names):
+    return dict(zip(names, CLEAN.values(), strict=True))
+
+
+def loaded(source, **options):
+    episodes = rp.export_episodes(*rp.load_dataset(source, **options))
+    return streams.concatenated(list(episodes))
+
+
+def as_hdf5(path, table):
+    with h5py.File(path, "w") as file:
+        for name, column in table.items():
+            file.create_dataset(name, data=column, compression="gzip")
+        file["metadata/algorithm"] = "SAC"
+    return path
+
+
+def as_npz(path, table):
+    with path.open("wb") as file:
+        np.savez_compressed(file, **table, notes=np.array([{"not": "read"}]))
+    return path
+
+
+FORMS = {"dict": lambda path, table: table, "hdf5": as_hdf5, "npz": as_npz}
+VARIANTS = {
+    "clean": CLEAN,
+    "int flags": changed(terminals=np.int64(ROWS == 5), timeouts=np.uint8(CLEAN["timeouts"])),
+    "float flags": changed(terminals=1.0 * (ROWS == 5), timeouts=np.float32(CLEAN["timeouts"])),
+    "n by 1": {name: x.reshape(10, -1) for name, x in CLEAN.items()},
+    "64 bits": {k: x.astype(f"{x.dtype.kind}8") if x.itemsize > 1 else x for k, x in CLEAN.items()},
+    "big-endian": {name: x.astype(x.dtype.newbyteorder(">")) for name, x in CLEAN.items()},
+    "Fortran order": {name: np.asfortranarray(x) for name, x in CLEAN.items()},
+    "no timeouts": changed(timeouts=None),
+    "unfinished": changed(timeouts=ROWS == 3),
+    "singular": renamed("observation", "action", "reward", "terminal", "timeout", "next_obs"),
+    "gymnasium": renamed("obs", "actions", "rewards", "terminations", "truncations", "next_obs"),
+    "capitals": {name.title(): x for name, x in CLEAN.items()},
+    "states": renamed("states", "actions", "rewards", "terminated", "truncated", "next_states"),
+    "dones for terminals": changed(terminals=None, dones=ROWS == 5),
+    "dones alone": changed(terminals=None, timeouts=None, dones=ROWS == 5),
+    "dones and timeouts": changed(terminals=None, dones=ENDS),
+    "dones and terminals": changed(timeouts=None, dones=ENDS),
+    "extra keys": changed(**{"infos/qpos": np.zeros((3, 2)), "state": ROWS, "goal": ROWS}),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_variants_give_the_same_steps(tmp_path, form, variant):
+    assert_same(loaded(FORMS[form](tmp_path / "mes données.bin", VARIANTS[variant])), STEPS)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("chunk", [1, 3, 10])
+def test_a_missing_final_observation_drops_its_step(tmp_path, monkeypatch, form, chunk):
+    monkeypatch.setattr(streams, "_MOST_STEPS", chunk)
+    absent = changed(next_observations=None)
+    for table, options in [
+        (absent, {}),
+        (changed(absent, timeouts=ROWS == 3), {}),
+        (changed(absent, timeouts=None), {"time_limit": 4}),
+        (changed(absent, timeouts=None, terminals=None, dones=ENDS), {"time_limit": 4}),
+        (CLEAN, {"final_obs": "missing"}),
+        (CLEAN, {"columns": {"next_obs": None}}),
+    ]:
+        with pytest.warns(UserWarning, match="dropped 2 of 10 steps"):
+            assert_same(loaded(FORMS[form](tmp_path / "x", table), **options), WITHOUT_FINALS)
+
+
+def drq(episode):
+    def padded(x, first=0):
+        return np.concatenate([[first], x]).astype(x.dtype)[:, None]
+
+    return {
+        "observation": np.concatenate([episode["observations"][:1], episode["next_observations"]]),
+        "action": padded(episode["actions"]),
+        "reward": padded(episode["rewards"]),
+        "discount": padded(np.float32(~episode["terminals"]), 1),
+        "physics": np.zeros(3),
+    }
+
+
+def test_a_folder_as_drq_writes_it(tmp_path):
+    for number, episode in zip((2, 10, 11), EPISODES, strict=True):
+        as_npz(tmp_path / f"20240101T000000_{number}_4.npz", drq(episode))
+    (tmp_path / "._20240101T000000_2_4.npz").write_text("left by a Mac")
+    assert_same(loaded(str(tmp_path)), STEPS)
+
+
+def test_discounts_that_say_more_than_the_flags_are_kept():
+    episodes = [drq(episode) for episode in EPISODES]
+    episodes[2]["discount"][1] = 0.5
+    assert loaded(episodes).env_discount.tolist() == [1, 1, 1, 1, 1, 0, 0.5, 1, 1, 1]
+    with pytest.raises(ValueError, match="has discounts, but the example"):
+        loaded(episodes, example=jax.tree.map(lambda x: x[0], STEPS))
+
+
+@pytest.mark.parametrize("container", [list, iter])
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x: x,
+        drq,
+        lambda x: changed(x, observations=drq(x)["observation"], next_observations=None),
+        lambda x: {name: column.tolist() for name, column in changed(x, timeouts=None).items()},
+        lambda x: rp.Transition(*x.values()),
+    ],
+    ids=["columns", "drq", "one more observation", "lists", "transitions"],
+)
+def test_episodes_in_any_iterable(container, form):
+    assert_same(loaded(container([form(episode) for episode in EPISODES])), STEPS)
+
+
+def test_groups_extras_and_an_example(tmp_path):
+    table = changed(observations=None, next_observations=None, actions=np.float64(ROWS + 1))
+    table |= {
+        "eyes/a": CLEAN["observations"],
+        "after/a": CLEAN["next_observations"],
+        "infos/n": ROWS,
+    }
+    expected = STEPS.replace(
+        obs={"a": STEPS.obs},
+        next_obs={"a": STEPS.next_obs},
+        extras={"infos/n": np.int8(ROWS[:, None])},
+    )
+    options = {"columns": {"obs": "eyes", "next_obs": "after"}, "extras": ["infos/n"]}
+    for write in (as_hdf5, as_npz):
+        example = jax.tree.map(lambda x: x[0], expected)
+        assert_same(loaded(write(tmp_path / "x", table), example=example, **options), expected)
+
+
+def test_it_is_sized_to_fit_even_unrelated_steps_whose_stacks_do_not_overlap(capsys):
+    obs, next_obs = np.random.default_rng(0).integers(0, 256, (2, 100, 4), np.uint8)
+    table = {"obs": obs, "next_obs": next_obs, "action": obs[:, 0], "reward": obs[:, 0]}
+    buffer, state = rp.load_dataset(table, frame_stack=rp.FrameStack(2), progress=True)
+    assert buffer.capacity == buffer.size(state) == 100
+    assert "Loading: 100%" in capsys.readouterr().err
+    assert_same(buffer.read_all(state).data.next_obs[0], next_obs)
+
+
+def test_a_small_capacity_keeps_the_newest_and_says_so():
+    with pytest.warns(UserWarning, match="dropped the oldest 2 of 10 steps"):
+        assert_same(loaded(CLEAN, capacity=8), streams.rows(STEPS, 2, None))
+
+
+def test_episodes_are_dealt_whole_to_envs_and_shards():
+    buffer, state = rp.load_dataset(CLEAN, num_envs=2, view=rp.NStep(2))
+    assert (buffer.capacity, buffer.view, buffer.sizes(state).tolist()) == (12, rp.NStep(2), [4, 6])
+    sharded = buffer.shard(Mesh(jax.devices()[:2], ("envs",)), "envs")
+    assert_same(loaded(CLEAN, buffer=sharded), STEPS)
+
+
+def test_exported_episodes_come_back_bit_for_bit(monkeypatch):
+    monkeypatch.setattr(streams, "_MOST_STEPS", 12)
+    buffer = scene.make()
+    state = scene.played(buffer)
+    episodes, batch = list(rp.export_episodes(buffer, state)), scene.contents(buffer, state)
+    starts = batch.data.first | (np.arange(12) == 0)
+    lengths = np.diff([*np.flatnonzero(starts[batch.valid]), 19])
+    assert [len(episode.reward) for episode in episodes] == lengths.tolist()
+    records = jax.device_get(buffer.read_all(state).data)
+    assert_same(streams.concatenated(episodes), jax.tree.map(lambda x: x[batch.valid], records))
+    back = rp.load_dataset(iter(episodes), frame_stack=scene.STACK)
+    assert_same(list(rp.export_episodes(*back)), episodes)
+
+
+def test_case_24_the_export_of_a_full_ring():
+    buffer = rp.Buffer(4)
+    state = helpers.filled(buffer, helpers.column([0, 1]), helpers.column([2, 3]))
+    assert [x.tolist() for x in rp.export_episodes(buffer, state)] == [[0, 1, 2, 3]]
+    state = buffer.extend(state, helpers.column([4, 5]))
+    assert [x.tolist() for x in rp.export_episodes(buffer, state)] == [[2, 3, 4, 5]]
+
+
+JOINED = changed(next_observations=np.roll(CLEAN["observations"], -1, axis=0))
+BARE = changed(next_observations=None, timeouts=None)
+UNMARKED = [changed(EPISODES[0], next_observations=None, timeouts=None, terminals=None)]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause", "answer"),
+    [
+        (BARE, "no timeouts and no next observations.* time_limit=", {"time_limit": math.inf}),
+        (JOINED, "equals the following episode's first.* final_obs=", {"final_obs": "stored"}),
+        (
+            changed(obs=ROWS),
+            "both 'observations' and 'obs'.* columns=",
+            {"columns": {"obs": "observations"}},
+        ),
+        (
+            changed(rewards=None, r=ROWS),
+            "no column 'rewards'.* columns=",
+            {"columns": {"reward": "r"}},
+        ),
+        (UNMARKED, "row 0 could be a step.* first_row=", {"first_row": "reset"}),
+    ],
+)
+def test_an_ambiguous_file_names_the_argument_that_settles_it(source, cause, answer):
+    with pytest.raises(ValueError, match=cause):
+        rp.load_dataset(source)
+    with warnings.catch_warnings(action="ignore"):
+        assert loaded(source, capacity=10, mean_episode_length=3.33, **answer).obs[0, 0] == 1
+
+
+def test_dones_that_look_like_a_time_limit_are_reported():
+    table = changed(terminals=None, timeouts=None, dones=ENDS)
+    with pytest.warns(UserWarning, match="2 episodes end after exactly 4 steps.* time_limit=4"):
+        assert loaded(table).terminated.sum() == 3
+    assert_same(loaded(table, time_limit=4), STEPS)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (changed(actions=ROWS[1:]), "unequal length: 'actions' has 9 rows, but 'rewards' has 10"),
+        (
+            changed(observations=vectors(range(11)), next_observations=None),
+            "an episode ends in row 3",
+        ),
+        (changed(terminals=ROWS / 2), "'terminals' holds 0.5 in row 1"),
+        (changed(terminals=np.full(10, np.nan)), "'terminals' holds nan in row 0"),
+        (changed(terminals=np.zeros((10, 3))), "one flag per row"),
+        (changed(actions=ROWS + 2**40), "'actions' holds 1099511627776, which does not fit"),
+        (changed(actions=np.array(["left"] * 10)), "must be rows of numbers"),
+        (changed(actions=[[1], [1, 2]]), "rows of 'actions' differ in shape"),
+        (changed(next_observations=ROWS), "but the next ones are"),
+        (
+            [EPISODES[0], changed(EPISODES[1], actions=np.zeros((2, 3)))],
+            r"episode 1, .*shape \(3,\)",
+        ),
+        (
+            [EPISODES[0], changed(EPISODES[1], actions=[0.5, 1])],
+            "episode 1, .* 0.5, which does not fit",
+        ),
+        ([helpers.episode([1, 2])], "only a time axis"),
+        (streams.rows(CLEAN, 0, 0), "no complete steps"),
+        ([], "no complete steps"),
+    ],
+)
+def test_bad_data(source, message):
+    with pytest.raises(ValueError, match=message):
+        rp.load_dataset(source)
+
+
+def test_bad_sources_and_arguments(tmp_path):
+    for kind, message, source, options in [
+        (FileNotFoundError, "there is no", tmp_path / "nothing.hdf5", {}),
+        (FileNotFoundError, "has no .npz files", tmp_path, {}),
+        (TypeError, "source is a int", 3, {}),
+        (TypeError, "episode 0 is a int", [3], {}),
+        (TypeError, "veiw", CLEAN, {"veiw": rp.Items()}),
+        (TypeError, "either an rp.Buffer", CLEAN, {"buffer": rp.Buffer(3), "view": rp.Items()}),
+        (ValueError, "a key of columns", CLEAN, {"columns": {"observations": "obs"}}),
+        (ValueError, "time_limit must be at least 1", CLEAN, {"time_limit": 0}),
+    ]:
+        with pytest.raises(kind, match=message):
+            rp.load_dataset(source, **options)
+
+
+@pytest.mark.parametrize("write", [as_hdf5, as_npz])
+def test_a_truncated_file(tmp_path, write):
+    path = write(tmp_path / "x", CLEAN)
+    path.write_bytes(cut := path.read_bytes()[:-200])
+    with pytest.raises(ValueError, match="truncated"):
+        rp.load_dataset(path)
+    assert path.read_bytes() == cut
+
+
+def test_a_corrupted_npz(tmp_path):
+    np.savez(path := tmp_path / "x.npz", **CLEAN)
+    path.write_bytes(path.read_bytes().replace(CLEAN["rewards"].tobytes(), bytes(40)))
+    with pytest.raises(ValueError, match=r"rewards\.npy is damaged: Bad CRC"):
+        rp.load_dataset(path)
+
+
+@pytest.mark.parametrize("shape", [(10**13,), (10, 10**6, 10**6)])
+def test_a_header_that_cannot_fit_is_refused_before_anything_is_read(tmp_path, shape):
+    with (
+        h5py.File(tmp_path / "x.h5", "w") as file,
+        zipfile.ZipFile(tmp_path / "x.npz", "w") as zipped,
+    ):
+        for name in CLEAN:
+            size = shape if "observations" in name else shape[:1]
+            file.create_dataset(name, size, "f4", chunks=True)
+            with zipped.open(f"{name}.npy", "w") as member:
+                header = {"descr": "<f4", "fortran_order": False, "shape": size}
+                np.lib.format.write_array_header_1_0(member, header)
+    for options in ({}, {"capacity": 10}):
+        with pytest.raises(ValueError, match=r"would need .* TB, but this machine has"):
+            rp.load_dataset(tmp_path / "x.h5", **options)
+    with pytest.raises(ValueError, match="its header claims the shape"):
+        rp.load_dataset(tmp_path / "x.npz")

@@ -1,0 +1,265 @@
+"""A restored state is the saved one, and goes on as it would have."""
+
+import asyncio
+import collections
+import dataclasses
+import json
+import threading
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+import jaxreplay as rp
+from jaxreplay.io import streams
+from jaxreplay.io.checkpoints import arrays, parts
+from tests import helpers
+from tests.helpers import KEY
+from tests.io.scene import EXAMPLE, assert_same, contents, fed, make, played
+
+VIEWS = {
+    "items": rp.Items(),
+    "nstep": rp.NStep(3, partial=False),
+    "sequences": rp.Sequences(2, episodes="pad", stride=2, burn_in=1),
+    "episodes": rp.Episodes(8),
+}
+SAMPLERS = {"uniform": rp.Uniform(), "prioritized": rp.Prioritized(normalize="buffer")}
+PRIORITIES = np.random.default_rng(0).gamma(2, size=(3, 32)).astype(np.float32)
+
+
+def again(path, buffer, state, *args, **options):
+    rp.save(path, buffer, state)
+    return rp.load(path, *args, **options)
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("view", VIEWS)
+def test_the_same_samples_now_and_after_more_adds_and_updates(tmp_path, view, sampler):
+    buffer = make(view=VIEWS[view], sampler=SAMPLERS[sampler])
+    # Env 0's positions wrap, after which they no longer tell the slots.
+    state = played(buffer, (31, 9), helpers.starting_at(buffer.init(EXAMPLE), 2**31 - 24))
+    earlier = buffer.sample(state, KEY, 32).index
+    state = buffer.update_priorities(state, earlier, PRIORITIES[0])
+    loaded, restored = again(tmp_path, buffer, state)
+    assert loaded == buffer
+
+    def carry_on(state):
+        batches = [buffer.sample(state, KEY, 32)]
+        state = buffer.update_priorities(state, earlier, PRIORITIES[1])
+        for start in (0, 5):
+            batches.append(buffer.sample(state, KEY, 32))
+            state = buffer.update_priorities(state, batches[-1].index, PRIORITIES[2] / 9)
+            state = fed(buffer, state, 0, 31 + start, 36 + start)
+            state = fed(buffer, state, 1, 9 + start, 14 + start)
+        return [*batches, buffer.sample(state, KEY, 32)]
+
+    assert_same(carry_on(restored), carry_on(state))
+
+
+def test_any_moment_can_be_saved_in_any_number_of_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "PART_BYTES", 1)
+    monkeypatch.setattr(streams, "_MOST_STEPS", 12)
+    buffer, oldest_firsts = make(), set()
+    for counts in [(0, 0), (0, 1), (12, 12), (5, 22), (19, 30)]:
+        state = played(buffer, counts)
+        _, restored = again(tmp_path, buffer, state)
+        assert_same(contents(buffer, restored), expected := contents(buffer, state))
+        oldest_firsts |= set(expected.data.first[expected.valid[:, 0], 0])
+        state, restored = (fed(buffer, x, 0, counts[0], counts[0] + 3) for x in (state, restored))
+        assert_same(contents(buffer, restored), contents(buffer, state))
+    assert oldest_firsts == {False, True}
+    assert len(list(tmp_path.glob("data-*/part-*"))) == 2
+
+
+def test_indices_stay_stale_after_a_clear_and_counters_are_kept(tmp_path):
+    buffer = make()
+    state = played(buffer)
+    cuts = state.store.cursor.cuts.tolist()
+    state = state.replace(store=state.store.with_fault("bad_flags", jnp.int32(3)))
+    _, state = again(tmp_path, buffer, buffer.clear(state))
+    assert contents(buffer, fed(buffer, state, 0, 0, 0)).index.position[:, 0].tolist() == [31, 7]
+    assert state.store.cursor.cuts.tolist() == cuts != [0, 0]
+    with pytest.raises(ValueError, match="3 steps were left out because a flag"):
+        buffer.check(state)
+
+
+def test_case_22_a_half_filled_buffer_keeps_its_capacity(tmp_path):
+    buffer = rp.Buffer(8)
+    state = helpers.filled(buffer, *(helpers.column([x]) for x in (1, 2, 3)))
+    loaded, restored = again(tmp_path, buffer, state)
+    for x in (4, 5):
+        state, restored = (buffer.extend(s, helpers.column([x])) for s in (state, restored))
+    assert (loaded.capacity, loaded.size(restored)) == (8, 5)
+    assert_same(loaded.sample(restored, KEY, 32), buffer.sample(state, KEY, 32))
+
+
+def test_case_23_a_reset_after_a_resume_joins_nothing(tmp_path):
+    def stacked(a, b, c):
+        frames = np.array([[[0, a]], [[a, b]], [[b, c]]], np.float32)
+        return helpers.episode([a, b, c], [a, b]).replace(obs=frames[:-1], next_obs=frames[1:])
+
+    buffer = rp.Buffer(8, view=rp.NStep(3, gamma=1), frame_stack=rp.FrameStack(2))
+    buffer, state = again(tmp_path, buffer, helpers.filled(buffer, stacked(0, 1, 2)))
+    data = buffer.read(buffer.extend(state, stacked(10, 11, 12)), helpers.at(0, 1, 2, 3)).data
+    assert data.reward.tolist() == [1, 1, 21, 11]
+    assert data.obs.tolist() == [[0, 0], [0, 1], [0, 10], [10, 11]]
+    assert data.next_obs.tolist() == [[1, 2], [1, 2], [11, 12], [11, 12]]
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_case_25_inside_a_running_event_loop(tmp_path, background):
+    buffer = make()
+    state = played(buffer)
+
+    async def cell():
+        rp.save(tmp_path / "données à moi", buffer, state, background=background)
+        return rp.load(tmp_path / "données à moi")
+
+    assert_same(contents(*asyncio.run(cell())), contents(buffer, state))
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_the_state_can_be_donated_as_soon_as_save_returns(tmp_path, monkeypatch, background):
+    buffer, go, read_runs = make(), threading.Event(), streams.read_runs
+    if background:
+        monkeypatch.setattr(streams, "read_runs", lambda *x: go.wait(60) and read_runs(*x))
+    state = played(buffer)
+    addresses = {x.unsafe_buffer_pointer() for x in jax.tree.leaves(state)}
+    saving = rp.save(tmp_path, buffer, state, background=background)
+    state = jax.block_until_ready(fed(buffer, state, 0, 31, 43))
+    assert {x.unsafe_buffer_pointer() for x in jax.tree.leaves(state)} == addresses
+    assert saving.done() != background
+    go.set()
+    saving.result()
+    assert_same(contents(*rp.load(tmp_path)), contents(buffer, played(buffer)))
+
+
+def test_another_capacity_keeps_the_newest_and_says_so(tmp_path):
+    buffer, small = make(), rp.Buffer(10, 2)
+    state = played(buffer, (31, 5))
+    with pytest.warns(UserWarning, match="dropped the oldest 7 of 17 saved steps.* capacity of 24"):
+        loaded, restored = again(tmp_path, buffer, state, small)
+    assert loaded is small
+    expected = jax.tree.map(lambda x: np.stack([x[0, 7:], x[1, :5]]), contents(buffer, state))
+    assert_same(contents(small, restored), expected)
+
+    _, grown = again(tmp_path, small, restored, buffer)
+    assert_same(jax.tree.map(lambda x: x[:, :5], contents(buffer, grown)), expected)
+
+
+def test_another_view_and_sampler_act_as_if_they_had_been_there(tmp_path):
+    buffer, other = make(), make(view=VIEWS["episodes"], sampler=SAMPLERS["prioritized"])
+    _, restored = again(tmp_path, buffer, played(buffer), other)
+    assert_same(other.sample(restored, KEY, 32), other.sample(played(other), KEY, 32))
+    _, back = again(tmp_path, other, restored, buffer)
+    assert_same(buffer.sample(back, KEY, 32), buffer.sample(played(buffer), KEY, 32))
+
+
+def test_priorities_are_converted_to_another_alpha(tmp_path):
+    buffer = rp.Buffer(4, sampler=rp.Prioritized(0.5, epsilon=1))
+    state = helpers.filled(buffer, helpers.column([0, 1, 2]), priority=[[1], [2], [3]])
+    other = rp.Buffer(4, sampler=rp.Prioritized(1, epsilon=0))
+    _, state = again(tmp_path, buffer, state, other)
+    batch = other.sample(other.extend(state, helpers.column([3])), KEY, 32)
+    assert set(batch.data.tolist()) == {0, 1, 2, 3}
+    np.testing.assert_allclose(batch.probability, np.array([1, 2, 3, 3])[batch.data] / 9, rtol=1e-5)
+
+
+def test_a_queue_resumes_at_its_read_cursor(tmp_path):
+    queue = rp.Queue(24, 2)
+    state, _ = queue.pop(played(queue, (4, 9)), 4)
+    loaded, restored = again(tmp_path, queue, state)
+    assert loaded == queue
+    assert queue.sizes(restored).tolist() == [0, 5]
+    # Env 0 is empty, but its next step continues an episode.
+    _, restored = again(tmp_path, queue, restored)
+    found, expected = (queue.pop(fed(queue, x, 0, 4, 8), 4)[1] for x in (restored, state))
+    assert_same(found, expected)
+    assert not found.data.first[0, 0]
+
+    assert make().sizes(rp.load(tmp_path, make())[1]).tolist() == [0, 5]
+    with pytest.raises(ValueError, match="5 unread steps, which a queue never drops"):
+        rp.load(tmp_path, rp.Queue(8, 2))
+
+
+def test_containers_and_odd_leaves_need_no_example(tmp_path):
+    record = {
+        "a/b é": (np.array([[[1, 2]]], np.int8), [np.zeros((1, 1, 0, 2), np.float32), None]),
+        "ordered": collections.OrderedDict(z=np.array([[True]]), a={3: np.float16([[np.nan]])}),
+        "ours": rp.Index(helpers.column([16777217]), helpers.column([2**32 - 1], np.uint32)),
+    }
+    buffer = rp.Buffer(1, donate=False)
+    loaded, state = again(tmp_path, buffer, helpers.filled(buffer, record))
+    assert loaded == buffer
+    assert_same(buffer.read_all(state).data, record)
+
+
+def test_classes_of_your_own_are_asked_for(tmp_path):
+    @dataclasses.dataclass(frozen=True)
+    class Mine(rp.custom.View):
+        def read(self, steps):
+            return steps.record(), steps.held
+
+    Pair = collections.namedtuple("Pair", "x y")
+    buffer, record = rp.Buffer(1, view=Mine()), Pair(helpers.column([1]), helpers.column([2]))
+    rp.save(tmp_path, buffer, helpers.filled(buffer, record))
+    with pytest.raises(ValueError, match=r"Mine, which cannot be rebuilt.* load\(path, buffer\)"):
+        rp.load(tmp_path)
+    with pytest.raises(ValueError, match=r"Pair, which cannot be rebuilt.* example=record"):
+        rp.load(tmp_path, buffer)
+    assert_same(buffer.read_all(rp.load(tmp_path, buffer, example=Pair(0, 0))[1]).data, record)
+
+
+def test_frames_are_stored_once_and_empty_space_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "CHUNK_BYTES", 2**16)
+    frames = np.random.default_rng(0).integers(0, 256, (44, 1000), np.uint8)
+    stacks = frames[np.arange(41)[:, None, None] + np.arange(4)]
+    steps = helpers.episode(range(41)).replace(obs=stacks[:-1], next_obs=stacks[1:])
+    buffer = rp.Buffer(1000, frame_stack=rp.FrameStack(4))
+    rp.save(tmp_path, buffer, helpers.filled(buffer, steps))
+    (part,) = tmp_path.glob("data-*/part-*")
+    saved = ocp.PyTreeCheckpointHandler(use_ocdbt=False).restore(arrays._epath(part))
+    np.testing.assert_array_equal(saved["frames_0"], frames)
+    assert sum(x.stat().st_size for x in tmp_path.rglob("*") if x.is_file()) < 1.2 * frames.nbytes
+
+
+def test_the_state_is_a_plain_pytree_in_your_own_orbax_checkpoint(tmp_path):
+    buffer = make(sampler=SAMPLERS["prioritized"])
+    state = played(buffer)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", {"replay": state, "step": 7})
+        target = {"replay": buffer.init(EXAMPLE), "step": 0}
+        restored = checkpointer.restore(tmp_path / "run", target)["replay"]
+    assert_same(jax.tree.leaves(restored), jax.tree.leaves(state))
+    assert buffer.sizes(restored).tolist() == [12, 7]
+
+
+def test_a_checkpoint_of_format_1_opens():
+    """Never rewrite the fixture: a new version of the format gets one of its own beside it."""
+    folder = Path(__file__).with_name("format-1")
+    assert json.loads((folder / "manifest.json").read_text())["version"] == 1
+    buffer, state = rp.load(folder)
+    assert buffer == rp.Buffer(
+        8,
+        2,
+        view=rp.Sequences(1, episodes="pad", stride=2),
+        sampler=rp.Prioritized(alpha=0.5, epsilon=0),
+        frame_stack={"image": rp.FrameStack(2)},
+    )
+    batch = contents(buffer, state)
+    assert batch.valid.tolist() == [[True] * 4, [True, False, False, False]]
+    assert batch.index.position[0].tolist() == [1, 2, 3, 4]
+    data = jax.tree.map(lambda x: x[batch.valid].tolist(), batch.data)
+    assert data.obs == {"image": [[0, 1], [1, 2], [7, 7], [7, 8], [20, 20]]}
+    assert data.next_obs == {"image": [[1, 2], [2, 3], [7, 8], [5, 9], [20, 21]]}
+    assert (data.action, data.reward) == ([1, 2, 3, 4, 0], [0.5, 1, 1.5, 2, 0])
+    assert data.first == [False, False, True, False, True]
+    assert data.truncated == [False, True, False, False, False]
+    assert data.terminated == [False, False, False, False, True]
+    # Strides count from an episode's first step, though that has left.
+    batch = jax.device_get(buffer.sample(state, KEY, 32))
+    chances = dict(zip(batch.data.action[:, 0].tolist(), batch.probability, strict=True))
+    assert chances == {0: 1 / 8, 2: 3 / 8, 3: 4 / 8}

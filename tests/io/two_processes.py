@@ -1,0 +1,59 @@
+"""One of two processes with one device each. Arguments: the coordinator, its id, and a folder."""
+
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxreplay as rp
+from jaxreplay.io.checkpoints import arrays
+
+RECORDS = np.arange(24, dtype=np.int32).reshape(6, 4)
+
+
+def main(address, process, folder):
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 1)
+    jax.distributed.initialize(
+        address, 2, process, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
+    mesh = jax.make_mesh((2,), ("envs",))
+    buffer = rp.Buffer(16, 4).shard(mesh, "envs")
+    records = jax.make_array_from_process_local_data(
+        NamedSharding(mesh, P(None, "envs")), RECORDS[:, 2 * process : 2 * process + 2]
+    )
+    empty = buffer.init(0)
+    rp.save(folder, buffer, empty)
+    state = buffer.extend(empty, records)
+
+    touched, read, write = [], arrays.read, arrays.write
+    arrays.read = lambda path, *x: touched.append(path.name) or read(path, *x)
+    arrays.write = lambda path, *x: touched.append(path.name) or write(path, *x)
+    for background in (False, True):
+        rp.save(folder, buffer, state, background=background)
+        _, restored = rp.load(folder, buffer)
+        held = multihost_utils.process_allgather(buffer.read_all(restored).data, tiled=True)
+        np.testing.assert_array_equal(held, RECORDS[2:].T)
+    assert touched == [f"part-{2 * process}-0"] * 4
+
+    def broken(*_):
+        raise OSError("No space left on device")
+
+    # What fails in either process fails in both, and keeps the checkpoint.
+    for unlucky in range(2):
+        arrays.read, arrays.write = (broken, broken) if process == unlucky else (read, write)
+        with pytest.raises(OSError, match="is untouched"):
+            rp.save(folder, buffer, state)
+        with pytest.raises(OSError if process == unlucky else RuntimeError):
+            rp.load(folder, buffer)
+    with pytest.raises(RuntimeError if process else FileExistsError):
+        rp.save(folder.parent, buffer, state)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]))
