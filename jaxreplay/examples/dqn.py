@@ -1,0 +1,143 @@
+"""Double DQN on n-step returns. An Atari id, such as ALE/Pong-v5, gets a conv net."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import jax
+import jax.numpy as jnp
+
+import jaxreplay as rp
+from jaxreplay.examples import checkpoint, common
+from jaxreplay.examples.networks import Learner, Network, pick
+
+
+class Settings(NamedTuple):
+    """The defaults suit small vector observations. All counts of steps are over all envs."""
+
+    steps: int = 250_000
+    capacity: int = 100_000
+    num_envs: int = 16
+    rollout: int = 8  # Steps of each env between rounds of learning.
+    updates: int = 32  # Gradient steps in a round.
+    batch_size: int = 128
+    warm_up: int = 1_000
+    explore_steps: int = 20_000
+    validate_every: int = 4_000
+    rate: float = 2e-3
+    tau: float = 0.04
+    view: rp.NStep = rp.NStep(5, gamma=0.995)
+
+
+ATARI = Settings(
+    steps=5_000_000,
+    capacity=250_000,
+    num_envs=8,
+    updates=16,
+    batch_size=32,
+    warm_up=5_000,
+    explore_steps=250_000,
+    validate_every=250_000,
+    rate=1e-4,
+    tau=0.001,
+    view=rp.NStep(3, gamma=0.99),
+)
+
+
+def policy(params: tuple[Any, Any], obs: jax.Array, key: jax.Array) -> tuple[jax.Array, None]:
+    """Epsilon-greedy. Epsilon is among the parameters, so changing it compiles nothing."""
+    net, epsilon = params
+    q = net(obs)
+    coin, die = jax.random.uniform(key, (2, len(q)))
+    return jnp.where(coin < epsilon, (die * q.shape[-1]).astype(int), q.argmax(-1)), None
+
+
+def greedy(net: Any, obs: jax.Array, key: jax.Array) -> tuple[jax.Array, None]:
+    # A little noise keeps an Atari agent from waiting forever on one screen.
+    return policy((net, 0.001), obs, key)
+
+
+def gradient(learner: Learner, batch: rp.Batch) -> tuple[Any, jax.Array]:
+    """The gradient of the TD loss, and each row's TD error."""
+    data = batch.data
+    next_value = pick(learner.target(data.next_obs), learner.net(data.next_obs).argmax(-1))
+    target = data.reward + data.discount * next_value
+
+    def loss(net: Any) -> tuple[jax.Array, jax.Array]:
+        error = target - pick(net(data.obs), data.action)
+        return jnp.mean(batch.weight * error**2), error
+
+    return jax.grad(loss, has_aux=True)(learner.net)
+
+
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def learn(
+    settings: Settings, buffer: rp.Buffer, state: Any, learner: Learner, key: jax.Array, beta: Any
+) -> tuple[Any, Learner]:
+    """One round: sampling, learning and new priorities in one loop, with the buffer in place."""
+
+    def update(carry: tuple[Any, Learner], key: jax.Array) -> tuple[tuple[Any, Learner], None]:
+        state, learner = carry
+        batch = buffer.sample(state, key, settings.batch_size, beta=beta)
+        grads, error = gradient(learner, batch)
+        if isinstance(buffer.sampler, rp.Prioritized):
+            state = buffer.update_priorities(state, batch.index, error)
+        return (state, learner.apply(grads)), None
+
+    return jax.lax.scan(update, (state, learner), jax.random.split(key, settings.updates))[0]
+
+
+def make_learner(envs: Any, settings: Settings, key: jax.Array) -> Learner:
+    shape, actions = envs.single_observation_space.shape, int(envs.single_action_space.n)
+    return Learner.create(partial(Network, shape, actions), key, settings.rate, settings.tau)
+
+
+def main(argv: common.Argv = None) -> common.Result:
+    options = common.parser(__doc__, "CartPole-v1", None)
+    options.add_argument("--prioritized", action="store_true", help="draw by TD error")
+    options.add_argument("--checkpoint", type=Path, metavar="DIR", help="save to and resume from")
+    args = options.parse_args(argv)
+    atari = common.is_atari(args.env)
+    settings = ATARI if atari else Settings()
+    args.steps = args.steps or settings.steps
+
+    envs = common.make_envs(args.env, settings.num_envs, gym.spaces.Discrete)
+    key, init_key = jax.random.split(jax.random.key(args.seed))
+    learner = make_learner(envs, settings, init_key)
+    buffer = rp.Buffer(
+        settings.capacity,
+        num_envs=settings.num_envs,
+        view=settings.view,
+        sampler=rp.Prioritized(alpha=0.6) if args.prioritized else rp.Uniform(),
+        frame_stack=rp.FrameStack(4) if atari else None,
+        mean_episode_length=None if atari else 10,
+    )
+    progress = common.Progress(args, greedy, every=settings.validate_every)
+    state, start = None, 0
+    if args.checkpoint:
+        state, learner, start = checkpoint.resume(args.checkpoint, buffer, learner, progress)
+
+    with rp.Collector(envs, policy, seed=common.env_seed(args) + start) as collector:
+        if state is None:
+            state = buffer.init(collector.example((learner.net, 1.0)))
+        steps, saved = start, len(progress.curve)
+        while True:
+            done = progress.done(steps, learner.net)
+            if args.checkpoint and len(progress.curve) > saved:
+                checkpoint.save(args.checkpoint, buffer, state, learner, progress)
+                saved = len(progress.curve)
+            if done:
+                return progress.finish()
+            epsilon = max(0.05, 1 - steps / settings.explore_steps)
+            rollout = collector.collect((learner.net, epsilon), settings.rollout)
+            state = buffer.extend(state, rollout)
+            steps = start + collector.num_steps
+            if steps >= settings.warm_up:
+                beta = min(1.0, 0.4 + 0.6 * steps / args.steps) if args.prioritized else None
+                round_key = jax.random.fold_in(key, steps)
+                state, learner = learn(settings, buffer, state, learner, round_key, beta)
+
+
+if __name__ == "__main__":
+    main()

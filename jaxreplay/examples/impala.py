@@ -1,0 +1,79 @@
+"""IMPALA: actors on threads fill a queue, and V-trace corrects for their older policies."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import jaxreplay as rp
+from jaxreplay.examples import common
+from jaxreplay.examples.networks import (
+    ActorCritic,
+    Learner,
+    exploit,
+    explore,
+    masked_mean,
+    standardize,
+)
+
+ACTORS, ENVS_PER_ACTOR, UNROLL, BATCH_ENVS = 2, 16, 32, 16
+GAMMA, RATE, ENTROPY, REWARD_SCALE = 0.99, 1e-3, 0.01, 0.02
+
+
+def loss(net: ActorCritic, steps: rp.Trajectory) -> jax.Array:
+    choice, value = net.actor(steps.obs), net.value(steps.obs)
+    log_prob = choice.log_prob(steps.extras["draw"])
+
+    # V-trace is GAE with each step's clipped ratio as its lambda, times that ratio once more.
+    ratio = jnp.exp(log_prob - steps.extras["log_prob"]).clip(max=1)
+    steps = steps.replace(reward=steps.reward * REWARD_SCALE)
+    advantage, _ = rp.gae(steps, value, net.value(steps.next_obs), gamma=GAMMA, lam=ratio)
+    advantage, target = jax.lax.stop_gradient((ratio * advantage, value + ratio * advantage))
+
+    gain = standardize(advantage, steps.valid) * log_prob + ENTROPY * choice.entropy()
+    return masked_mean((value - target) ** 2 - gain, steps.valid)
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def learn(queue: rp.Queue, state: Any, learner: Learner) -> tuple[Any, Learner]:
+    """Learns once from each whole unroll in the queue."""
+
+    def update(carry: tuple[Any, Learner]) -> tuple[Any, Learner]:
+        state, learner = carry
+        state, batch = queue.pop(state, UNROLL, num_envs=BATCH_ENVS)
+        return state, learner.apply(jax.grad(loss)(learner.net, batch.data))
+
+    def ready(carry: tuple[Any, Learner]) -> jax.Array:
+        return queue.can_pop(carry[0], UNROLL, num_envs=BATCH_ENVS)
+
+    return jax.lax.while_loop(ready, update, (state, learner))
+
+
+def main(argv: common.Argv = None) -> common.Result:
+    args = common.parser(__doc__, "CartPole-v1", 400_000).parse_args(argv)
+    pools = [common.make_envs(args.env, ENVS_PER_ACTOR) for _ in range(ACTORS)]
+    shape, space = pools[0].single_observation_space.shape, pools[0].single_action_space
+    rate = optax.linear_schedule(RATE, 0, args.steps // (UNROLL * BATCH_ENVS) + 1)
+    # The actors' lag already delays the gradients. Momentum on top makes the policy swing.
+    build = partial(ActorCritic, shape, space)
+    learner = Learner.create(build, jax.random.key(args.seed), rate, momentum=0)
+    collectors = [
+        rp.Collector(envs, explore, seed=common.env_seed(args) + i * ENVS_PER_ACTOR)
+        for i, envs in enumerate(pools)
+    ]
+    progress = common.Progress(args, exploit, every=16_000)
+    with rp.Actors(collectors, learner.net, UNROLL, queue_size=1) as actors:
+        queue = rp.Queue(8 * UNROLL * actors.num_envs, actors.num_envs)
+        state = queue.init(actors.example())
+        while not progress.done(actors.num_steps, learner.net):
+            delivery = actors.get()
+            state = queue.extend(state, delivery.steps, env_ids=delivery.env_ids)
+            state, learner = learn(queue, state, learner)
+            actors.set_params(learner.net)
+    return progress.finish()
+
+
+if __name__ == "__main__":
+    main()

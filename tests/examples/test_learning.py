@@ -1,0 +1,88 @@
+"""Each example, run briefly. The full runs and their targets are in benchmarks/learn.py."""
+
+import threading
+
+import pytest
+
+from jaxreplay.examples import acer, anakin, common, dqn, impala, mappo, offline, pixels, ppo, sac
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+# On CartPole a random policy lasts about 22 steps, and one that always pushes one way about 9.
+LEARNED = 60
+
+
+@pytest.mark.parametrize(
+    ("example", "options", "least"),
+    [
+        (ppo, "--steps 8000", LEARNED),
+        (acer, "--steps 5000", LEARNED),
+        (offline, "--steps 1000", LEARNED),
+        (sac, "--steps 4000", -800),  # A random policy gets about -1200.
+        (anakin, "--steps 6400 --mode pmap", 0.3),  # A random policy gets -0.6.
+        (anakin, "--steps 6400 --mode mesh", 0.3),
+        (anakin, "--steps 4800 --mode seeds", 0.3),
+    ],
+    ids=["ppo", "acer", "offline", "sac", "anakin-pmap", "anakin-mesh", "anakin-seeds"],
+)
+def test_learns_and_prints_its_result_last(example, options, least, capsys):
+    result = example.main(options.split())
+    assert result.score > least
+    last_line = capsys.readouterr().out.splitlines()[-1]
+    assert last_line == f"Mean return of 20 evaluation episodes: {result.score:.2f}"
+
+
+def test_dqn_learns_and_resumes_with_its_replay(tmp_path, capsys):
+    options = ["--prioritized", "--checkpoint", str(tmp_path / "my run")]
+    before = dqn.main([*options, "--steps", "4000"])
+    assert before.score > LEARNED
+    steps = before.curve[-1][0]
+    after = dqn.main([*options, "--steps", str(steps + 1)])
+    assert f"Resumed at step {steps}, with {steps} steps of replay." in capsys.readouterr().out
+    assert after.curve[:-1] == before.curve
+    assert after.curve[-1][1] > LEARNED  # One round from scratch would not get there.
+    with pytest.raises(SystemExit, match="holds a run on CartPole-v1"):
+        dqn.main([*options, "--env", "Acrobot-v1"])
+    (tmp_path / "my run" / "learner.npz").write_bytes(b"PK")
+    with pytest.raises(SystemExit, match="is damaged"):
+        dqn.main(options)
+
+
+def test_dqn_trains_a_conv_net_on_stacked_atari_frames(monkeypatch):
+    monkeypatch.setattr(
+        dqn, "ATARI", dqn.ATARI._replace(capacity=256, warm_up=1, updates=1, batch_size=2)
+    )
+    rounds, learn = [], dqn.learn
+
+    def spy(settings, buffer, state, learner, *args):
+        state, after = learn(settings, buffer, state, learner, *args)
+        rounds.append((buffer, learner.net.convs[0].kernel, after.net.convs[0].kernel))
+        return state, after
+
+    monkeypatch.setattr(dqn, "learn", spy)
+    monkeypatch.setattr(common, "mean_return", lambda *args, **options: 0.0)  # Games are long.
+    dqn.main(["--env", "ALE/Pong-v5", "--steps", "64"])
+    ((buffer, before, after),) = rounds
+    assert buffer.frame_stack.depth == 4
+    assert before.shape == (8, 8, 4, 32)
+    assert 0 < abs(after[...] - before[...]).max() < 1e-3
+
+
+def test_impala_learns_and_leaves_no_thread():
+    # Threads make each run differ, so it goes on until it has learned.
+    result = impala.main(["--stop-at", str(LEARNED)])
+    assert result.curve[-1][1] >= LEARNED
+    assert not [thread for thread in threading.enumerate() if "actor" in thread.name]
+
+
+def test_mappo_trains_agents_of_different_sizes_and_reports_a_random_policy(capsys):
+    # The speaker has 3 actions and the listener 5: the collector raises on one that is masked.
+    result = mappo.main(["--env", "simple_speaker_listener", "--steps", "1", "--episodes", "2"])
+    assert result.curve[0][0] == ppo.NUM_ENVS * ppo.ROLLOUT
+    assert -500 < result.score < 0
+    assert f"random policy: {result.baseline:.2f}" in capsys.readouterr().out
+
+
+def test_pixels_beats_the_best_constant_guess():
+    result = pixels.main(["--steps", "2000", "--epochs", "3"])
+    assert 0.25 <= result.baseline < result.score
