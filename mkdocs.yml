@@ -34,6 +34,8 @@ nav:
       - Performance: performance.md
       - Architecture and contributing: architecture.md
 
+exclude_docs: "*.py"
+
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -53,13 +55,15 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: [docs/docstrings.py]
             heading_level: 3
             show_root_heading: true
             show_root_full_path: false
             show_source: false
             show_bases: false
             members_order: source
-            filters: ["!^_"]
+            filters: ["!^_", "!^(upkeep|fold)$"]
+            merge_init_into_class: true
             separate_signature: true
             docstring_section_style: list
             docstring_options:
