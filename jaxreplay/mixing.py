@@ -66,9 +66,10 @@ def _replicated(x: Array) -> Array:
 
 def _check_alike(first: Batch, batch: Batch, number: int, axis: int) -> None:
     expected, structure = jax.tree.flatten(first.data)
-    if jax.tree.structure(batch.data) != structure:
+    came: object = jax.tree.structure(batch.data)
+    if came != structure:
         raise ValueError(
-            f"mix: batch {number} has data {jax.tree.structure(batch.data)}, but batch 0 has "
+            f"mix: batch {number} has data {came}, but batch 0 has "
             f"{structure}. Give the buffers the same example and view."
         )
     for (path, leaf), like in zip(jax.tree.leaves_with_path(batch.data), expected, strict=True):

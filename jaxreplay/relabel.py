@@ -64,8 +64,8 @@ def hindsight(
     _check(data, view, batch.valid.shape, (achieved_key, desired_key))
     arguments.check_key("hindsight", key)
     checks.in_range("hindsight", "ratio", ratio, 0, 1)
-    coin, later = jax.random.split(key)
-    later = buffer.future(state, later, index, max_offset=max_offset, local=local)
+    coin, pick = jax.random.split(key)
+    later = buffer.future(state, pick, index, max_offset=max_offset, local=local)
     reached = buffer.read(state, later, view=Items(), local=local)
     goal = reached.data.next_obs[achieved_key]
     chosen = fraction(jax.random.bits(coin, index.shape, jnp.uint32)) < ratio
@@ -110,13 +110,13 @@ def hindsight(
 
     if isinstance(data, Transition):
         window = Trajectory(**vars(jax.tree.map(lambda x: x[:, None], data)))
-        new = relabelled(window, chosen[:, None]).transitions()
-        return batch.replace(data=jax.tree.map(lambda x: x[:, 0], new))
+        steps = relabelled(window, chosen[:, None]).transitions()
+        return batch.replace(data=jax.tree.map(lambda x: x[:, 0], steps))
     if isinstance(data, Trajectory):
-        new = _sequences(
+        window = _sequences(
             data.with_time_major(False), chosen, getattr(view, "burn_in", 0), relabelled
         )
-        return batch.replace(data=new.with_time_major(data.time_major))
+        return batch.replace(data=window.with_time_major(data.time_major))
     assert isinstance(view, NStep)
     padded = Sequences(view.n + view.sarsa, episodes="pad")
     window = buffer.read(state, index, view=padded, local=local).data

@@ -62,7 +62,7 @@ class Priorities(NamedTuple):
         early = store.layout.most_evicted_early(added.block.length)
         leaves = tree.leaves
         if early:
-            back = np.arange(early, dtype=np.int32)[:, None]
+            back = jnp.arange(early, dtype=jnp.int32)[:, None]
             gone = address(cursor.tail - 1 - back, back < added.left_early[None])
             leaves = put(leaves, gone, jnp.zeros(gone.shape, jnp.uint32))
         bits = to_bits(mass_of(priority)) | (np.uint32(0) if opened is None else WAITING)

@@ -78,7 +78,7 @@ class Tree(NamedTuple):
         """
         tops = self.tops(num_envs)
         stored = (self.leaves, *self.sums)
-        upper = []
+        upper: list[Array] = []
         if env is None:
             level = tops.ravel()
             while not upper or len(level) > 1:

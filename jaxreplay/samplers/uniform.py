@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxreplay.samplers.base import Draw, Sampler
@@ -46,7 +45,7 @@ class Uniform(Sampler):
 def _ends(counts: Array) -> Array:
     if len(counts) > _AT_ONCE:
         return lax.cumsum(counts)
-    return reduce_whole(keep(np.tri(len(counts), dtype=bool), counts[None]), lax.add)
+    return reduce_whole(keep(jnp.tri(len(counts), dtype=bool), counts[None]), lax.add)
 
 
 def _at_numbers(pool: Pool, ends: Array, number: Array) -> Draw:

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxreplay.records import POSITION_MASK
@@ -196,7 +195,7 @@ def _without_frames(store: Store, env: Array, cursor: Cursor, steps: int) -> Arr
     layout = store.layout
     if not layout.schema.episodic:
         return jnp.zeros_like(cursor.size)
-    rank = np.arange(layout.most_evicted_early(steps), dtype=np.int32)[:, None]
+    rank = jnp.arange(layout.most_evicted_early(steps), dtype=jnp.int32)[:, None]
     held = rank < cursor.size[None]
     slot = keep(held, wrap((cursor.slot - cursor.size)[None] + rank, layout.capacity))
     obs_end, _ = frame_ends(take(store.rows, env[None] * layout.rows_per_env + slot), layout)

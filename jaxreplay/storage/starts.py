@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxreplay import checks
@@ -105,7 +104,7 @@ class StartList(NamedTuple):
 
         steps = added.block.length
         most = min(capacity, steps + store.layout.most_evicted_early(steps))
-        rank = np.arange(most, dtype=np.int32)[:, None]
+        rank = jnp.arange(most, dtype=jnp.int32)[:, None]
         listed = rank < size[None]
         oldest = take(positions, base + keep(listed, wrap((slot - size)[None] + rank, capacity)))
         size -= count(listed & ~_over_time(added.cursor).holds(oldest), axis=0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from functools import cached_property
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -67,11 +68,11 @@ class Steps:
     def window(self, length: int, start: int = 0) -> Steps:
         """`[*S, length]` consecutive steps, from `start` steps after each of these."""
         offsets = np.arange(start, start + length, dtype=np.int32)
-        widened = jax.tree.map(
+        env, position, cursor, held = jax.tree.map(
             lambda x: x[..., None], (self._env, self._position, self._cursor, self.held)
         )
-        shape = (1,) * self._position.ndim + (length,)
-        return Steps(self._store, *widened, self._reads).shift(offsets.reshape(shape))
+        starts = Steps(self._store, env, position, cursor, held, self._reads)
+        return starts.shift(offsets.reshape((1,) * self._position.ndim + (length,)))
 
     def where(self, mask: Array) -> Steps:
         """The same steps, but not `held` where `mask`, `[S]`, is false."""
@@ -98,7 +99,7 @@ class Steps:
     def field(self, name: str) -> PyTree:
         """One field of the stored `Transition`s, with leaves `[*S, ...]`."""
         schema = self._store.layout.schema
-        structure = jax.tree.structure(getattr(schema.example(), name))
+        structure: Any = jax.tree.structure(getattr(schema.example(), name))
         return structure.unflatten(self._leaf(i) for i in schema.under(name))
 
     def sequence(self, time_major: bool = False) -> PyTree:

@@ -60,9 +60,8 @@ class NStep(View):
         if not self.partial:
             needed = self.n if horizon is None else jnp.clip(horizon, 1, self.n)
             inside &= (inside.sum(-1, dtype=jnp.int32) >= needed)[..., None]
-        folded = self.fold(
-            inside, *map(window.field, ("reward", "env_discount", "terminated")), gamma, horizon
-        )
+        reward, env_discount, ends = map(window.field, ("reward", "env_discount", "terminated"))
+        folded = self.fold(inside, reward, env_discount, ends, gamma, horizon)
         length = once(folded.steps)
         valid = length > 0 if self.sarsa or not self.partial else steps.held
         start = window.pick(0).where(valid)

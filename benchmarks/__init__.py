@@ -1,0 +1,1 @@
+"""Speed and learning benchmarks. None of them is a test."""

@@ -1,0 +1,150 @@
+"""The buffers that live on the device, behind one interface: ours, flashbax and a bare gather."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxreplay as rp
+from benchmarks.workloads import ALPHA, BETA, GAMMA, Task, Workload, stream
+
+
+class Replay(NamedTuple):
+    """Pure functions. `sample` returns a dict of all that a learner would use."""
+
+    steps: Any
+    """What `add` takes, as `[period, ...]` on the device."""
+    init: Callable[[], Any]
+    add: Callable[..., Any]
+    extend: Callable[..., Any]
+    sample: Callable[..., dict[str, Any]]
+    update: Callable[..., Any] | None
+    buffer: Any = None
+
+
+def td_error(batch: dict[str, Any]) -> jax.Array:
+    return jnp.abs(batch["reward"]) + 0.1
+
+
+def _plain(steps: rp.Transition) -> dict[str, Any]:
+    done = steps.terminated | steps.truncated
+    return {"obs": steps.obs, "action": steps.action, "reward": steps.reward, "done": done}
+
+
+def ours(workload: Workload, task: Task, mesh: Any = None) -> Replay:
+    steps: Any = stream(workload)
+    view: Any = rp.Sequences(task.length) if task.length else rp.NStep(task.n, GAMMA)
+    stack = rp.FrameStack(workload.depth) if workload.depth else None
+    if task.plain:
+        steps, view, stack = _plain(steps), rp.Items(), None
+    sampler: Any = rp.Prioritized(ALPHA, BETA) if task.prioritized else rp.Uniform()
+    buffer = rp.Buffer(
+        workload.capacity, workload.envs, view=view, sampler=sampler, frame_stack=stack
+    )
+    buffer = buffer if mesh is None else buffer.shard(mesh, "envs")
+    example = jax.tree.map(lambda x: x[0, 0], steps)
+
+    def sample(state: rp.State, key: jax.Array) -> dict[str, Any]:
+        batch = buffer.sample(state, key, task.batch(workload))
+        if task.plain:
+            return batch.data
+        names = ["obs", "action", "reward"]
+        names += ["terminated", "truncated", "first"] if task.length else ["discount", "next_obs"]
+        used = {name: getattr(batch.data, name) for name in names}
+        return used | ({"index": batch.index, "weight": batch.weight} if task.prioritized else {})
+
+    update = buffer.update_priorities if task.prioritized else None
+    init = functools.partial(buffer.init, example)
+    return Replay(jax.device_put(steps), init, buffer.add, buffer.extend, sample, update, buffer)
+
+
+def flashbax(workload: Workload, task: Task) -> Replay:
+    """Its trajectory buffer, which its flat and item buffers wrap. It stores no `next_obs`."""
+    import flashbax as fbx
+
+    steps = _plain(stream(workload))
+    settings = {
+        "add_batch_size": workload.envs,
+        "max_length_time_axis": workload.steps_per_env,
+        "sample_batch_size": task.batch(workload),
+        "sample_sequence_length": task.length or (1 if task.plain else task.n + 1),
+        "period": 1,
+    }
+    settings["min_length_time_axis"] = settings["sample_sequence_length"]
+    with warnings.catch_warnings(action="ignore"):
+        if task.prioritized:
+            buffer = fbx.make_prioritised_trajectory_buffer(
+                **settings, priority_exponent=ALPHA, device=jax.default_backend()
+            )
+        else:
+            buffer = fbx.make_trajectory_buffer(**settings)
+
+    def sample(state: Any, key: jax.Array) -> dict[str, Any]:
+        batch = buffer.sample(state, key)
+        window = batch.experience
+        if task.length:
+            return window
+        if task.plain:
+            return jax.tree.map(lambda x: x[:, 0], window)
+        reward, discount = 0.0, 1.0
+        for k in range(task.n):
+            reward += discount * window["reward"][:, k]
+            discount *= GAMMA * (1 - window["done"][:, k])
+        used = {"obs": window["obs"][:, 0], "action": window["action"][:, 0]}
+        used |= {"reward": reward, "discount": discount, "next_obs": window["obs"][:, -1]}
+        if task.prioritized:
+            weight = batch.probabilities**-BETA
+            used |= {"index": batch.indices, "weight": weight / weight.max()}
+        return used
+
+    return Replay(
+        jax.device_put(steps),
+        jax.jit(lambda: buffer.init(jax.tree.map(lambda x: x[0, 0], steps))),
+        lambda state, step: buffer.add(state, jax.tree.map(lambda x: x[:, None], step)),
+        lambda state, block: buffer.add(state, jax.tree.map(lambda x: x.swapaxes(0, 1), block)),
+        sample,
+        buffer.set_priorities if task.prioritized else None,
+    )
+
+
+def filled(replay: Replay, workload: Workload) -> Any:
+    """A state that has wrapped around."""
+    extend, state = jax.jit(replay.extend, donate_argnums=0), replay.init()
+    for _ in range(workload.steps_per_env // workload.period + 1):
+        state = jax.block_until_ready(extend(state, replay.steps))
+    return state
+
+
+def bare_gather(workload: Workload) -> Callable[[], int]:
+    """The limit of 1-step sampling: the same bytes from plain arrays, at ready-made indices."""
+    steps, rng, calls = stream(workload), np.random.default_rng(0), workload.period
+    depth, size = workload.depth or 1, workload.capacity
+    frame = workload.obs[1:] if workload.depth else workload.obs
+    frames = jnp.ones((size + depth, *frame), steps.obs.dtype)
+    action = jnp.ones((size, *steps.action.shape[2:]), steps.action.dtype)
+    arrays = frames, action, jnp.ones(size), jnp.ones(size)
+    indices = [rng.integers(0, size, (calls, workload.batch), np.int32) for _ in range(8)]
+    indices = jax.device_put(indices)
+
+    def gather(arrays: Any, index: jax.Array) -> list[jax.Array]:
+        stack = index[:, None] + np.arange(depth, dtype=np.int32)
+        pairs = [(arrays[0], stack), (arrays[0], stack + 1), *((x, index) for x in arrays[1:])]
+        return [
+            x.at[i].get(mode="promise_in_bounds", wrap_negative_indices=False) for x, i in pairs
+        ]
+
+    @jax.jit
+    def run(arrays: Any, indices: jax.Array) -> Any:
+        empty = jax.tree.map(jnp.zeros_like, gather(arrays, indices[0]))
+        return jax.lax.scan(lambda _, index: (gather(arrays, index), None), empty, indices)[0]
+
+    def contender() -> int:
+        indices.append(indices.pop(0))
+        jax.block_until_ready(run(arrays, indices[0]))
+        return calls
+
+    return contender

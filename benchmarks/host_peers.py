@@ -1,0 +1,121 @@
+"""The buffers that live on the host: cpprb, Stable-Baselines3 and TorchRL.
+
+cpprb and TorchRL fold n-step returns as steps are added, cpprb for one env only. They are spared
+that work here, so their 3-step cycles are really 1-step ones, which can only favour them.
+"""
+
+import itertools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from benchmarks.timing import Contender
+from benchmarks.workloads import ALPHA, BETA, GAMMA, Task, Workload, stream
+
+Arrays = dict[str, np.ndarray]
+
+
+class HostReplay(NamedTuple):
+    add: Callable[[int], None]
+    """Adds the stream's steps at one time."""
+    sample: Callable[[], Arrays]
+    """Samples and, with priorities, updates them."""
+
+
+def _steps(workload: Workload) -> list[Arrays]:
+    steps = stream(workload)
+    names = "obs", "action", "reward", "next_obs", "terminated"
+    return [{name: getattr(steps, name)[t] for name in names} for t in range(workload.period)]
+
+
+def cpprb(workload: Workload, task: Task) -> HostReplay | None:
+    import cpprb
+
+    steps = _steps(workload)
+    fields = {k: {"shape": x.shape[1:] or 1, "dtype": x.dtype} for k, x in steps[0].items()}
+    if not task.prioritized:
+        plain = cpprb.ReplayBuffer(workload.capacity, fields)
+        return HostReplay(lambda t: plain.add(**steps[t]), lambda: plain.sample(workload.batch))
+    buffer = cpprb.PrioritizedReplayBuffer(workload.capacity, fields, alpha=ALPHA)
+
+    def sample() -> Arrays:
+        batch = buffer.sample(workload.batch, BETA)
+        buffer.update_priorities(batch.pop("indexes"), np.abs(batch["reward"][:, 0]) + 0.1)
+        return batch
+
+    return HostReplay(lambda t: buffer.add(**steps[t]), sample)
+
+
+def stable_baselines3(workload: Workload, task: Task) -> HostReplay | None:
+    from gymnasium import spaces
+    from stable_baselines3.common import buffers
+
+    if task.prioritized:
+        return None
+    steps, infos = _steps(workload), [{}] * workload.envs
+    obs = spaces.Box(0, 255, workload.obs, steps[0]["obs"].dtype)
+    action = spaces.Discrete(6) if workload.pixels else spaces.Box(-1, 1, (6,))
+    settings = (workload.capacity, obs, action, "cpu", workload.envs)
+    if task.n == 1:
+        buffer = buffers.ReplayBuffer(*settings)
+    else:
+        buffer = buffers.NStepReplayBuffer(*settings, n_steps=task.n, gamma=GAMMA)
+
+    def add(t: int) -> None:
+        order = "obs", "next_obs", "action", "reward", "terminated"
+        buffer.add(*(steps[t][name] for name in order), infos)
+
+    def sample() -> Arrays:
+        batch = buffer.sample(workload.batch)._asdict()
+        return {name: x.numpy() for name, x in batch.items() if x is not None}
+
+    return HostReplay(add, sample)
+
+
+def torchrl(workload: Workload, task: Task) -> HostReplay | None:
+    import torch
+    from tensordict import TensorDict
+    from torchrl import data
+
+    steps = [TensorDict(step, [workload.envs]) for step in _steps(workload)]
+    settings = {"storage": data.LazyTensorStorage(workload.capacity), "batch_size": workload.batch}
+    if task.prioritized:
+        buffer = data.PrioritizedReplayBuffer(alpha=ALPHA, beta=BETA, **settings)
+    else:
+        buffer = data.ReplayBuffer(**settings)
+
+    def sample() -> Arrays:
+        batch, info = buffer.sample(return_info=True)
+        if task.prioritized:
+            buffer.update_priority(info["index"], torch.abs(batch["reward"]) + 0.1)
+        return {name: x.numpy() for name, x in batch.items()}
+
+    return HostReplay(lambda t: buffer.extend(steps[t]), sample)
+
+
+PEERS = {"cpprb": cpprb, "Stable-Baselines3": stable_baselines3, "TorchRL": torchrl}
+
+
+def contenders(name: str, workload: Workload, task: Task) -> dict[str, Contender]:
+    """A full peer's cycle, bare and with the batch's transfer; nothing if it lacks the task."""
+    with warnings.catch_warnings(action="ignore"):
+        replay = PEERS[name](workload, task)
+    if replay is None:
+        return {}
+    times = itertools.cycle(range(workload.period))
+    for _ in range(workload.steps_per_env):
+        replay.add(next(times))
+
+    def run(transfer: Callable[[Arrays], Any], calls: int = 40) -> int:
+        for _ in range(calls):
+            replay.add(next(times))
+            transfer(replay.sample())
+        return calls
+
+    return {
+        f"{name} bare": lambda: run(lambda batch: batch),
+        f"{name} + transfer": lambda: run(lambda x: jax.block_until_ready(jax.device_put(x))),
+    }
