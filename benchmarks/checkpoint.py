@@ -103,7 +103,7 @@ def main() -> None:
             for task in reversed(TASKS):
                 command = [sys.executable, __file__, "--measure", task, folder]
                 x = json.loads(subprocess.check_output(command).splitlines()[-1])
-                blocked = f", blocking for {x['blocked']:.1f} s" * (task == "background save")
+                blocked = f", blocking for {x['blocked']:.1f} s" if "background" in task else ""
                 extra = x["peak"] - x["bytes"]
                 print(
                     f"| {task} | {x['bytes'] / 1e9:.2f} GB | {x['seconds']:.1f} s{blocked} "
