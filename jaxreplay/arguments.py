@@ -113,8 +113,8 @@ def written_values(schema: Schema, index: Index, fields: PyTree) -> dict[int, An
         leaf = schema.leaves[number]
         name = f"fields{leaf.path}"
         value = conform.from_host("write", name, given, leaf.dtype)
-        if isinstance(given, int | float) and leaf.shape == ():
-            value = np.full(index.shape, value)
+        if conform.is_scalar(given) and leaf.shape == ():
+            value = conform.spread(value, index.shape)
         conform.check_shape("write", name, value, index.shape, leaf.shape, "a row per index")
         values[number] = value
     return values

@@ -90,16 +90,17 @@ class Buffer:
         """Each env's share of the capacity."""
         return -(-self.capacity // self.num_envs)
 
-    def init(self, example: PyTree) -> State:
+    def init(self, example: PyTree, *, axis_name: str | None = None) -> State:
         """An empty state, from one record without batch axes: arrays or `ShapeDtypeStruct`s.
 
-        With a `Transition` the buffer knows episodes. Any other pytree is a plain record.
+        With a `Transition` the buffer knows episodes. Any other pytree is a plain record. Inside
+        your own `shard_map`, `axis_name` marks the state as varying, as a scan's carry must be.
         """
         layout, shards, device = self._layout(example), 1, None
         if self.placement is not None:
             shards, device = self.placement.size, self.placement.mesh.local_devices[0]
         states.require_room(layout, self.num_envs // shards, self.nbytes(example) // shards, device)
-        anchor = states.anchor_of(example) if self.placement is None else None
+        anchor = states.anchor_of(example, axis_name) if self.placement is None else None
         return dispatch.run(self._engine, "init", anchor, layout=layout, num_envs=self.num_envs)
 
     def add(
@@ -243,7 +244,7 @@ class Buffer:
             layout.schema.require_episodes("read_all: trajectory=True")
         if env_ids is not None:
             env_ids = conform.env_ids_of("read_all", env_ids)
-            if not checks.is_traced(state, env_ids):
+            if checks.is_eager():
                 checks.in_range("read_all", "env_ids", np.array(env_ids), 0, self.num_envs - 1)
         return self._run("read_all", state, env_ids, time_major=time_major, trajectory=trajectory)
 
@@ -293,7 +294,8 @@ class Buffer:
             priority: `[S]`, such as TD errors. The sign is ignored.
             mask: `[S]` bool. Rows where it is false are skipped.
             axis_name: In your own `pmap` or `shard_map`, shares the largest priority.
-            local: For a sharded buffer: see `shard`. By default, true under a trace.
+            local: For a sharded buffer: see `shard`. By default, true under a trace, so pass
+                `False` there for rows that were shuffled or sliced.
         """
         where = "update_priorities"
         self._checked(where, state)
@@ -302,7 +304,7 @@ class Buffer:
             raise TypeError(f"{where}: priority is None, but must be one number per index.")
         priority = conform.per_row(where, "priority", priority, index.shape, np.float32)
         mask = conform.per_row(where, "mask", mask, index.shape, bool)
-        local = checks.is_traced(state, index, priority) if local is None else local
+        local = not checks.is_eager() if local is None else local
         return self._run(
             where,
             state,
@@ -337,6 +339,18 @@ class Buffer:
         most = arguments.scalar_or_rows("future", "max_offset", max_offset, index.shape, 0)
         gamma = arguments.scalar_or_rows("future", "gamma", gamma, index.shape, 0, 1)
         return self._run("future", state, index, key, most, gamma, local=local)
+
+    def after(self, state: State, *batches: Batch) -> State:
+        """The same state, but the next change to it waits until `batches` have been read.
+
+        Inside one `jit`, XLA copies an array that is written while a read of it may be pending.
+        This orders the two where nothing else does, as when an `add` follows a `sample` that it
+        does not depend on. Eagerly it does nothing.
+        """
+        self._checked("after", state)
+        if not all(isinstance(batch, Batch) for batch in batches):
+            raise TypeError("after: pass the Batches that sample() or read() returned.")
+        return state if checks.is_eager() else self._run("after", state, batches)
 
     def newest(self, state: State) -> Index:
         """`[N]`: each env's newest step."""

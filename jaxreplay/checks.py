@@ -6,16 +6,20 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+with jax.core.eval_context():
+    _EAGER = get_opaque_trace_state()
 
 
-def is_traced(*trees: Any) -> bool:
-    """Whether any leaf belongs to a JAX transformation, and so has no value yet."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+def is_eager() -> bool:
+    """Whether the caller is outside every JAX transformation, so that arrays have values."""
+    return bool(get_opaque_trace_state() == _EAGER)
 
 
 def whole(where: str, name: str, value: Any, minimum: int = 1) -> int:
     """Returns a setting that decides shapes as a Python int, or raises."""
-    if is_traced(value):
+    if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"{where}: {name} is traced, but it decides shapes. Pass a Python int, "
             "or mark it static in your jit."
@@ -36,8 +40,10 @@ def real(where: str, name: str, value: Any, low: float = 0.0, high: float = math
 
 
 def in_range(where: str, name: str, value: Any, low: float, high: float = math.inf) -> None:
-    """Raises if a host value is outside `[low, high]`. Values on a device are not waited for."""
-    if value is None or isinstance(value, jax.Array):
+    """Raises if a value is outside `[low, high]`. A traced one cannot be checked."""
+    if value is None or isinstance(value, jax.core.Tracer):
+        return
+    if isinstance(value, jax.Array) and not value.is_fully_addressable:
         return
     array = np.asarray(value)
     if not np.all((array >= low) & (array <= high) & np.isfinite(array)):

@@ -18,5 +18,5 @@ _donating = jax.jit(_apply, static_argnums=(0, 1, 2), donate_argnums=3)
 def run(engine: Any, name: str, state: Any, *args: Any, donate: bool = False, **static: Any) -> Any:
     """`engine.name(state, *args, **static)`. Equal engines share one compilation."""
     # Under the caller's transformation, only their own donation counts.
-    jitted = _donating if donate and not checks.is_traced(state, args) else _keeping
+    jitted = _donating if donate and checks.is_eager() else _keeping
     return jitted(engine, name, tuple(static.items()), state, args)

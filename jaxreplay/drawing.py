@@ -53,9 +53,13 @@ def draw_rows(
     share: Any = 1 / parts
     if axis is not None:
         mass = count if draw.mass is None else draw.mass
-        count, total = lax.psum((count, mass), axis)
+        own, (count, total) = count, lax.psum((count, mass), axis)
         if not request.per_env:
             share = keep(total > 0, mass / total)
+        if not (request.per_env or request.replace):
+            # A shard that runs out gives fewer rows, each of which then stands for more.
+            given = jnp.clip(own, 1, request.batch_size)
+            share *= jnp.minimum(count / shards, request.batch_size) / given
 
     def weigh(valid: Array) -> Array:
         weight = valid.astype(jnp.float32)

@@ -4,13 +4,14 @@ import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay.drawing import Request, draw_rows
 from jaxreplay.records import POSITION_MASK, Batch, Index, Trajectory
 from jaxreplay.samplers import Prioritized, Sampler, prioritized
-from jaxreplay.state import State, zeros_beside
+from jaxreplay.state import State, waiting_for, zeros_beside
 from jaxreplay.storage import conform
 from jaxreplay.storage.append import append
 from jaxreplay.storage.arrays import below, fraction, keep, random_bits
@@ -155,7 +156,7 @@ class Engine:
         store, some_wait = state.store, self.upkeep.starts != Starts()
         steps = locate(store, index, _as_mask(mask))
         priorities, bad = state.priorities.updated(
-            store.num_envs, steps, priority, some_wait, self._mass_of, axis_name
+            store, steps, priority, some_wait, self._mass_of, axis_name
         )
         return state.replace(store=store.with_fault("bad_priorities", bad), priorities=priorities)
 
@@ -175,6 +176,9 @@ class Engine:
             geometric = (jnp.log1p(fraction(bits[0]) * mass) / log).astype(jnp.int32)
             offset = jnp.where(log < 0, jnp.clip(geometric, 0, reach), offset)
         return index.shift(offset)
+
+    def after(self, state: State, batches: tuple[Batch, ...]) -> State:
+        return waiting_for(state, jax.tree.leaves(batches))
 
     def newest(self, state: State) -> Index:
         return Index(state.store.envs, state.store.cursor.head).shift(-1)

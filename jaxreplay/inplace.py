@@ -24,8 +24,8 @@ _CAUSES = {
     ),
     "copy": (
         "The old state is still needed when it is written: it is returned too, kept by a "
-        "lax.cond, or read by a call whose result the write does not wait for. Add before you "
-        "sample, and write at the batch.index that sample() or read() returned."
+        "lax.cond, or read by a call whose result the write does not wait for. Put `state = "
+        "buffer.after(state, batch)` between the two; with scan's unroll, at the body's end."
     ),
 }
 
@@ -58,26 +58,27 @@ def assert_in_place(jitted_fn: Any, *args: Any, **kwargs: Any) -> None:
             "assert_in_place: no argument holds a buffer's state. A state that the function "
             "closes over is a constant, and always copied: pass it as an argument."
         )
-    lowered = jitted_fn.lower(*args, **kwargs)
+    compiled = jitted_fn.lower(*args, **kwargs).compile()
     found: dict[tuple[str, tuple[int, ...]], set[str]] = {}
-    for kind, dims, operation in _INSTRUCTION.findall(lowered.compile().as_text()):
+    for kind, dims, operation in _INSTRUCTION.findall(compiled.as_text()):
         shape = _squeezed([int(size) for size in dims.split(",") if size])
         found.setdefault((kind, shape), set()).add(operation)
 
-    infos = _states(lowered.args_info)
-    for number, (path, state) in enumerate(states):
+    for path, state in states:
         for name, leaf in _storage(state):
             kind = f"{_HLO_TYPES[leaf.dtype.name.rstrip('0123456789')]}{8 * leaf.dtype.itemsize}"
-            shard = leaf.sharding.shard_shape(leaf.shape) if leaf.sharding else leaf.shape
-            operations = set().union(
-                *(found.get((kind, _squeezed(s)), ()) for s in (leaf.shape, shard))
-            )
+            sharding = getattr(leaf, "sharding", None)
+            shard = sharding.shard_shape(leaf.shape) if sharding else leaf.shape
+            operations = {
+                x for s in (leaf.shape, shard) for x in found.get((kind, _squeezed(s)), ())
+            }
             if operations:
-                donated = number >= len(infos) or infos[number][1].store.rows.donated
+                size = math.prod(shard) * leaf.dtype.itemsize
+                donated = compiled.memory_analysis().alias_size_in_bytes >= size
                 cause = "select" if "select" in operations else "copy" if donated else "donation"
                 raise AssertionError(
                     f"assert_in_place: the function would copy the array that holds {name} in "
-                    f"{path}, {math.prod(shard) * leaf.dtype.itemsize:,} bytes. {_CAUSES[cause]}"
+                    f"{path}, {size:,} bytes. {_CAUSES[cause]}"
                 )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 
 from jaxreplay.arguments import check_key
+from jaxreplay.meshes import replicated
 from jaxreplay.records import Batch, Trajectory
 
 
@@ -21,7 +22,7 @@ def mix(key: Array, *batches: Batch, time_major: bool = False) -> tuple[Batch, A
 
     Returns:
         The batch, and each row's `source`. `source == i` is the `mask` for sending priorities back
-        to buffer i.
+        to buffer i; a sharded buffer also needs `local=False` for these shuffled rows.
 
     Example:
         >>> buffer, key = rp.Buffer(8), jax.random.key(0)
@@ -46,22 +47,13 @@ def mix(key: Array, *batches: Batch, time_major: bool = False) -> tuple[Batch, A
     order = jax.random.permutation(key, sum(sizes))
 
     def shuffled(*parts: Array, axis: int = 0) -> Array:
-        whole = jnp.concatenate([_replicated(part) for part in parts], axis)
+        whole = jnp.concatenate(replicated(parts), axis)
         return jnp.take(whole, order, axis, mode="clip")
 
     rows = jax.tree.map(shuffled, *(batch.replace(data=None) for batch in batches))
     data = jax.tree.map(lambda *x: shuffled(*x, axis=axis), *(batch.data for batch in batches))
     source = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
     return rows.replace(data=data), shuffled(jnp.asarray(source))
-
-
-def _replicated(x: Array) -> Array:
-    """A mesh's Explicit axes do not allow a shuffle across shards unless it is asked for."""
-    sharding = jax.typeof(x).sharding
-    if not any(sharding.spec):
-        return x
-    mesh = sharding.mesh if isinstance(x, jax.core.Tracer) else x.sharding.mesh  # type: ignore[attr-defined]
-    return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P()))
 
 
 def _check_alike(first: Batch, batch: Batch, number: int, axis: int) -> None:

@@ -21,7 +21,6 @@ from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.schema import Schema
 from jaxreplay.storage.steps import gathered, locate
 from jaxreplay.storage.store import Store
-from jaxreplay.storage.tuning import after
 
 _UPKEEP = "a Queue"
 
@@ -62,11 +61,11 @@ class Queue:
         """Each env's share of the capacity."""
         return -(-self.capacity // self.num_envs)
 
-    def init(self, example: PyTree) -> State:
-        """An empty state, from one record without batch axes."""
+    def init(self, example: PyTree, *, axis_name: str | None = None) -> State:
+        """An empty state, from one record without batch axes. See `Buffer.init`."""
         layout = self._layout(example)
         states.require_room(layout, self.num_envs, self.nbytes(example))
-        anchor = states.anchor_of(example)
+        anchor = states.anchor_of(example, axis_name)
         return dispatch.run(_ENGINE, "init", anchor, layout=layout, num_envs=self.num_envs)
 
     def add(
@@ -121,7 +120,7 @@ class Queue:
         """
         self._checked("pop", state)
         span, envs = self._request("pop", length, overlap, num_envs)
-        if not checks.is_traced(state):
+        if checks.is_eager():
             sizes = states.host_cursor(state).size
             if (ready := int((sizes >= span).sum())) < envs:
                 raise ValueError(
@@ -193,7 +192,7 @@ class Queue:
     def _add(self, where: str, state: State, record: PyTree, *rows: Any) -> State:
         self._checked(where, state)
         arrival, time_axis = receive(where, state.store, record, *rows)
-        if not checks.is_traced(state, arrival):
+        if checks.is_eager():
             steps, ids = steps_per_row(arrival, time_axis), arrival.env_ids
             env = np.arange(self.num_envs) if ids is None else np.where(steps > 0, ids, 0)
             room = self.steps_per_env - states.host_cursor(state).size[env]
@@ -234,17 +233,10 @@ class _Engine:
         index = Index(env, chosen.tail)
         steps = locate(store, index, valid)
         data = steps.window(span).sequence(time_major)
-        # The next add's addresses come from the cursor, so it waits for these reads.
-        slot = after(cursor.slot[0], [*gathered(steps), *jax.tree.leaves(data)], store.zero)
-        wait = slot - cursor.slot[0]
-        cursor = cursor._replace(
-            size=cursor.size.at[env].add(keep(valid, jnp.full_like(env, -length))),
-            slot=cursor.slot + wait,
-            frame_slot=cursor.frame_slot + wait,
-        )
-        return state.replace(store=store.replace(table=cursor.pack())), unweighted(
-            data, index, valid
-        )
+        size = cursor.size.at[env].add(keep(valid, jnp.full_like(env, -length)))
+        state = state.replace(store=store.replace(table=cursor._replace(size=size).pack()))
+        reads = [*gathered(steps), *jax.tree.leaves(data)]
+        return states.waiting_for(state, reads), unweighted(data, index, valid)
 
     def sizes(self, state: State) -> Array:
         return state.store.cursor.size

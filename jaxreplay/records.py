@@ -103,6 +103,7 @@ class NStepTransition(struct.PyTreeNode):
             gamma, `env_discount` and termination included.
         next_obs: `[B, ...]`. What the window's last step led to.
         steps: `[B]` int32. How many rewards were summed.
+        gamma: `[B]`. The discount that was used, with which `hindsight` sums again.
         next_action: `[B, ...]`, with `sarsa`. The action taken at `next_obs`; zeros after a
             termination. `next_extras` goes with it.
 
@@ -121,6 +122,7 @@ class NStepTransition(struct.PyTreeNode):
     steps: jax.Array
     next_action: PyTree = None
     next_extras: PyTree = None
+    gamma: Any = None
 
 
 class Index(struct.PyTreeNode):

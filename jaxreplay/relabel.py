@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxreplay import arguments, checks
+from jaxreplay import arguments, checks, meshes
 from jaxreplay.buffer import Buffer
-from jaxreplay.records import Batch, NStepTransition, PyTree, Trajectory, Transition
+from jaxreplay.records import Batch, Index, NStepTransition, PyTree, Trajectory, Transition
 from jaxreplay.state import State
 from jaxreplay.storage.arrays import expand, fraction, keep
 from jaxreplay.views import Items, NStep, Sequences, View
@@ -31,7 +31,6 @@ def hindsight(
     achieved_key: str = "achieved_goal",
     desired_key: str = "desired_goal",
     view: View | None = None,
-    gamma: ArrayLike | None = None,
     local: bool = False,
 ) -> Batch:
     """Gives rows a goal that their episode achieved later, and recomputes rewards and endings.
@@ -49,8 +48,7 @@ def hindsight(
         max_offset: As in `Buffer.future`.
         achieved_key: The observation's entry for what was achieved.
         desired_key: Its entry for the goal.
-        view: What `sample` was given, if anything.
-        gamma: What `sample` was given, if anything. Its `horizon` is kept by itself.
+        view: What `sample` was given, if anything. Its `gamma` and `horizon` are kept as they are.
         local: For a sharded buffer: see `Buffer.shard`.
 
     Example:
@@ -66,7 +64,13 @@ def hindsight(
     checks.in_range("hindsight", "ratio", ratio, 0, 1)
     coin, pick = jax.random.split(key)
     later = buffer.future(state, pick, index, max_offset=max_offset, local=local)
-    reached = buffer.read(state, later, view=Items(), local=local)
+
+    def read(index: Index, view: View) -> Batch:
+        """Sharded like the batch."""
+        rows = buffer.read(state, index, view=view, local=local)
+        return meshes.placed(rows, batch.valid, *meshes.spec_of(batch.valid))
+
+    reached = read(later, Items())
     goal = reached.data.next_obs[achieved_key]
     chosen = fraction(jax.random.bits(coin, index.shape, jnp.uint32)) < ratio
     chosen &= batch.valid & reached.valid
@@ -118,9 +122,10 @@ def hindsight(
         )
         return batch.replace(data=window.with_time_major(data.time_major))
     assert isinstance(view, NStep)
+    chosen &= data.steps <= view.n
     padded = Sequences(view.n + view.sarsa, episodes="pad")
-    window = buffer.read(state, index, view=padded, local=local).data
-    new = _folded(view, relabelled(window, window.valid), gamma, data)
+    window = read(index, padded).data
+    new = _folded(view, relabelled(window, window.valid), data)
     valid = batch.valid & (~chosen | (new.steps > 0))
     data = jax.tree.map(lambda a, b: keep(valid, _where(chosen, a, b)), new, data)
     return batch.replace(data=data, valid=valid, weight=keep(valid, batch.weight))
@@ -129,7 +134,9 @@ def hindsight(
 def _check(data: Any, view: View, shape: tuple[int, ...], keys: tuple[str, str]) -> None:
     if not isinstance(data, Transition | Trajectory | NStepTransition) or len(shape) != 1:
         raise TypeError("hindsight: batch must be [B] rows of transitions, as sample() gives.")
-    if isinstance(data, NStepTransition) != isinstance(view, NStep):
+    if getattr(view, "sarsa", None) != (
+        data.next_action is not None if isinstance(data, NStepTransition) else None
+    ):
         raise ValueError(
             f"hindsight: the batch holds a {type(data).__name__}, which {view} does not give. "
             "Pass the view= that it was sampled with."
@@ -159,10 +166,8 @@ def _sequences(
     return jax.tree.map(lambda x: keep(~over, x), new)
 
 
-def _folded(view: NStep, window: Trajectory, gamma: Any, old: NStepTransition) -> NStepTransition:
-    folded = view.fold(
-        window.valid, window.reward, window.env_discount, window.terminated, gamma, old.steps
-    )
+def _folded(view: NStep, window: Trajectory, old: NStepTransition) -> NStepTransition:
+    folded = view.fold(window.valid, vars(window).__getitem__, old.gamma, old.steps)
 
     def at(time: Array, tree: PyTree) -> PyTree:
         def pick(x: Array) -> Array:

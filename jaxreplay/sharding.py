@@ -251,6 +251,17 @@ class ShardedEngine:
         out = self._along(0) if local else P()
         return self._run(future, state, (key, index, *args), (P(), *specs), out)
 
+    def after(self, state: State, batches: tuple[Batch, ...]) -> State:
+        def specs(batch: Batch) -> Batch:
+            """Each shard waits for its own rows, which need not travel."""
+            rows = batch.valid.shape[0] if batch.valid.ndim else 0
+            split = rows and rows % self.placement.size == 0
+            return jax.tree.map(lambda x: self._along(x.shape.index(rows)) if split else P(), batch)
+
+        return self._run(
+            self.engine.after, state, (batches,), (tuple(map(specs, batches)),), self._along(0)
+        )
+
     def newest(self, state: State) -> Index:
         def local(shard: State) -> Index:
             return self._moved(self.engine.newest(shard), self._first_env(shard))

@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jaxreplay import checks
 from jaxreplay.records import PyTree
 from jaxreplay.samplers.priorities import Priorities
 from jaxreplay.storage.cursor import FAULTS, Cursor
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.starts import StartList
 from jaxreplay.storage.store import Store, Zeros
+from jaxreplay.storage.tuning import after
 
 
 class State(struct.PyTreeNode):
@@ -43,12 +45,19 @@ class State(struct.PyTreeNode):
         parts = [f"{self.store.num_envs} envs of {layout.capacity:,} steps"]
         if table.ndim > 2:
             parts.append(f"batched {table.shape[:-2]}")
-        if isinstance(table, jax.Array) and not isinstance(table, jax.core.Tracer):
+        if isinstance(table, jax.Array) and checks.is_eager():
             if table.is_deleted():
                 parts.append("donated")
             elif table.is_fully_addressable:
                 parts.append(f"{host_cursor(self).size.sum():,} held")
         return f"State({', '.join(parts)}, {in_units(total_bytes(self))})"
+
+
+def waiting_for(state: State, reads: list[jax.Array]) -> State:
+    """Every write's address comes from the cursor's slots, so make those wait for `reads`."""
+    store = state.store
+    zero = after(store.zero, reads, store.zero)
+    return state.replace(store=store.replace(table=store.table + zero))
 
 
 def total_bytes(tree: PyTree) -> int:
@@ -75,7 +84,7 @@ def to_host(array: Any) -> np.ndarray:
 
 def host_cursor(state: State) -> Cursor:
     """The cursor as int64 NumPy columns."""
-    if isinstance(state.store.table, jax.core.Tracer):
+    if not checks.is_eager():
         raise TypeError(
             "This call runs on the host and needs the state's values. Call it outside jit, "
             "scan, vmap and pmap."
@@ -182,7 +191,8 @@ def zeros_beside(anchor: jax.Array | None) -> Zeros:
     return lambda shape, dtype: jnp.zeros_like(anchor, dtype, shape)
 
 
-def anchor_of(example: PyTree) -> jax.Array | None:
-    """A scalar that varies wherever a leaf of the example does."""
-    traced = [x for x in jax.tree.leaves(example) if isinstance(x, jax.core.Tracer)]
+def anchor_of(example: PyTree, axis_name: str | None) -> jax.Array | None:
+    """A scalar that varies over `axis_name`, and wherever a leaf of the example does."""
+    traced: list[Any] = [x for x in jax.tree.leaves(example) if isinstance(x, jax.core.Tracer)]
+    traced += [] if axis_name is None else [jax.lax.axis_index(axis_name)]
     return sum(jnp.zeros_like(x, jnp.int32, ()) for x in traced) if traced else None  # type: ignore[return-value]

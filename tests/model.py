@@ -132,7 +132,7 @@ class Model:
             weight *= view.gamma * float(step["env_discount"])
         over = window[-1]["terminated"]
         data = {name: window[0][name] for name in ("obs", "action", "extras")}
-        data |= {"next_obs": window[-1]["next_obs"], "steps": len(window)}
+        data |= {"next_obs": window[-1]["next_obs"], "steps": len(window), "gamma": view.gamma}
         data |= {"reward": reward, "discount": 0.0 if over else weight}
         if view.sarsa:
             for name in ("action", "extras"):

@@ -180,3 +180,52 @@ def test_assert_in_place_refuses_what_it_cannot_check():
         rp.assert_in_place(lambda x: x, 1)
     with pytest.raises(ValueError, match="no argument holds"):
         rp.assert_in_place(jax.jit(lambda x: x), 1)
+
+
+SMALL = rp.Buffer(
+    2**14, ENVS, view=rp.NStep(2, partial=False), sampler=rp.Prioritized(normalize="buffer")
+)
+
+
+def twice(state, step, key):
+    state = SMALL.add(SMALL.add(state, step), step)
+    index, one = SMALL.newest(state), jnp.ones(ENVS)
+    state = SMALL.update_priorities(
+        SMALL.update_priorities(state, index, one), index.shift(-1), one
+    )
+    return SMALL.add(state, step), None
+
+
+def learn_then_act(state, step, key):
+    batch = SMALL.sample(state, key, 8)
+    loss = sum(x.astype(jnp.float32).sum() for x in jax.tree.leaves(batch))
+    return SMALL.add(state, step.replace(action=step.action + (loss > 1))), None
+
+
+def sample_then_add(state, step, key):
+    batch = SMALL.sample(state, key, 8)
+    return SMALL.add(SMALL.after(state, batch), step), batch
+
+
+@pytest.mark.parametrize("body", [twice, learn_then_act, sample_then_add])
+def test_no_copy_in_other_orders(body):
+    args = shapes(lambda: (SMALL.init(EXAMPLE), STEP, KEY))
+    rp.assert_in_place(jax.jit(body, donate_argnums=0), *args)
+
+
+def test_a_state_that_a_trace_closes_over_is_neither_inspected_nor_donated():
+    queue = rp.Queue(1)
+    state = queue.add(queue.init(0), np.array([7]))
+    full = lax.cond(queue.can_add(state), lambda: queue.add(state, np.array([8])), lambda: state)
+    popped = jax.vmap(lambda _: queue.pop(full, 1)[1].data)(jnp.zeros(2))
+    assert popped.ravel().tolist() == [7, 7] and queue.size(full) == 1
+
+
+def test_python_scalars_survive_the_users_jit():
+    buffer = rp.Buffer(4, 2)
+    step = rp.Transition(np.ones(2), 3, 1, False, True, np.ones(2))
+    state = jax.jit(buffer.add)(buffer.init(rp.Transition(0.0, 0, 0.0, False, False, 0.0)), step)
+    data = buffer.read(state, buffer.newest(state)).data
+    assert (
+        data.action.tolist() == [3, 3] and data.reward.tolist() == [1, 1] and data.truncated.all()
+    )

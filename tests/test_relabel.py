@@ -24,11 +24,11 @@ def reached(achieved, goal):
     return jnp.all(achieved == goal)
 
 
-def relabelled(view, **options):
+def relabelled(view, sampling=(), **options):
     buffer = rp.Buffer(16, view=view)
     state = filled(buffer, walk(0, "terminated"), walk(10, "truncated"))
     options = {"reward_fn": lambda a, g: reached(a, g) - 1.0, "terminated_fn": reached} | options
-    batch = buffer.sample(state, KEY, 400)
+    batch = buffer.sample(state, KEY, 400, **dict(sampling))
     batch = jax.jit(lambda: rp.hindsight(buffer, state, KEY, batch, **options))()
     return jax.device_get(batch)
 
@@ -50,7 +50,7 @@ def test_items():
 
 @pytest.mark.parametrize("sarsa", [False, True])
 def test_an_nstep_window_stops_at_the_new_goal(sarsa):
-    batch = relabelled(rp.NStep(3, 0.5, sarsa=sarsa), ratio=1.0)
+    batch = relabelled(rp.NStep(4, 0.9, sarsa=sarsa), {"gamma": 0.5, "horizon": 3}, ratio=1.0)
     data = jax.tree.map(lambda x: x[batch.valid], batch.data)
     here, goal, there = here_goal_there(data)
     longest = np.minimum(3, np.where(sarsa & (here >= 10), 15 - here, 3))

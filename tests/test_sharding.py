@@ -16,6 +16,7 @@ import jaxreplay as rp
 from tests import test_jax_contract as contract
 from tests.helpers import KEY, filled
 from tests.test_model import STACKS
+from tests.test_relabel import reached, walk
 from tests.twin import VIEWS, Twin
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -138,7 +139,8 @@ def test_the_compiled_cycle_exchanges_only_scalars_and_copies_nothing(mesh):
             state = buffer.add(state, step)
             batch = buffer.sample(state, key, 64)
             later = buffer.future(state, key, batch.index, local=True)
-            reward = buffer.read(state, later, view=rp.Items(), local=True).data.reward
+            ahead = buffer.read(state, later, view=rp.Items(), local=True)
+            state, reward = buffer.after(state, ahead), batch.weight
             state = buffer.update_priorities(state, batch.index, reward)
             return buffer.write(state, batch.index, {"reward": reward}, local=True), batch
 
@@ -233,7 +235,7 @@ def test_every_call_works_in_the_users_own_map(way):
             ready = queue.can_add(waiting) & ~buffer.can_sample(carry[0], axis_name="data")
             return (state, waiting), jnp.stack([batch.valid[0], popped.valid.all(), ready])
 
-        carry = buffer.init(example), queue.init(example)
+        carry = buffer.init(example), queue.init(contract.EXAMPLE, axis_name="data")
         return lax.scan(body, carry, jax.random.split(KEY, 2))[1]
 
     steps = jax.tree.map(lambda x: np.stack([x] * 4), contract.STEP)
@@ -244,9 +246,7 @@ def test_every_call_works_in_the_users_own_map(way):
             own, mesh=mesh_of(AxisType.Auto), in_specs=P("data"), out_specs=P("data")
         )
         facts = jax.jit(mapped)(jax.tree.map(np.concatenate, steps))
-    assert (
-        np.reshape(facts, (4, 2, 3)).tolist() == [[[True, False, True], [True, True, True]]] * 4
-    )
+    assert np.reshape(facts, (4, 2, 3)).tolist() == [[[True, False, True], [True, True, True]]] * 4
 
 
 def test_pmap_states_take_one_line_and_share_the_largest_priority():
@@ -267,3 +267,42 @@ def test_pmap_states_take_one_line_and_share_the_largest_priority():
     np.testing.assert_allclose(newest, [6 / 8, 6 / 10, 6 / 12, 6 / 7], rtol=1e-6)
     with pytest.raises(ValueError, match="1 priorities"):
         buffer.check(states)
+
+
+def test_weights_without_replacement_when_a_shard_runs_out():
+    buffer = rp.Buffer(20, 2).shard(mesh_of(AxisType.Auto, (2, 2), ("data", "model")), "data")
+    state = filled(buffer, np.tile([1.0, 0.0], (10, 1)), mask=np.arange(10)[:, None] < [2, 10])
+    batch = buffer.sample(state, KEY, 12, replace=False)
+    assert np.mean(batch.weight * batch.data) == pytest.approx(2 / 12)
+
+
+@pytest.mark.parametrize("view", [rp.Items(), rp.NStep(2), rp.Sequences(2)], ids=str)
+def test_hindsight_on_an_explicit_mesh(view):
+    buffer = rp.Buffer(32, 4, view=view).shard(mesh_of(AxisType.Explicit), "data")
+    state = filled(buffer, jax.tree.map(lambda x: np.repeat(x, 4, 1), walk(0, "truncated")))
+
+    @jax.jit
+    def goals(state):
+        batch = buffer.sample(state, KEY, 8)
+        batch = rp.hindsight(buffer, state, KEY, batch, reward_fn=reached, ratio=1.0)
+        return batch.data.obs["achieved_goal"], batch.data.obs["desired_goal"]
+
+    here, goal = (np.reshape(np.array(x), (8, -1))[:, 0] for x in goals(state))
+    assert ((here < goal) & (goal <= 6)).all()
+
+
+def test_a_rollout_on_an_explicit_mesh():
+    mesh, x = mesh_of(AxisType.Explicit), np.arange(12, dtype=np.float32).reshape(3, 4)
+    steps = rp.Trajectory(x, x, x, x == 5, x == 6, x)
+    spread = jax.device_put(steps, NamedSharding(mesh, P(None, "data")))
+
+    def learn(steps):
+        targets = rp.gae(steps, steps.obs, steps.obs, gamma=0.9, lam=0.5)
+        returns = rp.nstep_returns(steps, steps.obs, n=2, gamma=0.9)
+        return rp.flatten(returns), rp.minibatches(KEY, targets, batch_size=4, batch_axes=2)
+
+    expected = learn(steps)
+    with jax.set_mesh(mesh):
+        jax.tree.map(np.testing.assert_allclose, jax.device_get(jax.jit(learn)(spread)), expected)
+    with pytest.raises(ValueError, match="sharded across a mesh, but this state is not"):
+        filled(rp.Buffer(16, 4), steps, spread)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay import checks
+from jaxreplay.meshes import replicated
 from jaxreplay.records import PyTree, Trajectory
 
 
@@ -31,7 +32,7 @@ def flatten(tree: PyTree, *, batch_axes: int = 2) -> PyTree:
         item = x.shape[batch_axes:]
         return jnp.broadcast_to(x, shape + item).reshape(math.prod(shape), *item)
 
-    return jax.tree.map(merge, tree)
+    return jax.tree.map(merge, replicated(tree))
 
 
 def minibatches(
@@ -89,7 +90,7 @@ def minibatches(
     def gather(x: jax.Array) -> jax.Array:
         return x[tuple(i if n > 1 else 0 * i for i, n in zip(index, x.shape, strict=False))]
 
-    return jax.tree.map(gather, tree)
+    return jax.tree.map(gather, replicated(tree))
 
 
 def _is_trajectory(node: Any) -> bool:

@@ -142,10 +142,9 @@ def _scan_back(
         later_joins = jnp.where(step.valid, step.joins_earlier, later_joins)
         return (later, later_joins), jnp.where(step.live, result[-1], 0)
 
-    # Made from the inputs, so that under shard_map the carry varies over the axes that they do.
-    like = jnp.stack([x.astype(steps.reward.dtype) for x in steps])
-    shape = steps.reward.shape[1:]
-    start = jnp.zeros_like(like, shape=(rows, *shape)), jnp.zeros_like(like, bool, shape=shape)
+    # Made from the inputs, so that the carry is sharded, and varies under shard_map, as they do.
+    like = jnp.zeros_like(sum(x.astype(steps.reward.dtype).sum(axis=0) for x in steps))
+    start = jnp.broadcast_to(like, (rows, *like.shape)), like.astype(bool)
     return jax.lax.scan(body, start, steps, reverse=True)[1]
 
 
@@ -161,7 +160,9 @@ def _prepare(trajectory: Trajectory, value: Any, next_value: Any, gamma: Any, la
 
     def spread(x: Any, dtype: Any, default: bool = True) -> jax.Array:
         x = jnp.asarray(default if x is None else x).astype(dtype)
-        x = jnp.broadcast_to(x.reshape(x.shape + (1,) * (len(shape) - x.ndim)), shape)
+        # Adding zeros gives it the reward's shape and, on a mesh, its sharding.
+        x = x.reshape(x.shape + (1,) * (len(shape) - x.ndim))
+        x = x + jnp.zeros_like(trajectory.reward, dtype)
         return x.swapaxes(0, _time_axis(trajectory))
 
     valid = spread(trajectory.valid, bool)

@@ -10,10 +10,11 @@ from jax import Array, lax
 
 from jaxreplay.samplers.tree import FAN, Tree
 from jaxreplay.storage.append import Added
-from jaxreplay.storage.arrays import count, keep, put, take, to_bits
+from jaxreplay.storage.arrays import count, from_bits, keep, put, take, to_bits
 from jaxreplay.storage.cursor import Cursor
 from jaxreplay.storage.steps import Steps, slots
 from jaxreplay.storage.store import Store
+from jaxreplay.storage.tuning import after, once
 
 WAITING = np.uint32(2**31)
 """The sign bit of a leaf whose step has a priority, but cannot be drawn yet."""
@@ -60,13 +61,11 @@ class Priorities(NamedTuple):
 
         # Steps that lost their frames still have their slots, whose masses must go.
         early = store.layout.most_evicted_early(added.block.length)
-        leaves = tree.leaves
-        if early:
-            back = jnp.arange(early, dtype=jnp.int32)[:, None]
-            gone = address(cursor.tail - 1 - back, back < added.left_early[None])
-            leaves = put(leaves, gone, jnp.zeros(gone.shape, jnp.uint32))
+        back = jnp.arange(early, dtype=jnp.int32)[:, None]
+        gone = address(cursor.tail - 1 - back, back < added.left_early[None])
+        new = address(added.position, valid & cursor.holds(added.position))
         bits = to_bits(mass_of(priority)) | (np.uint32(0) if opened is None else WAITING)
-        leaves = put(leaves, address(added.position, valid & cursor.holds(added.position)), bits)
+        leaves = put(tree.leaves, jnp.concatenate([gone, new]), jnp.pad(bits, ((early, 0), (0, 0))))
         touched = _covering(cursor.head - 1, min(added.block.length, capacity))
         touched += _covering(cursor.tail - 1, early)
         if opened is not None:
@@ -79,11 +78,11 @@ class Priorities(NamedTuple):
             # The ring's last group is short, so the strides may have stepped over it.
             slot = jnp.concatenate([slot, jnp.full_like(slot[:1], capacity - 1)])
         tree = tree._replace(leaves=leaves).refreshed(envs, jnp.broadcast_to(env, slot.shape), slot)
-        return Priorities(tree, largest), bad
+        return _settled(tree, largest, store.zero), bad
 
     def updated(
         self,
-        num_envs: int,
+        store: Store,
         steps: Steps,
         priority: Array,
         some_wait: bool,
@@ -92,8 +91,9 @@ class Priorities(NamedTuple):
     ) -> tuple["Priorities", Array]:
         """Sets the priorities of the held `steps`. Also returns how many were not finite."""
         priority, good, bad = _screen(priority, steps.held)
-        env, slot = slots(steps)
-        address = self.tree.address(num_envs, env, slot, good)
+        (env, slot), num_envs = slots(steps), store.num_envs
+        slot = after(slot, [self.largest[0]], store.zero)
+        address = once(self.tree.address(num_envs, env, slot, good))
         leaves, bits = self.tree.leaves, to_bits(mass_of(priority))
         sign = jnp.zeros_like(bits)
         if some_wait:
@@ -103,7 +103,7 @@ class Priorities(NamedTuple):
         leaves = put(leaves, address, bits | sign, combine=lax.scatter_max, unique=False)
         tree = self.tree._replace(leaves=leaves).refreshed(num_envs, env, keep(good, slot))
         seen = keep(good, priority).max(initial=0)
-        return Priorities(tree, _raised(self.largest, seen, axis_name)), bad
+        return _settled(tree, _raised(self.largest, seen, axis_name), store.zero), bad
 
     def cleared(self) -> "Priorities":
         return self._replace(tree=jax.tree.map(jnp.zeros_like, self.tree))
@@ -113,6 +113,13 @@ class Priorities(NamedTuple):
         address = self.tree.address(len(self.largest), *slots(steps), steps.held)
         bits = take(self.tree.leaves, keep(steps.held, address)) & ~WAITING
         return keep(steps.held, lax.bitcast_convert_type(bits, jnp.float32))
+
+
+def _settled(tree: Tree, largest: Array, zero: Array) -> Priorities:
+    """Every write to the tree uses `largest`, so make that wait for the reads of a refresh."""
+    tops = [levels[-1][0] for levels in (tree.sums, tree.least) if levels]
+    bits = after(from_bits(to_bits(largest), jnp.int32), tops, zero)
+    return Priorities(tree, from_bits(to_bits(bits), jnp.float32))
 
 
 def _screen(priority: Array, wanted: Array) -> tuple[Array, Array, Array]:

@@ -47,7 +47,7 @@ class Tree(NamedTuple):
         """Recomputes the nodes above these leaves, which may be any that exist."""
 
         def climb(levels: tuple[Array, ...], join: _Join) -> tuple[Array, ...]:
-            below, node, done = self.leaves, slot, []
+            below, node, done = self.leaves, once(slot), []
             for level in levels:
                 node = node >> _BITS
                 value = _reduce(_children(below, num_envs, env, node), join)
@@ -60,7 +60,7 @@ class Tree(NamedTuple):
 
     def tops(self, num_envs: int) -> Array:
         """`[N, groups]`: the sums of each env's highest stored level."""
-        return _reduce(_masses((self.leaves, *self.sums)[-1]).reshape(num_envs, -1, FAN), lax.add)
+        return _masses((self.leaves, *self.sums)[-1]).reshape(num_envs, -1, FAN).sum(axis=-1)
 
     def smallest(self, num_envs: int) -> Array:
         """`[N]`: each env's smallest positive mass, or infinity."""
@@ -83,7 +83,7 @@ class Tree(NamedTuple):
             level = tops.ravel()
             while not upper or len(level) > 1:
                 upper.append(jnp.pad(level, (0, -len(level) % FAN)))
-                level = _reduce(upper[-1].reshape(-1, FAN), lax.add)
+                level = upper[-1].reshape(-1, FAN).sum(axis=-1)
             total = level[0]
         chances = iter(fraction(random_bits(key, len(stored) + (len(upper) or 1), (batch_size,))))
         if env is None:

@@ -13,6 +13,7 @@ from jaxreplay.storage.cursor import Cursor
 from jaxreplay.storage.frames import stack_addresses, write_run
 from jaxreplay.storage.steps import frame_ends
 from jaxreplay.storage.store import Store
+from jaxreplay.storage.tuning import after
 
 
 class Incoming(NamedTuple):
@@ -63,6 +64,9 @@ def append(store: Store, incoming: Incoming) -> tuple[Store, Added]:
     env = store.envs if incoming.env is None else incoming.env
     table = store.table if incoming.env is None else take(store.table, env)
     old = Cursor.unpack(table)
+    # If the record came of learning from a sample, no part of it is written before that was read.
+    wait = after(store.zero, leaves, store.zero)
+    old = old._replace(slot=old.slot + wait, frame_slot=old.frame_slot + wait)
     position = (old.head[None] + block.rank) & POSITION_MASK
     new = old._replace(
         head=(old.head + block.total) & POSITION_MASK,
@@ -100,7 +104,8 @@ def append(store: Store, incoming: Incoming) -> tuple[Store, Added]:
     )
 
     lost = _without_frames(store, env, new, block.length)
-    new = new._replace(size=new.size - lost)
+    # The next add's addresses come from the slot, so that they wait for this read of the rows.
+    new = new._replace(size=new.size - lost, slot=after(new.slot, [lost], store.zero))
     table = new.pack_counting(table, left_early=lost, **counted)
     table = write_envs(store.table, incoming.env, block, table)
     return store.replace(table=table), Added(env, block, position, boundaries, new, lost)

@@ -69,6 +69,13 @@ def put(
     `NOWHERE` in one test, where separate entries cost a test per element.
     """
     lead = address.ndim
+    if address.size == 1:
+        # XLA turns a lone write into a read and an update, which under pmap can copy the array.
+        address = jnp.append(address, np.int32(NOWHERE))
+        values, lead = (
+            jnp.broadcast_to(values.reshape(values.shape[lead:]), (2, *values.shape[lead:])),
+            1,
+        )
     starts = address[..., None]
     if column is not None:
         starts = jnp.concatenate([starts, jnp.full_like(starts, column)], axis=-1)

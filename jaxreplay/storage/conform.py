@@ -102,6 +102,8 @@ def from_host(where: str, name: str, value: Any, dtype: Any, flag: bool = False)
 
 
 def _is_exact(source: Any, target: Any) -> bool:
+    if jnp.issubdtype(source, jnp.integer) and jnp.issubdtype(target, jnp.floating):
+        return bool(jnp.iinfo(source).bits <= jnp.finfo(target).nmant + 1)
     return bool(np.can_cast(source, target, "safe"))
 
 
@@ -110,6 +112,17 @@ def _wrong_dtype(where: str, name: str, came: Any, expected: Any) -> TypeError:
         f"{where}: {name} has dtype {came}, but this buffer stores {np.dtype(expected)}, which "
         "cannot hold it exactly. Cast it, or change the example given to init()."
     )
+
+
+def is_scalar(value: Any) -> bool:
+    """Whether it is a Python scalar, which stands for every row, or was one before a `jit`."""
+    if isinstance(value, jax.core.Tracer):
+        return value.ndim == 0 and (value.weak_type or value.dtype == bool)
+    return type(value) in (bool, int, float)
+
+
+def spread(scalar: Any, lead: tuple[int, ...]) -> Any:
+    return (jnp if isinstance(scalar, jax.Array) else np).broadcast_to(scalar, lead)
 
 
 def check_shape(
@@ -129,10 +142,9 @@ def check_shape(
 def cast(where: str, name: str, value: Array, dtype: Any) -> Array:
     """`value` as `dtype`, if nothing is lost."""
     # A Python scalar that passed through the caller's jit has a weak type.
-    weak = getattr(value, "weak_type", False) and (
-        jnp.issubdtype(dtype, jnp.floating)
-        or (jnp.issubdtype(value.dtype, jnp.integer) and _is_exact(np.int32, dtype))
-    )
+    weak = getattr(value, "weak_type", False) and np.dtype(dtype).itemsize >= 4
+    if not jnp.issubdtype(dtype, jnp.floating):
+        weak &= jnp.issubdtype(value.dtype, jnp.integer) and _is_exact(np.int32, dtype)
     if not (weak or _is_exact(value.dtype, dtype)):
         raise _wrong_dtype(where, name, value.dtype, dtype)
     return jnp.asarray(value).astype(dtype)
@@ -190,7 +202,7 @@ def per_row(where: str, name: str, value: Any, lead: tuple[int, ...], dtype: Any
     if not isinstance(value, jax.Array):
         value = from_host(where, name, value, bool, flag=True) if dtype is bool else _floats(value)
     if value.shape == ():
-        return (jnp if isinstance(value, jax.Array) else np).broadcast_to(value, lead)
+        return spread(value, lead)
     check_shape(where, name, value, lead, (), "one per row,")
     return value
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxreplay import checks
+from jaxreplay.meshes import is_spread
 from jaxreplay.records import PyTree, Trajectory
 from jaxreplay.storage import conform
 from jaxreplay.storage.append import Incoming
@@ -68,8 +69,8 @@ def receive(
     lead, axes = _leading(schema, leaves, width, time_axis)
     for i, leaf in enumerate(schema.leaves):
         if leaves[i].shape != lead + leaf.shape:
-            if isinstance(values[i], int | float) and leaf.shape == ():
-                leaves[i] = np.full(lead, leaves[i])
+            if conform.is_scalar(values[i]) and leaf.shape == ():
+                leaves[i] = conform.spread(leaves[i], lead)
             conform.check_shape(where, f"record{leaf.path}", leaves[i], lead, leaf.shape, axes)
     rows = [conform.per_row(where, name, value, lead, bool) for name, value in marks]
     arrival = Arrival(
@@ -79,7 +80,7 @@ def receive(
         firsts=tuple(x for x in rows[1::2] if x is not None),
         priority=conform.per_row(where, "priority", priority, lead, np.float32),
     )
-    if env_ids is not None and not checks.is_traced(store.table, env_ids, arrival.masks):
+    if env_ids is not None and checks.is_eager():
         _check_env_ids(where, arrival, time_axis, store.num_envs)
     return arrival, time_axis
 
@@ -123,6 +124,11 @@ def _check_env_ids(where: str, arrival: Arrival, time_axis: int | None, num_envs
 def admit(store: Store, arrival: Arrival, time_axis: int | None) -> tuple[Store, Incoming]:
     """The traced half: gives dtypes and `[T, M]` axes, and leaves out and counts bad values."""
     where, schema = "add" if time_axis is None else "extend", store.layout.schema
+    if any(map(is_spread, arrival.leaves)):
+        raise ValueError(
+            f"{where}: the records are sharded across a mesh, but this state is not. Use "
+            "buffer.shard(mesh, axis_name), call it inside shard_map, or jax.device_put them first."
+        )
     unclear: list[Array] = []
 
     def timed(x: Array) -> Array:

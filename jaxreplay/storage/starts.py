@@ -16,7 +16,7 @@ from jaxreplay.storage.arrays import NOWHERE, count, count_leading, keep, put, t
 from jaxreplay.storage.block import Block
 from jaxreplay.storage.cursor import Cursor
 from jaxreplay.storage.store import Store, Zeros
-from jaxreplay.storage.tuning import once
+from jaxreplay.storage.tuning import after, once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +108,7 @@ class StartList(NamedTuple):
         listed = rank < size[None]
         oldest = take(positions, base + keep(listed, wrap((slot - size)[None] + rank, capacity)))
         size -= count(listed & ~_over_time(added.cursor).holds(oldest), axis=0)
+        slot = after(slot, [size], store.zero)  # the next write waits for that read
         ends = write_envs(self.ends, added.env, added.block, jnp.stack([slot, size], axis=-1))
         return StartList(positions, ends)
 

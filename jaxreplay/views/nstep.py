@@ -1,5 +1,6 @@
 """n-step transitions."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
@@ -21,7 +22,8 @@ class NStep(View):
     """Reads an `NStepTransition` of `[B, ...]`: up to `n` rewards, summed at sample time.
 
     A window stops early at its episode's end or at the newest step. Reward k is weighted by
-    `gamma**k` and the earlier steps' `env_discount`.
+    `gamma**k` and the earlier steps' `env_discount`. With `active`, it also stops where an agent
+    leaves with an `env_discount` other than 0, so that it bootstraps from its last observation.
 
     Args:
         n: The most steps in a window. `sample(horizon=)` shortens it.
@@ -60,8 +62,8 @@ class NStep(View):
         if not self.partial:
             needed = self.n if horizon is None else jnp.clip(horizon, 1, self.n)
             inside &= (inside.sum(-1, dtype=jnp.int32) >= needed)[..., None]
-        reward, env_discount, ends = map(window.field, ("reward", "env_discount", "terminated"))
-        folded = self.fold(inside, reward, env_discount, ends, gamma, horizon)
+        gamma = self.gamma if gamma is None else gamma
+        folded = self.fold(inside, window.field, gamma, horizon)
         length = once(folded.steps)
         valid = length > 0 if self.sarsa or not self.partial else steps.held
         start = window.pick(0).where(valid)
@@ -71,6 +73,7 @@ class NStep(View):
             discount=folded.discount,
             next_obs=window.pick(length - 1).where(valid).field("next_obs"),
             steps=length,
+            gamma=keep(valid, jnp.full(valid.shape, gamma, folded.reward.dtype)),
         )
         if self.sarsa:
             then = window.pick(length).where(valid & ~folded.terminated)
@@ -78,37 +81,42 @@ class NStep(View):
         return data, valid
 
     def fold(
-        self,
-        inside: Array,
-        reward: Array,
-        env_discount: Array | None,
-        terminated: Array,
-        gamma: Any = None,
-        horizon: Any = None,
+        self, inside: Array, field: Callable[[str], Any], gamma: Any, horizon: Any
     ) -> "Folded":
         """Collapses windows `[*S, n + sarsa, ...]`, whose steps count while they are `inside`."""
+        names = "reward", "env_discount", "terminated", "active"
+        reward, env_discount, terminated, active = map(field, names)
         time = inside.ndim - 1
         dtype = np.float64 if reward.dtype == np.float64 else np.float32
         reward = reward.astype(dtype)
-        gamma = jnp.asarray(self.gamma if gamma is None else gamma).astype(dtype)
+        gamma = jnp.asarray(gamma).astype(dtype)
         total = jnp.zeros(inside.shape[:-1] + reward.shape[time + 1 :], dtype)
         weight = jnp.ones_like(total)
         steps = jnp.zeros(inside.shape[:-1], jnp.int32)
         ended = jnp.zeros(steps.shape, bool)
+        counts = ~ended
+
+        def at(x: Array, k: int) -> Array:
+            return x[(slice(None),) * time + (k,)]
+
         # Unrolled: n is small, and XLA then makes one kernel where cumprod would make several.
         for k in range(self.n):
-            counts = inside[..., k] & ~ended
+            counts &= inside[..., k] & ~ended
             if self.sarsa:
                 counts &= inside[..., k + 1] | terminated[..., k]
             if horizon is not None and k > 0:
                 counts &= k < horizon
+            # A reward after an agent's death may be anything, and NaN times 0 is NaN.
+            earns = weight != 0
+            if active is not None:
+                if k > 0:
+                    left = earns & at(active, k - 1) & ~at(active, k)
+                    counts &= ~left.any(axis=tuple(range(time, left.ndim)))
+                earns &= at(active, k)
             factor = expand(gamma, weight)
             if env_discount is not None:
-                own = env_discount[(slice(None),) * time + (k,)].astype(dtype)
-                factor = factor * expand(own, weight)
-            # A reward after an agent's death may be anything, and NaN times 0 is NaN.
-            gain = keep(weight != 0, weight * reward[(slice(None),) * time + (k,)])
-            total += keep(counts, gain)
+                factor = factor * expand(at(env_discount, k).astype(dtype), weight)
+            total += keep(counts, keep(earns, weight * at(reward, k)))
             weight = jnp.where(expand(counts, weight), weight * factor, weight)
             steps += counts.astype(jnp.int32)
             ended |= counts & terminated[..., k]

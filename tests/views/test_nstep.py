@@ -78,3 +78,13 @@ def test_an_agent_that_died_stops_earning_and_bootstrapping():
 def test_integer_rewards_are_discounted_as_floats():
     steps = episode(range(3)).replace(reward=column([1, 1]))
     assert BUFFER.read(filled(BUFFER, steps), at(0)).data.reward == 1.5
+
+
+def test_an_agent_that_is_cut_short_bootstraps_from_its_last_observation():
+    steps = episode(range(4)).replace(
+        reward=np.array([[[1, 1]], [[2, 9]], [[4, 9]]], np.float32),
+        active=np.array([[[1, 1]], [[1, 0]], [[1, 0]]], bool),
+    )
+    data = BUFFER.read(filled(BUFFER, steps), at(0, 1)).data
+    assert data.reward.tolist() == [[1, 1], [4, 0]] and data.next_obs.tolist() == [1, 3]
+    assert data.discount[0].tolist() == [0.5, 0.5]
