@@ -243,6 +243,11 @@ UNMARKED = [changed(EPISODES[0], next_observations=None, timeouts=None, terminal
             "no column 'rewards'.* columns=",
             {"columns": {"reward": "r"}},
         ),
+        (
+            changed(terminals=None, is_terminal=ROWS == 5),
+            "'is_terminal' may hold them.* columns=",
+            {"columns": {"terminated": "is_terminal"}},
+        ),
         (UNMARKED, "row 0 could be a step.* first_row=", {"first_row": "reset"}),
     ],
 )
@@ -321,6 +326,10 @@ def test_a_corrupted_npz(tmp_path):
     np.savez(path := tmp_path / "x.npz", **CLEAN)
     path.write_bytes(path.read_bytes().replace(CLEAN["rewards"].tobytes(), bytes(40)))
     with pytest.raises(ValueError, match=r"rewards\.npy is damaged: Bad CRC"):
+        rp.load_dataset(path)
+    np.savez(path, **CLEAN)
+    path.write_bytes(b"timeoutz".join(path.read_bytes().rsplit(b"timeouts", 1)))
+    with pytest.raises(ValueError, match="damaged: File name in directory"):
         rp.load_dataset(path)
 
 

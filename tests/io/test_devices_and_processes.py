@@ -1,6 +1,5 @@
 """Checkpoints across meshes, across processes, and from processes that are killed."""
 
-import os
 import socket
 import subprocess
 import sys
@@ -75,19 +74,18 @@ def test_two_processes_each_write_and_read_their_own_shards(tmp_path):
     np.testing.assert_array_equal(held, two_processes.RECORDS[2:].T)
 
 
-def test_kills_each_leave_the_old_or_the_new_checkpoint_whole(tmp_path):
-    kills = int(os.environ.get("JAXREPLAY_KILLS", 6))
+def test_20_kills_each_leave_the_old_or_the_new_checkpoint_whole(tmp_path):
     both = np.random.default_rng(0).integers(0, 99, (2, 64, 3), np.int32)
     for i, records in enumerate(both):
         state = helpers.filled(killed.BUFFER, records[:, None])
         np.savez(tmp_path / f"{i}.npz", *jax.tree.leaves(state))
-    run([killed.__file__, tmp_path, kills])
+    run([killed.__file__, tmp_path, 20])
 
     def held(folder: Path):
         return next(rp.export_episodes(*rp.load(folder))).tolist()
 
     left = list(tmp_path.glob("left-*"))
-    assert len(left) == kills
+    assert len(left) == 20
     assert all(held(folder) in both.tolist() for folder in left)
     # Kills did land inside saves, and what they left did not pile up.
     assert max(len(list(folder.glob("data-*"))) for folder in left) == 2

@@ -86,6 +86,19 @@ def test_indices_stay_stale_after_a_clear_and_counters_are_kept(tmp_path):
         buffer.check(state)
 
 
+def test_steps_go_on_leaving_early_as_they_would_have(tmp_path):
+    buffer = rp.Buffer(40)
+    blocks = [helpers.episode(range(10 * i, 10 * i + 2 + i % 2)) for i in range(60)]
+    blocks = [streams.rows(x, t, t + 1) for x in blocks for t in range(len(x.reward))]
+    state = helpers.filled(buffer, *blocks[:71])
+    assert buffer.size(state) < 40
+    _, restored = again(tmp_path, buffer, state)
+    for block in blocks[71:]:
+        state, restored = (buffer.extend(x, block) for x in (state, restored))
+        assert_same(contents(buffer, restored), contents(buffer, state))
+    assert restored.store.cursor.left_early == state.store.cursor.left_early
+
+
 def test_case_22_a_half_filled_buffer_keeps_its_capacity(tmp_path):
     buffer = rp.Buffer(8)
     state = helpers.filled(buffer, *(helpers.column([x]) for x in (1, 2, 3)))

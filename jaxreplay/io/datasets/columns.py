@@ -1,6 +1,7 @@
 """Finds the columns of a table, whatever they are called, and reads them a few rows at a time."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,7 +37,7 @@ class Column:
 
     def __init__(self, label: str, name: str, array: Any) -> None:
         self.label, self.name, self._array = label, name, array
-        if not hasattr(array, "dtype"):
+        if not (hasattr(array, "dtype") and hasattr(array, "shape")):
             try:
                 self._array = array = np.asarray(array)
             except ValueError as error:
@@ -113,6 +114,13 @@ def find(label: str, table: Mapping[str, Any], chosen: Mapping[str, str | None])
                 label,
                 f"there is no column {NAMES[role][0]!r}. It has {sorted(map(str, table))}. "
                 f"Name it with columns={{{role!r}: ...}}.",
+            )
+    if not {"terminated", "done"} & {*found, *chosen}:
+        for key in filter(re.compile("termin|done", re.IGNORECASE).search, keys):
+            raise problem(
+                label,
+                f"no column has a usual name for terminations, but {key!r} may hold them. Pass "
+                f"columns={{'terminated': {key!r}}}, or None in its place if there are none.",
             )
     for role in found.keys() - {"obs", "next_obs", "action"}:
         if not isinstance(found[role], Column):

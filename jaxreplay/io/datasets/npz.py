@@ -36,6 +36,10 @@ def opened(path: Path) -> Iterator[dict[str, Any]]:
     with archive, contextlib.ExitStack() as streams:
         table: dict[str, Any] = {}
         for info in archive.infolist():
+            try:  # Compares the two copies of its name: a damaged one would pass as an extra key.
+                archive.open(info).close()
+            except _DAMAGE as error:
+                raise problem(f"'{path}'", f"the file is damaged: {error}") from error
             if info.filename.endswith(".npy"):
                 *groups, name = info.filename.removesuffix(".npy").split("/")
                 node = table
