@@ -83,8 +83,8 @@ def epoch(
 
 
 def main(argv: common.Argv = None) -> common.Result:
-    options = common.parser(__doc__, "ALE/Breakout-v5", 8_000, evaluates=False)
-    options.add_argument("--epochs", type=common.at_least(1), default=6, help="(default: 6)")
+    options = common.parser(__doc__, "ALE/Breakout-v5", 12_000, evaluates=False)
+    options.add_argument("--epochs", type=common.at_least(1), default=8, help="(default: 8)")
     args = options.parse_args(argv)
     envs = make_envs(args.env)
     actions, calls = int(envs.single_action_space.n), -(-args.steps // (NUM_ENVS * 25))
