@@ -17,7 +17,7 @@ LEARNED = 60
     [
         (ppo, "--steps 8000", LEARNED),
         (acer, "--steps 5000", LEARNED),
-        (offline, "--steps 1000", LEARNED),
+        (offline, "--steps 4000", LEARNED),
         (sac, "--steps 4000", -800),  # A random policy gets about -1200.
         (anakin, "--steps 6400 --mode pmap", 0.3),  # A random policy gets -0.6.
         (anakin, "--steps 6400 --mode mesh", 0.3),
