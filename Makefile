@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 JOBS ?= auto
+export UV_COMPILE_BYTECODE = 1
 
 .PHONY: demo test lint docs package learn bench clean
 

@@ -62,7 +62,7 @@ plugins:
             show_source: false
             show_bases: false
             members_order: source
-            filters: ["!^_", "!^(upkeep|fold)$"]
+            filters: ["!^_", "!^upkeep$"]
             merge_init_into_class: true
             separate_signature: true
             docstring_section_style: list

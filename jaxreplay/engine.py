@@ -14,7 +14,8 @@ from jaxreplay.samplers import Prioritized, Sampler, prioritized
 from jaxreplay.state import State, waiting_for, zeros_beside
 from jaxreplay.storage import conform
 from jaxreplay.storage.append import append
-from jaxreplay.storage.arrays import below, fraction, keep, random_bits
+from jaxreplay.storage.arrays import keep
+from jaxreplay.storage.chance import below, fraction, random_bits
 from jaxreplay.storage.intake import Arrival, admit
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.overwrite import overwrite

@@ -12,8 +12,10 @@ from jaxreplay import arguments, checks, meshes
 from jaxreplay.buffer import Buffer
 from jaxreplay.records import Batch, Index, NStepTransition, PyTree, Trajectory, Transition
 from jaxreplay.state import State
-from jaxreplay.storage.arrays import expand, fraction, keep
+from jaxreplay.storage.arrays import expand, keep
+from jaxreplay.storage.chance import fraction
 from jaxreplay.views import Items, NStep, Sequences, View
+from jaxreplay.views.nstep import fold
 
 GoalFn = Callable[[PyTree, PyTree], Array]
 
@@ -167,7 +169,7 @@ def _sequences(
 
 
 def _folded(view: NStep, window: Trajectory, old: NStepTransition) -> NStepTransition:
-    folded = view.fold(window.valid, vars(window).__getitem__, old.gamma, old.steps)
+    folded = fold(view, window.valid, vars(window).__getitem__, old.gamma, old.steps)
 
     def at(time: Array, tree: PyTree) -> PyTree:
         def pick(x: Array) -> Array:

@@ -28,8 +28,9 @@ def shared_compilations(tmp_path_factory):
 
 
 @pytest.fixture
-def quick_compiles():
+def quick_compiles(monkeypatch):
     """Skips LLVM's optimisations, but not XLA's, for tests that compile much and run little."""
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # for child processes
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)

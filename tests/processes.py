@@ -1,4 +1,4 @@
-"""Runs a module as two JAX processes of two CPU devices each, over loopback."""
+"""Runs a module as two JAX processes with CPU devices, over loopback."""
 
 import socket
 import subprocess
@@ -13,31 +13,37 @@ def run_pair(module, *arguments):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, "-m", module, *map(str, arguments), "--coordinator", address]
+    command = ["-m", module, *arguments, "--coordinator", address]
+    return run_together(*([*command, "--process-id", number] for number in range(2)))
+
+
+def run_together(*commands):
+    """Runs Python with each list of arguments at once, and returns the outputs."""
     processes = [
         subprocess.Popen(
-            [*command, "--process-id", str(number)],
+            [sys.executable, *map(str, command)],
             cwd=Path(__file__).parents[1],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
         )
-        for number in range(2)
+        for command in commands
     ]
     try:
-        outputs = [process.communicate(timeout=400)[0] for process in processes]
+        outputs = [process.communicate(timeout=600)[0] for process in processes]
     finally:
         for process in processes:
             process.kill()
-    assert [process.returncode for process in processes] == [0, 0], "\n".join(outputs)
+    assert not any(process.returncode for process in processes), "\n".join(outputs)
     return outputs
 
 
-def join_pair():
+def join_pair(devices=2):
     """Connects a module that `run_pair` started."""
     _, address, _, number = sys.argv[-4:]
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_num_cpu_devices", devices)
+    jax.config.update("jax_disable_most_optimizations", True)
     jax.distributed.initialize(
         address,
         2,

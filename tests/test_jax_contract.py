@@ -135,14 +135,23 @@ def test_it_lowers_for_cuda_and_tpu_with_no_callback(buffer):
     )
 
 
-def test_the_only_loop_is_the_random_generators():
+def test_a_compiled_cycle_has_no_loop_or_conditional():
     def loops(fn, *args):
         return re.findall(r" (while|conditional)\(", jax.jit(fn).lower(*args).compile().as_text())
 
     state = shapes(lambda: PRIORITIZED.init(EXAMPLE))
-    assert loops(lambda *args: cycle(PRIORITIZED, *args), state, STEP, KEY) == loops(
-        lambda key: jax.random.bits(key, (5, 8)), KEY
-    )
+    assert loops(lambda *args: cycle(PRIORITIZED, *args), state, STEP, KEY) == []
+    assert loops(lambda n: lax.fori_loop(0, n, lambda i, x: x + i, 0), 5) == ["while"]
+
+
+@pytest.mark.parametrize(
+    "make", [jax.random.PRNGKey, lambda seed: jax.random.key(seed, impl="rbg")]
+)
+def test_other_kinds_of_key(make):
+    buffer = rp.Buffer(100)
+    state = buffer.extend(buffer.init(0), np.arange(100)[:, None])
+    a, b, again = (buffer.sample(state, make(seed), 8).data.tolist() for seed in (1, 2, 1))
+    assert a == again != b
 
 
 def test_no_gradient_flows_through_the_storage():

@@ -15,7 +15,7 @@ def test_the_buffer():
     assert all("all compared" in output for output in run_pair("tests.test_two_processes"))
 
 
-def test_the_example():
+def test_the_example(quick_compiles):
     flags = "--processes", 2, "--cpu-devices", 2, "--steps", 1280, "--episodes", 2
     outputs = run_pair("jaxreplay.examples.multihost", *flags)
     assert all("steps on 4 devices of 2 processes" in output for output in outputs)
@@ -67,5 +67,4 @@ def compare():
 
 if __name__ == "__main__":
     join_pair()
-    jax.config.update("jax_disable_most_optimizations", True)
     compare()

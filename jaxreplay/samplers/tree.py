@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreplay.storage.arrays import NOWHERE, fraction, put, random_bits, take
+from jaxreplay.storage.arrays import NOWHERE, put, take
+from jaxreplay.storage.chance import fraction, random_bits
 from jaxreplay.storage.store import Zeros
 from jaxreplay.storage.tuning import once
 

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay.samplers.base import Draw, Sampler
-from jaxreplay.storage.arrays import below, count, keep, random_bits, reduce_whole, take
+from jaxreplay.storage.arrays import count, keep, reduce_whole, take
+from jaxreplay.storage.chance import below, random_bits
 from jaxreplay.storage.starts import Pool
 from jaxreplay.storage.tuning import once
 

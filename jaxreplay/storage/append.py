@@ -13,7 +13,7 @@ from jaxreplay.storage.cursor import Cursor
 from jaxreplay.storage.frames import stack_addresses, write_run
 from jaxreplay.storage.steps import frame_ends
 from jaxreplay.storage.store import Store
-from jaxreplay.storage.tuning import after
+from jaxreplay.storage.tuning import after, once
 
 
 class Incoming(NamedTuple):
@@ -65,7 +65,7 @@ def append(store: Store, incoming: Incoming) -> tuple[Store, Added]:
     table = store.table if incoming.env is None else take(store.table, env)
     old = Cursor.unpack(table)
     # If the record came of learning from a sample, no part of it is written before that was read.
-    wait = after(store.zero, leaves, store.zero)
+    wait = once(after(store.zero, leaves, store.zero))
     old = old._replace(slot=old.slot + wait, frame_slot=old.frame_slot + wait)
     position = (old.head[None] + block.rank) & POSITION_MASK
     new = old._replace(

@@ -1,9 +1,9 @@
 """The few array operations that the storage is built from. None of them loops or branches."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -89,23 +89,20 @@ def put(
 
 def differs(a: Array, b: Array, lead: int) -> Array:
     """Whether the unsigned arrays differ anywhere, for each entry of the `lead` first axes."""
-    flipped = (a ^ b).reshape(*a.shape[:lead], -1)
-    if flipped.shape[-1] <= 32:
-        return (flipped != 0).any(axis=-1)
-    return reduce_whole(flipped, lax.bitwise_or) != 0
+    if math.prod(a.shape[lead:]) <= 32:
+        return (a != b).any(axis=tuple(range(lead, a.ndim)))
+    return reduce_whole(a ^ b, lax.bitwise_or, a.ndim - lead) != 0
 
 
-def reduce_whole(x: Array, join: Callable[[Array, Array], Array]) -> Array:
-    """Reduces the last axis of integers, starting from 0, in one kernel.
+def reduce_whole(x: Array, join: Callable[[Array, Array], Array], axes: int = 1) -> Array:
+    """Reduces the last `axes` axes of integers, starting from 0, in one kernel.
 
     XLA's CPU backend cuts a long reduction into windows, up to six times slower than one
-    vectorised pass. It leaves a reduction of two operands whole, so this reduces two halves.
+    vectorised pass. It leaves a reduction of two operands whole, so zeros are reduced beside `x`.
     """
-    axis, zero = x.ndim - 1, np.zeros((), x.dtype)
-    x = lax.pad(x, zero, [(0, 0, 0)] * axis + [(0, x.shape[-1] % 2, 0)])
-    half = x.shape[-1] // 2
-    halves = x[..., :half], x[..., half:]
-    return join(*lax.reduce(halves, (zero, zero), lambda a, b: tuple(map(join, a, b)), (axis,)))
+    operands, zeros = (x, jnp.zeros_like(x)), (np.zeros((), x.dtype),) * 2
+    last = tuple(range(x.ndim - axes, x.ndim))
+    return join(*lax.reduce(operands, zeros, lambda a, b: tuple(map(join, a, b)), last))
 
 
 def wrap(slot: Array, length: int) -> Array:
@@ -130,21 +127,3 @@ def count_leading(holds: Callable[[Array], Array], limit: Array, most: int) -> A
         inside = probe < limit
         found = jnp.where(inside & holds(keep(inside, probe)), probe + 1, found)
     return found
-
-
-def random_bits(key: Array, words: int, shape: tuple[int, ...]) -> Array:
-    """`[words, *shape]` uint32, from one call of the generator."""
-    return jax.random.bits(key, (words, *shape), jnp.uint32)
-
-
-def below(bits: Array, bound: Array) -> Array:
-    """An int32 in `[0, bound)` from two words of `bits`, uniform to within 2**-33 of a chance."""
-    high, low, scale = jnp.broadcast_arrays(bits[0], bits[1], bound.astype(jnp.uint32))
-    middle = high * scale
-    carry = middle + lax.mulhi(low, scale) < middle
-    return (lax.mulhi(high, scale) + carry.astype(jnp.uint32)).astype(jnp.int32)
-
-
-def fraction(bits: Array) -> Array:
-    """A float32 in `[0, 1)` from each word of `bits`."""
-    return (bits >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24

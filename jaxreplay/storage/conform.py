@@ -16,6 +16,11 @@ from jaxreplay.records import Index, PyTree
 from jaxreplay.storage.schema import FLAGS, Leaf, Schema, plain_keys
 
 _WRITABLE = ("action", "reward", "extras")
+_EXTRA_AXIS = {
+    "add": "For steps with a time axis, use extend().",
+    "write": "To write along sequences, pass batch.index[:, None].shift(jnp.arange(length)).",
+    "update_priorities": "A sequence has one priority: reduce over time, as with max(axis=1).",
+}
 
 
 def is_flag(schema: Schema, leaf: Leaf) -> bool:
@@ -133,6 +138,8 @@ def check_shape(
         fix = "Reshape it, or change the example given to init()." if shape else "Reshape it."
         if value.shape in (shape, lead[1:] + shape):
             fix = "Add the missing leading axis, as with x[None]."
+        elif value.ndim == len(lead + shape) + 1 and value.shape[-1:] != (1,):
+            fix = _EXTRA_AXIS.get(where, fix)
         raise ValueError(
             f"{where}: {name} has shape {value.shape}, but must have shape {lead + shape}: "
             f"{axes} of {shape}. {fix}"

@@ -24,27 +24,41 @@ def once(x: Array) -> Array:
     return lax.rem(x, np.int32(-(2**31)))
 
 
-def fetch(array: Array, address: Array, run: int | None = None) -> Array:
+def apart(x: Array) -> Array:
+    """The integers `x`, which on a CPU share a kernel neither with their makers nor their users.
+
+    XLA fuses nothing with a windowed reduction, and this one joins each entry with a zero.
+    """
+
+    def windowed(x: Array) -> Array:
+        zero, padding = np.zeros((), x.dtype), ((0, 0), (0, 1))
+        joined = lax.reduce_window(x.reshape(-1, 1), zero, lax.bitwise_or, (1, 2), (1, 1), padding)
+        return joined.reshape(x.shape)
+
+    return lax.platform_dependent(x, cpu=windowed, default=lambda x: x)
+
+
+def fetch(array: Array, address: Array) -> Array:
     """`take`, for short rows that lie far apart in a large array.
 
     A CPU that copies row after row waits for each cache miss in turn. A first pass that touches
     one word per cache line has many misses in flight, which about halves the time.
     """
     address = once(address)
-    words = run or array.shape[1]
+    words = array.shape[1]
     row_bytes = words * array.dtype.itemsize
     if not 16 <= row_bytes <= 4 * _CACHE_LINE or array.nbytes <= _CACHED_BYTES:
-        return take(array, address, run)
+        return take(array, address)
 
     def touched(array: Array, address: Array) -> Array:
         flat, gaps = address.ravel(), -(-(row_bytes - array.dtype.itemsize) // _CACHE_LINE)
-        seen = to_bits(take(array, flat, run)[:, :: (words - 1) // gaps]).astype(jnp.int32)
+        seen = to_bits(take(array, flat)[:, :: (words - 1) // gaps]).astype(jnp.int32)
         # No address is negative, so this adds 0, but only once every line has been touched.
         zeros = functools.reduce(lax.bitwise_or, jnp.unstack(seen, axis=1)) & (flat >> 31)
         return address + reduce_whole(zeros, lax.bitwise_or)
 
     address = lax.platform_dependent(array, address, cpu=touched, default=lambda _, same: same)
-    return take(array, address, run)
+    return take(array, address)
 
 
 def after(value: Array, reads: Sequence[Array], zero: Array) -> Array:

@@ -63,7 +63,7 @@ class NStep(View):
             needed = self.n if horizon is None else jnp.clip(horizon, 1, self.n)
             inside &= (inside.sum(-1, dtype=jnp.int32) >= needed)[..., None]
         gamma = self.gamma if gamma is None else gamma
-        folded = self.fold(inside, window.field, gamma, horizon)
+        folded = fold(self, inside, window.field, gamma, horizon)
         length = once(folded.steps)
         valid = length > 0 if self.sarsa or not self.partial else steps.held
         start = window.pick(0).where(valid)
@@ -80,51 +80,52 @@ class NStep(View):
             data = data.replace(next_action=then.field("action"), next_extras=then.field("extras"))
         return data, valid
 
-    def fold(
-        self, inside: Array, field: Callable[[str], Any], gamma: Any, horizon: Any
-    ) -> "Folded":
-        """Collapses windows `[*S, n + sarsa, ...]`, whose steps count while they are `inside`."""
-        names = "reward", "env_discount", "terminated", "active"
-        reward, env_discount, terminated, active = map(field, names)
-        time = inside.ndim - 1
-        dtype = np.float64 if reward.dtype == np.float64 else np.float32
-        reward = reward.astype(dtype)
-        gamma = jnp.asarray(gamma).astype(dtype)
-        total = jnp.zeros(inside.shape[:-1] + reward.shape[time + 1 :], dtype)
-        weight = jnp.ones_like(total)
-        steps = jnp.zeros(inside.shape[:-1], jnp.int32)
-        ended = jnp.zeros(steps.shape, bool)
-        counts = ~ended
-
-        def at(x: Array, k: int) -> Array:
-            return x[(slice(None),) * time + (k,)]
-
-        # Unrolled: n is small, and XLA then makes one kernel where cumprod would make several.
-        for k in range(self.n):
-            counts &= inside[..., k] & ~ended
-            if self.sarsa:
-                counts &= inside[..., k + 1] | terminated[..., k]
-            if horizon is not None and k > 0:
-                counts &= k < horizon
-            # A reward after an agent's death may be anything, and NaN times 0 is NaN.
-            earns = weight != 0
-            if active is not None:
-                if k > 0:
-                    left = earns & at(active, k - 1) & ~at(active, k)
-                    counts &= ~left.any(axis=tuple(range(time, left.ndim)))
-                earns &= at(active, k)
-            factor = expand(gamma, weight)
-            if env_discount is not None:
-                factor = factor * expand(at(env_discount, k).astype(dtype), weight)
-            total += keep(counts, keep(earns, weight * at(reward, k)))
-            weight = jnp.where(expand(counts, weight), weight * factor, weight)
-            steps += counts.astype(jnp.int32)
-            ended |= counts & terminated[..., k]
-        return Folded(total, keep((steps > 0) & ~ended, weight), steps, ended)
-
 
 class Folded(NamedTuple):
     reward: Array
     discount: Array
     steps: Array
     terminated: Array
+
+
+def fold(
+    view: NStep, inside: Array, field: Callable[[str], Any], gamma: Any, horizon: Any
+) -> Folded:
+    """Collapses windows `[*S, n + sarsa, ...]`, whose steps count while they are `inside`."""
+    names = "reward", "env_discount", "terminated", "active"
+    reward, env_discount, terminated, active = map(field, names)
+    time = inside.ndim - 1
+    dtype = np.float64 if reward.dtype == np.float64 else np.float32
+    reward = reward.astype(dtype)
+    gamma = jnp.asarray(gamma).astype(dtype)
+    total = jnp.zeros(inside.shape[:-1] + reward.shape[time + 1 :], dtype)
+    weight = jnp.ones_like(total)
+    steps = jnp.zeros(inside.shape[:-1], jnp.int32)
+    ended = jnp.zeros(steps.shape, bool)
+    counts = ~ended
+
+    def at(x: Array, k: int) -> Array:
+        return x[(slice(None),) * time + (k,)]
+
+    # Unrolled: n is small, and XLA then makes one kernel where cumprod would make several.
+    for k in range(view.n):
+        counts &= inside[..., k] & ~ended
+        if view.sarsa:
+            counts &= inside[..., k + 1] | terminated[..., k]
+        if horizon is not None and k > 0:
+            counts &= k < horizon
+        # A reward after an agent's death may be anything, and NaN times 0 is NaN.
+        earns = weight != 0
+        if active is not None:
+            if k > 0:
+                left = earns & at(active, k - 1) & ~at(active, k)
+                counts &= ~left.any(axis=tuple(range(time, left.ndim)))
+            earns &= at(active, k)
+        factor = expand(gamma, weight)
+        if env_discount is not None:
+            factor = factor * expand(at(env_discount, k).astype(dtype), weight)
+        total += keep(counts, keep(earns, weight * at(reward, k)))
+        weight = jnp.where(expand(counts, weight), weight * factor, weight)
+        steps += counts.astype(jnp.int32)
+        ended |= counts & terminated[..., k]
+    return Folded(total, keep((steps > 0) & ~ended, weight), steps, ended)

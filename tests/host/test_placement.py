@@ -1,10 +1,6 @@
 """Steps land on the device, or the shards, that were asked for."""
 
 import contextlib
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import chex
 import jax
@@ -15,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxreplay.host import Collector
 from tests.host.envs import counters, first_action
+from tests.processes import run_pair
 
 LENGTHS = (2, 3, 4, 5)
 
@@ -57,17 +54,4 @@ def test_a_sharding_that_does_not_fit_is_refused(spec, message):
 
 
 def test_each_process_steps_its_own_envs():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, str(Path(__file__).with_name("two_processes.py")), address]
-    processes = [
-        subprocess.Popen([*command, str(i)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-        for i in range(2)
-    ]
-    try:
-        outputs = [process.communicate(timeout=300)[0].decode() for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert [process.returncode for process in processes] == [0, 0], "\n".join(outputs)
+    run_pair("tests.host.two_processes")

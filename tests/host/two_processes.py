@@ -1,6 +1,4 @@
-"""One of two processes with two devices each. Arguments: the coordinator's address, and its id."""
-
-import sys
+"""One of two processes with two devices each."""
 
 import gymnasium as gym
 import jax
@@ -11,18 +9,14 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxreplay.host import Collector
+from tests.processes import join_pair
 
 
 def policy(params, obs, key):
     return jax.random.categorical(key, obs @ params), jax.random.uniform(key, (len(obs),))
 
 
-def main(address, process):
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 2)
-    jax.distributed.initialize(
-        address, 2, process, coordinator_bind_address=address, cluster_detection_method="deactivate"
-    )
+def main():
     mesh = jax.make_mesh((4,), ("envs",))
     params = jax.device_put(np.zeros((4, 2), np.float32), NamedSharding(mesh, P()))
     envs = gym.make_vec("CartPole-v1", 2, "sync")
@@ -49,4 +43,5 @@ def main(address, process):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    join_pair()
+    main()

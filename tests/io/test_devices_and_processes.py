@@ -1,8 +1,5 @@
 """Checkpoints across meshes, across processes, and from processes that are killed."""
 
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
@@ -13,6 +10,7 @@ import jaxreplay as rp
 from tests import helpers
 from tests.io import killed, two_processes
 from tests.io.scene import assert_same, contents, make, played
+from tests.processes import run_pair, run_together
 
 
 def test_saved_on_4_devices_it_loads_on_2_and_on_1(tmp_path):
@@ -48,27 +46,9 @@ def test_a_sharded_buffer_gives_the_same_samples_and_a_part_can_span_shards(tmp_
         state, restored = (two.extend(x, records[:1]) for x in (state, restored))
 
 
-def run(*commands):
-    processes = [
-        subprocess.Popen(
-            [sys.executable, *map(str, command)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-        )
-        for command in commands
-    ]
-    try:
-        outputs = [process.communicate(timeout=600)[0].decode() for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert not any(process.returncode for process in processes), "\n".join(outputs)
-
-
 def test_two_processes_each_write_and_read_their_own_shards(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
     folder = tmp_path / "checkpoint"
-    run(*([two_processes.__file__, address, i, folder] for i in range(2)))
+    run_pair(two_processes.__name__, folder)
     assert sorted(x.name for x in folder.glob("data-*/*")) == ["part-0-0", "part-2-0"]
     held = list(rp.export_episodes(*rp.load(folder)))
     np.testing.assert_array_equal(held, two_processes.RECORDS[2:].T)
@@ -79,7 +59,7 @@ def test_20_kills_each_leave_the_old_or_the_new_checkpoint_whole(tmp_path):
     for i, records in enumerate(both):
         state = helpers.filled(killed.BUFFER, records[:, None])
         np.savez(tmp_path / f"{i}.npz", *jax.tree.leaves(state))
-    run([killed.__file__, tmp_path, 20])
+    run_together([killed.__file__, tmp_path, 20])
 
     def held(folder: Path):
         return next(rp.export_episodes(*rp.load(folder))).tolist()

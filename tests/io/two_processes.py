@@ -1,4 +1,4 @@
-"""One of two processes with one device each. Arguments: the coordinator, its id, and a folder."""
+"""One of two processes with one device each. Its argument is a folder."""
 
 import sys
 from pathlib import Path
@@ -12,16 +12,12 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreplay as rp
 from jaxreplay.io.checkpoints import arrays
+from tests.processes import join_pair
 
 RECORDS = np.arange(24, dtype=np.int32).reshape(6, 4)
 
 
-def main(address, process, folder):
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 1)
-    jax.distributed.initialize(
-        address, 2, process, coordinator_bind_address=address, cluster_detection_method="deactivate"
-    )
+def main(process, folder):
     mesh = jax.make_mesh((2,), ("envs",))
     buffer = rp.Buffer(16, 4).shard(mesh, "envs")
     records = jax.make_array_from_process_local_data(
@@ -56,4 +52,5 @@ def main(address, process, folder):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]))
+    join_pair(devices=1)
+    main(jax.process_index(), Path(sys.argv[1]))

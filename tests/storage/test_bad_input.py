@@ -29,6 +29,7 @@ def extras(**changes):
         ),
         (extras(logits=np.zeros(3)), {}, ValueError, "missing leading axis"),
         (extras(more=np.zeros(2)), {}, ValueError, r"extras\['more'\] is not stored"),
+        (extras(logits=np.zeros((5, 2, 3))), {}, ValueError, "use extend"),
         (STEP.replace(extras=None), {}, ValueError, r"extras\['logits'\] is missing"),
         (STEP.replace(env_discount=np.ones(2)), {}, ValueError, "env_discount is not stored"),
         (vars(STEP), {}, ValueError, "is a dict, but this buffer stores Transition"),
