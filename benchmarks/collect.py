@@ -1,12 +1,10 @@
 """Collecting and storing steps of 16 CartPole envs, beside a bare loop and a flashbax loop.
 
-All three run the same envs and the same small policy. Run this file for a quick comparison.
+All three run the same envs and the same small policy.
 """
 
 from __future__ import annotations
 
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -124,23 +122,3 @@ def contenders(steps_per_call: int) -> dict[str, Callable[[], int]]:
 
     loops = {"jaxreplay": jaxreplay_loop, "bare loop": bare_loop, "flashbax loop": flashbax_loop}
     return {name: chunk(make) for name, make in loops.items()}
-
-
-def main(rounds: int = 21) -> None:
-    for steps_per_call in 128, 1:
-        chunks = contenders(steps_per_call)
-        speeds: dict[str, list[float]] = {name: [] for name in chunks}
-        for _ in range(rounds):
-            for name, chunk in chunks.items():
-                start = time.perf_counter()
-                speeds[name].append(chunk() / (time.perf_counter() - start))
-        for name, speed in speeds.items():
-            ratio = statistics.median(np.divide(speeds["jaxreplay"], speed))
-            print(
-                f"{steps_per_call:>3} steps a call, {name:<13} {statistics.median(speed):>7,.0f} "
-                f"env steps/s; jaxreplay is {ratio:.2f} times that"
-            )
-
-
-if __name__ == "__main__":
-    main()

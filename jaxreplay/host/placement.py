@@ -77,9 +77,7 @@ class Placement:
         """A block's steps on the device; without `time_axis`, its only step."""
         if block.nbytes <= _PACKED_BYTES and rows.can_unpack and not self._sharded:
             words: Any = rows.words(block) if time_axis else rows.words(block)[0]
-            if self._targets[0] is not None:
-                words = jax.device_put(words, self._targets[0])
-            leaves = rows.unpack(words)
+            leaves = rows.unpack(jax.device_put(words, self._targets[0]))
         else:
             leaves = rows.leaves(block)
             leaves = self.put(leaves if time_axis else [leaf[0] for leaf in leaves], time_axis)
