@@ -1,6 +1,8 @@
 """Four CPU devices, seeded Hypothesis runs, and less time spent compiling."""
 
+import gc
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -34,3 +36,13 @@ def quick_compiles(monkeypatch):
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture(autouse=True)
+def few_mappings():
+    """Each compiled kernel maps memory, and Linux aborts a process at 65,530 mappings."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()

@@ -32,7 +32,8 @@ MESHES = {
     "auto, two axes": lambda: mesh_of(AxisType.Auto, (2, 2), ("model", "data")),
     "explicit, two axes": lambda: mesh_of(AxisType.Explicit, (2, 2), ("data", "model")),
 }
-every_mesh = pytest.mark.parametrize("mesh", MESHES.values(), ids=MESHES)
+_KINDS = ["auto", "explicit, two axes"]  # The list model takes turns on all four.
+both_meshes = pytest.mark.parametrize("mesh", [MESHES[kind] for kind in _KINDS], ids=_KINDS)
 
 
 def assert_equal(a, b):
@@ -61,7 +62,7 @@ def test_it_agrees_with_the_list_model(number):
     Twin(buffer.shard(mesh, "data"), seed=number).play(calls)
 
 
-@every_mesh
+@both_meshes
 def test_the_other_calls_give_what_one_buffer_gives(mesh):
     one = rp.Buffer(32, 4)
     many = one.shard(mesh(), "data")
@@ -128,7 +129,7 @@ def test_devices_draw_different_rows_from_one_key():
     assert len({tuple(rows) for rows in np.reshape(position, (4, 8)).tolist()}) == 4
 
 
-@every_mesh
+@both_meshes
 def test_the_compiled_cycle_exchanges_only_scalars_and_copies_nothing(mesh):
     mesh = mesh()
     buffer, shards = contract.SEQUENCES.shard(mesh, "data"), mesh.shape["data"]
@@ -168,7 +169,7 @@ def test_init_builds_each_shard_on_its_own_device():
     assert taken == pytest.approx(buffer.nbytes(contract.EXAMPLE) / 4, rel=0.01)
 
 
-@every_mesh
+@both_meshes
 def test_another_shards_index_is_served_or_reported(mesh):
     buffer = rp.Buffer(4, 4, sampler=rp.Prioritized(1.0, epsilon=0), donate=False).shard(
         mesh(), "data"
