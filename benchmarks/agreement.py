@@ -1,7 +1,7 @@
 """Our n-step targets and weights beside cpprb's and Stable-Baselines3's, on real episodes.
 
 The env is CartPole with a limit of 20 steps, so both kinds of ending are common. It exits with an
-error if anything differs, other than in the one way that it reports.
+error if anything differs, other than in the two ways that it reports.
 """
 
 from typing import Any
@@ -64,9 +64,17 @@ def with_cpprb(steps: list[rp.Transition], data: Any, buffer: rp.Buffer, state: 
             peer.on_episode_end()
     stored = peer.get_all_transitions()
     np.testing.assert_array_equal(stored["obs"], data.obs)
-    theirs = target(stored["rew"], stored["discounts"] * (1 - stored["done"]), stored["next_obs"])
+    agree("cpprb, summed rewards", data.reward, stored["rew"].ravel())
+    theirs = target(stored["rew"], GAMMA**N * (1 - stored["done"]), stored["next_obs"])
     ours = target(data.reward, data.discount, data.next_obs)
-    agree("cpprb, targets", ours, theirs)
+    # cpprb gives no discount per row, and its `done` leaves out the window's last step.
+    short, ends = data.steps < N, data.discount == 0
+    known = {"cut short by a time limit": short & ~ends, "whose last step terminates": ~short & ends}
+    rest = ~np.any(list(known.values()), axis=0)
+    agree("cpprb, targets", ours[rest], theirs[rest])
+    for kind, rows in known.items():
+        differ = ~np.isclose(ours[rows], theirs[rows], rtol=1e-4)
+        print(f"cpprb, windows {kind}: {differ.sum()} of {rows.sum()} targets differ")
 
     priority = np.random.default_rng(1).uniform(0.1, 5, len(steps))
     peer.update_priorities(np.arange(len(steps)), priority)

@@ -4,6 +4,7 @@ cpprb and TorchRL fold n-step returns as steps are added, cpprb for one env only
 that work here, so their 3-step cycles are really 1-step ones, which can only favour them.
 """
 
+import importlib
 import itertools
 import warnings
 from collections.abc import Callable
@@ -80,6 +81,12 @@ def torchrl(workload: Workload, task: Task) -> HostReplay | None:
     from tensordict import TensorDict
     from torchrl import data
 
+    if task.prioritized:
+        try:
+            importlib.import_module("torchrl._torchrl")
+        except ImportError:
+            print("TorchRL, prioritized: skipped, as its extension does not match this PyTorch")
+            return None
     steps = [TensorDict(step, [workload.envs]) for step in _steps(workload)]
     settings = {"storage": data.LazyTensorStorage(workload.capacity), "batch_size": workload.batch}
     if task.prioritized:
