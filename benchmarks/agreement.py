@@ -69,7 +69,10 @@ def with_cpprb(steps: list[rp.Transition], data: Any, buffer: rp.Buffer, state: 
     ours = target(data.reward, data.discount, data.next_obs)
     # cpprb gives no discount per row, and its `done` leaves out the window's last step.
     short, ends = data.steps < N, data.discount == 0
-    known = {"cut short by a time limit": short & ~ends, "whose last step terminates": ~short & ends}
+    known = {
+        "cut short by a time limit": short & ~ends,
+        "whose last step terminates": ~short & ends,
+    }
     rest = ~np.any(list(known.values()), axis=0)
     agree("cpprb, targets", ours[rest], theirs[rest])
     for kind, rows in known.items():

@@ -18,7 +18,10 @@ from jaxreplay.storage.arrays import count_leading, from_bits, keep, take
 from jaxreplay.storage.cursor import Cursor
 from jaxreplay.storage.frames import stack_addresses, zero_address
 from jaxreplay.storage.store import Store
-from jaxreplay.storage.tuning import fetch, once
+from jaxreplay.storage.tuning import apart, fetch, once
+
+_LONG_RUN = 8
+"""Beyond this many consecutive steps, a CPU fetches ahead by itself."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,9 +44,11 @@ class Steps:
     _reads: list[Array]
     """What was gathered from arrays that `write` can change, by this handle and its relatives."""
     _near: bool = False
-    """Whether a neighbour has been read, so that the rows are likely to be in the cache."""
+    """Whether a neighbour is read first, so that these steps are likely to be in the cache."""
     _known_row: Array | None = None
-    """The rows, if a relative has fetched them; they may be wrong where not `held`."""
+    """The rows, if a relative has fetched them."""
+    _next_first: Array | None = None
+    """`shift(1).first`, if that is known."""
 
     @cached_property
     def held(self) -> Array:
@@ -63,7 +68,9 @@ class Steps:
     def shift(self, steps: ArrayLike) -> Steps:
         """The steps that many later in the same envs: a scalar, or `[S]`."""
         position = (self._position + jnp.asarray(steps, jnp.int32)) & POSITION_MASK
-        return dataclasses.replace(self, _position=position, _near=self._fetched, _known_row=None)
+        return dataclasses.replace(
+            self, _position=position, _near=self._fetched, _known_row=None, _next_first=None
+        )
 
     def window(self, length: int, start: int = 0) -> Steps:
         """`[*S, length]` consecutive steps, from `start` steps after each of these."""
@@ -72,15 +79,16 @@ class Steps:
             lambda x: x[..., None], (self._env, self._position, self._cursor, self.held)
         )
         starts = Steps(self._store, env, position, cursor, held, self._reads)
-        return starts.shift(offsets.reshape((1,) * self._position.ndim + (length,)))
+        window = starts.shift(offsets.reshape((1,) * self._position.ndim + (length,)))
+        return dataclasses.replace(window, _near=length > _LONG_RUN)
 
     def where(self, mask: Array) -> Steps:
         """The same steps, but not `held` where `mask`, `[S]`, is false."""
-        row = self._row if self._fetched else None
+        row = keep(mask, self._row) if self._fetched else None
         return dataclasses.replace(self, _mask=self._mask & mask, _known_row=row)
 
     def pick(self, k: Array | int) -> Steps:
-        """Step `k`, an int or `[S]`, of a `window`, without fetching its row again."""
+        """Step `k` of a `window`, an int or `[S]` inside it, without fetching its row again."""
         rows = jnp.unstack(self._row, axis=-2)
         row = rows[k if isinstance(k, int) else 0]
         for other in range(1, 0 if isinstance(k, int) else len(rows)):
@@ -90,6 +98,16 @@ class Steps:
         )
         position = (position + k) & POSITION_MASK
         return Steps(self._store, env, position, cursor, mask, self._reads, _known_row=row)
+
+    def _but_last(self) -> Steps:
+        """A window without its last step, which only tells whether the one before was cut."""
+        following = self.first[..., 1:] if self._store.layout.schema.episodic else None
+        return dataclasses.replace(
+            self,
+            _position=self._position[..., :-1],
+            _known_row=self._row[..., :-1, :],
+            _next_first=following,
+        )
 
     def record(self) -> PyTree:
         """The records as they were added, with leaves `[*S, ...]`."""
@@ -107,7 +125,8 @@ class Steps:
         data = self.record()
         if self._store.layout.schema.episodic:
             # A reset with no flag shows only in the step after.
-            cut = self.held & self.shift(1).first & ~data.terminated
+            next_first = self.shift(1).first if self._next_first is None else self._next_first
+            cut = self.held & next_first & ~data.terminated
             fields = vars(data) | {"truncated": data.truncated | cut}
             data = Trajectory(**fields, valid=self.held, first=self.first, time_major=time_major)
         if time_major:
@@ -137,13 +156,15 @@ class Steps:
     @cached_property
     def _row(self) -> Array:
         if self._known_row is not None:
-            return keep(self.held, self._known_row)
+            return self._known_row
         return self._fetch(self._store.rows)
 
     def _fetch(self, array: Array) -> Array:
-        address = self._address
-        self._reads.append(take(array, address) if self._near else fetch(array, address))
+        self._reads.append(self._gather(array, self._address))
         return self._reads[-1]
+
+    def _gather(self, array: Array, address: Array) -> Array:
+        return take(array, apart(address)) if self._near else fetch(array, address)
 
     def _marked(self, bit: int) -> Array:
         return self._row[..., words.MARKS] & bit != 0
@@ -167,7 +188,9 @@ class Steps:
         slot = cursor.frame_slot - (cursor.frame - (obs_end if field == "obs" else end))
         split, ring = layout.splits[number], self._store.frames[number]
         address = stack_addresses(layout, split, self._env, slot)
-        stacks = fetch(ring, jnp.where(self.held[..., None], address, zero_address(layout, split)))
+        stacks = self._gather(
+            ring, jnp.where(self.held[..., None], address, zero_address(layout, split))
+        )
         return split.join(stacks, (split.depth * split.frame_size,))
 
 
@@ -184,6 +207,11 @@ def locate(store: Store, index: Index, mask: Array | None = None) -> Steps:
     known = (index.env >= 0) & (index.env < store.num_envs)
     mask = known if mask is None else known & mask
     return Steps(store, index.env, index.position, store.cursor_of(index.env), mask, [])
+
+
+def sequence_window(steps: Steps, length: int, start: int = 0) -> Steps:
+    """`steps.window`, fetched in one gather with all that its `sequence` will need."""
+    return steps.window(length + 1, start)._but_last()
 
 
 def gathered(steps: Steps) -> list[Array]:

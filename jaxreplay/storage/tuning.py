@@ -31,9 +31,9 @@ def apart(x: Array) -> Array:
     """
 
     def windowed(x: Array) -> Array:
-        zero, padding = np.zeros((), x.dtype), ((0, 0), (0, 1))
-        joined = lax.reduce_window(x.reshape(-1, 1), zero, lax.bitwise_or, (1, 2), (1, 1), padding)
-        return joined.reshape(x.shape)
+        ones, zero = (1,) * x.ndim, np.zeros((), x.dtype)
+        padding = ((0, 1), *((0, 0) for _ in ones))
+        return lax.reduce_window(x[None], zero, lax.bitwise_or, (2, *ones), (1, *ones), padding)[0]
 
     return lax.platform_dependent(x, cpu=windowed, default=lambda x: x)
 

@@ -8,7 +8,7 @@ from jax import Array
 from jaxreplay import checks
 from jaxreplay.records import PyTree
 from jaxreplay.storage.starts import Starts
-from jaxreplay.storage.steps import Steps
+from jaxreplay.storage.steps import Steps, sequence_window
 from jaxreplay.views.base import View
 
 
@@ -62,7 +62,7 @@ class Sequences(View):
             if self.episodes == "within":
                 last = last.where(last.episode == steps.episode)
             steps = steps.where(last.held)
-        window = steps.window(self.burn_in + self.length, -self.burn_in)
+        window = sequence_window(steps, self.burn_in + self.length, -self.burn_in)
         if self.episodes != "cross":
             window = window.where(window.episode == steps.episode[..., None])
         return window.sequence(self.time_major), steps.held
