@@ -27,7 +27,8 @@ class Replay(NamedTuple):
 
 
 def td_error(batch: dict[str, Any]) -> jax.Array:
-    return jnp.abs(batch["reward"]) + 0.1
+    # Using the weight orders the update after its read. Otherwise XLA copies flashbax's whole tree.
+    return jnp.abs(batch["reward"]) + 0.1 + 1e-6 * batch["weight"]
 
 
 def _plain(steps: rp.Transition) -> dict[str, Any]:

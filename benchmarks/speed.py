@@ -1,6 +1,6 @@
 """Runs the speed benchmark on whatever device JAX has, and writes JSON and plots.
 
-python -m benchmarks.speed [cycles] [large] [collect] [growth] [compile] [--out DIR]
+python -m benchmarks.speed [uniform] [prioritized] [large] [collect] [growth] [compile] [--out DIR]
 """
 
 import argparse
@@ -62,9 +62,9 @@ def on_device(workload: w.Workload, task: w.Task, works: list[str]) -> Iterator[
         yield row(workload.name, task.name, work, field)
 
 
-def cycles() -> Iterator[Row]:
+def cycles(*tasks: w.Task) -> Iterator[Row]:
     for workload in (w.VECTOR, w.ATARI):
-        for task in (w.ONE_STEP, w.THREE_STEP, w.PRIORITIZED, w.SEQUENCES, w.PLAIN):
+        for task in tasks:
             more = [*PARTS[task], "eager", "host"] if task in PARTS else []
             yield from on_device(workload, task, ["cycle", *more])
 
@@ -106,7 +106,8 @@ def compiling() -> Iterator[Row]:
 
 
 SUITES = {
-    "cycles": cycles,
+    "uniform": lambda: cycles(w.ONE_STEP, w.THREE_STEP, w.SEQUENCES, w.PLAIN),
+    "prioritized": lambda: cycles(w.PRIORITIZED),
     "large": large,
     "collect": collecting,
     "growth": growth,

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxreplay.storage.arrays import NOWHERE, put, take
 from jaxreplay.storage.chance import fraction, random_bits
 from jaxreplay.storage.store import Zeros
-from jaxreplay.storage.tuning import once
+from jaxreplay.storage.tuning import fetch, once
 
 FAN = 16
 """Children per node: 64 bytes, which is one cache line."""
@@ -61,7 +61,7 @@ class Tree(NamedTuple):
 
     def tops(self, num_envs: int) -> Array:
         """`[N, groups]`: the sums of each env's highest stored level."""
-        return _masses((self.leaves, *self.sums)[-1]).reshape(num_envs, -1, FAN).sum(axis=-1)
+        return _reduce(_masses((self.leaves, *self.sums)[-1]).reshape(num_envs, -1, FAN), lax.add)
 
     def smallest(self, num_envs: int) -> Array:
         """`[N]`: each env's smallest positive mass, or infinity."""
@@ -99,7 +99,9 @@ class Tree(NamedTuple):
             groups = take(tops, env)
             node, total = _choose(groups, next(chances)), groups.sum(axis=1)
         for level in reversed(stored):
-            node = once(node * FAN + _choose(_children(level, num_envs, env, node), next(chances)))
+            groups = level.reshape(-1, FAN)
+            children = _masses(fetch(groups, env * (len(groups) // num_envs) + node))
+            node = once(node * FAN + _choose(children, next(chances)))
         mass = _masses(take(self.leaves, env * (len(self.leaves) // num_envs) + node))
         return env, node, mass, total
 
