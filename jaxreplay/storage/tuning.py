@@ -12,6 +12,8 @@ from jaxreplay.storage.arrays import reduce_whole, take, to_bits
 _CACHE_LINE = 64
 _CACHED_BYTES = 2**20
 """An array up to this size is likely to be in a CPU's cache already."""
+_MOST_TOUCHED = 8192
+"""More rows than this would push each other out of the cache before they were copied."""
 
 
 def once(x: Array) -> Array:
@@ -44,9 +46,11 @@ def fetch(array: Array, address: Array) -> Array:
     A CPU that copies row after row waits for each cache miss in turn. A first pass that touches
     one word per cache line has many misses in flight, which about halves the time.
     """
-    address = once(address)
     words = array.shape[1]
     row_bytes = words * array.dtype.itemsize
+    if address.size > _MOST_TOUCHED:
+        return take(array, apart(address))
+    address = once(address)
     if not 16 <= row_bytes <= 4 * _CACHE_LINE or array.nbytes <= _CACHED_BYTES:
         return take(array, address)
 
