@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 JOBS ?= auto
 export UV_COMPILE_BYTECODE = 1
 
-.PHONY: demo test lint docs package learn bench clean
+.PHONY: demo test lint docs package learn bench accelerators compile-tpu compile-gpu card clean
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m jaxreplay.examples.dqn
@@ -32,13 +32,34 @@ learn: $(VENV)/.test
 bench: $(VENV)/.bench $(addprefix $(VENV)/.,$(PEERS))
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
+# The real TPU and GPU compilers, which need no device. Each has an environment of its own.
+accelerators: compile-tpu compile-gpu
+
+compile-tpu:
+	$(MAKE) VENV=$(VENV)-tpu $(addprefix $(VENV)-tpu/.,bench examples jax-tpu)
+	$(VENV)-tpu/bin/python -m benchmarks.accelerators v5e v6e $(ARGS)
+
+compile-gpu:
+	$(MAKE) VENV=$(VENV)-gpu $(addprefix $(VENV)-gpu/.,bench examples jax-cuda13)
+	$(VENV)-gpu/bin/python -m benchmarks.accelerators h100 $(ARGS)
+
+# For whoever has an accelerator: make card JAX=cuda13, or cuda12, or tpu
+card: $(VENV)/.test $(VENV)/.bench $(addprefix $(VENV)/.jax-,$(JAX))
+	$(BIN)/python -m benchmarks.card $(ARGS)
+
 clean:
-	rm -rf $(VENV) site dist benchmarks/out
+	rm -rf $(VENV) $(VENV)-tpu $(VENV)-gpu site dist benchmarks/out
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxreplay needs Python 3.11 or newer: pass PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
+
+# The plugin for the version of jax that is installed.
+$(VENV)/.jax-%: $(VENV)/.bench
+	$(BIN)/uv pip install --quiet --python $(BIN)/python "jax[$*]" \
+		|| $(BIN)/python -m pip install --quiet "jax[$*]"
+	@touch $@
 
 # One stamp file for each extra that is installed. uv is quick; pip knows its own mirror settings.
 $(VENV)/.%: pyproject.toml | $(BIN)/uv

@@ -63,7 +63,7 @@ def ours(workload: Workload, task: Task, mesh: Any = None) -> Replay:
     return Replay(jax.device_put(steps), init, buffer.add, buffer.extend, sample, update, buffer)
 
 
-def flashbax(workload: Workload, task: Task) -> Replay:
+def flashbax(workload: Workload, task: Task, platform: str | None = None) -> Replay:
     """Its trajectory buffer, which its flat and item buffers wrap. It stores no `next_obs`."""
     import flashbax as fbx
 
@@ -79,7 +79,7 @@ def flashbax(workload: Workload, task: Task) -> Replay:
     with warnings.catch_warnings(action="ignore"):
         if task.prioritized:
             buffer = fbx.make_prioritised_trajectory_buffer(
-                **settings, priority_exponent=ALPHA, device=jax.default_backend()
+                **settings, priority_exponent=ALPHA, device=platform or jax.default_backend()
             )
         else:
             buffer = fbx.make_trajectory_buffer(**settings)
@@ -147,5 +147,20 @@ def bare_gather(workload: Workload) -> Callable[[], int]:
         indices.append(indices.pop(0))
         jax.block_until_ready(run(arrays, indices[0]))
         return calls
+
+    return contender
+
+
+def bare_copy(workload: Workload) -> Callable[[], int]:
+    """The limit for large batches: `obs` and `next_obs` copied in one piece, from cold memory."""
+    batches = jnp.ones((16, 2, workload.batch, *workload.obs), jnp.uint8)
+
+    @jax.jit
+    def run(batches: jax.Array) -> jax.Array:
+        return jax.lax.scan(lambda _, batch: (batch, None), batches[0], batches)[0]
+
+    def contender() -> int:
+        jax.block_until_ready(run(batches))
+        return len(batches) + 1
 
     return contender

@@ -18,7 +18,11 @@ BLOCK = 25
 
 def cycle(replay: Replay, state: Any, step: Any, key: jax.Array) -> tuple[Any, Any]:
     """One add, one sample and, with priorities, one update."""
-    state = replay.add(state, step)
+    return learn(replay, replay.add(state, step), key)
+
+
+def learn(replay: Replay, state: Any, key: jax.Array) -> tuple[Any, Any]:
+    """The cycle without its add."""
     batch = replay.sample(state, key)
     if replay.update is not None:
         state = replay.update(state, batch["index"], td_error(batch))
@@ -36,10 +40,11 @@ class Loops:
         self.scanned = functools.cache(self._scanned)
 
     def _scanned(self, work: str) -> Contender:
-        """`work` is "cycle", "add", "extend", "sample" or "update"."""
+        """`work` is "cycle", "learn", "add", "extend", "sample" or "update"."""
         replay, inputs = self.replay, self.replay.steps
         bodies: dict[str, Callable[..., Any]] = {
             "cycle": lambda state, step, key: cycle(replay, state, step, key),
+            "learn": lambda state, _, key: learn(replay, state, key),
             "add": lambda state, step, _: (replay.add(state, step), ()),
             "extend": lambda state, block, _: (replay.extend(state, block), ()),
             "sample": lambda state, _, key: (state, replay.sample(state, key)),
@@ -47,6 +52,8 @@ class Loops:
         }
         if work == "extend":
             inputs = jax.tree.map(lambda x: x.reshape(-1, BLOCK, *x.shape[1:]), inputs)
+        if work == "learn":
+            inputs = jnp.arange(self.period)
         if work == "update":
             inputs = self._drawn()
         body, calls = bodies[work], len(jax.tree.leaves(inputs)[0])

@@ -1,6 +1,7 @@
 """Tables and plots from the JSON of `benchmarks.speed`.
 
-`python -m benchmarks.report` rewrites those in docs/performance.md from benchmarks/results/.
+`python -m benchmarks.report` rewrites those of docs/performance.md and
+benchmarks/results/races.md from the files in benchmarks/results/.
 """
 
 import json
@@ -9,18 +10,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxreplay.state import in_units
+
 Run = dict[str, Any]
 ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks/results"
 BOTH = ("vector", "Atari")
 CYCLES = ("1-step", "3-step", "prioritized 3-step")
 
 
 def line(row: dict[str, Any]) -> str:
     """One race, with each contender's time over the first one's."""
-    parts = [
-        f"{name} {x['us']:g} us ({x['ratio']:.2f}x)" if "us" in x else f"{name} {x}"
-        for name, x in row["results"].items()
-    ]
+    parts = [f"{name} {x['us']:g} us ({x['ratio']:.2f}x)" for name, x in row["results"].items()]
     return f"{row['workload']}, {row['task']}, {row['work']}: {'; '.join(parts)}"
 
 
@@ -50,13 +51,17 @@ def _growth(run: Run, sweep: str, work: str) -> float:
     return times[-1] / times[0]
 
 
-def _targets() -> Iterator[tuple[str, str, float, Callable[[Run], float]]]:
-    """A label, whether the figure must be at least or at most the target, and how to get it."""
+Figure = Callable[[Run], float]
+Target = tuple[str, str, float, Figure]
+"""A label, whether the figure must be at least or at most the target, and how to get it."""
 
-    def ratio(*key: str, peer: str = "flashbax", invert: bool = False) -> Callable[[Run], float]:
-        return lambda run: results(run, *key)[peer]["ratio"] ** (-1 if invert else 1)
 
-    def nearest(workload: str, kind: str) -> Callable[[Run], float]:
+def _ratio(*key: str, peer: str = "flashbax", invert: bool = False) -> Figure:
+    return lambda run: results(run, *key)[peer]["ratio"] ** (-1 if invert else 1)
+
+
+def cpu_targets() -> Iterator[Target]:
+    def nearest(workload: str, kind: str) -> Figure:
         return lambda run: min(
             x["ratio"]
             for row in rows(run)
@@ -64,48 +69,25 @@ def _targets() -> Iterator[tuple[str, str, float, Callable[[Run], float]]]:
             if row["workload"] == workload and name.endswith(kind)
         )
 
-    for task, goal in [
-        ("3-step", 2),
-        (CYCLES[2], 2),
-        ("1-step", 1.3),
-        ("sequences", 1.3),
-        ("plain records", 1.3),
-    ]:
-        for workload in (*BOTH, "4,096 envs")[: 3 if task in CYCLES[:2] else 2]:
-            label, least = (
-                f"Speed over flashbax: {task}, {workload}",
-                goal if workload in BOTH else 1.3,
-            )
-            yield label, "≥", least, ratio(workload, task, "cycle")
+    goals = {
+        "vector": (1.3, 1.5, 2.5, 1.3, 1.3),
+        "Atari": (1.3, 2, 2, 1.3, 1.3),
+        "4,096 envs": (1.3, 1.3),
+    }
+    for workload, least in goals.items():
+        for task, goal in zip((*CYCLES, "sequences", "plain records"), least, strict=False):
+            label = f"Speed over flashbax: {workload}, {task}"
+            yield label, "≥", goal, _ratio(workload, task, "cycle")
     for workload in BOTH:
-        yield (
-            f"Speed over the nearest host peer with its transfer: {workload}",
-            "≥",
-            3,
-            nearest(workload, "transfer"),
-        )
-        yield (
-            f"Speed over the nearest host peer, bare: {workload}",
-            "≥",
-            1,
-            nearest(workload, " bare"),
-        )
+        label = "Speed over the nearest host peer"
+        yield f"{label} with its transfer: {workload}", "≥", 3, nearest(workload, "transfer")
+        yield f"{label}, bare: {workload}", "≥", 1, nearest(workload, " bare")
     for workload in BOTH:
-        over = ratio(workload, "1-step", "sample", peer="bare gather", invert=True)
+        over = _ratio(workload, "1-step", "sample", peer="bare gather", invert=True)
         yield f"Uniform sampling's time over a bare gather's: {workload}", "≤", 1.5, over
-    envs = "16 CartPole envs"
-    yield (
-        "Collect and store, 128 steps a call: speed over a bare loop",
-        "≥",
-        0.85,
-        ratio(envs, "128 a call", "collect", peer="bare loop"),
-    )
-    yield (
-        "Collect and store, 1 step a call: speed over a flashbax loop",
-        "≥",
-        1.5,
-        ratio(envs, "1 a call", "collect", peer="flashbax loop"),
-    )
+    for steps, peer, goal in (("128", "bare loop", 0.85), ("1", "flashbax loop", 1.5)):
+        over = _ratio("16 CartPole envs", f"{steps} a call", "collect", peer=peer)
+        yield f"Collect and store, {steps} a call: speed over a {peer}", "≥", goal, over
     for work in ("add", "sample"):
         yield (
             f"Growth of {work} from 1e4 to 1e7 steps, over a bare gather's",
@@ -115,19 +97,27 @@ def _targets() -> Iterator[tuple[str, str, float, Callable[[Run], float]]]:
                 _growth(run, "capacity", work) / _growth(run, "capacity", "bare")
             ),
         )
-        yield (
-            f"Growth of {work} from 1 to 4,096 envs",
-            "≤",
-            4096,
-            lambda run, work=work: _growth(run, "envs", work),
-        )
+    over = _ratio("vector", CYCLES[2], "sample and update, by envs", peer="65536")
+    yield "Prioritized sample and update: time with 65,536 envs over 1,024", "≤", 2.5, over
     for workload in BOTH:
-        over = ratio(workload, CYCLES[2], "compile", invert=True)
-        yield f"Compile time over flashbax's: prioritized, {workload}", "≤", 1.5, over
+        over = _ratio(workload, CYCLES[2], "compile", invert=True)
+        yield f"Compile time over flashbax's: {workload}, prioritized", "≤", 1.5, over
+    for view in ("NStep(120)", "NStep(1000)"):
+        over = _ratio("vector", "n-step", "compile, by n", peer=view)
+        yield f"Compile time of `{view}` over `NStep(3)`", "≤", 3, over
 
 
-def targets_table(runs: list[Run]) -> str:
-    def cell(run: Run, sign: str, goal: float, figure: Callable[[Run], float]) -> str:
+def accelerator_targets() -> Iterator[Target]:
+    for workload in BOTH:
+        for task, goal in zip(CYCLES, (1.5, 1.5, 5), strict=True):
+            label = f"Speed over flashbax: {workload}, {task}"
+            yield label, "≥", goal, _ratio(workload, task, "cycle")
+    share = _ratio("Atari, batch of 1,024", "3-step", "sample", peer="bare copy")
+    yield "A large Atari batch's share of the copy bandwidth", "≥", 0.6, share
+
+
+def targets_table(runs: list[Run], targets: Callable[[], Iterator[Target]] = cpu_targets) -> str:
+    def cell(run: Run, sign: str, goal: float, figure: Figure) -> str:
         try:
             value = figure(run)
         except (KeyError, IndexError, ValueError):
@@ -137,7 +127,7 @@ def targets_table(runs: list[Run]) -> str:
 
     body = [
         [label, f"{sign} {goal:g}", *(cell(run, sign, goal, figure) for run in runs)]
-        for label, sign, goal, figure in _targets()
+        for label, sign, goal, figure in targets()
     ]
     return table(["Measure", "Target", *map(name_of, runs)], body)
 
@@ -157,35 +147,41 @@ def times_table(runs: list[Run]) -> str:
     body = []
     for row in rows(runs[0]):
         key = row["workload"], row["task"], row["work"]
-        if row["work"] not in ("growth", "census"):
+        if "jaxreplay" in row["results"]:
             for peer in list(row["results"])[1:]:
                 cells = (cell(results(run, *key), peer) for run in runs)
                 body.append([*key[:2], key[2].partition(" beside")[0], peer, *cells])
-    return table(["Workload", "Task", "Work", "Peer", *map(name_of, runs)], body)
+    legend = (
+        "Each cell is our time / the peer's in µs, then the peer's over ours, with its quartiles. "
+        "Above 1, we are faster."
+    )
+    return f"{legend}\n\n{table(['Workload', 'Task', 'Work', 'Peer', *map(name_of, runs)], body)}"
 
 
-def census_table(runs: list[Run]) -> str:
-    def pair(found: dict[str, Any], fact: str) -> str:
-        return " / ".join(f"{x[fact]:,.0f}" for x in found.values())
+def compiled_table(chips: list[dict[str, Any]]) -> str:
+    """From the JSON of `benchmarks.accelerators`. Each cell is ours / flashbax's."""
+
+    def pair(cycle: dict[str, Any], fact: str, show: Callable[[Any], str] = str) -> str:
+        return " / ".join(show(cycle[name][fact]) for name in ("jaxreplay", "flashbax"))
 
     body = [
-        [workload, task, pair(results(runs[0], workload, task, "census"), "bytes per step")]
-        + [
-            pair(results(run, workload, task, "census"), fact)
-            for run in runs
-            for fact in ("kernels", "loops")
+        [
+            chip["chip"],
+            cycle["cycle"],
+            *(pair(cycle, fact, in_units) for fact in ("state", "scratch")),
+            pair(cycle, "loops"),
+            pair(cycle, "launches") if chip["chip"] == "h100" else "",
         ]
-        for workload in BOTH
-        for task in CYCLES
+        for chip in chips
+        for cycle in chip["cycles"]
     ]
-    counts = [f"{fact}, {name_of(run)}" for run in runs for fact in ("Kernels", "Loops")]
-    return table(["Workload", "Cycle", "Bytes per step", *counts], body)
+    return table(["Compiled for", "Cycle", "State", "Scratch", "Loops", "Launches"], body)
 
 
 def plot(runs: list[Run], path: Path) -> None:
-    from matplotlib.figure import Figure
+    import matplotlib.figure
 
-    figure = Figure(figsize=(12, 4.6), layout="constrained")
+    figure = matplotlib.figure.Figure(figsize=(12, 4.6), layout="constrained")
     bars, *sweeps = figure.subplots(1, 3, width_ratios=(1.3, 1, 1))
     for number, run in enumerate(runs):
         races = [r for r in rows(run) if r["work"] == "cycle" and "flashbax" in r["results"]]
@@ -213,17 +209,18 @@ def plot(runs: list[Run], path: Path) -> None:
 
 
 def main() -> None:
-    runs = [json.loads(p.read_text()) for p in sorted(ROOT.glob("benchmarks/results/speed-*.json"))]
-    page = ROOT / "docs/performance.md"
+    def saved(pattern: str) -> list[dict[str, Any]]:
+        return [json.loads(path.read_text()) for path in sorted(RESULTS.glob(pattern))]
+
+    runs, page = saved("speed-cpu-*.json"), ROOT / "docs/performance.md"
     text = page.read_text()
-    for name, make in {
-        "targets": targets_table,
-        "times": times_table,
-        "census": census_table,
-    }.items():
+    tables = {"targets": targets_table(runs), "compiled": compiled_table(saved("compiled-*.json"))}
+    for name, content in tables.items():
         marked = rf"(<!-- {name} -->\n).*?(<!-- end -->)"
-        text = re.sub(marked, rf"\g<1>\n{make(runs)}\n\n\g<2>", text, count=1, flags=re.DOTALL)
+        text = re.sub(marked, rf"\g<1>\n{content}\n\n\g<2>", text, count=1, flags=re.DOTALL)
     page.write_text(text)
+    method = "[Performance](../../docs/performance.md) has the method and the hardware."
+    (RESULTS / "races.md").write_text(f"# Every race\n\n{method}\n{times_table(runs)}\n")
     plot(runs, ROOT / "docs/img/speed.png")
 
 

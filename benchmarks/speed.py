@@ -1,6 +1,6 @@
 """Runs the speed benchmark on whatever device JAX has, and writes JSON and plots.
 
-python -m benchmarks.speed [uniform] [prioritized] [large] [collect] [growth] [compile] [--out DIR]
+python -m benchmarks.speed [SUITE...] [--out DIR]
 """
 
 import argparse
@@ -8,6 +8,7 @@ import dataclasses
 import gc
 import importlib.metadata
 import importlib.util
+import itertools
 import json
 import os
 import platform
@@ -95,14 +96,30 @@ def growth() -> Iterator[Row]:
         yield row(w.VECTOR.name, setting, "growth", field)
 
 
+def many_envs() -> Iterator[Row]:
+    """A prioritized sample and update, with the same steps spread over more envs."""
+    field = {}
+    for envs in (1024, 65_536):
+        workload = dataclasses.replace(w.VECTOR, envs=envs, period=20)
+        field[str(envs)] = Loops(device.ours(workload, w.PRIORITIZED), workload).scanned("learn")
+    yield row(w.VECTOR.name, w.PRIORITIZED.name, "sample and update, by envs", field)
+
+
+def bandwidth() -> Iterator[Row]:
+    """A large batch of pixels, beside a plain copy of as many bytes."""
+    workload = dataclasses.replace(w.ATARI, batch=1024, period=20)
+    ours = Loops(device.ours(workload, w.THREE_STEP), workload).scanned("sample")
+    field = {"jaxreplay": ours, "bare copy": device.bare_copy(workload)}
+    yield row("Atari, batch of 1,024", w.THREE_STEP.name, "sample", field)
+
+
 def compiling() -> Iterator[Row]:
     for workload in (w.VECTOR, w.ATARI):
-        for task in (w.ONE_STEP, w.THREE_STEP, w.PRIORITIZED):
-            replays = {name: make(workload, task) for name, make in MAKERS.items()}
-            facts = {name: compiled.census(x, workload.capacity) for name, x in replays.items()}
-            yield {"workload": workload.name, "task": task.name, "work": "census", "results": facts}
-        field = {name: compiled.compiling(replay) for name, replay in replays.items()}
-        yield row(workload.name, task.name, "compile", field, rounds=3)
+        field = {k: compiled.compiling(make(workload, w.PRIORITIZED)) for k, make in MAKERS.items()}
+        yield row(workload.name, w.PRIORITIZED.name, "compile", field, rounds=3)
+    tasks = [w.Task(f"NStep({n})", n) for n in (3, 120, 1000)]
+    field = {task.name: compiled.compiling(device.ours(w.VECTOR, task)) for task in tasks}
+    yield row(w.VECTOR.name, "n-step", "compile, by n", field, rounds=3)
 
 
 SUITES = {
@@ -110,7 +127,8 @@ SUITES = {
     "prioritized": lambda: cycles(w.PRIORITIZED),
     "large": large,
     "collect": collecting,
-    "growth": growth,
+    "growth": lambda: itertools.chain(growth(), many_envs()),
+    "bandwidth": bandwidth,
     "compile": compiling,
 }
 
@@ -129,19 +147,14 @@ def machine() -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default, all")
-    options.add_argument("--out", type=Path, default=Path("benchmarks/out"))
-    args = options.parse_args()
-    if unknown := set(args.suites) - set(SUITES):
-        options.error(f"no suite is called {min(unknown)}")
-    args.out.mkdir(parents=True, exist_ok=True)
-    path = args.out / f"speed-{jax.default_backend()}-jax{jax.__version__.rpartition('.')[0]}.json"
-    run = json.loads(path.read_text()) if args.suites and path.exists() else {"suites": {}}
+def measure(suites: list[str], folder: Path) -> report.Run:
+    """Runs the suites, or all of them, into the folder's JSON file for this backend and jax."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"speed-{jax.default_backend()}-jax{jax.__version__.rpartition('.')[0]}.json"
+    run = json.loads(path.read_text()) if suites and path.exists() else {"suites": {}}
     run["machine"] = machine()
     print(run["machine"])
-    for name in args.suites or SUITES:
+    for name in suites or SUITES:
         run["suites"][name] = []
         for result in SUITES[name]():
             print(report.line(result), flush=True)
@@ -150,8 +163,22 @@ def main() -> None:
         path.write_text(
             json.dumps(run, separators=(",", ":")).replace('{"workload', '\n{"workload') + "\n"
         )
-    print(report.targets_table([run]))
     report.plot([run], path.with_suffix(".png"))
+    return run
+
+
+def check_suites(options: argparse.ArgumentParser, suites: list[str]) -> None:
+    if unknown := set(suites) - set(SUITES):
+        options.error(f"no suite is called {min(unknown)}")
+
+
+def main() -> None:
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default, all")
+    options.add_argument("--out", type=Path, default=Path("benchmarks/out"))
+    args = options.parse_args()
+    check_suites(options, args.suites)
+    print(report.targets_table([measure(args.suites, args.out)]))
 
 
 if __name__ == "__main__":

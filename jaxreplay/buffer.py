@@ -18,11 +18,12 @@ from jaxreplay.drawing import Request
 from jaxreplay.engine import Engine
 from jaxreplay.holdout import held_out
 from jaxreplay.records import Batch, Index, PyTree
+from jaxreplay.room import require_room
 from jaxreplay.samplers import Prioritized, Sampler, Uniform
 from jaxreplay.sharding import Placement, ShardedEngine
 from jaxreplay.state import State
 from jaxreplay.storage import conform
-from jaxreplay.storage.intake import receive
+from jaxreplay.storage.intake import check_add_arguments
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.schema import Schema
 from jaxreplay.storage.stacks import flatten_stacks
@@ -99,7 +100,7 @@ class Buffer:
         layout, shards, device = self._layout(example), 1, None
         if self.placement is not None:
             shards, device = self.placement.size, self.placement.mesh.local_devices[0]
-        states.require_room(layout, self.num_envs // shards, self.nbytes(example) // shards, device)
+        require_room(self._one_env(layout), self.num_envs // shards, device)
         anchor = states.anchor_of(example, axis_name) if self.placement is None else None
         return dispatch.run(self._engine, "init", anchor, layout=layout, num_envs=self.num_envs)
 
@@ -192,7 +193,7 @@ class Buffer:
         options = arguments.view_options("sample", request.view, (), gamma, horizon)
         beta = arguments.scalar_or_rows("sample", "beta", beta, (), 0, 1)
         batch, drawn = self._run("sample", state, key, beta, options, request=request)
-        if not isinstance(drawn, jax.core.Tracer) and not drawn:
+        if not isinstance(drawn, jax.core.Tracer) and not jax.device_get(drawn):
             raise ValueError(
                 f"sample: nothing can be drawn. The buffer holds {self.size(state)} steps, and "
                 f"{request.view} with {self.sampler} allows none of them. Add more, and ask "
@@ -380,7 +381,9 @@ class Buffer:
         With `axis_name`, it answers for all devices together, and alike on each.
         """
         self._checked("can_sample", state)
-        return self._run("can_sample", state, min_size, axis_name=axis_name)
+        # Whatever can be drawn is a step, so the default needs no number sent to the device.
+        least = None if type(min_size) is int and min_size <= 1 else min_size
+        return self._run("can_sample", state, least, axis_name=axis_name)
 
     def clear(self, state: State) -> State:
         """Empties it, which makes earlier indices stale. Positions and counters go on."""
@@ -398,7 +401,7 @@ class Buffer:
         """*Host.* Two disjoint flat indices: the rest, and `fraction` of the episodes or steps."""
         self._checked("split", state)
         arguments.check_key("split", key)
-        return held_out(state, key, fraction, by)
+        return held_out(self, state, key, fraction, by)
 
     def check(self, state: State) -> None:
         """*Host.* Raises `ValueError` if a traced call left something out; warns if steps left
@@ -417,9 +420,7 @@ class Buffer:
 
     def nbytes(self, example: PyTree) -> int:
         """*Host.* The memory that `init(example)` would take, over all devices."""
-        layout = self._layout(example)
-        one = jax.eval_shape(lambda: self._local.init(None, layout=layout, num_envs=1))
-        return self.num_envs * states.total_bytes(one)
+        return self.num_envs * states.total_bytes(self._one_env(self._layout(example)))
 
     def shard(self, mesh: Mesh, axis_name: str) -> Buffer:
         """This buffer with its envs split across one axis of a mesh, for global arrays.
@@ -446,6 +447,9 @@ class Buffer:
         arguments.view_for("init", None, self.view, layout)
         return layout
 
+    def _one_env(self, layout: Layout) -> State:
+        return jax.eval_shape(lambda: self._local.init(None, layout=layout, num_envs=1))
+
     def _checked(self, where: str, state: State) -> Layout:
         states.require_own(where, state, self.num_envs, self.steps_per_env, self._local.upkeep)
         if self.placement is not None:
@@ -460,7 +464,7 @@ class Buffer:
     def _add(self, where: str, state: State, record: PyTree, *arguments: Any) -> State:
         self._checked(where, state)
         *rows, axis_name = arguments
-        arrival, time_axis = receive(where, state.store, record, *rows)
+        given, time_axis = check_add_arguments(where, state.store, record, *rows)
         return self._run(
-            "add", state, arrival, donate=self.donate, time_axis=time_axis, axis_name=axis_name
+            "add", state, given, donate=self.donate, time_axis=time_axis, axis_name=axis_name
         )

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreplay.backend.bits import zero_unless
+from jaxreplay.backend.random import key_of_device
 from jaxreplay.records import Index
 from jaxreplay.samplers import Draw, Prioritized, Sampler, prioritized
 from jaxreplay.samplers.priorities import Priorities
-from jaxreplay.storage.arrays import keep
 from jaxreplay.storage.starts import Pool
 from jaxreplay.views import View
 
@@ -37,7 +37,7 @@ def draw_rows(
     """Returns the rows' index, their true probability, and their weights given which are valid."""
     axis = request.axis_name
     if axis is not None:
-        key = jax.random.fold_in(key, lax.axis_index(axis))
+        key = key_of_device(key, axis)
     rarest = None
     if isinstance(sampler, Prioritized):
         assert priorities is not None
@@ -55,7 +55,7 @@ def draw_rows(
         mass = count if draw.mass is None else draw.mass
         own, (count, total) = count, lax.psum((count, mass), axis)
         if not request.per_env:
-            share = keep(total > 0, mass / total)
+            share = zero_unless(total > 0, mass / total)
         if not (request.per_env or request.replace):
             # A shard that runs out gives fewer rows, each of which then stands for more.
             given = jnp.clip(own, 1, request.batch_size)

@@ -8,21 +8,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreplay.backend.bits import zero_unless
+from jaxreplay.backend.ordering import ordered_after
+from jaxreplay.backend.random import below, fraction, random_words
 from jaxreplay.drawing import Request, draw_rows
 from jaxreplay.records import POSITION_MASK, Batch, Index, Trajectory
 from jaxreplay.samplers import Prioritized, Sampler, prioritized
-from jaxreplay.state import State, waiting_for, zeros_beside
+from jaxreplay.state import State, tagged, waiting_for, zeros_beside
 from jaxreplay.storage import conform
 from jaxreplay.storage.append import append
-from jaxreplay.storage.arrays import keep
-from jaxreplay.storage.chance import below, fraction, random_bits
-from jaxreplay.storage.intake import Arrival, admit
+from jaxreplay.storage.intake import AddArguments, cast_and_mask
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.overwrite import overwrite
 from jaxreplay.storage.starts import Pool, StartList, Starts, is_listed, opened
 from jaxreplay.storage.steps import Steps, gathered, locate
 from jaxreplay.storage.store import Store
-from jaxreplay.storage.tuning import after
 from jaxreplay.views import View
 
 
@@ -56,25 +56,27 @@ class Engine:
             starts = StartList.empty(layout.capacity, num_envs, zeros)
         if isinstance(self.sampler, Prioritized):
             priorities = prioritized.empty(self.sampler, layout.capacity, num_envs, zeros)
-        return State(Store.empty(layout, num_envs, zeros), starts, priorities, self.upkeep)
+        return tagged(
+            State(Store.empty(layout, num_envs, zeros), starts, priorities, self.upkeep), "init"
+        )
 
     def add(
-        self, state: State, arrival: Arrival, *, time_axis: int | None, axis_name: Any = None
+        self, state: State, given: AddArguments, *, time_axis: int | None, axis_name: Any = None
     ) -> State:
-        store, incoming = admit(state.store, arrival, time_axis)
-        if 0 in incoming.leaves[0].shape[:2]:
+        store, new = cast_and_mask(state.store, given, time_axis)
+        if 0 in new.leaves[0].shape[:2]:
             return state
-        store, added = append(store, incoming)
+        store, added = append(store, new)
         starts, priorities, rule = state.starts, state.priorities, self.upkeep.starts
         new_starts = None if rule == Starts() else opened(rule, added)
         if starts is not None and new_starts is not None:
             starts = starts.updated(store, added, *new_starts)
         if priorities is not None:
             priorities, bad = priorities.after_add(
-                store, added, incoming.priority, new_starts, self._mass_of, axis_name
+                store, added, new.priority, new_starts, self._mass_of, axis_name
             )
             store = store if bad is None else store.with_fault("bad_priorities", bad)
-        return State(store, starts, priorities, state.upkeep)
+        return tagged(State(store, starts, priorities, state.upkeep), "add")
 
     def sample(
         self, state: State, key: Array, beta: Any, options: dict[str, Any], *, request: Request
@@ -91,9 +93,7 @@ class Engine:
         data, valid = view.read(steps, **options)
         # A row that was not drawn gets an index that is long stale, so sending it back is safe.
         stale = (store.cursor_of(index.env).head - 2**30 - 1) & POSITION_MASK
-        index = _after_reads(
-            Index(index.env, jnp.where(drawn, index.position, stale)), steps, store
-        )
+        index = _after_reads(Index(index.env, jnp.where(drawn, index.position, stale)), steps)
         return Batch(data, index, probability, weigh(valid), valid), drawn.any()
 
     def read(
@@ -113,7 +113,7 @@ class Engine:
             gathered(steps).extend(gathered(anchor))
             steps = steps.where(same)
         data, valid = view.read(steps, **options)
-        return unweighted(data, _after_reads(index, steps, state.store), valid)
+        return unweighted(data, _after_reads(index, steps), valid)
 
     def read_all(
         self, state: State, env_ids: Array | None, *, time_major: bool, trajectory: bool
@@ -130,7 +130,7 @@ class Engine:
         data = steps.sequence() if trajectory else steps.record()
         if isinstance(data, Trajectory):
             data = data.replace(time_major=time_major)
-        return unweighted(data, _after_reads(index, steps, store), steps.held)
+        return unweighted(data, _after_reads(index, steps), steps.held)
 
     def write(
         self, state: State, index: Index, values: dict[int, Array], mask: Any, *, local: bool = True
@@ -168,13 +168,13 @@ class Engine:
         reach = steps.remaining()
         if most is not None:
             reach = jnp.clip(jnp.broadcast_to(most, reach.shape), 0, reach)
-        bits = random_bits(key, 2, reach.shape)
-        offset = below(bits, reach + 1)
+        words = random_words(key, reach.shape)
+        offset = below(words, reach + 1)
         if gamma is not None:
             # The inverse of the geometric distribution's CDF, cut off at `reach`.
             log = jnp.log(jnp.asarray(gamma).astype(jnp.float32))
             mass = jnp.expm1((reach + 1).astype(jnp.float32) * log)
-            geometric = (jnp.log1p(fraction(bits[0]) * mass) / log).astype(jnp.int32)
+            geometric = (jnp.log1p(fraction(words[0]) * mass) / log).astype(jnp.int32)
             offset = jnp.where(log < 0, jnp.clip(geometric, 0, reach), offset)
         return index.shift(offset)
 
@@ -190,10 +190,10 @@ class Engine:
     def can_sample(self, state: State, min_size: Any, *, axis_name: Any = None) -> Array:
         counts = Pool(state.store, self.view.starts, state.starts).counts
         if state.priorities is not None:
-            counts = state.priorities.tree.tops(state.store.num_envs)
+            counts = state.priorities.tree.env_masses(state.store.num_envs)
         held = self.sizes(state).sum().astype(jnp.int32), (counts > 0).sum(dtype=jnp.int32)
         size, ready = held if axis_name is None else lax.psum(held, axis_name)
-        return (size >= min_size) & (ready > 0)
+        return ready > 0 if min_size is None else (size >= min_size) & (ready > 0)
 
     def clear(self, state: State) -> State:
         starts, priorities = (
@@ -209,11 +209,11 @@ class Engine:
 def unweighted(data: Any, index: Index, valid: Array) -> Batch:
     """A `Batch` of steps that were asked for, not drawn."""
     ones = jnp.ones_like(valid, jnp.float32)
-    return Batch(data, index, ones, keep(valid, ones), valid)
+    return Batch(data, index, ones, zero_unless(valid, ones), valid)
 
 
-def _after_reads(index: Index, steps: Steps, store: Store) -> Index:
-    return Index(index.env, after(index.position, gathered(steps), store.zero))
+def _after_reads(index: Index, steps: Steps) -> Index:
+    return Index(index.env, ordered_after(index.position, gathered(steps)))
 
 
 def _as_mask(mask: Array | None) -> Array | None:

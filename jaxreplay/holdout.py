@@ -1,5 +1,7 @@
 """Splits the stored steps into a training and a held-out part."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,25 +9,26 @@ from jax import Array
 
 from jaxreplay import checks
 from jaxreplay.records import POSITION_MASK, Index
-from jaxreplay.state import State, host_cursor, to_host
-from jaxreplay.storage.layout import EPISODE
+from jaxreplay.state import State
+from jaxreplay.summary.survey import survey
 
 
-def held_out(state: State, key: Array, fraction: float, by: str) -> tuple[Index, Index]:
+def held_out(
+    buffer: Any, state: State, key: Array, fraction: float, by: str
+) -> tuple[Index, Index]:
     """The rest, and a random `fraction` of the episodes or steps; each by env, oldest first."""
     fraction = checks.real("split", "fraction", fraction, 0, 1)
     checks.one_of("split", "by", by, ("episode", "step"))
-    layout, cursor = state.store.layout, host_cursor(state)
-    env, rank = np.nonzero(np.arange(layout.capacity) < np.asarray(cursor.size)[:, None])
+    steps = survey(buffer, state)
+    env, rank = np.nonzero(steps.held)
     if env.size == 0:
         raise ValueError("split: the buffer is empty. Add steps first.")
-    position = (cursor.tail[env] + rank) & POSITION_MASK
+    position = (steps.cursor.tail[env] + rank) & POSITION_MASK
     group = np.arange(env.size)
     if by == "episode":
-        layout.schema.require_episodes('split: by="episode"')
-        slot = ((cursor.slot - cursor.size)[env] + rank) % layout.capacity
-        episode = to_host(state.store.rows[:, EPISODE])[env * layout.rows_per_env + slot]
-        group = np.cumsum((rank == 0) | (episode != np.roll(episode, 1))) - 1
+        state.store.layout.schema.require_episodes('split: by="episode"')
+        lengths = steps.spans.length
+        group = np.repeat(np.arange(len(lengths)), lengths)
     groups = int(group[-1]) + 1
     chosen = round(fraction * groups)
     if 0 < fraction < 1:

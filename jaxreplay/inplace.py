@@ -1,20 +1,13 @@
 """Finds hidden copies of a buffer's storage in a compiled function."""
 
-import math
-import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from jaxreplay.state import State
-
-_INSTRUCTION = re.compile(
-    r"= \(?(\w+)\[([\d,]*)\][^=]*? (copy|copy-start|transpose|select|convert|all-gather)\("
-)
-_HLO_TYPES = {"uint": "u", "int": "s", "float": "f"}
-_SMALL = 64
-"""Entries per env up to which an array is bookkeeping, whose copy costs nothing to speak of."""
+from jaxreplay.backend.hlo import ArrayType, rewritten_arrays
+from jaxreplay.state import STORAGE_TAG, State, storage_of
 
 _CAUSES = {
     "donation": "Its argument is not donated: pass donate_argnums to your jit.",
@@ -30,14 +23,24 @@ _CAUSES = {
 }
 
 
+class _StorageArray(NamedTuple):
+    holds: str
+    dtype: np.dtype
+    shapes: tuple[tuple[int, ...], ...]
+    """Whole, and last as one device has it."""
+    is_argument: bool
+
+
 def assert_in_place(jitted_fn: Any, *args: Any, **kwargs: Any) -> None:
     """*Host.* Compiles `jitted_fn(*args)` and raises if it would copy a buffer's storage.
 
-    Nothing is run or donated. Use a realistic capacity: copies are recognised by their shape.
+    Nothing is run or donated. It compiles for the devices that the arguments are on, which may be
+    `ShapeDtypeStruct`s placed on a GPU or TPU that is not there. Use a realistic capacity: copies
+    are recognised by their size, and those inside a TPU's fast memory are not counted.
 
     Args:
-        jitted_fn: The result of `jax.jit` or `jax.pmap`.
-        *args: Its arguments, with at least one `State` among their leaves.
+        jitted_fn: The result of `jax.jit` or `jax.pmap`. It takes a `State`, or calls `init`.
+        *args: Its arguments.
         **kwargs: Its keyword arguments.
 
     Raises:
@@ -52,58 +55,56 @@ def assert_in_place(jitted_fn: Any, *args: Any, **kwargs: Any) -> None:
         raise TypeError(
             f"assert_in_place: {jitted_fn!r} is not jitted. Pass jax.jit(fn, donate_argnums=...)."
         )
-    states = _states((args, kwargs))
-    if not states:
+    arrays = list(_in_arguments((args, kwargs)))
+    if hasattr(jitted_fn, "trace"):
+        arrays += _made_inside(jitted_fn.trace(*args, **kwargs).jaxpr)
+    elif not arrays:  # `pmap` has no `trace`.
+        arrays += _made_inside(jax.make_jaxpr(jitted_fn)(*args, **kwargs))
+    if not arrays:
         raise ValueError(
-            "assert_in_place: no argument holds a buffer's state. A state that the function "
-            "closes over is a constant, and always copied: pass it as an argument."
+            "assert_in_place: no argument holds a buffer's state, and the function does not call "
+            "init(). A state that it closes over is a constant, and always copied: pass it as an "
+            "argument."
         )
     compiled = jitted_fn.lower(*args, **kwargs).compile()
-    found: dict[tuple[str, tuple[int, ...]], set[str]] = {}
-    for kind, dims, operation in _INSTRUCTION.findall(compiled.as_text()):
-        shape = _squeezed([int(size) for size in dims.split(",") if size])
-        found.setdefault((kind, shape), set()).add(operation)
-
-    for path, state in states:
-        for name, leaf in _storage(state):
-            kind = f"{_HLO_TYPES[leaf.dtype.name.rstrip('0123456789')]}{8 * leaf.dtype.itemsize}"
-            sharding = getattr(leaf, "sharding", None)
-            shard = sharding.shard_shape(leaf.shape) if sharding else leaf.shape
-            operations = {
-                x for s in (leaf.shape, shard) for x in found.get((kind, _squeezed(s)), ())
-            }
-            if operations:
-                size = math.prod(shard) * leaf.dtype.itemsize
-                donated = compiled.memory_analysis().alias_size_in_bytes >= size
-                cause = "select" if "select" in operations else "copy" if donated else "donation"
-                raise AssertionError(
-                    f"assert_in_place: the function would copy the array that holds {name} in "
-                    f"{path}, {size:,} bytes. {_CAUSES[cause]}"
-                )
+    rewritten = rewritten_arrays(compiled.as_text())
+    for holds, dtype, shapes, is_argument in arrays:
+        types = [ArrayType.of(dtype, shape) for shape in shapes]
+        if operations := {x for array in types for x in rewritten.get(array, ())}:
+            size = types[-1].size * dtype.itemsize
+            donated = not is_argument or compiled.memory_analysis().alias_size_in_bytes >= size
+            cause = "select" if "select" in operations else "copy" if donated else "donation"
+            raise AssertionError(
+                f"assert_in_place: the function would copy the array that holds {holds}, "
+                f"{size:,} bytes. {_CAUSES[cause]}"
+            )
 
 
-def _states(arguments: Any) -> list[tuple[str, Any]]:
-    pairs = jax.tree.leaves_with_path(arguments, is_leaf=lambda x: isinstance(x, State))
+def _in_arguments(arguments: Any) -> Iterator[_StorageArray]:
+    for path, state in jax.tree.leaves_with_path(arguments, is_leaf=lambda x: isinstance(x, State)):
+        for name, x in storage_of(state) if isinstance(state, State) else ():
+            sharding = getattr(x, "sharding", None)
+            shapes = x.shape, sharding.shard_shape(x.shape) if sharding else x.shape
+            place = f"args{jax.tree_util.keystr(path[1:])}"
+            yield _StorageArray(f"{name} in {place}", x.dtype, shapes, is_argument=True)
+
+
+def _made_inside(jaxpr: Any) -> list[_StorageArray]:
+    """Every shape that the storage takes in a function that calls `init`."""
+    tags = list(_tags(jaxpr))
+    made = {name for call, name, _ in tags if call == "init"}
     return [
-        (f"args{jax.tree_util.keystr(path[1:])}", x) for path, x in pairs if isinstance(x, State)
+        _StorageArray(f"{name} in the state that it makes", x.dtype, (x.shape,), is_argument=False)
+        for _, name, x in tags
+        if name in made
     ]
 
 
-def _squeezed(shape: Any) -> tuple[int, ...]:
-    return tuple(sorted(size for size in shape if size != 1))
-
-
-def _storage(state: State) -> Iterator[tuple[str, Any]]:
-    """Each array that grows with the capacity, and what it holds."""
-    store, schema = state.store, state.store.layout.schema
-
-    def paths(numbers: Any) -> list[str]:
-        return [f"record{schema.leaves[i].path}" for i in numbers]
-
-    yield from zip(paths(schema.under("obs")), store.frames, strict=True)
-    yield from zip(paths(store.layout.blocks), store.blocks, strict=True)
-    yield ", ".join(paths(i for i, _ in store.layout.columns)) or "the rows", store.rows
-    others = [] if state.starts is None else [("the list of starts", state.starts.positions)]
-    if state.priorities is not None:
-        others += [("the priorities", level) for level in jax.tree.leaves(state.priorities.tree)]
-    yield from (pair for pair in others if pair[1].shape[-1] > _SMALL * store.num_envs)
+def _tags(jaxpr: Any) -> Iterator[tuple[str, str, Any]]:
+    """The call, the name and the type of each array that was `tagged`, at any depth."""
+    for equation in getattr(jaxpr, "eqns", ()):
+        if (tag := str(equation.params.get("name"))).startswith(STORAGE_TAG):
+            call, _, name = tag.removeprefix(STORAGE_TAG).partition(":")
+            yield call, name, equation.outvars[0].aval
+        for inner in jax.tree.leaves(list(equation.params.values())):
+            yield from _tags(inner)

@@ -11,12 +11,15 @@ from jax.typing import ArrayLike
 
 from jaxreplay import checks, dispatch
 from jaxreplay import state as states
+from jaxreplay.backend.bits import zero_unless
+from jaxreplay.backend.gather import take
+from jaxreplay.backend.reductions import count
 from jaxreplay.engine import unweighted
 from jaxreplay.records import Batch, Index, PyTree
+from jaxreplay.room import require_room
 from jaxreplay.state import State
 from jaxreplay.storage.append import append
-from jaxreplay.storage.arrays import count, keep, take
-from jaxreplay.storage.intake import Arrival, admit, receive, steps_per_row
+from jaxreplay.storage.intake import AddArguments, cast_and_mask, check_add_arguments, steps_per_row
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.schema import Schema
 from jaxreplay.storage.steps import gathered, locate
@@ -64,7 +67,7 @@ class Queue:
     def init(self, example: PyTree, *, axis_name: str | None = None) -> State:
         """An empty state, from one record without batch axes. See `Buffer.init`."""
         layout = self._layout(example)
-        states.require_room(layout, self.num_envs, self.nbytes(example))
+        require_room(_one_env(layout), self.num_envs)
         anchor = states.anchor_of(example, axis_name)
         return dispatch.run(_ENGINE, "init", anchor, layout=layout, num_envs=self.num_envs)
 
@@ -168,9 +171,7 @@ class Queue:
 
     def nbytes(self, example: PyTree) -> int:
         """*Host.* The memory that `init(example)` would take."""
-        layout = self._layout(example)
-        one = jax.eval_shape(lambda: _ENGINE.init(None, layout=layout, num_envs=1))
-        return self.num_envs * states.total_bytes(one)
+        return self.num_envs * states.total_bytes(_one_env(self._layout(example)))
 
     def _layout(self, example: PyTree) -> Layout:
         return Layout.of(Schema.of(example), self.steps_per_env, mean_episode_length=1)
@@ -191,9 +192,9 @@ class Queue:
 
     def _add(self, where: str, state: State, record: PyTree, *rows: Any) -> State:
         self._checked(where, state)
-        arrival, time_axis = receive(where, state.store, record, *rows)
+        given, time_axis = check_add_arguments(where, state.store, record, *rows)
         if checks.is_eager():
-            steps, ids = steps_per_row(arrival, time_axis), arrival.env_ids
+            steps, ids = steps_per_row(given, time_axis), given.env_ids
             env = np.arange(self.num_envs) if ids is None else np.where(steps > 0, ids, 0)
             room = self.steps_per_env - states.host_cursor(state).size[env]
             if (full := np.flatnonzero(steps > room)).size:
@@ -201,27 +202,27 @@ class Queue:
                     f"{where}: the queue is full. Env {env[full[0]]} has room for {room[full[0]]} "
                     f"steps, not {steps[full[0]]}, so nothing was added. Call pop() first."
                 )
-        return dispatch.run(_ENGINE, "add", state, arrival, donate=self.donate, time_axis=time_axis)
+        return dispatch.run(_ENGINE, "add", state, given, donate=self.donate, time_axis=time_axis)
 
 
 class _Engine:
     """The queue's calls as pure functions. A step is unread for as long as it is held."""
 
     def init(self, anchor: Array | None, *, layout: Layout, num_envs: int) -> State:
-        return State(
-            Store.empty(layout, num_envs, states.zeros_beside(anchor)), None, None, _UPKEEP
-        )
+        store = Store.empty(layout, num_envs, states.zeros_beside(anchor))
+        return states.tagged(State(store, None, None, _UPKEEP), "init")
 
-    def add(self, state: State, arrival: Arrival, *, time_axis: int | None) -> State:
-        store, incoming = admit(state.store, arrival, time_axis)
-        shape = incoming.leaves[0].shape[:2]
+    def add(self, state: State, given: AddArguments, *, time_axis: int | None) -> State:
+        store, new = cast_and_mask(state.store, given, time_axis)
+        shape = new.leaves[0].shape[:2]
         if 0 in shape:
             return state
-        valid = jnp.ones(shape, bool) if incoming.valid is None else incoming.valid
-        size = store.cursor.size if incoming.env is None else take(store.cursor.size, incoming.env)
+        valid = jnp.ones(shape, bool) if new.valid is None else new.valid
+        size = store.cursor.size if new.env is None else take(store.cursor.size, new.env)
         full = (size + count(valid, axis=0) > store.layout.capacity).any()
         store = store.with_fault("refused_steps", count(valid & full))
-        return state.replace(store=append(store, incoming._replace(valid=valid & ~full))[0])
+        store, _ = append(store, new._replace(valid=valid & ~full))
+        return states.tagged(state.replace(store=store), "add")
 
     def pop(
         self, state: State, *, length: int, span: int, envs: int, time_major: bool
@@ -233,8 +234,8 @@ class _Engine:
         index = Index(env, chosen.tail)
         steps = locate(store, index, valid)
         data = steps.window(span).sequence(time_major)
-        size = cursor.size.at[env].add(keep(valid, jnp.full_like(env, -length)))
-        state = state.replace(store=store.replace(table=cursor._replace(size=size).pack()))
+        size = cursor.size.at[env].add(zero_unless(valid, jnp.full_like(env, -length)))
+        state = state.replace(store=store.with_cursor(size=size))
         reads = [*gathered(steps), *jax.tree.leaves(data)]
         return states.waiting_for(state, reads), unweighted(data, index, valid)
 
@@ -246,3 +247,7 @@ class _Engine:
 
 
 _ENGINE = _Engine()
+
+
+def _one_env(layout: Layout) -> State:
+    return jax.eval_shape(lambda: _ENGINE.init(None, layout=layout, num_envs=1))

@@ -9,11 +9,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreplay import arguments, checks, meshes
+from jaxreplay.backend.bits import expand, zero_unless
+from jaxreplay.backend.random import fraction
 from jaxreplay.buffer import Buffer
 from jaxreplay.records import Batch, Index, NStepTransition, PyTree, Trajectory, Transition
 from jaxreplay.state import State
-from jaxreplay.storage.arrays import expand, keep
-from jaxreplay.storage.chance import fraction
 from jaxreplay.views import Items, NStep, Sequences, View
 from jaxreplay.views.nstep import fold
 
@@ -129,8 +129,8 @@ def hindsight(
     window = read(index, padded).data
     new = _folded(view, relabelled(window, window.valid), data)
     valid = batch.valid & (~chosen | (new.steps > 0))
-    data = jax.tree.map(lambda a, b: keep(valid, _where(chosen, a, b)), new, data)
-    return batch.replace(data=data, valid=valid, weight=keep(valid, batch.weight))
+    data = jax.tree.map(lambda a, b: zero_unless(valid, _where(chosen, a, b)), new, data)
+    return batch.replace(data=data, valid=valid, weight=zero_unless(valid, batch.weight))
 
 
 def _check(data: Any, view: View, shape: tuple[int, ...], keys: tuple[str, str]) -> None:
@@ -165,7 +165,7 @@ def _sequences(
     new = new.replace(terminated=jnp.where(played, new.terminated, window.terminated))
     ends = (mask & new.terminated).astype(jnp.int32)
     over = mask & (jnp.cumsum(ends, axis=1) > ends)
-    return jax.tree.map(lambda x: keep(~over, x), new)
+    return jax.tree.map(lambda x: zero_unless(~over, x), new)
 
 
 def _folded(view: NStep, window: Trajectory, old: NStepTransition) -> NStepTransition:
@@ -190,5 +190,5 @@ def _folded(view: NStep, window: Trajectory, old: NStepTransition) -> NStepTrans
     if not view.sarsa:
         return new
     then = at(folded.steps, (window.action, window.extras))
-    action, extras = jax.tree.map(lambda x: keep(~folded.terminated, x), then)
+    action, extras = jax.tree.map(lambda x: zero_unless(~folded.terminated, x), then)
     return new.replace(next_action=action, next_extras=extras)

@@ -11,12 +11,14 @@ from jax import Array, lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxreplay.backend.bits import from_bits, to_bits, zero_unless
+from jaxreplay.backend.random import key_of_device
+from jaxreplay.backend.reductions import count
 from jaxreplay.drawing import Request
 from jaxreplay.engine import Engine
 from jaxreplay.records import Batch, Index, PyTree
 from jaxreplay.state import State
-from jaxreplay.storage.arrays import count, from_bits, keep, to_bits
-from jaxreplay.storage.intake import Arrival
+from jaxreplay.storage.intake import AddArguments
 from jaxreplay.storage.layout import Layout
 from jaxreplay.views import View
 
@@ -50,7 +52,7 @@ class Placement:
         return number // self.size
 
     def require_state(self, where: str, state: State) -> None:
-        table = state.store.table
+        table = state.store.cursors
         if isinstance(table, jax.core.Tracer) or not isinstance(table, jax.Array):
             return
         wanted = NamedSharding(self.mesh, P(self.axis_name))
@@ -124,25 +126,25 @@ class ShardedEngine:
         return self.placement.map(local, (), (), self._along(0))
 
     def add(
-        self, state: State, arrival: Arrival, *, time_axis: int | None, axis_name: Any
+        self, state: State, given: AddArguments, *, time_axis: int | None, axis_name: Any
     ) -> State:
         self._refuse(axis_name)
 
-        def local(shard: State, arrival: Arrival) -> State:
-            if arrival.env_ids is not None:
-                ids = arrival.env_ids - self._first_env(shard)
+        def local(shard: State, given: AddArguments) -> State:
+            if given.env_ids is not None:
+                ids = given.env_ids - self._first_env(shard)
                 mine = (ids >= 0) & (ids < shard.store.num_envs)
                 # The first shard counts the ids that are nobody's.
-                unknown = (arrival.env_ids < 0) | (arrival.env_ids >= state.store.num_envs)
+                unknown = (given.env_ids < 0) | (given.env_ids >= state.store.num_envs)
                 mine |= unknown & (lax.axis_index(self._axis) == 0)
-                lead = arrival.leaves[0].shape[: 1 if time_axis is None else 2]
+                lead = given.leaves[0].shape[: 1 if time_axis is None else 2]
                 mine = mine if time_axis is None else jnp.expand_dims(mine, time_axis)
-                masks = (*arrival.masks, jnp.broadcast_to(mine, lead))
-                arrival = arrival._replace(env_ids=ids, masks=masks)
-            return self.engine.add(shard, arrival, time_axis=time_axis, axis_name=self._axis)
+                masks = (*given.masks, jnp.broadcast_to(mine, lead))
+                given = given._replace(env_ids=ids, masks=masks)
+            return self.engine.add(shard, given, time_axis=time_axis, axis_name=self._axis)
 
-        spec = self._along(int(time_axis == 0)) if arrival.env_ids is None else P()
-        return self._run(local, state, (arrival,), (spec,), self._along(0))
+        spec = self._along(int(time_axis == 0)) if given.env_ids is None else P()
+        return self._run(local, state, (given,), (spec,), self._along(0))
 
     def sample(self, state: State, *args: Any, request: Request) -> tuple[Batch, Array]:
         self._refuse(request.axis_name)
@@ -201,7 +203,7 @@ class ShardedEngine:
                 return batch.replace(index=self._moved(batch.index, first))
             mine = (batch.index.env >= 0) & (batch.index.env < shard.store.num_envs)
             batch = batch.replace(
-                index=batch.index.replace(position=keep(mine, batch.index.position))
+                index=batch.index.replace(position=zero_unless(mine, batch.index.position))
             )
             env = jnp.broadcast_to(jnp.expand_dims(ids, 1 - axis), mine.shape)
             return self._joined(batch, Index(env, None))
@@ -241,7 +243,7 @@ class ShardedEngine:
         def future(shard: State, key: Array, index: Index, *args: Any) -> Index:
             here = self._moved(index, -self._first_env(shard))
             if local:
-                key = jax.random.fold_in(key, lax.axis_index(self._axis))
+                key = key_of_device(key, self._axis)
             offset = self.engine.future(shard, here, key, *args).position - index.position
             if not local:
                 return index.shift(lax.psum(offset, self._axis))

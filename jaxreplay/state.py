@@ -1,23 +1,29 @@
 """The state of a buffer or a queue, and the guards around it."""
 
 import math
-import os
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxreplay import checks
+from jaxreplay.backend.ordering import ordered_after
 from jaxreplay.records import PyTree
 from jaxreplay.samplers.priorities import Priorities
 from jaxreplay.storage.cursor import FAULTS, Cursor
 from jaxreplay.storage.layout import Layout
+from jaxreplay.storage.ring import Zeros
 from jaxreplay.storage.starts import StartList
-from jaxreplay.storage.store import Store, Zeros
-from jaxreplay.storage.tuning import after
+from jaxreplay.storage.store import Store
+
+STORAGE_TAG = "jaxreplay."
+_FEW_STEPS = 64
+"""Up to this many an env, a number per step is bookkeeping, whose copy costs next to nothing."""
 
 
 class State(struct.PyTreeNode):
@@ -41,7 +47,7 @@ class State(struct.PyTreeNode):
         leaves = jax.tree.leaves(self)
         if not leaves or not all(hasattr(x, "dtype") and np.ndim(x) for x in leaves):
             return "State(...)"
-        layout, table = self.store.layout, self.store.table
+        layout, table = self.store.layout, self.store.cursors
         parts = [f"{self.store.num_envs} envs of {layout.capacity:,} steps"]
         if table.ndim > 2:
             parts.append(f"batched {table.shape[:-2]}")
@@ -53,11 +59,39 @@ class State(struct.PyTreeNode):
         return f"State({', '.join(parts)}, {in_units(total_bytes(self))})"
 
 
+def storage_of(state: State) -> Iterator[tuple[str, Any]]:
+    """What each array that grows with the capacity holds, and the array."""
+    store, layout = state.store, state.store.layout
+
+    def paths(numbers: Any) -> list[str]:
+        return [f"record{layout.schema.leaves[i].path}" for i in numbers]
+
+    parts: list[tuple[str, Any]] = [
+        *zip(paths(layout.schema.under("obs")), store.frames, strict=True),
+        *zip(paths(layout.large_leaves), store.large_leaves, strict=True),
+        (", ".join(paths(i for i, _ in layout.columns)) or "the rows", store.rows),
+    ]
+    if state.starts is not None and layout.capacity > _FEW_STEPS:
+        parts.append(("the list of starts", state.starts.positions))
+    if state.priorities is not None and layout.capacity > _FEW_STEPS:
+        parts.append(("the priorities", state.priorities.tree.large_levels))
+    return ((name, x) for name, part in parts for x in jax.tree.leaves(part) if x.size)
+
+
+def tagged(state: State, call: str) -> State:
+    """The same state, with its storage named in the jaxpr, where `assert_in_place` finds it.
+
+    `init` tags it to show that a function makes a state, and `add` because `vmap` batches it later.
+    """
+    names = {id(x): f"{STORAGE_TAG}{call}:{name}" for name, x in storage_of(state)}
+    return jax.tree.map(lambda x: checkpoint_name(x, names[id(x)]) if id(x) in names else x, state)
+
+
 def waiting_for(state: State, reads: list[jax.Array]) -> State:
     """Every write's address comes from the cursor's slots, so make those wait for `reads`."""
     store = state.store
-    zero = after(store.zero, reads, store.zero)
-    return state.replace(store=store.replace(table=store.table + zero))
+    zero = ordered_after(jnp.int32(0), reads)
+    return state.replace(store=store.replace(cursors=store.cursors + zero))
 
 
 def total_bytes(tree: PyTree) -> int:
@@ -89,7 +123,13 @@ def host_cursor(state: State) -> Cursor:
             "This call runs on the host and needs the state's values. Call it outside jit, "
             "scan, vmap and pmap."
         )
-    return Cursor.unpack(to_host(state.store.table).astype(np.int64))  # type: ignore[arg-type]
+    return Cursor.unpack(to_host(state.store.cursors).astype(np.int64))  # type: ignore[arg-type]
+
+
+def host_faults(state: State) -> dict[str, int]:
+    """The faults that were counted, over all envs and any batch of states."""
+    counts = {name: int(to_host(state.store.faults[name]).sum(dtype=np.int64)) for name in FAULTS}
+    return {name: number for name, number in counts.items() if number}
 
 
 def require_live(where: str, state: Any, batched: bool = False) -> None:
@@ -98,7 +138,7 @@ def require_live(where: str, state: Any, batched: bool = False) -> None:
         raise TypeError(
             f"{where}: state is a {type(state).__name__}, but must be what init() returned."
         )
-    table = state.store.table
+    table = state.store.cursors
     if (
         isinstance(table, jax.Array)
         and not isinstance(table, jax.core.Tracer)
@@ -132,8 +172,7 @@ def raise_faults(state: State) -> Cursor:
     """Raises if the state, or any of a batch of states, has counted a fault."""
     require_live("check", state, batched=True)
     cursor = host_cursor(state)
-    counts = {name: int(getattr(cursor, name).sum()) for name in FAULTS}
-    if found := [f"{number} {FAULTS[name]}" for name, number in counts.items() if number]:
+    if found := [f"{number} {FAULTS[name]}" for name, number in host_faults(state).items()]:
         raise ValueError(f"check: {'. '.join(found)}.")
     return cursor
 
@@ -152,36 +191,6 @@ def warn_of_early_leavers(cursor: Cursor, layout: Layout) -> None:
         + (" Also check that the frames overlap as frame_stack says." if layout.depth > 1 else ""),
         stacklevel=3,
     )
-
-
-def require_room(layout: Layout, num_envs: int, size: int, device: Any = None) -> None:
-    """Raises if a state of `size` bytes cannot be addressed or cannot fit on the device."""
-    needs = f"init: {num_envs * layout.capacity:,} steps need {size:,} bytes ({in_units(size)})"
-    ring = max((layout.frames_per_env(split) for split in layout.splits), default=0)
-    # The sum tree pads each env's steps to a multiple of 16.
-    if num_envs * max(ring, layout.capacity + 16) >= 2**31 or max(ring, layout.capacity) > 2**30:
-        raise ValueError(
-            f"{needs}, and pass what int32 indices can address: 2**31 steps or frames on a "
-            "device, and 2**30 in an env. Lower the capacity, or use buffer.shard()."
-        )
-    if (limit := _memory_of(device)) is not None and size > limit:
-        raise ValueError(
-            f"{needs}, but the device has {in_units(limit)}. Lower the capacity, declare stacked "
-            "frames with frame_stack=, or spread the envs with buffer.shard()."
-        )
-
-
-def _memory_of(device: Any) -> int | None:
-    if device is None:
-        device = jax.config.jax_default_device
-        if device is None or isinstance(device, str):
-            device = jax.local_devices(backend=device)[0]
-    if device.platform != "cpu":
-        return (device.memory_stats() or {}).get("bytes_limit")
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        return None
 
 
 def zeros_beside(anchor: jax.Array | None) -> Zeros:

@@ -50,8 +50,7 @@ def held(buffer, state, env=0):
 def starting_at(state, position):
     """An empty state whose counters are where `position` steps would have left them."""
     cursor = state.store.cursor
-    table = cursor._replace(head=cursor.head + position, frame=cursor.frame + position).pack()
-    table = (
-        jax.device_put(table, state.store.table.sharding) if state.store.table.committed else table
-    )
-    return state.replace(store=state.store.replace(table=table))
+    moved = cursor._replace(head=cursor.head + position, frame=cursor.frame + position).pack()
+    old = state.store.cursors
+    cursors = jax.device_put(moved, old.sharding) if old.committed else moved
+    return state.replace(store=state.store.replace(cursors=cursors))

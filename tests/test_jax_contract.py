@@ -11,7 +11,8 @@ from jax import lax
 
 import jaxreplay as rp
 from jaxreplay import dispatch
-from tests.helpers import KEY
+from jaxreplay.backend import hlo
+from tests.helpers import KEY, filled
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 ENVS = 4
@@ -191,6 +192,28 @@ def test_assert_in_place_refuses_what_it_cannot_check():
         rp.assert_in_place(jax.jit(lambda x: x), 1)
 
 
+@pytest.mark.parametrize(
+    "transform", [lambda f: jax.jit(jax.vmap(f)), jax.pmap], ids=["vmap", "pmap"]
+)
+def test_assert_in_place_follows_a_state_that_is_made_inside(transform):
+    buffer = rp.Buffer(5000, 2)
+
+    def train(key, guarded):
+        def step(state, key):
+            new = buffer.add(state, {"a": jax.random.normal(key, (2, 3))})
+            if guarded:
+                skip = jax.random.bernoulli(key)
+                new = jax.tree.map(lambda old, new: jnp.where(skip, old, new), state, new)
+            return new, buffer.sample(new, key, 4).data
+
+        return lax.scan(step, buffer.init({"a": jnp.zeros(3)}), jax.random.split(key, 9))[1]
+
+    keys = jax.random.split(KEY, 2)
+    rp.assert_in_place(transform(lambda key: train(key, False)), keys)
+    with pytest.raises(AssertionError, match=r"record\['a'\] in the state that it makes.*mask="):
+        rp.assert_in_place(transform(lambda key: train(key, True)), keys)
+
+
 SMALL = rp.Buffer(
     2**14, ENVS, view=rp.NStep(2, partial=False), sampler=rp.Prioritized(normalize="buffer")
 )
@@ -238,3 +261,61 @@ def test_python_scalars_survive_the_users_jit():
     assert (
         data.action.tolist() == [3, 3] and data.reward.tolist() == [1, 1] and data.truncated.all()
     )
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["alone", "sharded"])
+@pytest.mark.parametrize("sampler", [rp.Uniform(), rp.Prioritized()], ids=str)
+def test_a_reused_key_is_caught_and_a_fresh_one_is_not(sampler, sharded):
+    buffer = rp.Buffer(8, 2, sampler=sampler)
+    if sharded:
+        buffer = buffer.shard(jax.sharding.Mesh(jax.devices("cpu")[:2], "envs"), "envs")
+    x = np.zeros((3, 2), np.float32)
+    state = filled(buffer, rp.Transition(x, x, x, x > 0, x > 0, x))
+    index = buffer.newest(state)
+    with jax.debug_key_reuse(True):
+        for call in (
+            lambda k: buffer.sample(state, k, 2),
+            lambda k: buffer.future(state, k, index),
+        ):
+            jax.jit(lambda key, call=call: [call(k) for k in jax.random.split(key)])(
+                jax.random.key(0)
+            )
+            with pytest.raises(jax.errors.KeyReuseError):
+                jax.jit(lambda key, call=call: (call(key), call(key)))(jax.random.key(0))
+            call(key := jax.random.key(0))
+            with pytest.raises(jax.errors.KeyReuseError):
+                call(key)
+
+
+def test_eager_calls_on_device_arrays_make_no_implicit_transfer():
+    state, error = PRIORITIZED.init(EXAMPLE), jnp.ones(8)
+    with jax.transfer_guard("disallow"):
+        state = PRIORITIZED.add(state, STEP)
+        ready = PRIORITIZED.can_sample(state)
+        batch = PRIORITIZED.sample(state, KEY, 8)
+        state = PRIORITIZED.update_priorities(state, batch.index, error)
+        later = PRIORITIZED.future(state, KEY, PRIORITIZED.newest(state))
+        facts = PRIORITIZED.read(state, later).valid, PRIORITIZED.size(state)
+        PRIORITIZED.stats(PRIORITIZED.clear(state))
+    assert ready and facts[0].all() and facts[1] == ENVS
+
+
+def test_a_long_window_is_no_larger_a_program_than_a_short_one():
+    def lines(n):
+        buffer = rp.Buffer(2**16, ENVS, view=rp.NStep(n))
+        sample = jax.jit(lambda state: buffer.sample(state, KEY, 8))
+        return sample.lower(shapes(lambda: buffer.init(EXAMPLE))).as_text().count("\n")
+
+    assert lines(1000) < 1.1 * lines(3)
+
+
+def test_a_prioritized_sample_and_update_go_over_a_few_bytes_per_env():
+    buffer = rp.Buffer(2**20, 2**16, view=rp.NStep(3), sampler=rp.Prioritized())
+
+    def learn(state, key):
+        batch = buffer.sample(state, key, 8)
+        return buffer.update_priorities(state, batch.index, batch.weight)
+
+    state = shapes(lambda: buffer.init(EXAMPLE))
+    text = jax.jit(learn, donate_argnums=0).lower(state, KEY).compile().as_text()
+    assert max(array.size for array in hlo.rewritten_arrays(text)) == buffer.num_envs

@@ -56,6 +56,7 @@ def test_it_agrees_with_the_list_model(number):
         "update",
         "clear",
         "add",
+        "add_unmasked",
         "extend",
         "update",
     ]

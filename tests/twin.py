@@ -20,10 +20,14 @@ VIEWS = [
     rp.Episodes(4),
 ]
 CALLS = st.lists(
-    st.sampled_from(["add"] * 5 + ["extend"] * 3 + ["update", "update", "write", "clear"]),
+    st.sampled_from(
+        ["add", "add_unmasked"] * 3
+        + ["extend", "extend", "extend_unmasked", "update", "update", "write", "clear"]
+    ),
     min_size=6,
     max_size=14,
 )
+EVERY_CALL = ["extend", "add", "update", "write", "extend_unmasked", "add_unmasked", "extend"]
 SEEDS = st.integers(0, 2**32 - 1)
 ROWS = 8
 
@@ -89,11 +93,13 @@ class Twin:
     def warns(self):
         return bool(np.array(self.state.store.cursor.left_early).any())
 
-    def block(self, length, ids, given):
+    def block(self, length, ids, given, masked=True):
         """Steps for `ids`, told to the model one at a time. Masked rows hold other envs' steps."""
         shape = (length, len(ids))
         mask = self.rng.random(shape) < self.rng.choice([0.3, 0.8, 1.0, 1.0], len(ids))
         first = self.rng.random(shape) < 0.05
+        if not masked:
+            mask, first = np.ones(shape, bool), np.zeros(shape, bool)
         priority = self.rng.normal(0, 3, shape).astype(np.float32) if given else None
         noise = Stream(self.rng, self.depth)
         rows = [[noise.step() for _ in ids] for _ in range(length)]
@@ -113,6 +119,16 @@ class Twin:
         ids = self.rng.permutation(self.envs)[: self.envs - 1]
         records, options = self.block(self.long, ids, True)
         self.state = self.buffer.extend(self.state, records, env_ids=ids, **options)
+
+    def add_unmasked(self):
+        """With no mask, ids or `first`, as most loops and the benchmarks call it."""
+        for _ in range(self.rng.integers(1, 8)):
+            records, _ = self.block(1, range(self.envs), False, masked=False)
+            self.state = self.buffer.add(self.state, jax.tree.map(lambda x: x[0], records))
+
+    def extend_unmasked(self):
+        records, _ = self.block(self.long // 2, range(self.envs), False, masked=False)
+        self.state = self.buffer.extend(self.state, records)
 
     def some_steps(self):
         """Held, stale, future and duplicate steps, and a mask."""

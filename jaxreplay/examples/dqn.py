@@ -93,6 +93,17 @@ def make_learner(envs: Any, settings: Settings, key: jax.Array) -> Learner:
     return Learner.create(partial(Network, shape, actions), key, settings.rate, settings.tau)
 
 
+def make_buffer(settings: Settings, atari: bool, prioritized: bool) -> rp.Buffer:
+    return rp.Buffer(
+        settings.capacity,
+        num_envs=settings.num_envs,
+        view=settings.view,
+        sampler=rp.Prioritized(alpha=0.6) if prioritized else rp.Uniform(),
+        frame_stack=rp.FrameStack(4) if atari else None,
+        mean_episode_length=None if atari else 10,
+    )
+
+
 def main(argv: common.Argv = None) -> common.Result:
     options = common.parser(__doc__, "CartPole-v1", None)
     options.add_argument("--prioritized", action="store_true", help="draw by TD error")
@@ -105,14 +116,7 @@ def main(argv: common.Argv = None) -> common.Result:
     envs = common.make_envs(args.env, settings.num_envs, gym.spaces.Discrete)
     key, init_key = jax.random.split(jax.random.key(args.seed))
     learner = make_learner(envs, settings, init_key)
-    buffer = rp.Buffer(
-        settings.capacity,
-        num_envs=settings.num_envs,
-        view=settings.view,
-        sampler=rp.Prioritized(alpha=0.6) if args.prioritized else rp.Uniform(),
-        frame_stack=rp.FrameStack(4) if atari else None,
-        mean_episode_length=None if atari else 10,
-    )
+    buffer = make_buffer(settings, atari, args.prioritized)
     progress = common.Progress(args, greedy, every=settings.validate_every)
     state, start = None, 0
     if args.checkpoint:

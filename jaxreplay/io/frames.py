@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from jaxreplay.backend.bits import bits_dtype
 from jaxreplay.records import PyTree
-from jaxreplay.storage.arrays import bits_dtype
 from jaxreplay.storage.schema import Schema
 from jaxreplay.storage.stacks import FrameStack, Split, stack_per_leaf
 

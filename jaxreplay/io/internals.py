@@ -18,20 +18,21 @@ from jaxreplay import state as states
 from jaxreplay.buffer import Buffer
 from jaxreplay.queue import Queue
 from jaxreplay.records import POSITION_MASK, Index
+from jaxreplay.room import memory_of
 from jaxreplay.samplers import Prioritized
 from jaxreplay.samplers.priorities import Priorities
 from jaxreplay.sharding import Placement
 from jaxreplay.state import State
-from jaxreplay.storage.arrays import to_bits
 from jaxreplay.storage.cursor import FAULTS
-from jaxreplay.storage.frames import write_run
+from jaxreplay.storage.observations import with_newest_observation
 from jaxreplay.storage.schema import Schema
 from jaxreplay.storage.steps import locate
 from jaxreplay.storage.store import Store
 
 Holder: TypeAlias = Buffer | Queue
 
-COUNTERS = ("cuts", "left_early", *FAULTS)
+_IN_CURSOR = ("cuts", "left_early")
+COUNTERS = (*_IN_CURSOR, *FAULTS)
 
 
 class Span(NamedTuple):
@@ -77,7 +78,7 @@ def schema_of(where: str, holder: Holder, state: State) -> Schema:
     """Also checks that the two belong together."""
     require_holder(where, holder)
     holder._checked(where, state)
-    if isinstance(state.store.table, jax.core.Tracer):
+    if isinstance(state.store.cursors, jax.core.Tracer):
         raise TypeError(f"{where}: this runs on the host. Call it outside jit, scan and vmap.")
     return state.store.layout.schema
 
@@ -91,7 +92,7 @@ def require_holder(where: str, holder: Any) -> None:
 
 def require_memory(where: str, what: str, size: int, fix: str) -> None:
     """Refuses a size that a file claims, before anything is allocated for it."""
-    limits = [limit for d in (None, host_device()) if (limit := states._memory_of(d))]
+    limits = [limit for d in (None, host_device()) if (limit := memory_of(d))]
     if limits and size > max(limits):
         raise ValueError(
             f"{where}: {what} would need {states.in_units(size)}, but this machine has "
@@ -175,10 +176,10 @@ def _survey(store: Store) -> tuple[Span, dict[str, Array]]:
     size = cursor.size + consumed
     episode = position = (cursor.head - size) & POSITION_MASK
     if store.layout.schema.episodic:
-        oldest = locate(_with(store, size=size), Index(store.envs, position))
+        oldest = locate(store.with_cursor(size=size), Index(store.envs, position))
         episode = jnp.where(size > 0, oldest.episode, position)
     span = Span(position, (cursor.slot - size) % store.layout.capacity, episode, size, consumed)
-    return span, {name: getattr(cursor, name) for name in COUNTERS}
+    return span, {name: getattr(cursor, name) for name in _IN_CURSOR} | store.faults
 
 
 def read_steps(state: State, size: np.ndarray, index: Index) -> Run:
@@ -189,7 +190,7 @@ def read_steps(state: State, size: np.ndarray, index: Index) -> Run:
 
 @jax.jit
 def _read_steps(store: Store, priorities: Priorities | None, size: Array, index: Index) -> Run:
-    steps = locate(_with(store, size=size), index)
+    steps = locate(store.with_cursor(size=size), index)
     first = steps.first if store.layout.schema.episodic else None
     mass = None if priorities is None else priorities.masses(steps)
     return Run(jax.tree.leaves(steps.record()), first, mass)
@@ -208,7 +209,7 @@ def replayer(holder: Holder, num_envs: int, exact_masses: bool) -> Holder:
 def started(state: State, span: Span) -> State:
     """An empty state whose next steps will be the oldest of `span`."""
     columns = {"head": span.position, "slot": span.slot, "episode": span.episode}
-    return state.replace(store=_donated_with(state.store, **columns))
+    return state.replace(store=_donated_with_cursor(state.store, **columns))
 
 
 def mid_episode(state: State, env: int, obs: list[np.ndarray]) -> State:
@@ -219,12 +220,8 @@ def mid_episode(state: State, env: int, obs: list[np.ndarray]) -> State:
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _mid_episode(store: Store, env: Array, obs: list[Array]) -> Store:
-    layout, end, always = store.layout, store.cursor_of(env).frame_slot, jnp.ones(1, bool)
-    frames = tuple(
-        write_run(ring, layout, split, env, end, split.frames(to_bits(x), (1,)), always)
-        for ring, split, x in zip(store.frames, layout.splits, obs, strict=True)
-    )
-    return _with(store.replace(frames=frames), running=store.cursor.running.at[env].set(1))
+    store = with_newest_observation(store, env, obs)
+    return store.with_cursor(running=store.cursor.running.at[env].set(1))
 
 
 def finished(
@@ -241,11 +238,9 @@ def finished(
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _settled(store: Store, consumed: Array, counters: dict[str, Array]) -> Store:
-    return _with(store, size=store.cursor.size - consumed, **counters)
+    columns = {name: counters[name] for name in _IN_CURSOR}
+    store = store.with_cursor(size=store.cursor.size - consumed, **columns)
+    return store.replace(faults={name: counters[name] for name in FAULTS})
 
 
-def _with(store: Store, **columns: Array) -> Store:
-    return store.replace(table=store.cursor._replace(**columns).pack())
-
-
-_donated_with = jax.jit(_with, donate_argnums=0)
+_donated_with_cursor = jax.jit(Store.with_cursor, donate_argnums=0)

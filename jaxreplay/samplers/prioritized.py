@@ -8,12 +8,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay import checks
+from jaxreplay.backend.bits import zero_unless
+from jaxreplay.backend.ordering import ordered_after
+from jaxreplay.backend.reductions import reduce_axis, smaller_positive
 from jaxreplay.samplers.base import Draw
 from jaxreplay.samplers.priorities import Priorities
 from jaxreplay.samplers.tree import Tree
-from jaxreplay.storage.arrays import keep
+from jaxreplay.storage.ring import Zeros
 from jaxreplay.storage.starts import Pool, index_at_slot
-from jaxreplay.storage.store import Zeros
 
 _LARGEST_MASS = 2.0**80
 """2**31 steps on each of 2**16 devices can have this mass, and the sum is still a float32."""
@@ -70,15 +72,20 @@ def draw(
 ) -> tuple[Draw, Array | None]:
     """Also returns the smallest probability that a draw could have had, if the tree keeps it."""
     num_envs = len(pool.counts)
-    envs = jnp.repeat(jnp.arange(num_envs, dtype=jnp.int32), batch_size // num_envs)
-    env, slot, mass, total = state.tree.draw(num_envs, key, batch_size, envs if per_env else None)
-    probability = keep(mass > 0, jnp.maximum(mass / total, _TINY))
+    if per_env:
+        envs = jnp.repeat(jnp.arange(num_envs, dtype=jnp.int32), batch_size // num_envs)
+        env, slot, mass, total = state.tree.draw_in_envs(key, envs, num_envs)
+    else:
+        env, slot, mass, total = state.tree.draw(key, batch_size, num_envs)
+    probability = zero_unless(mass > 0, jnp.maximum(mass / total, _TINY))
     rarest = None
     if state.tree.least is not None:
-        totals = state.tree.tops(num_envs).sum(axis=1) if per_env else total
+        totals = state.tree.env_masses(num_envs) if per_env else total
         rarest = jnp.maximum((state.tree.smallest(num_envs) / totals).min(), _TINY)
-    # Neither test changes a drawn row. They make a later update wait for these reads of the tree.
-    index = index_at_slot(pool, env, keep((mass > 0) & (rarest is None or rarest != 0), slot))
+    # A later update of these steps waits for every read of the tree.
+    index = index_at_slot(
+        pool, env, ordered_after(slot, [mass] if rarest is None else [mass, rarest])
+    )
     return Draw(index, probability, None if per_env else total), rarest
 
 
@@ -96,6 +103,8 @@ def weigh(
     if sampler.normalize is None:
         scale = 1 / jnp.maximum(count, 1)
     else:
-        scale = jnp.where(valid, probability, jnp.inf).min() if rarest is None else rarest
-        scale = scale if axis_name is None else lax.pmin(scale, axis_name)
-    return keep(valid, (scale / jnp.maximum(probability, _TINY)) ** beta)
+        if rarest is None:
+            rarest = reduce_axis(zero_unless(valid, probability), smaller_positive)
+            rarest = jnp.where(rarest > 0, rarest, jnp.inf)
+        scale = rarest if axis_name is None else lax.pmin(rarest, axis_name)
+    return zero_unless(valid, (scale / jnp.maximum(probability, _TINY)) ** beta)

@@ -1,28 +1,56 @@
-"""A wide, shallow sum tree per env. Sums are recomputed from their children, so never drift."""
+"""A wide, shallow sum tree. Sums are recomputed from their children, so they never drift."""
 
-from collections.abc import Callable
+import itertools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreplay.storage.arrays import NOWHERE, put, take
-from jaxreplay.storage.chance import fraction, random_bits
-from jaxreplay.storage.store import Zeros
-from jaxreplay.storage.tuning import fetch, once
+from jaxreplay.backend.bits import from_bits, to_bits
+from jaxreplay.backend.gather import take, take_groups
+from jaxreplay.backend.ordering import materialize_on_accelerator, materialize_on_cpu
+from jaxreplay.backend.random import random_fractions
+from jaxreplay.backend.reductions import (
+    Join,
+    count_at_most,
+    reduce_by_halves,
+    running_sum,
+    smaller_positive,
+)
+from jaxreplay.backend.scatter import put_elements
+from jaxreplay.backend.tiling import vector_shape
+from jaxreplay.storage.ring import Zeros
 
-FAN = 16
-"""Children per node: 64 bytes, which is one cache line."""
-_TOP = 4 * FAN
-"""An env's levels stop at this many nodes. What lies above is summed when it is needed."""
+# Each is the logarithm of the most children that a node has.
+_LEAF_BITS = 4  # Sixteen leaves are one cache line.
+_NODE_BITS = 5
+_ROOT_BITS = 6
+
+_MOST_ON_TOP = 32
+_STEPS_PER_TOP_NODE = 512
+
+
+class DrawnLeaves(NamedTuple):
+    """Each is `[B]`, but `total` may be a scalar."""
+
+    env: Array
+    slot: Array
+    mass: Array
+    total: Array
+    """The mass that the leaf was drawn from."""
 
 
 class Tree(NamedTuple):
-    """Each array is flat: env after env, each padded to a multiple of `FAN`."""
+    """One tree over all envs. Each level has the envs' nodes in order, so cutting it shards it.
+
+    A level holds the bits of float32 masses, and each of its nodes has an equal run of the level
+    below as its children. The top level has 1 to 32 nodes per env. What lies above it
+    would not survive a cut, so each draw sums that anew.
+    """
 
     leaves: Array
-    """float32 masses as uint32. A set sign bit means that the step cannot be drawn yet."""
+    """A set sign bit means that the step cannot be drawn yet."""
     sums: tuple[Array, ...]
     """The levels above, lowest first."""
     least: tuple[Array, ...] | None
@@ -30,38 +58,54 @@ class Tree(NamedTuple):
 
     @classmethod
     def empty(cls, capacity: int, num_envs: int, least: bool, zeros: Zeros) -> "Tree":
-        widths = [_padded(capacity)]
-        while widths[-1] > _TOP:
-            widths.append(_padded(widths[-1] // FAN))
+        on_top = min(_MOST_ON_TOP, max(capacity // _STEPS_PER_TOP_NODE, 1))
+        bits = (-(-capacity // on_top) - 1).bit_length()
+        fans = [2**_LEAF_BITS, *_fans(bits - _LEAF_BITS)] if bits > _LEAF_BITS else _fans(bits)
+        nodes = -(-capacity // 2**bits)
+        shapes: list[tuple[int, ...]] = [(num_envs * nodes,)]
+        for fan in reversed(fans):
+            nodes *= fan
+            shapes.insert(0, vector_shape(num_envs, nodes))
 
-        def levels() -> tuple[Array, ...]:
-            return tuple(zeros((num_envs * width,), jnp.float32) for width in widths[1:])
+        def upper_levels() -> tuple[Array, ...]:
+            return tuple(zeros(shape, jnp.uint32) for shape in shapes[1:])
 
-        leaves = zeros((num_envs * widths[0],), jnp.uint32)
-        return cls(leaves, levels(), levels() if least else None)
+        return cls(zeros(shapes[0], jnp.uint32), upper_levels(), upper_levels() if least else None)
 
-    def address(self, num_envs: int, env: Array, slot: Array, mask: Array) -> Array:
-        """Where in `leaves` these steps are."""
-        return jnp.where(mask, env * (len(self.leaves) // num_envs) + slot, NOWHERE)
+    @property
+    def top(self) -> Array:
+        """The masses of the top level."""
+        return from_bits(self.sums[-1], jnp.float32) if self.sums else _masses(self.leaves)
 
-    def refreshed(self, num_envs: int, env: Array, slot: Array) -> "Tree":
-        """Recomputes the nodes above these leaves, which may be any that exist."""
+    @property
+    def large_levels(self) -> list[Array]:
+        """The leaves, and the levels that can have over 1,024 nodes per env."""
+        return [self.leaves, *self.sums[:-2], *(self.least or ())[:-2]]
 
-        def climb(levels: tuple[Array, ...], join: _Join) -> tuple[Array, ...]:
-            below, node, done = self.leaves, once(slot), []
+    @property
+    def leaf_fan(self) -> int:
+        """How many consecutive leaves share a parent."""
+        return self.leaves.size // self.sums[0].size if self.sums else 1
+
+    def refreshed(self, leaf: Array) -> "Tree":
+        """Recomputes the nodes above the leaves with these numbers, which may be any that exist."""
+
+        def climb(levels: tuple[Array, ...], join: Join) -> tuple[Array, ...]:
+            below, node, done = self.leaves, leaf.ravel(), []
             for level in levels:
-                node = node >> _BITS
-                value = _reduce(_children(below, num_envs, env, node), join)
-                below = put(level, env * (len(level) // num_envs) + node, value, unique=False)
+                fan = below.size // level.size
+                node = node >> (fan.bit_length() - 1)
+                joined = reduce_by_halves(_masses(take_groups(below, node, fan)), join)
+                below = put_elements(level, node, to_bits(joined))
                 done.append(below)
             return tuple(done)
 
-        least = None if self.least is None else climb(self.least, _smaller)
+        least = None if self.least is None else climb(self.least, smaller_positive)
         return Tree(self.leaves, climb(self.sums, lax.add), least)
 
-    def tops(self, num_envs: int) -> Array:
-        """`[N, groups]`: the sums of each env's highest stored level."""
-        return _reduce(_masses((self.leaves, *self.sums)[-1]).reshape(num_envs, -1, FAN), lax.add)
+    def env_masses(self, num_envs: int) -> Array:
+        """`[N]`: each env's total."""
+        return self.top.reshape(num_envs, -1).sum(axis=1)
 
     def smallest(self, num_envs: int) -> Array:
         """`[N]`: each env's smallest positive mass, or infinity."""
@@ -69,81 +113,68 @@ class Tree(NamedTuple):
         top = _masses((self.leaves, *self.least)[-1]).reshape(num_envs, -1)
         return jnp.where(top > 0, top, jnp.inf).min(axis=1)
 
-    def draw(
-        self, num_envs: int, key: Array, batch_size: int, env: Array | None = None
-    ) -> tuple[Array, Array, Array, Array]:
-        """Draws leaves in proportion to their mass: from all envs, or from each row's `env`.
+    def draw(self, key: Array, batch_size: int, num_envs: int) -> DrawnLeaves:
+        """Draws leaves in proportion to their mass.
 
-        Returns their env, slot and mass, and the total mass that they were drawn from. Each level
-        takes fresh random bits, since one float32 cannot tell all the leaves of a large tree apart.
+        Each level takes fresh random bits, since one float32 cannot tell all the leaves of a
+        large tree apart.
         """
-        tops = self.tops(num_envs)
-        stored = (self.leaves, *self.sums)
-        upper: list[Array] = []
-        if env is None:
-            level = tops.ravel()
-            while not upper or len(level) > 1:
-                upper.append(jnp.pad(level, (0, -len(level) % FAN)))
-                level = upper[-1].reshape(-1, FAN).sum(axis=-1)
-            total = level[0]
-        chances = iter(fraction(random_bits(key, len(stored) + (len(upper) or 1), (batch_size,))))
-        if env is None:
-            node = jnp.zeros(batch_size, jnp.int32)
-            for level in reversed(upper):
-                node = once(node * FAN + _choose(take(level, node * FAN, FAN), next(chances)))
-            env, node = (
-                lax.div(node, np.int32(tops.shape[1])),
-                lax.rem(node, np.int32(tops.shape[1])),
-            )
-        else:
-            groups = take(tops, env)
-            node, total = _choose(groups, next(chances)), groups.sum(axis=1)
-        for level in reversed(stored):
-            groups = level.reshape(-1, FAN)
-            children = _masses(fetch(groups, env * (len(groups) // num_envs) + node))
-            node = once(node * FAN + _choose(children, next(chances)))
-        mass = _masses(take(self.leaves, env * (len(self.leaves) // num_envs) + node))
-        return env, node, mass, total
+        levels, nodes = self._levels_down(), self.top
+        for fan in _fans(max((len(nodes) - 1).bit_length() - _ROOT_BITS, 0)):
+            children = jnp.pad(nodes, (0, -len(nodes) % fan)).reshape(-1, fan)
+            levels.insert(0, (to_bits(children), fan))
+            nodes = reduce_by_halves(children, lax.add)
+        chance, *chances = random_fractions(key, 1 + len(levels), batch_size)
+        ends = running_sum(nodes)
+        node = count_at_most(ends, _target(chance, ends[-1]))
+        return DrawnLeaves(*self._descend(levels, node, chances, num_envs), ends[-1])
+
+    def draw_in_envs(self, key: Array, env: Array, num_envs: int) -> DrawnLeaves:
+        """Draws a leaf of each of the envs `[B]`, in proportion to its mass."""
+        top = to_bits(self.top).reshape(num_envs, -1)
+        levels = [(top, top.shape[1]), *self._levels_down()]
+        found = self._descend(levels, env, random_fractions(key, len(levels), len(env)), num_envs)
+        return DrawnLeaves(*found, take(self.env_masses(num_envs), env))
+
+    def _levels_down(self) -> list[tuple[Array, int]]:
+        """Each level below the top, and how many of its nodes share a parent."""
+        pairs = itertools.pairwise((self.leaves, *self.sums))
+        return [(below, below.size // above.size) for below, above in pairs][::-1]
+
+    def _descend(
+        self, levels: list[tuple[Array, int]], node: Array, chances: list[Array], num_envs: int
+    ) -> tuple[Array, Array, Array]:
+        """The env, slot and mass of a leaf below each `node`, whose children are in `levels[0]`."""
+        mass, row = take(self.top, node), lax.iota(jnp.int32, len(node))
+        for (level, fan), chance in zip(levels, chances, strict=True):
+            children = _masses(take_groups(level, node, fan))
+            parent, node = node, materialize_on_cpu(node * fan + _choose(children, chance))
+            mass = take(children.ravel(), node + (row - parent) * fan)
+        per_env = np.int32(self.leaves.size // num_envs)
+        return materialize_on_accelerator((lax.div(node, per_env), lax.rem(node, per_env), mass))
 
 
-_BITS = FAN.bit_length() - 1
-_Join = Callable[[Array, Array], Array]
-
-
-def _padded(nodes: int) -> int:
-    return nodes + -nodes % FAN
+def _fans(bits: int) -> list[int]:
+    """The fewest fans, as even as can be, whose product is `2**bits`."""
+    levels = -(-bits // _NODE_BITS)
+    return [2 ** ((bits + k) // levels) for k in range(levels)]
 
 
 def _masses(nodes: Array) -> Array:
-    if nodes.dtype == jnp.uint32:
-        return jnp.maximum(lax.bitcast_convert_type(nodes, jnp.float32), 0)
-    return nodes
+    return lax.max(from_bits(nodes, jnp.float32), np.float32(0))
 
 
-def _children(level: Array, num_envs: int, env: Array, node: Array) -> Array:
-    return _masses(take(level, env * (len(level) // num_envs) + node * FAN, FAN))
-
-
-def _smaller(a: Array, b: Array) -> Array:
-    return jnp.where((a > 0) & ((a < b) | (b == 0)), a, b)
-
-
-def _reduce(children: Array, join: _Join) -> Array:
-    """By halves: a fixed order gives the same bits however the leaves came to be written."""
-    while children.shape[-1] > 1:
-        half = children.shape[-1] // 2
-        children = join(children[..., :half], children[..., half:])
-    return children[..., 0]
+def _target(chance: Array, total: Array) -> Array:
+    """A chance below 1 keeps it below `total`, also after rounding. With no mass, it is -1."""
+    return jnp.where(total > 0, chance * total, np.float32(-1))
 
 
 def _choose(children: Array, chance: Array) -> Array:
-    """The child of each row, `[B, k]`, that `chance` falls on. It has mass, or else is child 0."""
-    running = [lax.index_in_dim(children, 0, 1, keepdims=False)]
-    for k in range(1, children.shape[1]):
-        running.append(running[-1] + lax.index_in_dim(children, k, 1, keepdims=False))
-    # A chance below 1 keeps the target below the total, also after rounding.
-    target = jnp.where(running[-1] > 0, chance * running[-1], -1)
-    choice = jnp.zeros(chance.shape, jnp.int32)
-    for partial in running[:-1]:
-        choice += (partial <= target).astype(jnp.int32)
-    return choice
+    """The child in each row that `chance` falls on. It has mass, or else is the first."""
+    columns = lax.split(children, [1] * children.shape[1], axis=1)
+    *running, total = itertools.accumulate(columns, lax.add)
+    target = _target(chance[:, None], total)
+    choice = jnp.zeros_like(target, jnp.int32)
+    for partial in running:
+        choice = lax.add(choice, lax.convert_element_type(lax.le(partial, target), jnp.int32))
+    return choice[:, 0]

@@ -5,15 +5,13 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreplay.backend.bits import zero_unless
+from jaxreplay.backend.gather import take
+from jaxreplay.backend.ordering import materialize_on_cpu
+from jaxreplay.backend.random import below, random_words
+from jaxreplay.backend.reductions import count_at_most, running_sum
 from jaxreplay.samplers.base import Draw, Sampler
-from jaxreplay.storage.arrays import count, keep, reduce_whole, take
-from jaxreplay.storage.chance import below, random_bits
 from jaxreplay.storage.starts import Pool
-from jaxreplay.storage.tuning import once
-
-_AT_ONCE = 64
-"""Up to this many envs, comparing with all of them beats a search."""
-_FAN = 16
 
 
 @dataclass(frozen=True)
@@ -27,43 +25,28 @@ class Uniform(Sampler):
     """
 
     def draw(self, pool: Pool, key: Array, batch_size: int) -> Draw:
-        ends = _ends(pool.counts)
-        return _at_numbers(pool, ends, below(random_bits(key, 2, (batch_size,)), ends[-1]))
+        ends = running_sum(pool.counts)
+        return _at_numbers(pool, ends, below(random_words(key, (batch_size,)), ends[-1]))
 
     def draw_per_env(self, pool: Pool, key: Array, rows: int) -> Draw:
         counts = jnp.repeat(pool.counts, rows)
-        return _at_ranks(pool, rows, below(random_bits(key, 2, counts.shape), counts))
+        return _at_ranks(pool, rows, below(random_words(key, counts.shape), counts))
 
     def draw_distinct(self, pool: Pool, key: Array, rows: int, per_env: bool) -> Draw:
         if per_env:
             return _at_ranks(pool, rows, _shuffled(key, pool.counts, pool.capacity, rows).ravel())
-        ends = _ends(pool.counts)
+        ends = running_sum(pool.counts)
         return _at_numbers(
             pool, ends, _shuffled(key, ends[-1:], len(ends) * pool.capacity, rows)[0]
         )
 
 
-def _ends(counts: Array) -> Array:
-    if len(counts) > _AT_ONCE:
-        return lax.cumsum(counts)
-    return reduce_whole(keep(jnp.tri(len(counts), dtype=bool), counts[None]), lax.add)
-
-
 def _at_numbers(pool: Pool, ends: Array, number: Array) -> Draw:
     """The steps with these numbers, when the envs' steps are counted one env after another."""
-    number = once(number)
-    env = once(jnp.minimum(_passed(ends, number), len(ends) - 1))
+    number = materialize_on_cpu(number)
+    env = materialize_on_cpu(jnp.minimum(count_at_most(ends, number), len(ends) - 1))
     rank = number - take(ends - pool.counts, env)
     return Draw(pool.index(env, rank), _chance(number, ends[-1]))
-
-
-def _passed(ends: Array, number: Array) -> Array:
-    """How many of the sorted `ends` are at most each `number`, by a wide search."""
-    if len(ends) <= _AT_ONCE:
-        return reduce_whole((ends[None] <= number[:, None]).astype(jnp.int32), lax.add)
-    groups = jnp.pad(ends, (0, -len(ends) % _FAN), mode="edge").reshape(-1, _FAN)
-    group = _passed(groups[:, -1], number)
-    return group * _FAN + count(take(groups, group) <= number[:, None], axis=1)
 
 
 def _at_ranks(pool: Pool, rows: int, rank: Array) -> Draw:
@@ -73,13 +56,13 @@ def _at_ranks(pool: Pool, rows: int, rank: Array) -> Draw:
 
 def _chance(number: Array, total: Array) -> Array:
     chance = 1 / jnp.maximum(total, 1).astype(jnp.float32)
-    return keep(number < total, jnp.broadcast_to(chance, number.shape))
+    return zero_unless(number < total, jnp.broadcast_to(chance, number.shape))
 
 
 def _shuffled(key: Array, totals: Array, most: int, rows: int) -> Array:
     """`[len(totals), rows]`: distinct numbers below each total, then ones that are too large."""
     shape = (len(totals), max(most, rows))
     # 30 random bits read as a positive float, for which top_k has its fast kernels.
-    scores = lax.bitcast_convert_type((random_bits(key, 1, shape)[0] >> 2) + 2**23, jnp.float32)
-    scores = keep(lax.broadcasted_iota(jnp.int32, shape, 1) < totals[:, None], scores)
+    scores = lax.bitcast_convert_type((random_words(key, shape)[0] >> 2) + 2**23, jnp.float32)
+    scores = zero_unless(lax.broadcasted_iota(jnp.int32, shape, 1) < totals[:, None], scores)
     return lax.top_k(scores, rows)[1]

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jaxreplay.backend.ordering import stack_columns
 from jaxreplay.records import POSITION_MASK
 
 
@@ -18,7 +19,7 @@ class Cursor(NamedTuple):
     size: Array
     """Steps held."""
     frame: Array
-    """Frames written so far, modulo 2**32."""
+    """Frames written so far, modulo 2**31."""
     frame_slot: Array
     """Where in the ring of frames the next one goes."""
     episode: Array
@@ -29,28 +30,13 @@ class Cursor(NamedTuple):
     """Episodes that ended with no flag."""
     left_early: Array
     """Steps that left because the frame reserve ran out."""
-    # The rest are faults. A call counts them on the first env that it has.
-    bad_env_ids: Array
-    bad_flags: Array
-    bad_priorities: Array
-    foreign_indices: Array
-    refused_steps: Array
 
     @classmethod
     def unpack(cls, table: Array) -> "Cursor":
         return cls(*(table[..., i] for i in range(len(cls._fields))))
 
     def pack(self) -> Array:
-        return jnp.stack(self, axis=-1)
-
-    def pack_counting(self, table: Array, **more: Array) -> Array:
-        """`pack`, with the counters of `table` raised by `more`. Few parts make one kernel."""
-        counters = table[:, COUNTERS:]
-        column = lax.broadcasted_iota(jnp.int32, counters.shape, 1) + COUNTERS
-        rise = jnp.zeros_like(counters)
-        for name, number in more.items():
-            rise = jnp.where(column == self._fields.index(name), number[:, None], rise)
-        return jnp.concatenate([*(x[:, None] for x in self[:COUNTERS]), tally(counters, rise)], 1)
+        return stack_columns(self)
 
     @property
     def tail(self) -> Array:
@@ -65,11 +51,6 @@ class Cursor(NamedTuple):
         return self.age(position) < self.size
 
 
-READ_COLUMNS = Cursor._fields.index("episode")
-"""Reading steps needs only the columns before this one."""
-COUNTERS = Cursor._fields.index("cuts")
-"""From this column on, they only count."""
-
 FAULTS = {
     "bad_env_ids": "steps were left out because their env_ids were duplicate or out of range",
     "bad_flags": "steps were left out because a flag or mask was neither 0 nor 1",
@@ -82,6 +63,6 @@ FAULTS = {
 }
 
 
-def tally(counter: Array, more: Array) -> Array:
+def saturating_add(counter: Array, more: Array) -> Array:
     """`counter + more`, stopping at the largest int32."""
     return counter + jnp.minimum(more, POSITION_MASK - counter)

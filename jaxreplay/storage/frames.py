@@ -1,36 +1,48 @@
-"""The ring of frames of one observation leaf."""
+"""The frames of one observation leaf: the interface, and the store that keeps them as they are."""
 
-import jax.numpy as jnp
-import numpy as np
+import abc
+from typing import Any, Self
+
+from flax import struct
 from jax import Array
 
-from jaxreplay.storage.arrays import NOWHERE, put, wrap
-from jaxreplay.storage.layout import Layout
-from jaxreplay.storage.stacks import Split
+from jaxreplay.storage.ring import Ring, SlotWrite, Zeros
 
 
-def stack_addresses(layout: Layout, split: Split, env: Array, end: Array) -> Array:
-    """Where the `[..., depth]` frames before slot `end`, in `(-ring, ring)`, are."""
-    back = np.arange(-split.depth, 0, dtype=np.int32).reshape((1,) * end.ndim + (-1,))
-    slot = wrap(end[..., None] + back, layout.ring)
-    return (env * layout.frames_per_env(split) + (split.depth - 1))[..., None] + slot
+class Frames(abc.ABC):
+    """A pytree that keeps each env's newest frames in a ring of slots, as unsigned integers.
+
+    Its arrays have the envs along their first axis. It does not know steps, stacks or episodes.
+    """
+
+    @abc.abstractmethod
+    def read(self, env: Array, slot: Array, mask: Array | None) -> Array:
+        """`[*S, frame_size]`, bit for bit, or zeros where not `mask`."""
+
+    @abc.abstractmethod
+    def write(self, *runs: SlotWrite) -> Self:
+        """With new frames. Each run is `[T, M, k]`, and an env's frames come in the order of
+        time, then run, then `k`. The wanted ones go to rising slots, with gaps but no lap."""
+
+    @abc.abstractmethod
+    def readable(self, env: Array) -> Array | int:
+        """How many of each env's newest slots can be read. Steps that need an older one leave."""
 
 
-def zero_address(layout: Layout, split: Split) -> int:
-    """A frame that is never written."""
-    return layout.frames_per_env(split) - 1
+class RawFrames(struct.PyTreeNode, Frames):
+    """Each frame whole, in a row of its own."""
 
+    ring: Ring
 
-def write_run(
-    ring: Array, layout: Layout, split: Split, env: Array, end: Array, run: Array, mask: Array
-) -> Array:
-    """Writes the frames `run`, `[..., k, frame_size]`, before slot `end` where `mask`."""
-    frames = run.shape[-2]
-    slot = wrap(end - frames, layout.ring)
-    address = env * layout.frames_per_env(split) + (split.depth - 1) + slot
-    ring = put(ring, jnp.where(mask, address, NOWHERE), run)
-    if frames > 1:
-        # A run that crosses the ring's end is written at both ends; the margins take the overhang.
-        crosses = mask & (slot + frames > layout.ring)
-        ring = put(ring, jnp.where(crosses, address - layout.ring, NOWHERE), run)
-    return ring
+    @classmethod
+    def empty(cls, num_envs: int, slots: int, size: int, dtype: Any, zeros: Zeros) -> Self:
+        return cls(Ring.empty(num_envs, slots, size, dtype, zeros))
+
+    def read(self, env: Array, slot: Array, mask: Array | None) -> Array:
+        return self.ring.read(env, slot, mask)
+
+    def write(self, *runs: SlotWrite) -> Self:
+        return self.replace(ring=self.ring.write(*runs))
+
+    def readable(self, env: Array) -> int:
+        return self.ring.slots

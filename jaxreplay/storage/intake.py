@@ -8,16 +8,18 @@ import numpy as np
 from jax import Array
 
 from jaxreplay import checks
+from jaxreplay.backend.bits import zero_unless
+from jaxreplay.backend.gather import take
+from jaxreplay.backend.reductions import count
 from jaxreplay.meshes import is_spread
 from jaxreplay.records import PyTree, Trajectory
 from jaxreplay.storage import conform
-from jaxreplay.storage.append import Incoming
-from jaxreplay.storage.arrays import count, keep, take
+from jaxreplay.storage.append import CheckedSteps
 from jaxreplay.storage.schema import Schema
 from jaxreplay.storage.store import Store
 
 
-class Arrival(NamedTuple):
+class AddArguments(NamedTuple):
     """Arguments whose structure and shapes are right. Leading axes are the caller's."""
 
     leaves: list[Any]
@@ -29,7 +31,7 @@ class Arrival(NamedTuple):
     priority: Any
 
 
-def receive(
+def check_add_arguments(
     where: str,
     store: Store,
     record: PyTree,
@@ -37,7 +39,7 @@ def receive(
     env_ids: Any,
     first: Any,
     priority: Any = None,
-) -> tuple[Arrival, int | None]:
+) -> tuple[AddArguments, int | None]:
     """Does the checks that need Python objects or host values, before anything is donated.
 
     Also returns which axis is time: None for `add`.
@@ -73,7 +75,7 @@ def receive(
                 leaves[i] = conform.spread(leaves[i], lead)
             conform.check_shape(where, f"record{leaf.path}", leaves[i], lead, leaf.shape, axes)
     rows = [conform.per_row(where, name, value, lead, bool) for name, value in marks]
-    arrival = Arrival(
+    given = AddArguments(
         leaves,
         env_ids,
         masks=tuple(x for x in rows[::2] if x is not None),
@@ -81,8 +83,8 @@ def receive(
         priority=conform.per_row(where, "priority", priority, lead, np.float32),
     )
     if env_ids is not None and checks.is_eager():
-        _check_env_ids(where, arrival, time_axis, store.num_envs)
-    return arrival, time_axis
+        _check_env_ids(where, given, time_axis, store.num_envs)
+    return given, time_axis
 
 
 def _leading(
@@ -99,16 +101,16 @@ def _leading(
     return (width, length), f"{width} envs of {length} steps"
 
 
-def steps_per_row(arrival: Arrival, time_axis: int | None) -> np.ndarray:
+def steps_per_row(given: AddArguments, time_axis: int | None) -> np.ndarray:
     """`[M]`: how many steps an eager call brings for each of its envs."""
-    used = np.ones(arrival.leaves[0].shape[: 1 if time_axis is None else 2], bool)
-    for mask in arrival.masks:
+    used = np.ones(given.leaves[0].shape[: 1 if time_axis is None else 2], bool)
+    for mask in given.masks:
         used &= np.array(mask) != 0
     return used.astype(int) if time_axis is None else used.sum(time_axis)
 
 
-def _check_env_ids(where: str, arrival: Arrival, time_axis: int | None, num_envs: int) -> None:
-    ids = np.array(arrival.env_ids)[steps_per_row(arrival, time_axis) > 0]
+def _check_env_ids(where: str, given: AddArguments, time_axis: int | None, num_envs: int) -> None:
+    ids = np.array(given.env_ids)[steps_per_row(given, time_axis) > 0]
     if (unknown := ids[(ids < 0) | (ids >= num_envs)]).size:
         raise ValueError(
             f"{where}: env_ids holds {unknown[0]}, but the envs are 0 to {num_envs - 1}. "
@@ -121,10 +123,12 @@ def _check_env_ids(where: str, arrival: Arrival, time_axis: int | None, num_envs
         )
 
 
-def admit(store: Store, arrival: Arrival, time_axis: int | None) -> tuple[Store, Incoming]:
+def cast_and_mask(
+    store: Store, given: AddArguments, time_axis: int | None
+) -> tuple[Store, CheckedSteps]:
     """The traced half: gives dtypes and `[T, M]` axes, and leaves out and counts bad values."""
     where, schema = "add" if time_axis is None else "extend", store.layout.schema
-    if any(map(is_spread, arrival.leaves)):
+    if any(map(is_spread, given.leaves)):
         raise ValueError(
             f"{where}: the records are sharded across a mesh, but this state is not. Use "
             "buffer.shard(mesh, axis_name), call it inside shard_map, or jax.device_put them first."
@@ -145,12 +149,12 @@ def admit(store: Store, arrival: Arrival, time_axis: int | None) -> tuple[Store,
         flag(x)
         if conform.is_flag(schema, leaf)
         else timed(conform.cast(where, f"record{leaf.path}", x, leaf.dtype))
-        for leaf, x in zip(schema.leaves, arrival.leaves, strict=True)
+        for leaf, x in zip(schema.leaves, given.leaves, strict=True)
     ]
     valid = first = None
-    for x in map(flag, arrival.masks):
+    for x in map(flag, given.masks):
         valid = x if valid is None else valid & x
-    for x in map(flag, arrival.firsts):
+    for x in map(flag, given.firsts):
         first = x if first is None else first | x
 
     def leave_out(store: Store, fault: str, bad: Array) -> tuple[Store, Array]:
@@ -159,12 +163,12 @@ def admit(store: Store, arrival: Arrival, time_axis: int | None) -> tuple[Store,
 
     if unclear:
         store, valid = leave_out(store, "bad_flags", jnp.stack(unclear).any(axis=0))
-    env = arrival.env_ids
+    env = given.env_ids
     if env is not None:
         known = (env >= 0) & (env < store.num_envs)
-        env = keep(known, env)
+        env = zero_unless(known, env)
         used = known if valid is None else known & valid.any(axis=0)
         uses = jnp.zeros(store.num_envs, jnp.int32).at[env].add(used.astype(jnp.int32))
         store, valid = leave_out(store, "bad_env_ids", (~known | (take(uses, env) > 1))[None])
-    priority = None if arrival.priority is None else timed(arrival.priority)
-    return store, Incoming(leaves, env, valid, first, priority)
+    priority = None if given.priority is None else timed(given.priority)
+    return store, CheckedSteps(leaves, env, valid, first, priority)

@@ -7,10 +7,8 @@ from jaxreplay.records import PyTree
 from jaxreplay.storage.schema import Leaf, Schema
 from jaxreplay.storage.stacks import Split, stack_per_leaf
 
-# The words that begin a transition's row, and the bits of its MARKS word.
-FRAME, EPISODE, MARKS = range(3)
-TERMINATED, TRUNCATED, FIRST, WHOLE = 1, 2, 4, 8
-"""`WHOLE`: `next_obs` does not overlap `obs`, so all its frames were written."""
+MARK_BITS = 5
+"""The marks in a row's header."""
 
 _ROW_WORDS = 128
 _SPARE_EPISODES = 16
@@ -22,19 +20,21 @@ class Layout:
 
     Attributes:
         capacity: Steps per env.
+        header: The words that begin a row: see `storage.rows`. Plain records have none.
         columns: `(leaf, first word)` of the small leaves, which share one row of 32-bit words so
             that a step costs one gather and few cache lines.
         width: Words per row.
-        blocks: The other leaves, outside the observations. Each has an array of its own.
+        large_leaves: The other leaves, outside the observations. Each has an array of its own.
         splits: How each leaf of an observation divides into frames.
-        frames: How many of an env's newest frames can be read.
+        frames: Slots in each env's ring of frames.
     """
 
     schema: Schema
     capacity: int
+    header: int
     columns: tuple[tuple[int, int], ...]
     width: int
-    blocks: tuple[int, ...]
+    large_leaves: tuple[int, ...]
     splits: tuple[Split, ...]
     frames: int
 
@@ -49,7 +49,7 @@ class Layout:
         if frame_stack is not None:
             schema.require_episodes("init: frame_stack")
         splits: tuple[Split, ...] = ()
-        frames = 0
+        frames = header = 0
         if schema.episodic:
             obs = [schema.leaves[i] for i in schema.under("obs")]
             stacks = stack_per_leaf(frame_stack, schema.example().obs)
@@ -59,9 +59,11 @@ class Layout:
             )
             depth = max(split.depth for split in splits)
             frames = depth + capacity + _reserve(capacity, depth, mean_episode_length)
+            # The marks can take a count's low bits if the rest spans the frames of all held steps.
+            header = 2 if 2 * depth * (capacity + 1) < 2 ** (31 - MARK_BITS) else 3
 
         apart = {i for f in ("obs", "next_obs", "terminated", "truncated") for i in schema.under(f)}
-        columns, blocks, width = [], [], MARKS + 1 if schema.episodic else 0
+        columns, large, width = [], [], header
         for i, leaf in enumerate(schema.leaves):
             if i in apart:
                 continue
@@ -69,27 +71,13 @@ class Layout:
                 columns.append((i, width))
                 width += leaf.size
             else:
-                blocks.append(i)
-        return cls(schema, capacity, tuple(columns), max(width, 1), tuple(blocks), splits, frames)
+                large.append(i)
+        return cls(schema, capacity, header, tuple(columns), width, tuple(large), splits, frames)
 
     @property
     def depth(self) -> int:
         """Frames that a whole observation takes from the ring, which all its leaves share."""
         return max((split.depth for split in self.splits), default=0)
-
-    @property
-    def ring(self) -> int:
-        """Slots in the frame ring. The extra ones let a stack be written whole or not at all."""
-        return self.frames + self.depth - 1
-
-    @property
-    def rows_per_env(self) -> int:
-        """One more than the capacity: the last row stays zero, for reads of nothing."""
-        return self.capacity + 1
-
-    def frames_per_env(self, split: Split) -> int:
-        """The ring, a margin on either side for stacks that cross its end, and a zero frame."""
-        return self.ring + 2 * (split.depth - 1) + 1
 
     def most_evicted_early(self, steps: int) -> int:
         """How many old steps can lose their frames to `steps` new ones."""

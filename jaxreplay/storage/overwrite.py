@@ -3,9 +3,12 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreplay.backend.bits import to_bits
+from jaxreplay.backend.ordering import materialize_on_accelerator
+from jaxreplay.backend.scatter import put
 from jaxreplay.records import Index
-from jaxreplay.storage.append import as_words
-from jaxreplay.storage.arrays import NOWHERE, put, to_bits
+from jaxreplay.storage.ring import SlotWrite
+from jaxreplay.storage.rows import leaf_words
 from jaxreplay.storage.steps import locate, slots
 from jaxreplay.storage.store import Store
 
@@ -14,25 +17,31 @@ def overwrite(store: Store, index: Index, values: dict[int, Array], mask: Array 
     """Sets the leaves that `values` numbers, at the held steps of `index`."""
     layout = store.layout
     steps = locate(store, index, mask)
-    env, slot = slots(steps)
-    address = jnp.where(steps.held, env * layout.rows_per_env + slot, NOWHERE).ravel()
-    if address.size == 0:
+    env, slot, held = (x.ravel() for x in (*slots(steps), steps.held))
+    if held.size == 0:
         return store
-    address = _last_of_each(address)
-    rows, blocks, columns = store.rows, list(store.blocks), dict(layout.columns)
-    for number, value in values.items():
-        size = layout.schema.leaves[number].size
-        if number not in columns:
-            at = layout.blocks.index(number)
-            blocks[at] = put(blocks[at], address, to_bits(value).reshape(-1, size))
-        elif size:
-            rows = put(rows, address, as_words(value, address.shape, size), column=columns[number])
-    return store.replace(rows=rows, blocks=tuple(blocks))
+    wanted = held & _is_last_of_its_kind(jnp.where(held, env, -1), slot)
+
+    rows, columns = store.rows, dict(layout.columns)
+    if small := [number for number in values if number in columns]:
+        # A TPU writes only whole rows without a loop.
+        words = materialize_on_accelerator(rows.read(env, slot, held))
+        for number in small:
+            size, start = layout.schema.leaves[number].size, columns[number]
+            new = leaf_words(values[number], held.shape, size)
+            words = jnp.concatenate([words[:, :start], new, words[:, start + size :]], axis=1)
+        rows = rows.write(SlotWrite(env, slot, words, wanted))
+    large = tuple(
+        ring.write(SlotWrite(env, slot, to_bits(values[i]).reshape(-1, ring.width), wanted))
+        if i in values
+        else ring
+        for i, ring in zip(layout.large_leaves, store.large_leaves, strict=True)
+    )
+    return store.replace(rows=rows, large_leaves=large)
 
 
-def _last_of_each(address: Array) -> Array:
-    """Drops all but the last of equal addresses: a scatter's own order is unspecified."""
-    row = jnp.arange(address.size, dtype=jnp.int32)
-    ordered, row = lax.sort((address, row), num_keys=2)
-    following = jnp.append(ordered[1:], jnp.int32(NOWHERE))
-    return put(address, row, jnp.where(ordered == following, NOWHERE, ordered))
+def _is_last_of_its_kind(env: Array, slot: Array) -> Array:
+    """Whether no later row names the same step. A scatter's own order is unspecified."""
+    env, slot, row = lax.sort((env, slot, jnp.arange(len(env), dtype=jnp.int32)), num_keys=3)
+    last = jnp.append((env[1:] != env[:-1]) | (slot[1:] != slot[:-1]), True).astype(jnp.int32)
+    return put(jnp.zeros_like(last), row, last, row >= 0) != 0

@@ -10,13 +10,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay import checks
+from jaxreplay.backend.gather import take
+from jaxreplay.backend.ordering import materialize_on_cpu, ordered_after
+from jaxreplay.backend.reductions import count, count_leading
+from jaxreplay.backend.scatter import put
 from jaxreplay.records import POSITION_MASK, Index
-from jaxreplay.storage.append import Added, write_envs
-from jaxreplay.storage.arrays import NOWHERE, count, count_leading, keep, put, take, wrap
-from jaxreplay.storage.block import Block
+from jaxreplay.storage.append import AppendResult
 from jaxreplay.storage.cursor import Cursor
-from jaxreplay.storage.store import Store, Zeros
-from jaxreplay.storage.tuning import after, once
+from jaxreplay.storage.ring import Ring, SlotWrite, Zeros, wrap
+from jaxreplay.storage.store import Store
+from jaxreplay.storage.valid_steps import ValidSteps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,12 +56,12 @@ def is_listed(rule: Starts) -> bool:
     return rule.within or rule.episodes or rule.stride > 1
 
 
-def opened(rule: Starts, added: Added) -> tuple[Array, Array]:
+def opened(rule: Starts, added: AppendResult) -> tuple[Array, Array]:
     """The positions that new steps turned into starts, in order, and a mask; both `[K, M]`.
 
     A step becomes a start once, and stays one until it leaves.
     """
-    valid, bounds = added.block.valid, added.boundaries
+    valid, bounds = added.steps.valid, added.boundaries
     if rule.episodes:
         assert bounds is not None
         shape = (-1, valid.shape[1])
@@ -83,34 +86,34 @@ def _over_time(cursor: Cursor) -> Cursor:
 class StartList(NamedTuple):
     """Per env, a ring of the positions that are starts, oldest first."""
 
-    positions: Array
-    """`[N * capacity]`."""
+    positions: Ring
     ends: Array
     """`[N, 2]`: the ring's next slot, and how many it holds."""
 
     @classmethod
     def empty(cls, capacity: int, num_envs: int, zeros: Zeros) -> StartList:
-        return cls(zeros((num_envs * capacity,), jnp.int32), zeros((num_envs, 2), jnp.int32))
+        positions = Ring.empty(num_envs, capacity, 1, jnp.int32, zeros)
+        return cls(positions, zeros((num_envs, 2), jnp.int32))
 
-    def updated(self, store: Store, added: Added, position: Array, mask: Array) -> StartList:
+    def updated(self, store: Store, added: AppendResult, position: Array, mask: Array) -> StartList:
         """With the starts that were just `opened`, and without those that have left."""
-        capacity, base = store.layout.capacity, added.env[None] * store.layout.capacity
-        block = Block(mask)
+        capacity, env = store.layout.capacity, added.env[None]
+        new = ValidSteps(mask, dense=False)
         slot, size = take(self.ends, added.env).T
-        slot = (slot + block.total) % capacity
-        size = jnp.minimum(size + block.total, capacity)
-        address = base + wrap((slot - block.total)[None] + block.rank, capacity)
-        positions = put(self.positions, jnp.where(mask, address, NOWHERE), position)
+        slot = (slot + new.total) % capacity
+        size = jnp.minimum(size + new.total, capacity)
+        slots = wrap((slot - new.total)[None] + new.rank, capacity)
+        positions = self.positions.write(SlotWrite(env, slots, position[..., None], mask))
 
-        steps = added.block.length
+        steps = added.steps.length
         most = min(capacity, steps + store.layout.most_evicted_early(steps))
         rank = jnp.arange(most, dtype=jnp.int32)[:, None]
         listed = rank < size[None]
-        oldest = take(positions, base + keep(listed, wrap((slot - size)[None] + rank, capacity)))
+        oldest = positions.read(env, wrap((slot - size)[None] + rank, capacity), listed)[..., 0]
         size -= count(listed & ~_over_time(added.cursor).holds(oldest), axis=0)
-        slot = after(slot, [size], store.zero)  # the next write waits for that read
-        ends = write_envs(self.ends, added.env, added.block, jnp.stack([slot, size], axis=-1))
-        return StartList(positions, ends)
+        slot = ordered_after(slot, [size])  # the next write waits for that read
+        ends = jnp.stack([slot, size], axis=-1)
+        return StartList(positions, put(self.ends, added.env, ends, added.steps.total > 0))
 
     def cleared(self) -> StartList:
         return self._replace(ends=jnp.zeros_like(self.ends))
@@ -156,17 +159,17 @@ class Pool:
         """The steps at `rank`, below `counts[env]`. Both are int32 of one shape."""
         if self._list is None:
             tail = self._store.cursor_of(env).tail
-            return Index(env, once((tail + self._skip_oldest + rank) & POSITION_MASK))
+            return Index(env, materialize_on_cpu((tail + self._skip_oldest + rank) & POSITION_MASK))
         return Index(env, self._listed(env, take(self.counts, env) - rank))
 
     def _listed(self, env: Array, back: Array) -> Array:
         assert self._list is not None
         slot = take(self._list.ends, env)[..., 0] - jnp.clip(back, 1, self.capacity)
-        return take(self._list.positions, env * self.capacity + wrap(slot, self.capacity))
+        return self._list.positions.read(env, wrap(slot, self.capacity))[..., 0]
 
 
 def index_at_slot(pool: Pool, env: Array, slot: Array) -> Index:
     """The steps that occupy ring slots."""
     cursor = pool._store.cursor_of(env)
     age = wrap(cursor.slot - 1 - slot, pool.capacity)
-    return Index(env, once((cursor.head - 1 - age) & POSITION_MASK))
+    return Index(env, materialize_on_cpu((cursor.head - 1 - age) & POSITION_MASK))

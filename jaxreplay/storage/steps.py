@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from functools import cached_property
 from typing import Any
 
@@ -12,16 +13,16 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxreplay.backend.bits import from_bits, zero_unless
+from jaxreplay.backend.gather import take
+from jaxreplay.backend.ordering import materialize_on_accelerator, materialize_on_cpu
+from jaxreplay.backend.reductions import count_leading
 from jaxreplay.records import POSITION_MASK, Index, PyTree, Trajectory
-from jaxreplay.storage import layout as words
-from jaxreplay.storage.arrays import count_leading, from_bits, keep, take
+from jaxreplay.storage import rows
 from jaxreplay.storage.cursor import Cursor
-from jaxreplay.storage.frames import stack_addresses, zero_address
+from jaxreplay.storage.observations import read_stack
+from jaxreplay.storage.ring import Ring
 from jaxreplay.storage.store import Store
-from jaxreplay.storage.tuning import apart, fetch, once
-
-_LONG_RUN = 8
-"""Beyond this many consecutive steps, a CPU fetches ahead by itself."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,34 +44,32 @@ class Steps:
     _mask: Array
     _reads: list[Array]
     """What was gathered from arrays that `write` can change, by this handle and its relatives."""
-    _near: bool = False
-    """Whether a neighbour is read first, so that these steps are likely to be in the cache."""
     _known_row: Array | None = None
     """The rows, if a relative has fetched them."""
     _next_first: Array | None = None
     """`shift(1).first`, if that is known."""
 
-    @cached_property
+    @property
     def held(self) -> Array:
         """`[S]` bool: the step is stored, and no `where` has ruled it out."""
-        return self._mask & self._cursor.holds(self._position)
+        if self._fetched and self._store.layout.schema.episodic:
+            return rows.mark_of(self._store.layout, self._row, "stored")  # cheaper than the cursor
+        return self._held_by_cursor
 
     @property
     def episode(self) -> Array:
         """`[S]` int32: the position of its episode's first step. Meaningful where `held`."""
-        return from_bits(self._row[..., words.EPISODE], jnp.int32)
+        return rows.episode_of(self._row)
 
     @property
     def first(self) -> Array:
         """`[S]` bool: the step starts an episode."""
-        return self._marked(words.FIRST)
+        return rows.mark_of(self._store.layout, self._row, "first")
 
     def shift(self, steps: ArrayLike) -> Steps:
         """The steps that many later in the same envs: a scalar, or `[S]`."""
         position = (self._position + jnp.asarray(steps, jnp.int32)) & POSITION_MASK
-        return dataclasses.replace(
-            self, _position=position, _near=self._fetched, _known_row=None, _next_first=None
-        )
+        return dataclasses.replace(self, _position=position, _known_row=None, _next_first=None)
 
     def window(self, length: int, start: int = 0) -> Steps:
         """`[*S, length]` consecutive steps, from `start` steps after each of these."""
@@ -79,20 +78,21 @@ class Steps:
             lambda x: x[..., None], (self._env, self._position, self._cursor, self.held)
         )
         starts = Steps(self._store, env, position, cursor, held, self._reads)
-        window = starts.shift(offsets.reshape((1,) * self._position.ndim + (length,)))
-        return dataclasses.replace(window, _near=length > _LONG_RUN)
+        return starts.shift(offsets.reshape((1,) * self._position.ndim + (length,)))
 
     def where(self, mask: Array) -> Steps:
         """The same steps, but not `held` where `mask`, `[S]`, is false."""
-        row = keep(mask, self._row) if self._fetched else None
+        row = zero_unless(mask, self._row) if self._fetched else None
         return dataclasses.replace(self, _mask=self._mask & mask, _known_row=row)
 
     def pick(self, k: Array | int) -> Steps:
         """Step `k` of a `window`, an int or `[S]` inside it, without fetching its row again."""
-        rows = jnp.unstack(self._row, axis=-2)
-        row = rows[k if isinstance(k, int) else 0]
-        for other in range(1, 0 if isinstance(k, int) else len(rows)):
-            row = jnp.where((k == other)[..., None], rows[other], row)  # type: ignore[index]
+        if isinstance(k, int):
+            row = self._row[..., k, :]
+        else:
+            *lead, length, width = self._row.shape
+            first = length * jnp.arange(math.prod(lead), dtype=jnp.int32).reshape(lead)
+            row = take(self._row.reshape(first.size * length, width), first + k)
         env, position, cursor, mask = jax.tree.map(
             lambda x: x[..., 0], (self._env, self._position, self._cursor, self._mask)
         )
@@ -135,19 +135,17 @@ class Steps:
 
     def remaining(self) -> Array:
         """`[S]` int32: how many later steps of the same episode are stored. It searches."""
-        later = keep(self.held, self._cursor.age(self._position))
+        later = zero_unless(self.held, self._cursor.age(self._position))
         episode = self.episode
         return count_leading(
-            lambda k: self.shift(once(k) + 1).episode == episode,
+            lambda k: self.shift(materialize_on_cpu(k) + 1).episode == episode,
             later,
             self._store.layout.capacity - 1,
         )
 
     @cached_property
-    def _address(self) -> Array:
-        layout = self._store.layout
-        slot = self._store.slot(self._cursor, self._position)
-        return jnp.where(self.held, self._env * layout.rows_per_env + slot, layout.capacity)
+    def _held_by_cursor(self) -> Array:
+        return self._mask & self._cursor.holds(self._position)
 
     @property
     def _fetched(self) -> bool:
@@ -159,47 +157,30 @@ class Steps:
             return self._known_row
         return self._fetch(self._store.rows)
 
-    def _fetch(self, array: Array) -> Array:
-        self._reads.append(self._gather(array, self._address))
+    def _fetch(self, ring: Ring) -> Array:
+        values = ring.read(*slots(self), self.held)
+        self._reads.append(materialize_on_accelerator(values))
         return self._reads[-1]
-
-    def _gather(self, array: Array, address: Array) -> Array:
-        return take(array, apart(address)) if self._near else fetch(array, address)
-
-    def _marked(self, bit: int) -> Array:
-        return self._row[..., words.MARKS] & bit != 0
 
     def _leaf(self, number: int) -> Array:
         layout = self._store.layout
         leaf = layout.schema.leaves[number]
-        if number in layout.blocks:
-            bits = self._fetch(self._store.blocks[layout.blocks.index(number)])
+        if number in layout.large_leaves:
+            bits = self._fetch(self._store.large_leaves[layout.large_leaves.index(number)])
         elif (column := dict(layout.columns).get(number)) is not None:
             bits = self._row[..., column : column + leaf.size]
         elif leaf.keys[0] in ("terminated", "truncated"):
-            return self._marked(getattr(words, leaf.keys[0].upper()))
+            return rows.mark_of(layout, self._row, leaf.keys[0])
         else:
             bits = self._observation(leaf.keys[0], layout.schema.under(leaf.keys[0]).index(number))
         return from_bits(bits, leaf.dtype).reshape(self._position.shape + leaf.shape)
 
     def _observation(self, field: str, number: int) -> Array:
         layout, cursor = self._store.layout, self._cursor
-        obs_end, end = frame_ends(self._row, layout)
-        slot = cursor.frame_slot - (cursor.frame - (obs_end if field == "obs" else end))
-        split, ring = layout.splits[number], self._store.frames[number]
-        address = stack_addresses(layout, split, self._env, slot)
-        stacks = self._gather(
-            ring, jnp.where(self.held[..., None], address, zero_address(layout, split))
-        )
+        end = cursor.frame_slot - rows.frames_since(layout, self._row, cursor.frame, field)
+        stacks = read_stack(self._store, number, self._env, end, self.held)
+        split = layout.splits[number]
         return split.join(stacks, (split.depth * split.frame_size,))
-
-
-def frame_ends(row: Array, layout: words.Layout) -> tuple[Array, Array]:
-    """The env's frame count at the end of a row's `obs`, and of its `next_obs`."""
-    end = from_bits(row[..., words.FRAME], jnp.int32)
-    if layout.depth == 1:
-        return end - 1, end
-    return jnp.where(row[..., words.MARKS] & words.WHOLE != 0, end - layout.depth, end - 1), end
 
 
 def locate(store: Store, index: Index, mask: Array | None = None) -> Steps:

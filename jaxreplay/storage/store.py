@@ -1,18 +1,15 @@
 """The arrays that hold a buffer's steps."""
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxreplay.storage.arrays import bits_dtype, take, wrap
-from jaxreplay.storage.cursor import READ_COLUMNS, Cursor, tally
+from jaxreplay.backend.bits import bits_dtype, zero_unless
+from jaxreplay.backend.gather import take
+from jaxreplay.storage.cursor import FAULTS, Cursor, saturating_add
+from jaxreplay.storage.frames import Frames, RawFrames
 from jaxreplay.storage.layout import Layout
-
-Zeros = Callable[..., Array]
-"""`zeros(shape, dtype)`."""
+from jaxreplay.storage.ring import Ring, Zeros, wrap
 
 
 class Store(struct.PyTreeNode):
@@ -21,39 +18,39 @@ class Store(struct.PyTreeNode):
     Values are kept as unsigned integers: see `to_bits`.
     """
 
-    table: Array
+    cursors: Array
     """`[N, columns]`: the packed `Cursor`."""
-    rows: Array
-    """`[N * rows_per_env, width]`."""
-    blocks: tuple[Array, ...]
-    """`[N * rows_per_env, size]` for each large leaf."""
-    frames: tuple[Array, ...]
-    """`[N * frames_per_env, frame_size]` for each observation leaf."""
+    faults: dict[str, Array]
+    """`[N]` for each of the `FAULTS`. A call counts its faults on the first env that it has."""
+    rows: Ring
+    """A row per step: see `storage.rows`."""
+    large_leaves: tuple[Ring, ...]
+    frames: tuple[Frames, ...]
+    """For each leaf of an observation."""
     layout: Layout = struct.field(pytree_node=False)
 
     @classmethod
     def empty(cls, layout: Layout, num_envs: int, zeros: Zeros) -> "Store":
-        leaves, rows = layout.schema.leaves, num_envs * layout.rows_per_env
-        obs = zip(layout.schema.under("obs"), layout.splits, strict=True)
+        leaves = layout.schema.leaves
+        dtypes = [bits_dtype(leaf.dtype) for leaf in leaves]
         return cls(
-            table=zeros((num_envs, len(Cursor._fields)), jnp.int32),
-            rows=zeros((rows, layout.width), jnp.uint32),
-            blocks=tuple(
-                zeros((rows, leaves[i].size), bits_dtype(leaves[i].dtype)) for i in layout.blocks
+            cursors=zeros((num_envs, len(Cursor._fields)), jnp.int32),
+            faults={name: zeros((num_envs,), jnp.int32) for name in FAULTS},
+            rows=Ring.empty(num_envs, layout.capacity, layout.width, jnp.uint32, zeros),
+            large_leaves=tuple(
+                Ring.empty(num_envs, layout.capacity, leaves[i].size, dtypes[i], zeros)
+                for i in layout.large_leaves
             ),
             frames=tuple(
-                zeros(
-                    (num_envs * layout.frames_per_env(split), split.frame_size),
-                    bits_dtype(leaves[i].dtype),
-                )
-                for i, split in obs
+                RawFrames.empty(num_envs, layout.frames, split.frame_size, dtypes[i], zeros)
+                for i, split in zip(layout.schema.under("obs"), layout.splits, strict=True)
             ),
             layout=layout,
         )
 
     @property
     def num_envs(self) -> int:
-        return self.table.shape[-2]
+        return self.cursors.shape[-2]
 
     @property
     def envs(self) -> Array:
@@ -62,17 +59,15 @@ class Store(struct.PyTreeNode):
     @property
     def cursor(self) -> Cursor:
         """`[N]` columns."""
-        return Cursor.unpack(self.table)
+        return Cursor.unpack(self.cursors)
 
     def cursor_of(self, env: Array) -> Cursor:
         """Columns shaped like `env`, which is clamped."""
-        parts = jnp.split(self.table, [READ_COLUMNS], axis=1)
-        return Cursor(*(x for part in parts for x in jnp.unstack(take(part, env), axis=-1)))
+        return Cursor.unpack(take(self.cursors, env))
 
-    @property
-    def zero(self) -> Array:
-        """An int32 0 that the compiler cannot foresee, for `after`."""
-        return jnp.minimum(self.cursor.size[0], 0)
+    def with_cursor(self, **columns: Array) -> "Store":
+        """With some of the cursor's `[N]` columns replaced."""
+        return self.replace(cursors=self.cursor._replace(**columns).pack())
 
     def slot(self, cursor: Cursor, position: Array) -> Array:
         """Where in its env's ring the step at `position` is, if it is held."""
@@ -80,12 +75,12 @@ class Store(struct.PyTreeNode):
 
     def with_fault(self, name: str, number: Array) -> "Store":
         """Adds `number` to one of the `FAULTS`."""
-        here = np.zeros(self.table.shape, bool)
-        here[0, Cursor._fields.index(name)] = True
-        return self.replace(table=jnp.where(here, tally(self.table, number), self.table))
+        counted = saturating_add(
+            self.faults[name], zero_unless(self.envs == 0, jnp.atleast_1d(number))
+        )
+        return self.replace(faults=self.faults | {name: counted})
 
     def cleared(self) -> "Store":
         """Holds nothing. Positions go on, which makes every earlier index stale."""
-        cursor = self.cursor
-        zero = jnp.zeros_like(cursor.size)
-        return self.replace(table=cursor._replace(size=zero, running=zero).pack())
+        zero = jnp.zeros_like(self.cursor.size)
+        return self.with_cursor(size=zero, running=zero)

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay.state import State
-from jaxreplay.storage.cursor import FAULTS
 
 
 @jax.jit
@@ -19,11 +18,11 @@ def stats_of(state: State) -> dict[str, Array]:
         "min_env_size": cursor.size.min(),
         "cuts": _total(cursor.cuts),
         "left_early": _total(cursor.left_early),
-        "faults": _total(jnp.stack([getattr(cursor, name) for name in FAULTS])),
+        "faults": _total(jnp.stack(list(store.faults.values()))),
     }
     if state.priorities is not None:
         stats["largest_priority"] = state.priorities.largest.max()
-        stats["total_mass"] = state.priorities.tree.tops(store.num_envs).sum()
+        stats["total_mass"] = state.priorities.tree.top.sum()
     return stats
 
 

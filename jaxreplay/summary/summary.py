@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxreplay.samplers import Prioritized
-from jaxreplay.state import State, total_bytes
-from jaxreplay.storage.cursor import FAULTS
+from jaxreplay.state import State, host_faults, total_bytes
 from jaxreplay.storage.schema import Leaf
 from jaxreplay.summary import render
 from jaxreplay.summary.survey import OPEN, TERMINATED, TRUNCATED, Survey, survey
@@ -87,7 +86,6 @@ def summarize(buffer: Buffer, state: State) -> Summary:
     """*Host.* It reads every step's reward, flags and priority, and no observation."""
     steps, schema = survey(buffer, state), state.store.layout.schema
     capacity = buffer.num_envs * buffer.steps_per_env
-    faults = {name: int(getattr(steps.cursor, name).sum()) for name in FAULTS}
     return Summary(
         settings=_settings(buffer),
         capacity=capacity,
@@ -100,7 +98,7 @@ def summarize(buffer: Buffer, state: State) -> Summary:
         nbytes=total_bytes(state),
         naive_nbytes=capacity * total_bytes(schema.leaves),
         left_early=int(steps.cursor.left_early.sum()),
-        faults={name: number for name, number in faults.items() if number},
+        faults=host_faults(state),
     )
 
 

@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from jaxreplay.backend.bits import zero_unless
 from jaxreplay.records import POSITION_MASK, Index
 from jaxreplay.samplers import Prioritized
 from jaxreplay.state import State, host_cursor, to_host
-from jaxreplay.storage.arrays import keep
 from jaxreplay.storage.starts import Pool, Starts
 from jaxreplay.storage.steps import locate
 
@@ -119,7 +119,7 @@ def _read(state: State, start: Any, width: int, rule: Starts, placement: Any) ->
         tail = cursor.tail[:, None]
         pool = Pool(store, rule, state.starts)
         allowed = rank < pool.counts[:, None]
-        position = pool.index(env, keep(allowed, rank)).position
+        position = pool.index(env, zero_unless(allowed, rank)).position
         columns = {"starts": jnp.where(allowed, (position - tail) & POSITION_MASK, -1)}
         steps = locate(store, Index(env, (tail + rank) & POSITION_MASK))
         if state.priorities is not None:
@@ -128,7 +128,7 @@ def _read(state: State, start: Any, width: int, rule: Starts, placement: Any) ->
             columns |= {name: steps.field(name) for name in ("terminated", "truncated")}
             reward, active = steps.field("reward"), steps.field("active")
             reward = reward if reward.dtype == np.float64 else reward.astype(jnp.float32)
-            columns["reward"] = reward if active is None else keep(active, reward)
+            columns["reward"] = reward if active is None else zero_unless(active, reward)
             columns["first"] = steps.first
         return columns
 

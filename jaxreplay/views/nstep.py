@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxreplay import checks
+from jaxreplay.backend.bits import expand, zero_unless
+from jaxreplay.backend.ordering import materialize_on_cpu
+from jaxreplay.backend.reductions import running_product
 from jaxreplay.records import NStepTransition
-from jaxreplay.storage.arrays import expand, keep
 from jaxreplay.storage.starts import Starts
 from jaxreplay.storage.steps import Steps
-from jaxreplay.storage.tuning import once
 from jaxreplay.views.base import View
 
 
@@ -58,22 +59,24 @@ class NStep(View):
         self, steps: Steps, gamma: Any = None, horizon: Any = None
     ) -> tuple[NStepTransition, Array]:
         window = steps.window(self.n + self.sarsa)
-        inside = window.held & (window.episode == window.episode[..., :1])
+        inside = (window.episode == window.episode[..., :1]) & window.held
         if not self.partial:
             needed = self.n if horizon is None else jnp.clip(horizon, 1, self.n)
             inside &= (inside.sum(-1, dtype=jnp.int32) >= needed)[..., None]
         gamma = self.gamma if gamma is None else gamma
         folded = fold(self, inside, window.field, gamma, horizon)
-        length = once(folded.steps)
-        valid = length > 0 if self.sarsa or not self.partial else steps.held
-        start = window.pick(0).where(valid)
+        length = folded.steps
+        start, last = window.pick(0), window.pick(jnp.maximum(length - 1, 0))
+        if self.sarsa or not self.partial:
+            start, last = start.where(length > 0), last.where(length > 0)
+        valid = start.held
         data = NStepTransition(
             **{name: start.field(name) for name in ("obs", "action", "extras", "active")},
             reward=folded.reward,
             discount=folded.discount,
-            next_obs=window.pick(length - 1).where(valid).field("next_obs"),
+            next_obs=last.field("next_obs"),
             steps=length,
-            gamma=keep(valid, jnp.full(valid.shape, gamma, folded.reward.dtype)),
+            gamma=zero_unless(valid, jnp.full(valid.shape, gamma, folded.reward.dtype)),
         )
         if self.sarsa:
             then = window.pick(length).where(valid & ~folded.terminated)
@@ -98,34 +101,41 @@ def fold(
     dtype = np.float64 if reward.dtype == np.float64 else np.float32
     reward = reward.astype(dtype)
     gamma = jnp.asarray(gamma).astype(dtype)
-    total = jnp.zeros(inside.shape[:-1] + reward.shape[time + 1 :], dtype)
-    weight = jnp.ones_like(total)
-    steps = jnp.zeros(inside.shape[:-1], jnp.int32)
-    ended = jnp.zeros(steps.shape, bool)
-    counts = ~ended
+    step = lax.broadcasted_iota(jnp.int32, (*inside.shape[:-1], view.n), time)
 
-    def at(x: Array, k: int) -> Array:
-        return x[(slice(None),) * time + (k,)]
+    def first_n(x: Array, start: int = 0) -> Array:
+        return lax.slice_in_dim(x, start, start + view.n, axis=time)
 
-    # Unrolled: n is small, and XLA then makes one kernel where cumprod would make several.
-    for k in range(view.n):
-        counts &= inside[..., k] & ~ended
-        if view.sarsa:
-            counts &= inside[..., k + 1] | terminated[..., k]
-        if horizon is not None and k > 0:
-            counts &= k < horizon
-        # A reward after an agent's death may be anything, and NaN times 0 is NaN.
-        earns = weight != 0
-        if active is not None:
-            if k > 0:
-                left = earns & at(active, k - 1) & ~at(active, k)
-                counts &= ~left.any(axis=tuple(range(time, left.ndim)))
-            earns &= at(active, k)
-        factor = expand(gamma, weight)
-        if env_discount is not None:
-            factor = factor * expand(at(env_discount, k).astype(dtype), weight)
-        total += keep(counts, keep(earns, weight * at(reward, k)))
-        weight = jnp.where(expand(counts, weight), weight * factor, weight)
-        steps += counts.astype(jnp.int32)
-        ended |= counts & terminated[..., k]
-    return Folded(total, keep((steps > 0) & ~ended, weight), steps, ended)
+    def before(x: Array, initial: Any) -> Array:
+        """`x` at the step before each."""
+        opening = jnp.full_like(lax.index_in_dim(x, 0, time), initial)
+        return first_n(jnp.concatenate([opening, x], axis=time))
+
+    reward, terminated = first_n(reward), first_n(terminated)
+    factor = jnp.broadcast_to(expand(gamma, reward), reward.shape)
+    if env_discount is not None:
+        factor = factor * expand(first_n(env_discount).astype(dtype), reward)
+    carried = running_product(factor, time)
+    weight = before(carried, 1)
+    # A reward after an agent's death may be anything, and NaN times 0 is NaN.
+    earns = weight != 0
+
+    goes_on = first_n(inside) & ~before(terminated, False)
+    if view.sarsa:
+        goes_on &= first_n(inside, 1) | terminated
+    if horizon is not None:
+        goes_on &= step < jnp.maximum(expand(jnp.asarray(horizon), step), 1)
+    if active is not None:
+        left = earns & before(active, False) & ~first_n(active)
+        goes_on &= ~left.any(axis=tuple(range(time + 1, left.ndim)))
+        earns &= first_n(active)
+    steps = materialize_on_cpu(jnp.where(goes_on, view.n, step).min(axis=time))
+
+    last = step == steps[..., None] - 1
+    earned = zero_unless(step < steps[..., None], zero_unless(earns, weight * reward))
+    return Folded(
+        reward=earned.sum(time),
+        discount=zero_unless(last & ~terminated, carried).sum(time),
+        steps=steps,
+        terminated=(last & terminated).any(time),
+    )

@@ -126,4 +126,5 @@ def test_stats_cost_the_same_at_any_capacity():
         state = jax.eval_shape(lambda: buffer.init(0.0))
         return jax.jit(buffer.stats).lower(state).compile().cost_analysis()["bytes accessed"]
 
-    assert cost(2**24) <= 1.1 * cost(2**12)
+    # From 2**14 steps an env, the tree's top level has its full 32 nodes.
+    assert cost(2**28) <= 1.1 * cost(2**16)

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxreplay.backend.bits import bits_dtype
 from jaxreplay.io import frames
 from jaxreplay.io.checkpoints.arrays import Arrays
 from jaxreplay.io.internals import Run
 from jaxreplay.io.streams import concatenated
 from jaxreplay.state import total_bytes
-from jaxreplay.storage.arrays import bits_dtype
 from jaxreplay.storage.schema import Schema
 from jaxreplay.storage.stacks import Split
 

@@ -1,4 +1,4 @@
-"""The order of the steps in a block `[T, M]`, of which only some may be real."""
+"""The order of new steps `[T, M]`, of which only some may be real."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,17 +6,22 @@ from functools import cached_property
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay.storage.arrays import expand, keep, take
+from jaxreplay.backend.bits import expand, zero_unless
+from jaxreplay.backend.gather import take
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class ValidSteps:
     """Scans over time that skip what is not `valid`. A single step needs none of them."""
 
     valid: Array
     """`[T, M]`."""
-    dense: bool = False
+    dense: bool
     """Whether every step is known, while tracing, to be valid."""
+
+    @classmethod
+    def of(cls, mask: Array | None, shape: tuple[int, ...]) -> "ValidSteps":
+        return cls(jnp.ones(shape, bool) if mask is None else mask, dense=mask is None)
 
     @property
     def length(self) -> int:
@@ -44,7 +49,7 @@ class Block:
         return self.running_max(self._time)
 
     def running_sum(self, x: Array) -> Array:
-        x = keep(self.valid, x)
+        x = zero_unless(self.valid, x)
         return x if self.length == 1 else lax.cumsum(x, axis=0)
 
     def running_max(self, x: Array) -> Array:
@@ -54,8 +59,9 @@ class Block:
 
     def earlier(self, x: Array) -> Array:
         """`x` at the valid step before each; anything where `rank` is 0."""
-        latest = self._time if self.dense else self._latest
-        return self._at(x, jnp.concatenate([latest[:1], latest[:-1]]))
+        if self.dense:
+            return jnp.concatenate([x[:1], x[:-1]])
+        return self._at(x, jnp.concatenate([self._latest[:1], self._latest[:-1]]))
 
     def previous(self, x: Array, initial: Array) -> Array:
         """`x` at the valid step before each, or `initial`, `[M]`."""

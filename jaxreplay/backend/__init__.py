@@ -1,0 +1,1 @@
+"""Array operations written for XLA's compilers. No other package knows their habits."""

@@ -1,0 +1,36 @@
+"""Arrays as unsigned integers, and masks over their leading axes."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+def bits_dtype(dtype: Any) -> np.dtype:
+    """The unsigned type as wide as `dtype`."""
+    return np.dtype(f"uint{8 * np.dtype(dtype).itemsize}")
+
+
+def to_bits(x: Array) -> Array:
+    """`x` as unsigned integers: NaNs compare equal, nothing is rounded and no gradient flows."""
+    if x.dtype == bool:
+        return x.astype(jnp.uint8)
+    return lax.bitcast_convert_type(lax.stop_gradient(x), bits_dtype(x.dtype))
+
+
+def from_bits(x: Array, dtype: Any) -> Array:
+    """Undoes `to_bits`, also after a widening."""
+    if np.dtype(dtype) == bool:
+        return x != 0
+    return lax.bitcast_convert_type(x.astype(bits_dtype(dtype)), dtype)
+
+
+def expand(mask: Array, like: Array) -> Array:
+    """`mask` with trailing axes added, to broadcast over `like`."""
+    return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim))
+
+
+def zero_unless(mask: Array, x: Array) -> Array:
+    """`x` where `mask`, which covers its leading axes, and zero elsewhere."""
+    return jnp.where(expand(mask, x), x, np.zeros((), x.dtype))

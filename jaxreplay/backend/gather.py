@@ -1,0 +1,82 @@
+"""Reading rows of an array. An address out of range is clamped."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxreplay.backend.bits import zero_unless
+from jaxreplay.backend.ordering import prevent_fusion_on_cpu
+from jaxreplay.backend.tiling import Tiling
+
+_MOST_FUSED = 2048
+"""In a gather of more elements, working out each one's address again costs more than a kernel."""
+
+
+def take(array: Array, address: Array, width: int | None = None) -> Array:
+    """`array[address]`; with `width`, only that many elements of each row."""
+    numbers = lax.GatherDimensionNumbers(
+        offset_dims=tuple(range(address.ndim, address.ndim + array.ndim - 1)),
+        collapsed_slice_dims=(0,),
+        start_index_map=(0,),
+    )
+    sizes = (1, *array.shape[1:]) if width is None else (1, width)
+    return lax.gather(array, lax.expand_dims(address, (-1,)), numbers, sizes, mode="clip")
+
+
+def take_groups(array: Array, group: Array, size: int) -> Array:
+    """`array.reshape(-1, size)[group]`, for a vector or for rows that hold whole groups."""
+
+    def on_tpu(array: Array, group: Array) -> Array:
+        # The reshape would copy the array.
+        if array.ndim == 1:
+            return _by_pieces(Tiling(size, size, 1), array, group)
+        per_row = array.shape[1] // size
+        groups = take(array, group // per_row).reshape(*group.shape, per_row, size)
+        chosen = jax.nn.one_hot(group % per_row, per_row, dtype=bool)
+        return zero_unless(chosen, groups).max(axis=-2)
+
+    by_rows = functools.partial(_by_rows, Tiling(size, 1, size))
+    return lax.platform_dependent(array, group, tpu=on_tpu, default=by_rows)
+
+
+def take_elements(array: Array, number: Array) -> Array:
+    """`array.ravel()[number]`, for an unsigned array of `vector_shape`."""
+    return take_groups(array, number, 1)[..., 0]
+
+
+def gather_rows(array: Array, tiling: Tiling, address: Array) -> Array:
+    """`[*address.shape, width]` from an array of `tiling.shape(rows)`."""
+    if tiling.width == 0:
+        return jnp.zeros_like(address, array.dtype, (*address.shape, 0))
+
+    def on_cpu(array: Array, address: Array) -> Array:
+        if address.size * tiling.width > _MOST_FUSED:
+            address = prevent_fusion_on_cpu(address)
+        return _by_rows(tiling, array, address)
+
+    return lax.platform_dependent(
+        array,
+        address,
+        cpu=on_cpu,
+        tpu=functools.partial(_by_pieces, tiling),
+        default=functools.partial(_by_rows, tiling),
+    )
+
+
+def piece_addresses(tiling: Tiling, address: Array) -> Array:
+    """The array rows of each row's pieces, in order along one axis."""
+    piece = np.arange(tiling.pieces, dtype=np.int32)[None]
+    return (address.reshape(-1, 1) * tiling.pieces + piece).ravel()
+
+
+def _by_rows(tiling: Tiling, array: Array, address: Array) -> Array:
+    """A row's pieces lie together in memory, so the reshape is free, except on a TPU."""
+    return take(array.reshape(-1, tiling.padded_width), address, tiling.width)
+
+
+def _by_pieces(tiling: Tiling, array: Array, address: Array) -> Array:
+    pieces = take(array, piece_addresses(tiling, address))
+    return pieces.reshape(*address.shape, tiling.padded_width)[..., : tiling.width]

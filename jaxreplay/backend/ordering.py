@@ -1,0 +1,70 @@
+"""Operations that change no value, but decide what XLA computes when, and in which kernel."""
+
+import functools
+from collections.abc import Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxreplay.backend.bits import to_bits
+
+Tree = TypeVar("Tree")
+
+
+def ordered_after(value: Array, reads: Sequence[Array]) -> Array:
+    """The integers `value` unchanged, but computed after `reads`.
+
+    XLA copies an array unless each read of it is ordered before the next write. A write whose
+    address comes from `value` is so ordered. `optimization_barrier` is gone by the time that XLA
+    decides, so this adds a zero that is made of each read, by two shifts that XLA does not merge.
+    """
+    for read in reads:
+        if read.size:
+            shared = value.shape if read.shape[: value.ndim] == value.shape else ()
+            corner = to_bits(read).reshape(*shared, -1)[..., 0].astype(jnp.uint32)
+            value = value + (corner >> 16 >> 16).astype(value.dtype)
+    return value
+
+
+def materialize_on_cpu(x: Array) -> Array:
+    """The int32 `x`, which must not be -2**31. A CPU computes it once and keeps it.
+
+    XLA repeats cheap arithmetic in every kernel that uses its result, and for every element of a
+    gather that it addresses. It does not repeat a remainder, and this one costs a comparison.
+    """
+    return lax.platform_dependent(
+        x, cpu=lambda x: lax.rem(x, np.int32(-(2**31))), default=lambda x: x
+    )
+
+
+def prevent_fusion_on_cpu(x: Array) -> Array:
+    """The integers `x`. On a CPU they share a kernel neither with their makers nor their users.
+
+    XLA fuses nothing with a windowed reduction, and this one joins each entry with a zero.
+    """
+
+    def windowed(x: Array) -> Array:
+        ones, zero = (1,) * x.ndim, np.zeros((), x.dtype)
+        padding = ((0, 1), *((0, 0) for _ in ones))
+        return lax.reduce_window(x[None], zero, lax.bitwise_or, (2, *ones), (1, *ones), padding)[0]
+
+    return lax.platform_dependent(x, cpu=windowed, default=lambda x: x)
+
+
+def materialize_on_accelerator(arrays: Tree) -> Tree:
+    """The same arrays. A GPU or a TPU computes them once and keeps them.
+
+    Otherwise a GPU repeats a gather in each kernel that uses it, and `ordered_after` misses those.
+    """
+    barriers = functools.partial(jax.tree.map, lax.optimization_barrier)
+    return lax.platform_dependent(arrays, cpu=lambda x: x, default=barriers)
+
+
+def stack_columns(columns: Sequence[Array]) -> Array:
+    """`jnp.stack(columns, -1)` in one kernel, where a CPU would give each column its own."""
+    shape = (*columns[0].shape, len(columns))
+    number = lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)
+    return lax.select_n(number, *(jnp.broadcast_to(x[..., None], shape) for x in columns))

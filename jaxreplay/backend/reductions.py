@@ -1,0 +1,111 @@
+"""Sums, running totals and searches that take few kernels and no loop."""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxreplay.backend.bits import zero_unless
+from jaxreplay.backend.gather import take
+from jaxreplay.backend.ordering import materialize_on_accelerator
+from jaxreplay.backend.serial import reduce_serially
+
+Join = Callable[[Array, Array], Array]
+
+_AT_ONCE = 64
+"""Up to this length, comparing all pairs beats a scan or a search."""
+_SEARCH_FAN = 16
+_UNROLLED = 8
+_SHORT_FRAME = 32
+
+
+def count(mask: Array, axis: int | None = None) -> Array:
+    """The number of true entries, as int32 whatever JAX's default is."""
+    return jnp.sum(mask, axis=axis, dtype=jnp.int32)
+
+
+def reduce_axis(x: Array, join: Join, axis: int = -1) -> Array:
+    """Reduces an axis with `join`, for which 0 is neutral. A short one needs no kernel."""
+    if 0 < x.shape[axis] <= _UNROLLED:
+        return functools.reduce(join, jnp.unstack(x, axis=axis))
+    axes = (axis % x.ndim,)
+    return lax.platform_dependent(
+        x,
+        cpu=lambda x: reduce_serially(x, join, axes),
+        default=lambda x: lax.reduce(x, np.zeros((), x.dtype), join, axes),
+    )
+
+
+def smaller_positive(a: Array, b: Array) -> Array:
+    """The smaller of two numbers, unless it is 0: a minimum for which 0 is neutral."""
+    return jnp.where((a > 0) & ((a < b) | (b == 0)), a, b)
+
+
+def reduce_by_halves(x: Array, join: Join) -> Array:
+    """Reduces a last axis whose length is a power of two, inside the kernel that uses the result.
+
+    The order is fixed, so floats give the same bits in every call.
+    """
+    while x.shape[-1] > 1:
+        half = x.shape[-1] // 2
+        x = join(lax.slice_in_dim(x, 0, half, axis=-1), lax.slice_in_dim(x, half, None, axis=-1))
+    return lax.squeeze(x, (-1,))
+
+
+def stacks_differ(a: Array, b: Array) -> Array:
+    """Whether two unsigned `[..., frames, size]` differ anywhere in their last two axes."""
+    changed = a ^ b
+
+    def by_frame(changed: Array) -> Array:
+        # A GPU reduces a frame in one launch, but would take two for a whole stack.
+        frames = (changed != 0).any(axis=-1)
+        if changed.shape[-1] > _SHORT_FRAME:
+            frames = materialize_on_accelerator(frames)
+        return reduce_axis(frames, lax.bitwise_or)
+
+    last = (a.ndim - 2, a.ndim - 1)
+    return lax.platform_dependent(
+        changed, cpu=lambda x: reduce_serially(x, lax.bitwise_or, last) != 0, default=by_frame
+    )
+
+
+def running_sum(x: Array) -> Array:
+    """The cumulative sum of a vector. Up to 64 floats, an entry of 0 repeats the sum before it."""
+    if len(x) > _AT_ONCE:
+        return lax.cumsum(x)
+    return reduce_axis(zero_unless(jnp.tri(len(x), dtype=bool), x[None]), lax.add)
+
+
+def running_product(x: Array, axis: int) -> Array:
+    """The cumulative product. A short one is unrolled, so that it needs no kernel of its own."""
+    if x.shape[axis] > _UNROLLED:
+        return lax.cumprod(x, axis)
+    products = [lax.index_in_dim(x, 0, axis)]
+    for k in range(1, x.shape[axis]):
+        products.append(products[-1] * lax.index_in_dim(x, k, axis))
+    return lax.concatenate(products, axis)
+
+
+def count_at_most(ends: Array, number: Array) -> Array:
+    """How many of the sorted vector `ends` are at most each `number`, by a wide search."""
+    if len(ends) <= _AT_ONCE:
+        return reduce_axis((ends[None] <= number[:, None]).astype(jnp.int32), lax.add)
+    groups = jnp.pad(ends, (0, -len(ends) % _SEARCH_FAN), mode="edge").reshape(-1, _SEARCH_FAN)
+    group = count_at_most(groups[:, -1], number)
+    return group * _SEARCH_FAN + count(take(groups, group) <= number[:, None], axis=1)
+
+
+def count_leading(holds: Callable[[Array], Array], limit: Array, most: int) -> Array:
+    """How many of 0, 1, ... `limit - 1` satisfy `holds`, which is true up to some point only.
+
+    A binary search unrolled for a `limit` of at most `most`. It asks only about numbers below
+    `limit`, or about 0.
+    """
+    found = jnp.zeros_like(limit)
+    for bit in reversed(range(most.bit_length())):
+        probe = found + (2**bit - 1)
+        inside = probe < limit
+        found = jnp.where(inside & holds(zero_unless(inside, probe)), probe + 1, found)
+    return found

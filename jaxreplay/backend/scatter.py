@@ -1,0 +1,133 @@
+"""Writing rows of an array in place. A masked write goes out of range, where XLA drops it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxreplay.backend.bits import zero_unless
+from jaxreplay.backend.gather import piece_addresses
+from jaxreplay.backend.ordering import ordered_after
+from jaxreplay.backend.tiling import Tiling
+
+_MOST_JOINED_ON_CPU = 2**15
+"""Beyond this many bytes, copying writes together costs a CPU more than a second scatter."""
+
+
+class RowWrite(NamedTuple):
+    """Rows of any leading shape `S`. No two that are wanted share an address."""
+
+    address: Array
+    """`[S]`."""
+    values: Array
+    """`[*S, width]`."""
+    wanted: Array
+    """`[S]`."""
+
+
+def put(array: Array, address: Array, values: Array, wanted: Array) -> Array:
+    """Sets `array[address]` where `wanted`, for vectors of addresses that then differ."""
+    return _scatter(array, _or_out_of_range(address, wanted), values, unique=True)
+
+
+def put_elements(
+    array: Array,
+    number: Array,
+    values: Array,
+    wanted: Array | None = None,
+    *,
+    repeats_agree: bool = True,
+) -> Array:
+    """Sets `array.ravel()[number]` where `wanted`, as `take_elements` reads it.
+
+    The values are unsigned. A number may repeat, and then gets the largest of its values.
+    """
+    number = (number if wanted is None else jnp.where(wanted, number, -1)).ravel()
+    values = values.ravel()
+
+    def flat(array: Array, number: Array, values: Array) -> Array:
+        if repeats_agree:
+            return _scatter(array.ravel(), number, values).reshape(array.shape)
+        # The values may have been read from the array, so clearing it waits for them.
+        cleared = _scatter(array.ravel(), ordered_after(number, [values]), jnp.zeros_like(values))
+        return _scatter(cleared, number, values, combine=lax.scatter_max).reshape(array.shape)
+
+    def by_rows(array: Array, number: Array, values: Array) -> Array:
+        # Under vmap, a TPU copies the array to scatter many single elements.
+        width = array.shape[1]
+        row = number >> (width.bit_length() - 1)
+        chosen = (number & (width - 1))[:, None] == np.arange(width, dtype=np.int32)[None]
+        spared = zero_unless(~chosen, ~jnp.zeros_like(chosen, values.dtype))
+        array = _scatter(array, ordered_after(row, [values]), spared, combine=lax.scatter_min)
+        return _scatter(array, row, zero_unless(chosen, values[:, None]), combine=lax.scatter_max)
+
+    if array.ndim == 1:
+        return flat(array, number, values)
+    return lax.platform_dependent(array, number, values, tpu=by_rows, default=flat)
+
+
+def scatter_rows(array: Array, tiling: Tiling, writes: Sequence[RowWrite]) -> Array:
+    """Applies `writes` to an array of `tiling.shape(rows)`."""
+    width, padded = tiling.width, tiling.padded_width
+    if width == 0:
+        return array
+    parts = [
+        (_or_out_of_range(x.address.ravel(), x.wanted.ravel(), start), x.values.reshape(-1, width))
+        for x, start in zip(writes, np.cumsum([0, *(x.address.size for x in writes)]), strict=False)
+    ]
+
+    def joined(parts: _Parts) -> tuple[Array, Array]:
+        addresses, values = zip(*parts, strict=True)
+        return lax.concatenate(addresses, 0), lax.concatenate(values, 0)
+
+    def on_cpu(array: Array, parts: _Parts) -> Array:
+        small = sum(x.size * x.dtype.itemsize for _, x in parts) <= _MOST_JOINED_ON_CPU
+        rows = array.reshape(-1, padded)
+        for address, values in [joined(parts)] if small else parts:
+            # A CPU drops a window of one row in one test, but a plain row element by element.
+            rows = _scatter(rows, address, values[:, None], unique=True)
+        return rows.reshape(array.shape)
+
+    def on_gpu(array: Array, parts: _Parts) -> Array:
+        address, values = joined(parts)
+        rows = _scatter(array.reshape(-1, padded), address, values, unique=True)
+        return rows.reshape(array.shape)
+
+    def on_tpu(array: Array, parts: _Parts) -> Array:
+        # Anything but whole rows of the array would become a loop.
+        address, values = joined(parts)
+        pieces = jnp.pad(values, ((0, 0), (0, padded - width))).reshape(-1, tiling.piece)
+        return _scatter(array, piece_addresses(tiling, address), pieces, unique=True)
+
+    return lax.platform_dependent(array, parts, cpu=on_cpu, tpu=on_tpu, default=on_gpu)
+
+
+_Parts = list[tuple[Array, Array]]
+
+
+def _or_out_of_range(address: Array, wanted: Array, skipped_before: int = 0) -> Array:
+    """A negative address for each unwanted row. They differ, as `unique_indices` promises."""
+    return jnp.where(wanted, address, -1 - int(skipped_before) - lax.iota(jnp.int32, len(address)))
+
+
+def _scatter(
+    array: Array,
+    address: Array,
+    values: Array,
+    *,
+    unique: bool = False,
+    combine: Callable[..., Array] = lax.scatter,
+) -> Array:
+    """Writes `values[i]` at `array[address[i]]`."""
+    if len(address) == 1:
+        # XLA turns a lone write into a read and an update, which under pmap can copy the array.
+        address = jnp.append(address, np.int32(np.iinfo(np.int32).min))
+        values = jnp.concatenate([values, values])
+    numbers = lax.ScatterDimensionNumbers(
+        update_window_dims=tuple(range(1, values.ndim)),
+        inserted_window_dims=(0,) if values.ndim == array.ndim else (),
+        scatter_dims_to_operand_dims=(0,),
+    )
+    return combine(array, address[:, None], values, numbers, unique_indices=unique, mode="drop")

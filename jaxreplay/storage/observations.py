@@ -1,0 +1,122 @@
+"""Observations as runs of frames, in which each frame stands once.
+
+A step that continues its episode writes one frame: the newest of its `next_obs`. An `obs` that
+differs from the last `next_obs` is written whole, as is a `next_obs` that does not overlap its
+`obs`. All the leaves of an observation share one cursor, and take `layout.depth` slots for a
+whole observation.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreplay.backend.bits import to_bits
+from jaxreplay.backend.reductions import stacks_differ
+from jaxreplay.storage.ring import SlotWrite, advance, wrap
+from jaxreplay.storage.store import Store
+from jaxreplay.storage.valid_steps import ValidSteps
+
+
+class Stacks(NamedTuple):
+    """One leaf of new steps' observations, as the bits of `[T, M, depth, frame_size]`."""
+
+    obs: Array
+    next_obs: Array
+
+
+class Novelty(NamedTuple):
+    """What new steps do not share with the frames before them. Each is `[T, M]` bool."""
+
+    new_obs: Array
+    """`obs` is not the previous step's `next_obs`."""
+    whole_next_obs: Array
+    """`next_obs` is not `obs` moved on by one frame."""
+
+
+def stacks_of(store: Store, leaves: list[Array]) -> list[Stacks]:
+    """The observations among a record's leaves `[T, M, ...]`."""
+    schema, lead = store.layout.schema, leaves[0].shape[:2]
+    numbers = zip(schema.under("obs"), schema.under("next_obs"), strict=True)
+    return [
+        Stacks(*(split.frames(to_bits(leaves[i]), lead) for i in pair))
+        for pair, split in zip(numbers, store.layout.splits, strict=True)
+    ]
+
+
+def read_stack(store: Store, leaf: int, env: Array, end: Array, mask: Array | None) -> Array:
+    """`[*S, depth, frame_size]`: the frames of one leaf before slot `end`, in `(-slots, slots)`."""
+    slot = _slots_before(store, end, store.layout.splits[leaf].depth)
+    mask = None if mask is None else mask[..., None]
+    return store.frames[leaf].read(env[..., None], slot, mask)
+
+
+def find_novelty(
+    store: Store, stacks: list[Stacks], env: Array, steps: ValidSteps, frame_slot: Array
+) -> Novelty:
+    """Compares each `obs` with the `next_obs` before it and with its own, bit for bit."""
+    new_obs = whole = jnp.zeros(steps.valid.shape, bool)
+    for leaf, (obs, next_obs) in enumerate(stacks):
+        newest = read_stack(store, leaf, env, frame_slot, None)
+        changed = stacks_differ(steps.opening(obs), newest)[None]
+        if steps.length > 1:
+            later = stacks_differ(obs, steps.earlier(next_obs))
+            changed = jnp.where(steps.rank == 0, changed, later)
+        new_obs |= changed
+        if obs.shape[2] > 1:
+            whole |= stacks_differ(obs[:, :, 1:], next_obs[:, :, :-1])
+    return Novelty(new_obs, whole)
+
+
+def write_observations(
+    store: Store,
+    stacks: list[Stacks],
+    env: Array,
+    steps: ValidSteps,
+    frame_slot: Array,
+    novelty: Novelty,
+) -> tuple[Store, Array, Array]:
+    """Writes the new frames from `frame_slot` on.
+
+    Also returns how many were written up to each step, `[T, M]`, and the next free slot, `[M]`.
+    """
+    depth, slots = store.layout.depth, store.layout.frames
+    for_next_obs = jnp.where(novelty.whole_next_obs, np.int32(depth), np.int32(1))
+    written = steps.running_sum(for_next_obs + novelty.new_obs.astype(jnp.int32) * depth)
+    most = 2 * depth * steps.length
+    frame_slot = advance(frame_slot, written[-1], slots, most)
+
+    def run(frames: Array, later: Array, wanted: Array) -> SlotWrite:
+        """`frames`, after which `later` more are written."""
+        age = later[..., None] + np.arange(frames.shape[2], 0, -1, dtype=np.int32)[None, None]
+        wanted = jnp.broadcast_to(wanted & steps.valid[..., None], age.shape)
+        wanted = wanted & (age <= slots) if most > slots else wanted
+        slot = wrap(frame_slot[None, :, None] - age, slots)
+        return SlotWrite(env[None, :, None], slot, frames, wanted)
+
+    later, stores = written[-1:] - written, []
+    for frames, (obs, next_obs) in zip(store.frames, stacks, strict=True):
+        newest = (np.arange(obs.shape[2]) == obs.shape[2] - 1)[None, None]
+        stores.append(
+            frames.write(
+                run(obs, later + for_next_obs, novelty.new_obs[..., None]),
+                run(next_obs, later, novelty.whole_next_obs[..., None] | newest),
+            )
+        )
+    return store.replace(frames=tuple(stores)), written, frame_slot
+
+
+def with_newest_observation(store: Store, env: Array, obs: list[Array]) -> Store:
+    """As if the leaves `obs`, `[M, ...]`, had been the last `next_obs` of each of the envs."""
+    end, stores = store.cursor_of(env).frame_slot[None], []
+    for frames, split, leaf in zip(store.frames, store.layout.splits, obs, strict=True):
+        slot = _slots_before(store, end, split.depth)
+        stack = split.frames(to_bits(leaf), end.shape)
+        stores.append(frames.write(SlotWrite(env[None, :, None], slot, stack, slot >= 0)))
+    return store.replace(frames=tuple(stores))
+
+
+def _slots_before(store: Store, end: Array, depth: int) -> Array:
+    back = np.arange(-depth, 0, dtype=np.int32).reshape((1,) * end.ndim + (-1,))
+    return wrap(end[..., None] + back, store.layout.frames)

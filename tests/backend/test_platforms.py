@@ -1,0 +1,67 @@
+"""The kernels written for a TPU and for a GPU, run here against the list model."""
+
+import jax
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxreplay as rp
+from jaxreplay.backend import scatter
+from tests.helpers import at, filled
+from tests.test_model import STACKS
+from tests.twin import EVERY_CALL, Twin
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+@pytest.fixture(scope="module", params=["cpu", "tpu", "cuda"])
+def platform(request):
+    """Each `platform_dependent` takes this platform's branch."""
+
+    def chosen(*args, default, **branches):
+        return branches.get(request.param, default)(*args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lax, "platform_dependent", chosen)
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize(
+    "view", [rp.NStep(3, 0.5), rp.Sequences(3, episodes="within", stride=2, burn_in=2)], ids=str
+)
+def test_they_agree_with_the_list_model(platform, view):
+    sampler = rp.Prioritized(0.7, 0.6, 0.1, normalize="buffer")
+    buffer = rp.Buffer(3 * 21, 3, view=view, sampler=sampler, frame_stack=STACKS)
+    Twin(buffer, seed=1).play(EVERY_CALL)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_leaves_of_every_kind_of_width_come_back(platform, dtype):
+    rng = np.random.default_rng(0)
+    obs = [rng.integers(1, 200, (8, 2, w)).astype(dtype) for w in (1, 3, 17, 100, 120, 9000)]
+    now, then, no = [x[:-1] for x in obs], [x[1:] for x in obs], np.zeros((7, 2), bool)
+    steps = rp.Transition(now, then, no * 0.0, no, no, then)
+    buffer = rp.Buffer(10, 2)
+    data = buffer.read(filled(buffer, steps), at(2, 6, 1, env=1)).data
+    for got, added in zip(jax.tree.leaves(data), jax.tree.leaves(steps), strict=True):
+        np.testing.assert_array_equal(got[:2], added[[2, 6], 1])
+        assert not got[2].any()
+
+
+def test_no_scatter_claims_unique_indices_for_repeated_ones(platform, monkeypatch):
+    real, claims = scatter._scatter, []
+
+    def watched(array, address, values, unique=False, **more):
+        if unique:
+            jax.debug.callback(lambda x: claims.append(len(np.unique(x)) == len(x)), address)
+        return real(array, address, values, unique=unique, **more)
+
+    monkeypatch.setattr(scatter, "_scatter", watched)
+    # A capacity that no other test has, so that every call is traced here.
+    twin = Twin(rp.Buffer(3 * 7, 3, view=rp.Episodes(3), frame_stack=STACKS), seed=3, long=60)
+    for call in ("add", "extend", "write"):
+        getattr(twin, call)()
+    jax.effects_barrier()
+    assert len(claims) > 10 and all(claims)
