@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxreplay import checks
 from jaxreplay.records import POSITION_MASK, Index
-from jaxreplay.state import State
+from jaxreplay.state import State, host_cursor
 from jaxreplay.summary.survey import survey
 
 
@@ -19,15 +19,15 @@ def held_out(
     """The rest, and a random `fraction` of the episodes or steps; each by env, oldest first."""
     fraction = checks.real("split", "fraction", fraction, 0, 1)
     checks.one_of("split", "by", by, ("episode", "step"))
-    steps = survey(buffer, state)
-    env, rank = np.nonzero(steps.held)
+    layout, cursor = state.store.layout, host_cursor(state)
+    env, rank = np.nonzero(np.arange(layout.capacity) < np.asarray(cursor.size)[:, None])
     if env.size == 0:
         raise ValueError("split: the buffer is empty. Add steps first.")
-    position = (steps.cursor.tail[env] + rank) & POSITION_MASK
+    position = (cursor.tail[env] + rank) & POSITION_MASK
     group = np.arange(env.size)
     if by == "episode":
-        state.store.layout.schema.require_episodes('split: by="episode"')
-        lengths = steps.spans.length
+        layout.schema.require_episodes('split: by="episode"')
+        lengths = survey(buffer, state).spans.length
         group = np.repeat(np.arange(len(lengths)), lengths)
     groups = int(group[-1]) + 1
     chosen = round(fraction * groups)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreplay.backend.hlo import ArrayType, rewritten_arrays
+from jaxreplay.backend.hlo import ArrayType, copied_arrays
 from jaxreplay.state import STORAGE_TAG, State, storage_of
 
 _CAUSES = {
@@ -67,10 +67,10 @@ def assert_in_place(jitted_fn: Any, *args: Any, **kwargs: Any) -> None:
             "argument."
         )
     compiled = jitted_fn.lower(*args, **kwargs).compile()
-    rewritten = rewritten_arrays(compiled.as_text())
+    copied = copied_arrays(compiled.as_text())
     for holds, dtype, shapes, is_argument in arrays:
         types = [ArrayType.of(dtype, shape) for shape in shapes]
-        if operations := {x for array in types for x in rewritten.get(array, ())}:
+        if operations := {x for array in types for x in copied.get(array, ())}:
             size = types[-1].size * dtype.itemsize
             donated = not is_argument or compiled.memory_analysis().alias_size_in_bytes >= size
             cause = "select" if "select" in operations else "copy" if donated else "donation"

@@ -52,15 +52,15 @@ class Placement:
         return number // self.size
 
     def require_state(self, where: str, state: State) -> None:
-        table = state.store.cursors
-        if isinstance(table, jax.core.Tracer) or not isinstance(table, jax.Array):
+        cursors = state.store.cursors
+        if isinstance(cursors, jax.core.Tracer) or not isinstance(cursors, jax.Array):
             return
         wanted = NamedSharding(self.mesh, P(self.axis_name))
-        if getattr(table.sharding, "mesh", None) != self.mesh or not (
-            table.sharding.is_equivalent_to(wanted, table.ndim)
+        if getattr(cursors.sharding, "mesh", None) != self.mesh or not (
+            cursors.sharding.is_equivalent_to(wanted, cursors.ndim)
         ):
             raise ValueError(
-                f"{where}: this state is placed as {table.sharding}, not on this buffer's mesh. "
+                f"{where}: this state is placed as {cursors.sharding}, not on this buffer's mesh. "
                 "Use its init(), or move the state with "
                 f"jax.device_put(state, NamedSharding(mesh, PartitionSpec({self.axis_name!r})))."
             )

@@ -47,14 +47,14 @@ class State(struct.PyTreeNode):
         leaves = jax.tree.leaves(self)
         if not leaves or not all(hasattr(x, "dtype") and np.ndim(x) for x in leaves):
             return "State(...)"
-        layout, table = self.store.layout, self.store.cursors
+        layout, cursors = self.store.layout, self.store.cursors
         parts = [f"{self.store.num_envs} envs of {layout.capacity:,} steps"]
-        if table.ndim > 2:
-            parts.append(f"batched {table.shape[:-2]}")
-        if isinstance(table, jax.Array) and checks.is_eager():
-            if table.is_deleted():
+        if cursors.ndim > 2:
+            parts.append(f"batched {cursors.shape[:-2]}")
+        if isinstance(cursors, jax.Array) and checks.is_eager():
+            if cursors.is_deleted():
                 parts.append("donated")
-            elif table.is_fully_addressable:
+            elif cursors.is_fully_addressable:
                 parts.append(f"{host_cursor(self).size.sum():,} held")
         return f"State({', '.join(parts)}, {in_units(total_bytes(self))})"
 
@@ -138,19 +138,19 @@ def require_live(where: str, state: Any, batched: bool = False) -> None:
         raise TypeError(
             f"{where}: state is a {type(state).__name__}, but must be what init() returned."
         )
-    table = state.store.cursors
+    cursors = state.store.cursors
     if (
-        isinstance(table, jax.Array)
-        and not isinstance(table, jax.core.Tracer)
-        and table.is_deleted()
+        isinstance(cursors, jax.Array)
+        and not isinstance(cursors, jax.core.Tracer)
+        and cursors.is_deleted()
     ):
         raise RuntimeError(
             f"{where}: this state was donated to an earlier call, which reused its memory. Use the "
             "state that it returned, as in `state = buffer.add(state, ...)`, or pass donate=False."
         )
-    if table.ndim != 2 and not batched:
+    if cursors.ndim != 2 and not batched:
         raise ValueError(
-            f"{where}: this is a batch of states, with leading axes {table.shape[:-2]}. Call it "
+            f"{where}: this is a batch of states, with leading axes {cursors.shape[:-2]}. Call it "
             "under vmap or pmap, or take one with jax.tree.map(lambda x: x[0], state)."
         )
 

@@ -185,6 +185,24 @@ def test_assert_in_place_names_the_leaf_and_the_cause(run, donate, cause):
         rp.assert_in_place(jitted, buffer.init({"a": 0.0}), {"a": jnp.ones(2)})
 
 
+@pytest.mark.parametrize("shape", [(256, 256), (512, 128), (2**16,)], ids=str)
+def test_assert_in_place_tells_random_bits_from_a_tree_of_their_size(shape):
+    buffer = rp.Buffer(2**16, sampler=rp.Prioritized())
+
+    def step(state, key):
+        return buffer.add(state, jnp.ones(1)), jax.random.normal(key, shape)
+
+    rp.assert_in_place(jax.jit(step, donate_argnums=0), shapes(lambda: buffer.init(0.0)), KEY)
+
+
+def test_assert_in_place_sees_a_sharded_state_being_gathered():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "envs")
+    state = rp.Buffer(5000, 2).shard(mesh, "envs").init(0.0)
+    everywhere = jax.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    with pytest.raises(AssertionError, match="would copy"):
+        rp.assert_in_place(jax.jit(lambda x: x, out_shardings=everywhere), state)
+
+
 def test_assert_in_place_refuses_what_it_cannot_check():
     with pytest.raises(TypeError, match="not jitted"):
         rp.assert_in_place(lambda x: x, 1)
@@ -318,4 +336,6 @@ def test_a_prioritized_sample_and_update_go_over_a_few_bytes_per_env():
 
     state = shapes(lambda: buffer.init(EXAMPLE))
     text = jax.jit(learn, donate_argnums=0).lower(state, KEY).compile().as_text()
-    assert max(array.size for array in hlo.rewritten_arrays(text)) == buffer.num_envs
+    *_, entry = hlo.parse(text).values()
+    made = [x for x in entry if x.operation not in hlo.NO_WORK and "scatter" not in x.name]
+    assert max(array.size for x in made for array in x.results) == buffer.num_envs

@@ -18,6 +18,9 @@ NO_WORK = frozenset(
     | {"while", "call", "conditional", "add-dependency", "after-all"}
 )
 """Operations that move no data themselves."""
+_BUNDLES = frozenset({"tuple", "while", "call", "conditional", "opt-barrier"})
+_MOVES = frozenset({"copy", "transpose", "reshape", "select", "convert", "all-gather"})
+_ARITHMETIC = frozenset({"add", "multiply", "xor", "or", "shift-left", "shift-right-logical"})
 _IN_PLACE = frozenset({"scatter", "dynamic-update-slice"})
 
 
@@ -67,26 +70,46 @@ def _instruction(name: str, result: str, operation: str, rest: str) -> Instructi
     return Instruction(name, operation, results, names, rest[len(operands) :])
 
 
-def rewritten_arrays(text: str) -> dict[ArrayType, set[str]]:
-    """The arrays that a program makes whole from another of their type, and by which operations."""
+def copied_arrays(text: str) -> dict[ArrayType, set[str]]:
+    """The arrays that a program moves whole, and by which operations.
+
+    Storage is never computed with as a whole, so arrays that arithmetic leads to or from are left
+    out: they are the caller's, such as random bits, and only share a type with it.
+    """
     computations = parse(text)
     fused = {x.computation("calls") for body in computations.values() for x in body}
 
     def work(instruction: Instruction, array: ArrayType) -> Iterator[str]:
         if (name := instruction.computation("calls")) is None:
-            yield instruction.operation
+            yield instruction.operation.removesuffix("-done")
         for inner in computations.get(name or "", ()):
             if array in inner.results:
                 yield from work(inner, array)
 
     found: dict[ArrayType, set[str]] = {}
     for body in (body for name, body in computations.items() if name not in fused):
-        results = {x.name: x.results for x in body}
-        for x in body:
-            if x.operation.endswith("-start"):  # Its "-done" has the result.
+        for array, chain in _chains(body):
+            steps = [(x, set(work(x, array)) - NO_WORK) for x in chain]
+            if any(operations & _ARITHMETIC for _, operations in steps):
                 continue
-            for array in set(x.results).intersection(a for o in x.operands for a in results[o]):
-                operations = set(work(x, array)) - NO_WORK
-                if operations and not (operations & _IN_PLACE and "select" not in operations):
-                    found.setdefault(array, set()).update(operations)
+            names = {x.name for x in chain}
+            for x, operations in steps:
+                in_place = operations & _IN_PLACE and "select" not in operations
+                from_its_like = names.intersection(x.operands) or "all-gather" in operations
+                if from_its_like and not in_place and operations & _MOVES:
+                    found.setdefault(array, set()).update(operations & _MOVES)
     return found
+
+
+def _chains(body: list[Instruction]) -> Iterator[tuple[ArrayType, list[Instruction]]]:
+    """Groups of instructions that make arrays of one type from each other."""
+    chain_of: dict[tuple[str, ArrayType], list[Instruction]] = {}
+    for x in body:
+        if x.operation in _BUNDLES or (x.operation == "parameter" and len(x.results) > 1):
+            continue
+        for array in set(x.results):
+            linked = (y for name in x.operands for y in chain_of.get((name, array), ()))
+            chain = [*{y.name: y for y in linked}.values(), x]
+            chain_of.update({(y.name, array): chain for y in chain})
+    distinct = {id(chain): (array, chain) for (_, array), chain in chain_of.items()}
+    return iter(distinct.values())

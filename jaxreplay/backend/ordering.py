@@ -24,7 +24,9 @@ def ordered_after(value: Array, reads: Sequence[Array]) -> Array:
     for read in reads:
         if read.size:
             shared = value.shape if read.shape[: value.ndim] == value.shape else ()
-            corner = to_bits(read).reshape(*shared, -1)[..., 0].astype(jnp.uint32)
+            # Sliced first, since a TPU would go through all of it to flatten it.
+            corner = lax.slice(read, (0,) * read.ndim, shared + (1,) * (read.ndim - len(shared)))
+            corner = to_bits(corner).reshape(shared).astype(jnp.uint32)
             value = value + (corner >> 16 >> 16).astype(value.dtype)
     return value
 

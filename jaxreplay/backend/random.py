@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreplay.backend.ordering import materialize_on_cpu
+from jaxreplay.backend.ordering import prevent_fusion_on_cpu
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = np.uint32(0x1BD11BDA)
@@ -30,10 +30,7 @@ def random_words(key: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
 def random_fractions(key: Array, count: int, size: int) -> list[Array]:
     """`count` independent float32 vectors in `[0, 1)`. It consumes `key`."""
     words, _ = random_words(key, (count, size))
-    return [
-        row.astype(jnp.float32) * 2.0**-24
-        for row in jnp.unstack(materialize_on_cpu((words >> 8).astype(jnp.int32)))
-    ]
+    return [fraction(row) for row in jnp.unstack(prevent_fusion_on_cpu(words))]
 
 
 def key_of_device(key: Array, axis_name: Any) -> Array:

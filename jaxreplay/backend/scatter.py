@@ -42,7 +42,8 @@ def put_elements(
 ) -> Array:
     """Sets `array.ravel()[number]` where `wanted`, as `take_elements` reads it.
 
-    The values are unsigned. A number may repeat, and then gets the largest of its values.
+    The values are unsigned. A number may repeat: with one value if `repeats_agree`, and otherwise
+    with any, of which the largest is kept.
     """
     number = (number if wanted is None else jnp.where(wanted, number, -1)).ravel()
     values = values.ravel()

@@ -68,20 +68,20 @@ def append(store: Store, new: CheckedSteps) -> tuple[Store, AppendResult]:
     layout, leaves, capacity = store.layout, new.leaves, store.layout.capacity
     steps = ValidSteps.of(new.valid, leaves[0].shape[:2])
     env = store.envs if new.env is None else new.env
-    table = store.cursors if new.env is None else take(store.cursors, env)
+    before = store.cursors if new.env is None else take(store.cursors, env)
     # If the record came of learning from a sample, no part of it is written before that was read.
-    table = materialize_on_cpu(ordered_after(table, leaves))
+    before = materialize_on_cpu(ordered_after(before, leaves))
 
     header, boundaries = [], None
     if layout.schema.episodic:
         stacks = observations.stacks_of(store, leaves)
-        frame_slot = Cursor.unpack(table).frame_slot
+        frame_slot = Cursor.unpack(before).frame_slot
         found = observations.find_novelty(store, stacks, env, steps, frame_slot)
         # Every later kernel reads these, and none of them the cursors that are being replaced.
-        table = jnp.concatenate([table, *(x.T.astype(jnp.int32) for x in found)], axis=1)
-        table = materialize_on_accelerator(table)
-        novelty = observations.Novelty(*jnp.split(table[:, len(Cursor._fields) :].T != 0, 2))
-    old = Cursor.unpack(table)
+        before = jnp.concatenate([before, *(x.T.astype(jnp.int32) for x in found)], axis=1)
+        before = materialize_on_accelerator(before)
+        novelty = observations.Novelty(*jnp.split(before[:, len(Cursor._fields) :].T != 0, 2))
+    old = Cursor.unpack(before)
     cursor = old._replace(
         head=(old.head + steps.total) & POSITION_MASK,
         slot=advance(old.slot, steps.total, capacity, steps.length),
@@ -128,7 +128,7 @@ def append(store: Store, new: CheckedSteps) -> tuple[Store, AppendResult]:
 def _find_boundaries(steps: ValidSteps, old: Cursor, restarts: Array, ended: Array) -> Boundaries:
     running = steps.previous(~ended, old.running != 0)
     first = restarts | ~running
-    start = steps.running_max(jnp.where(first, steps.rank, -1))
+    start = steps.largest_so_far(jnp.where(first, steps.rank, -1))
     episode = jnp.where(start < 0, old.episode[None], (old.head[None] + start) & POSITION_MASK)
     cut = steps.valid & first & running
     return Boundaries(first, episode, ended, cut, steps.previous(episode, old.episode))

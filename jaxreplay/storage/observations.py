@@ -83,7 +83,7 @@ def write_observations(
     """
     depth, slots = store.layout.depth, store.layout.frames
     for_next_obs = jnp.where(novelty.whole_next_obs, np.int32(depth), np.int32(1))
-    written = steps.running_sum(for_next_obs + novelty.new_obs.astype(jnp.int32) * depth)
+    written = steps.total_so_far(for_next_obs + novelty.new_obs.astype(jnp.int32) * depth)
     most = 2 * depth * steps.length
     frame_slot = advance(frame_slot, written[-1], slots, most)
 

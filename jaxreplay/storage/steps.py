@@ -92,7 +92,9 @@ class Steps:
         else:
             *lead, length, width = self._row.shape
             first = length * jnp.arange(math.prod(lead), dtype=jnp.int32).reshape(lead)
-            row = take(self._row.reshape(first.size * length, width), first + k)
+            row = take(
+                self._row.reshape(first.size * length, width), first + jnp.clip(k, 0, length - 1)
+            )
         env, position, cursor, mask = jax.tree.map(
             lambda x: x[..., 0], (self._env, self._position, self._cursor, self._mask)
         )

@@ -37,7 +37,7 @@ class ValidSteps:
         if self.dense or self.length == 1:
             return self._time
         ones = self.valid.astype(jnp.int32)
-        return self.running_sum(ones) - ones
+        return self.total_so_far(ones) - ones
 
     @cached_property
     def total(self) -> Array:
@@ -46,13 +46,13 @@ class ValidSteps:
 
     @cached_property
     def _latest(self) -> Array:
-        return self.running_max(self._time)
+        return self.largest_so_far(self._time)
 
-    def running_sum(self, x: Array) -> Array:
+    def total_so_far(self, x: Array) -> Array:
         x = zero_unless(self.valid, x)
         return x if self.length == 1 else lax.cumsum(x, axis=0)
 
-    def running_max(self, x: Array) -> Array:
+    def largest_so_far(self, x: Array) -> Array:
         """The largest `x` among the valid steps so far, or -1."""
         x = jnp.where(self.valid, x, -1)
         return x if self.length == 1 else lax.cummax(x, axis=0)

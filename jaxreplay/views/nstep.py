@@ -66,7 +66,7 @@ class NStep(View):
         gamma = self.gamma if gamma is None else gamma
         folded = fold(self, inside, window.field, gamma, horizon)
         length = folded.steps
-        start, last = window.pick(0), window.pick(jnp.maximum(length - 1, 0))
+        start, last = window.pick(0), window.pick(length - 1)
         if self.sarsa or not self.partial:
             start, last = start.where(length > 0), last.where(length > 0)
         valid = start.held

@@ -33,7 +33,8 @@ def platform(request):
 )
 def test_they_agree_with_the_list_model(platform, view):
     sampler = rp.Prioritized(0.7, 0.6, 0.1, normalize="buffer")
-    buffer = rp.Buffer(3 * 21, 3, view=view, sampler=sampler, frame_stack=STACKS)
+    # With more than 64 steps an env, the leaves of the tree are rows of 128.
+    buffer = rp.Buffer(3 * 65, 3, view=view, sampler=sampler, frame_stack=STACKS)
     Twin(buffer, seed=1).play(EVERY_CALL)
 
 

@@ -88,3 +88,13 @@ def test_an_agent_that_is_cut_short_bootstraps_from_its_last_observation():
     data = BUFFER.read(filled(BUFFER, steps), at(0, 1)).data
     assert data.reward.tolist() == [[1, 1], [4, 0]] and data.next_obs.tolist() == [1, 3]
     assert data.discount[0].tolist() == [0.5, 0.5]
+
+
+def test_a_pick_outside_its_window_stays_in_its_own_env():
+    class Picks(rp.custom.View):
+        def read(self, steps):
+            return steps.window(2).pick(jnp.array([2, -1])).record(), steps.held
+
+    buffer = rp.Buffer(8, 2)
+    state = filled(buffer, np.arange(4)[:, None] + [0, 100])
+    assert buffer.read(state, rp.Index([0, 1], 0), view=Picks()).data.tolist() == [1, 100]
