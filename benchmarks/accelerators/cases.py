@@ -197,7 +197,7 @@ def dqn_case(name: str, shape: tuple[int, ...], prioritized: bool) -> Case:
 
 def verdicts() -> Iterator[Case]:
     """Mistakes that copy the storage, and a function that makes its own state and does not."""
-    buffer = rp.Buffer(capacity_for(ATARI, "vmap") // 2, ENVS, frame_stack=ATARI.frame_stack)
+    buffer = rp.Buffer(capacity_for(ATARI, "vmap"), ENVS, frame_stack=ATARI.frame_stack)
     state, step = jax.eval_shape(lambda: buffer.init(ATARI.example)), batched(ATARI.example, ENVS)
 
     def keeps_the_old(state: Any, step: Any) -> Any:

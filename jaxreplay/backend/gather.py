@@ -4,11 +4,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxreplay.backend.bits import zero_unless
 from jaxreplay.backend.ordering import prevent_fusion_on_cpu
+from jaxreplay.backend.pieces import by_rows_or_elements, element_indices, piece_addresses
 from jaxreplay.backend.tiling import Tiling
 
 _MOST_FUSED = 2048
@@ -66,17 +66,15 @@ def gather_rows(array: Array, tiling: Tiling, address: Array) -> Array:
     )
 
 
-def piece_addresses(tiling: Tiling, address: Array) -> Array:
-    """The array rows of each row's pieces, in order along one axis."""
-    piece = np.arange(tiling.pieces, dtype=np.int32)[None]
-    return (address.reshape(-1, 1) * tiling.pieces + piece).ravel()
-
-
 def _by_rows(tiling: Tiling, array: Array, address: Array) -> Array:
     """A row's pieces lie together in memory, so the reshape is free, except on a TPU."""
     return take(array.reshape(-1, tiling.padded_width), address, tiling.width)
 
 
 def _by_pieces(tiling: Tiling, array: Array, address: Array) -> Array:
-    pieces = take(array, piece_addresses(tiling, address))
+    def by_elements(array: Array, row: Array) -> Array:
+        numbers = lax.GatherDimensionNumbers((), (0, 1), start_index_map=(0, 1))
+        return lax.gather(array, element_indices(array, row), numbers, (1, 1), mode="clip")
+
+    pieces = by_rows_or_elements(take, by_elements, array, piece_addresses(tiling, address))
     return pieces.reshape(*address.shape, tiling.padded_width)[..., : tiling.width]

@@ -1,5 +1,6 @@
 """Writing rows of an array in place. A masked write goes out of range, where XLA drops it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay.backend.bits import zero_unless
-from jaxreplay.backend.gather import piece_addresses
 from jaxreplay.backend.ordering import ordered_after
+from jaxreplay.backend.pieces import by_rows_or_elements, element_indices, piece_addresses
 from jaxreplay.backend.tiling import Tiling
 
 _MOST_JOINED_ON_CPU = 2**15
@@ -97,10 +98,11 @@ def scatter_rows(array: Array, tiling: Tiling, writes: Sequence[RowWrite]) -> Ar
         return rows.reshape(array.shape)
 
     def on_tpu(array: Array, parts: _Parts) -> Array:
-        # Anything but whole rows of the array would become a loop.
+        # A part of a row, or a run of rows, would become a loop.
         address, values = joined(parts)
         pieces = jnp.pad(values, ((0, 0), (0, padded - width))).reshape(-1, tiling.piece)
-        return _scatter(array, piece_addresses(tiling, address), pieces, unique=True)
+        by_rows, row = functools.partial(_scatter, unique=True), piece_addresses(tiling, address)
+        return by_rows_or_elements(by_rows, _scatter_by_elements, array, row, pieces)
 
     return lax.platform_dependent(array, parts, cpu=on_cpu, tpu=on_tpu, default=on_gpu)
 
@@ -132,3 +134,9 @@ def _scatter(
         scatter_dims_to_operand_dims=(0,),
     )
     return combine(array, address[:, None], values, numbers, unique_indices=unique, mode="drop")
+
+
+def _scatter_by_elements(array: Array, row: Array, values: Array) -> Array:
+    numbers = lax.ScatterDimensionNumbers((), (0, 1), scatter_dims_to_operand_dims=(0, 1))
+    indices = element_indices(array, row)
+    return lax.scatter(array, indices, values, numbers, unique_indices=True, mode="drop")

@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 import jaxreplay as rp
-from jaxreplay.backend import scatter
+from jaxreplay.backend import pieces, scatter
 from tests.helpers import at, filled
 from tests.test_model import STACKS
 from tests.twin import EVERY_CALL, Twin
@@ -51,6 +51,16 @@ def test_leaves_of_every_kind_of_width_come_back(platform, dtype):
         assert not got[2].any()
 
 
+def test_they_work_under_vmap(platform):
+    buffer, x = rp.Buffer(8, 2), np.arange(3 * 6 * 2 * 7).reshape(3, 6, 2, 7)
+
+    def newest(x):
+        state = buffer.extend(buffer.init(x[0, 0]), x)
+        return buffer.read(state, buffer.newest(state)).data
+
+    np.testing.assert_array_equal(jax.vmap(newest)(x), x[:, -1])
+
+
 def test_no_scatter_claims_unique_indices_for_repeated_ones(platform, monkeypatch):
     real, claims = scatter._scatter, []
 
@@ -60,6 +70,7 @@ def test_no_scatter_claims_unique_indices_for_repeated_ones(platform, monkeypatc
         return real(array, address, values, unique=unique, **more)
 
     monkeypatch.setattr(scatter, "_scatter", watched)
+    monkeypatch.setattr(pieces, "SHORT", 0)
     # A capacity that no other test has, so that every call is traced here.
     twin = Twin(rp.Buffer(3 * 7, 3, view=rp.Episodes(3), frame_stack=STACKS), seed=3, long=60)
     for call in ("add", "extend", "write"):

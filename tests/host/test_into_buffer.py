@@ -51,7 +51,8 @@ def test_every_atari_stack_reads_back_as_the_env_gave_it(life_loss_info):
     assert steps.terminated.sum() >= (10 if life_loss_info else 1)
     assert_reads_back(buffer, state, steps)
     large = rp.Buffer(2**15, 2, frame_stack=rp.FrameStack(4))
-    assert large.nbytes(collector.example(None)) <= 1.05 * 2**15 * 84 * 84
+    padded_frame = 7168  # 84 * 84, in a TPU's lanes of 128
+    assert large.nbytes(collector.example(None)) <= 1.05 * 2**15 * padded_frame
 
 
 def test_no_stored_step_joins_two_envs_of_a_pool():
