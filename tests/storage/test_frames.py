@@ -45,10 +45,11 @@ def test_each_layout_takes_one_frame_per_step(frame, join, stack):
     np.testing.assert_array_equal(data.next_obs, steps.next_obs[150:, 0])
 
 
-def test_an_atari_buffer_holds_under_1_05_frames_per_step():
+def test_an_atari_buffer_holds_under_1_04_frames_per_step():
     obs = jax.ShapeDtypeStruct((4, 84, 84), np.uint8)
     buffer = rp.Buffer(1_000_000, 8, frame_stack=rp.FrameStack(4))
-    assert buffer.nbytes(rp.Transition(obs, 0, 0.0, False, False, obs)) < 1.05e6 * 84 * 84
+    padded_frame = 7168  # 84 * 84, in a TPU's lanes of 128
+    assert buffer.nbytes(rp.Transition(obs, 0, 0.0, False, False, obs)) < 1.04e6 * padded_frame
 
 
 def test_a_first_observation_equal_to_the_last_takes_no_reserve():
