@@ -5,12 +5,15 @@ BIN := $(VENV)/bin
 JOBS ?= auto
 export UV_COMPILE_BYTECODE = 1
 
-.PHONY: demo test lint docs package learn bench accelerators compile-tpu compile-gpu card clean
+.PHONY: demo test test-all lint docs package learn bench accelerators compile-tpu compile-gpu card clean
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m jaxreplay.examples.dqn
 
 test: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n $(JOBS) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n $(JOBS) $(ARGS)
 
 lint: $(VENV)/.lint

@@ -12,6 +12,7 @@ nav:
       - Episode ends: episodes.md
       - Samplers and views: sampling.md
       - Your own sampler or view: custom.md
+      - A sampler with state: stateful-sampler.md
       - Memory and donation: memory.md
       - Looking inside: inspecting.md
       - Several devices: devices.md
@@ -62,7 +63,7 @@ plugins:
             show_source: false
             show_bases: false
             members_order: source
-            filters: ["!^_", "!^upkeep$"]
+            filters: ["!^_"]
             merge_init_into_class: true
             separate_signature: true
             docstring_section_style: list

@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import report, speed
 
 TESTS = {
-    "The list model": ["tests/test_model.py", "tests/backend/test_platforms.py"],
+    "The list model": ["tests/core/test_model.py", "tests/backend/test_platforms.py"],
     "The frequency tests": ["tests/samplers"],
 }
 

@@ -21,7 +21,7 @@ import jax
 import numpy as np
 
 import jaxreplay as rp
-from jaxreplay.optional import require
+from jaxreplay.validation.optional import require
 
 FRAME = (84, 84)
 EPISODE = 1000

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxreplay as rp
-from jaxreplay.optional import require
+from jaxreplay.validation.optional import require
 
 NUM_ENVS = 16
 CAPACITY = 2**17

@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxreplay.state import in_units
+from jaxreplay.backend.memory import format_bytes
 
 Run = dict[str, Any]
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
 BOTH = ("vector", "Atari")
 CYCLES = ("1-step", "3-step", "prioritized 3-step")
+EAGER_GOALS = ("vector", CYCLES[1], 0.9), ("vector", CYCLES[2], 1.1), ("Atari", CYCLES[1], 1.3)
 
 
 def line(row: dict[str, Any]) -> str:
@@ -78,6 +79,9 @@ def cpu_targets() -> Iterator[Target]:
         for task, goal in zip((*CYCLES, "sequences", "plain records"), least, strict=False):
             label = f"Speed over flashbax: {workload}, {task}"
             yield label, "≥", goal, _ratio(workload, task, "cycle")
+    for workload, task, goal in EAGER_GOALS:
+        label = f"Speed over flashbax, called from Python: {workload}, {task}"
+        yield label, "≥", goal, _ratio(workload, task, "eager")
     for workload in BOTH:
         label = "Speed over the nearest host peer"
         yield f"{label} with its transfer: {workload}", "≥", 3, nearest(workload, "transfer")
@@ -168,7 +172,7 @@ def compiled_table(chips: list[dict[str, Any]]) -> str:
         [
             chip["chip"],
             cycle["cycle"],
-            *(pair(cycle, fact, in_units) for fact in ("state", "scratch")),
+            *(pair(cycle, fact, format_bytes) for fact in ("state", "scratch")),
             pair(cycle, "loops"),
             pair(cycle, "launches") if chip["chip"] == "h100" else "",
         ]

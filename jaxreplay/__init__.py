@@ -2,18 +2,18 @@
 
 from jaxreplay import custom
 from jaxreplay.buffer import Buffer
+from jaxreplay.core.state import State
 from jaxreplay.host import Actors, Collector, Delivery, Episode, Evaluation, evaluate
-from jaxreplay.inplace import assert_in_place
+from jaxreplay.inspection.in_place import assert_in_place
+from jaxreplay.inspection.summary import Summary
 from jaxreplay.io import export_episodes, export_minari, load, load_dataset, save
-from jaxreplay.mixing import mix
 from jaxreplay.onpolicy import flatten, gae, minibatches, nstep_returns
 from jaxreplay.queue import Queue
 from jaxreplay.records import Batch, Index, NStepTransition, Trajectory, Transition
-from jaxreplay.relabel import hindsight
 from jaxreplay.samplers import Prioritized, Uniform
-from jaxreplay.state import State
 from jaxreplay.storage.stacks import FrameStack
-from jaxreplay.summary import Summary
+from jaxreplay.transforms.mixing import mix
+from jaxreplay.transforms.relabelling import hindsight
 from jaxreplay.views import Episodes, Items, NStep, Sequences
 
 __all__ = [

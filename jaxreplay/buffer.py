@@ -1,9 +1,9 @@
-"""`Buffer`: the public calls, each of which checks its arguments and runs the engine."""
+"""`Buffer`: the public calls. Each copies what it is given from the host, and enters `jit`."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
+import inspect
 from typing import Any, Literal
 
 import jax
@@ -12,27 +12,37 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxreplay import arguments, checks, dispatch
-from jaxreplay import state as states
-from jaxreplay.drawing import Request
-from jaxreplay.engine import Engine
-from jaxreplay.holdout import held_out
+from jaxreplay.backend.tracing import is_eager
+from jaxreplay.core import nonempty
+from jaxreplay.core.base import BufferOrQueue
+from jaxreplay.core.calls import Calls, check_view, check_view_fits
+from jaxreplay.core.mesh_axis import MeshAxis
+from jaxreplay.core.operations import Operations, Request
+from jaxreplay.core.state import State
+from jaxreplay.inspection.describe import summarize
+from jaxreplay.inspection.faults import raise_faults, warn_of_early_leavers
+from jaxreplay.inspection.holdout import split_held_steps
+from jaxreplay.inspection.stats import read_priorities, stats_of
+from jaxreplay.inspection.summary import Summary
 from jaxreplay.records import Batch, Index, PyTree
-from jaxreplay.room import require_room
-from jaxreplay.samplers import Prioritized, Sampler, Uniform
-from jaxreplay.sharding import Placement, ShardedEngine
-from jaxreplay.state import State
-from jaxreplay.storage import conform
-from jaxreplay.storage.intake import check_add_arguments
+from jaxreplay.samplers import Sampler, Uniform
 from jaxreplay.storage.layout import Layout
-from jaxreplay.storage.schema import Schema
 from jaxreplay.storage.stacks import flatten_stacks
-from jaxreplay.summary import Summary, stats_of, summarize
-from jaxreplay.views import Items, View
+from jaxreplay.validation import arguments, records
+from jaxreplay.validation.schema import Schema
+from jaxreplay.validation.settings import (
+    check_float,
+    check_hashable_instance,
+    check_int,
+    check_range,
+    check_shape_setting,
+    set_frozen_fields,
+)
+from jaxreplay.views import Items, NStep, View
 
 
 @dataclasses.dataclass(frozen=True)
-class Buffer:
+class Buffer(BufferOrQueue):
     """A replay buffer's settings. Its contents are the `State` that `init` returns.
 
     Each call works under `jit`, `scan`, `vmap`, `pmap` and `shard_map`, unless it is marked *host*.
@@ -41,7 +51,8 @@ class Buffer:
         capacity: Steps over all envs. Each holds its newest `ceil(capacity / num_envs)`.
         num_envs: `N`, the streams of steps. Each has its own cursor.
         view: What is read at a drawn step: `Items`, `NStep`, `Sequences` or `Episodes`.
-        sampler: Which steps are drawn: `Uniform` or `Prioritized`.
+        sampler: Which steps are drawn: `Uniform`, `Prioritized` or one of your own.
+        skip_oldest: Each env's oldest steps, this many, are held but never drawn.
         frame_stack: A `FrameStack`, or a pytree like `obs` with one or `None` per leaf.
         mean_episode_length: Sizes the reserve for episodes' first observations. By default that
             is 1/32 more frames, and at least 16 episodes per env. Use 1 for unrelated steps.
@@ -56,53 +67,32 @@ class Buffer:
         (32, 3)
     """
 
-    capacity: int
-    num_envs: int = 1
     _: dataclasses.KW_ONLY
     view: View = dataclasses.field(default_factory=Items)
-    sampler: Sampler | Prioritized = dataclasses.field(default_factory=Uniform)
+    sampler: Sampler = dataclasses.field(default_factory=Uniform)
+    skip_oldest: int = 0
     frame_stack: PyTree = dataclasses.field(default=None, compare=False)
     mean_episode_length: float | None = None
     donate: bool = True
-    placement: Placement | None = dataclasses.field(default=None, repr=False)
+    placement: MeshAxis | None = dataclasses.field(default=None, repr=False)
     _stacks: Any = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         stacks, structure = flatten_stacks(self.frame_stack)
-        checks.settle(
+        set_frozen_fields(
             self,
-            capacity=checks.whole("Buffer", "capacity", self.capacity),
-            num_envs=checks.whole("Buffer", "num_envs", self.num_envs),
+            skip_oldest=check_int("Buffer", "skip_oldest", self.skip_oldest, minimum=0),
             frame_stack=structure.unflatten(stacks),
             _stacks=(stacks, structure),
         )
         if self.mean_episode_length is not None:
-            checks.real("Buffer", "mean_episode_length", self.mean_episode_length, 0.5)
-        arguments.check_part("Buffer", "view", self.view, View, "rp.NStep(3)")
-        arguments.check_part(
-            "Buffer", "sampler", self.sampler, Sampler | Prioritized, "rp.Uniform()"
-        )
-        arguments.check_fits("Buffer", self.view, self.steps_per_env)
+            check_float("Buffer", "mean_episode_length", self.mean_episode_length, 0.5)
+        check_hashable_instance("Buffer", "view", self.view, View, "rp.NStep(3)")
+        check_hashable_instance("Buffer", "sampler", self.sampler, Sampler, "rp.Uniform()")
+        check_view_fits("Buffer", self.view, self.steps_per_env, self.skip_oldest)
         if self.placement is not None:
             self.placement.divide("shard", "num_envs", self.num_envs)
-
-    @property
-    def steps_per_env(self) -> int:
-        """Each env's share of the capacity."""
-        return -(-self.capacity // self.num_envs)
-
-    def init(self, example: PyTree, *, axis_name: str | None = None) -> State:
-        """An empty state, from one record without batch axes: arrays or `ShapeDtypeStruct`s.
-
-        With a `Transition` the buffer knows episodes. Any other pytree is a plain record. Inside
-        your own `shard_map`, `axis_name` marks the state as varying, as a scan's carry must be.
-        """
-        layout, shards, device = self._layout(example), 1, None
-        if self.placement is not None:
-            shards, device = self.placement.size, self.placement.mesh.local_devices[0]
-        require_room(self._one_env(layout), self.num_envs // shards, device)
-        anchor = states.anchor_of(example, axis_name) if self.placement is None else None
-        return dispatch.run(self._engine, "init", anchor, layout=layout, num_envs=self.num_envs)
 
     def add(
         self,
@@ -140,9 +130,10 @@ class Buffer:
         priority: ArrayLike | None = None,
         axis_name: str | None = None,
     ) -> State:
-        """Equal to `T` calls of `add`, for leaves, `mask`, `first` and `priority` of `[T, N, ...]`.
+        """Adds `T` steps per env, as `T` calls of `add` would.
 
-        With a `Trajectory` that is not `time_major`, all of them are `[N, T, ...]`.
+        The leaves, `mask`, `first` and `priority` are `[T, N, ...]`, or `[N, T, ...]` with a
+        `Trajectory` that is not `time_major`.
         """
         return self._add("extend", state, records, mask, env_ids, first, priority, axis_name)
 
@@ -150,12 +141,13 @@ class Buffer:
         self,
         state: State,
         key: Array,
-        batch_size: int,
+        batch_size: int | tuple[int, ...],
         *,
         beta: ArrayLike | None = None,
         gamma: ArrayLike | None = None,
         horizon: ArrayLike | None = None,
         view: View | None = None,
+        sampler: Sampler | None = None,
         replace: bool = True,
         per_env: bool = False,
         skip_oldest: int = 0,
@@ -168,37 +160,45 @@ class Buffer:
         Args:
             state: Not changed.
             key: A PRNG key.
-            batch_size: Static.
+            batch_size: Static. With `(K, B)`, every leaf gets a leading axis of `K` independent
+                batches, each with weights normalised on its own.
             beta: Replaces `Prioritized`'s. It may be traced, as may `gamma` and `horizon`.
             gamma: Replaces `NStep`'s.
             horizon: Shortens `NStep`'s `n`.
             view: Replaces the buffer's, if its steps can be drawn exactly.
+            sampler: Replaces the buffer's, if it needs no state that the buffer lacks.
             replace: If false, no step comes twice. `Uniform` only; it costs O(capacity).
             per_env: Draw equally from each env, in env order.
-            skip_oldest: Leave out each env's oldest steps.
+            skip_oldest: Raises the buffer's for this call, if the sampler keeps no state.
             axis_name: In your own `pmap` or `shard_map`: devices draw different rows from one
                 key, and probabilities and weights are global.
         """
-        layout = self._checked("sample", state)
-        arguments.check_key("sample", key)
+        self._calls.schema_of("sample", state)
+        if sampler is not None:
+            check_hashable_instance("sample", "sampler", sampler, Sampler, "rp.Uniform()")
         request = Request(
-            checks.whole("sample", "batch_size", batch_size),
-            arguments.view_for("sample", view, self.view, layout),
+            check_shape_setting("sample", "batch_size", batch_size),
+            self._view_or_own("sample", view),
+            self.sampler if sampler is None else sampler,
             bool(replace),
             bool(per_env),
-            checks.whole("sample", "skip_oldest", skip_oldest, minimum=0),
+            max(check_int("sample", "skip_oldest", skip_oldest, minimum=0), self.skip_oldest),
             axis_name,
         )
-        arguments.check_request(self._local, request, self.num_envs)
-        options = arguments.view_options("sample", request.view, (), gamma, horizon)
-        beta = arguments.scalar_or_rows("sample", "beta", beta, (), 0, 1)
-        batch, drawn = self._run("sample", state, key, beta, options, request=request)
-        if not isinstance(drawn, jax.core.Tracer) and not jax.device_get(drawn):
-            raise ValueError(
-                f"sample: nothing can be drawn. The buffer holds {self.size(state)} steps, and "
-                f"{request.view} with {self.sampler} allows none of them. Add more, and ask "
-                "can_sample() first."
-            )
+        key = arguments.key_from_host("sample", key)
+        beta = arguments.option_from_host("sample", "beta", beta, 0, 1)
+        options = _view_options("sample", request.view, gamma, horizon)
+        batch, spare = self._calls.sample(state, key, beta, options, request=request)
+        if not (isinstance(spare, jax.core.Tracer) or nonempty.is_known(state, request)):
+            if (steps := int(jax.device_get(spare))) < 0:
+                skipped = f" after the {request.skip_oldest} oldest" * bool(request.skip_oldest)
+                raise ValueError(
+                    f"sample: nothing can be drawn. The buffer holds {self.size(state)} steps, and "
+                    f"{request.view} with {request.sampler} allows none of them{skipped}. Add "
+                    "more, and ask can_sample() first."
+                )
+            if request.sampler.always_draws:
+                nonempty.remember(state, request, steps)
         return batch
 
     def read(
@@ -212,21 +212,19 @@ class Buffer:
         same_episode_as: Index | None = None,
         local: bool = False,
     ) -> Batch:
-        """A `Batch` at given steps, shaped like `index`, through any view.
+        """Reads a `Batch` at given steps, shaped like `index`, through any view.
 
         A row is zeros and not `valid` where its step is gone or not yet there, where a view's
         window is incomplete, or outside the episode of `same_episode_as`, which broadcasts.
         `local` is for a sharded buffer: see `shard`.
         """
-        layout = self._checked("read", state)
-        view = arguments.view_for("read", view, self.view, layout)
-        index, other = conform.index_of("read", "index", index), None
+        self._calls.schema_of("read", state)
+        view = self._view_or_own("read", view)
+        index = arguments.index_from_host("read", "index", index)
         if same_episode_as is not None:
-            layout.schema.require_episodes("read: same_episode_as")
-            other = conform.index_of("read", "same_episode_as", same_episode_as)
-            index, other = arguments.broadcast_pair("read", index, other)
-        options = arguments.view_options("read", view, index.shape, gamma, horizon)
-        return self._run("read", state, index, other, options, view=view, local=local)
+            same_episode_as = arguments.index_from_host("read", "same_episode_as", same_episode_as)
+        options = _view_options("read", view, gamma, horizon)
+        return self._calls.read(state, index, same_episode_as, options, view=view, local=local)
 
     def read_all(
         self,
@@ -236,18 +234,15 @@ class Buffer:
         time_major: bool = False,
         trajectory: bool = False,
     ) -> Batch:
-        """Every record, oldest first, then zeros: a `Batch` of `[N, steps_per_env]`, or transposed.
+        """Reads every record, oldest first, then zeros: a `Batch` of `[N, steps_per_env]`.
 
-        With `trajectory`, the data is a `Trajectory`, ready for `gae`.
+        `time_major` transposes it. With `trajectory`, the data is a `Trajectory`, ready for `gae`.
         """
-        layout = self._checked("read_all", state)
-        if trajectory:
-            layout.schema.require_episodes("read_all: trajectory=True")
-        if env_ids is not None:
-            env_ids = conform.env_ids_of("read_all", env_ids)
-            if checks.is_eager():
-                checks.in_range("read_all", "env_ids", np.array(env_ids), 0, self.num_envs - 1)
-        return self._run("read_all", state, env_ids, time_major=time_major, trajectory=trajectory)
+        self._calls.schema_of("read_all", state)
+        env_ids = arguments.env_ids_from_host("read_all", env_ids)
+        if is_eager():
+            check_range("read_all", "env_ids", env_ids, 0, self.num_envs - 1)
+        return self._calls.read_all(state, env_ids, time_major=time_major, trajectory=trajectory)
 
     def write(
         self,
@@ -268,11 +263,11 @@ class Buffer:
             mask: `[S]` bool, such as a padded sequence's `valid`.
             local: For a sharded buffer: see `shard`.
         """
-        schema = self._checked("write", state).schema
-        index = conform.index_of("write", "index", index)
-        values = arguments.written_values(schema, index, fields)
-        mask = conform.per_row("write", "mask", mask, index.shape, bool)
-        return self._run("write", state, index, values, mask, donate=self.donate, local=local)
+        values = records.fields_from_host(self._calls.schema_of("write", state), fields)
+        index = arguments.index_from_host("write", "index", index)
+        mask = arguments.mask_from_host("write", "mask", mask)
+        written = self._calls.write(state, index, values, mask, local=local)
+        return nonempty.carried_over(state, written)
 
     def update_priorities(
         self,
@@ -284,7 +279,7 @@ class Buffer:
         axis_name: str | None = None,
         local: bool | None = None,
     ) -> State:
-        """Sets the priorities of stored steps. Without `Prioritized` it changes nothing.
+        """Sets the priorities of stored steps. With `Uniform` it changes nothing.
 
         Stale rows are skipped, NaN and infinity are left out and counted, and of duplicates the
         largest absolute priority wins.
@@ -295,27 +290,33 @@ class Buffer:
             priority: `[S]`, such as TD errors. The sign is ignored.
             mask: `[S]` bool. Rows where it is false are skipped.
             axis_name: In your own `pmap` or `shard_map`, shares the largest priority.
-            local: For a sharded buffer: see `shard`. By default, true under a trace, so pass
-                `False` there for rows that were shuffled or sliced.
+            local: For a sharded buffer: see `shard`. By default, true under a trace for an index
+                of one axis, so pass `False` there for rows that were shuffled or sliced.
         """
         where = "update_priorities"
-        self._checked(where, state)
-        index = conform.index_of(where, "index", index)
+        self._calls.schema_of(where, state)
+        index = arguments.index_from_host(where, "index", index)
         if priority is None:
             raise TypeError(f"{where}: priority is None, but must be one number per index.")
-        priority = conform.per_row(where, "priority", priority, index.shape, np.float32)
-        mask = conform.per_row(where, "mask", mask, index.shape, bool)
-        local = not checks.is_eager() if local is None else local
-        return self._run(
-            where,
-            state,
-            index,
-            priority,
-            mask,
-            donate=self.donate,
-            axis_name=axis_name,
-            local=local,
+        priority = arguments.priority_from_host(priority)
+        mask = arguments.mask_from_host(where, "mask", mask)
+        if local is None:
+            local = self.placement is not None and not is_eager() and len(index.shape) == 1
+        updated = self._calls.update_priorities(
+            state, index, priority, mask, axis_name=axis_name, local=local
         )
+        return nonempty.carried_over(state, updated)
+
+    def priorities(self, state: State, index: Index) -> Array:
+        """Returns the absolute priority of each step, as float32, or 0 where it is not held.
+
+        `Prioritized` works it out from the step's mass, to about six digits of `priority +
+        epsilon`. It keeps none if `alpha` is 0, and then this raises `ValueError`, as it does for
+        `Uniform`.
+        """
+        self._calls.schema_of("priorities", state)
+        index = arguments.index_from_host("priorities", "index", index)
+        return self._calls.inspect(state, index, where="priorities", reader=read_priorities)
 
     def future(
         self,
@@ -327,68 +328,57 @@ class Buffer:
         gamma: ArrayLike | None = None,
         local: bool = False,
     ) -> Index:
-        """A random step of the same episode, from `index` itself to the last one stored.
+        """Picks a random step of the same episode, from `index` itself to the last one stored.
 
         It is at most `max_offset` steps on, a scalar or one per row. The offset k is uniform, or
         has a chance proportional to `gamma**k`. An index that is not held comes back unchanged.
         """
-        self._checked("future", state).schema.require_episodes("future")
-        arguments.check_key("future", key)
-        index = conform.index_of("future", "index", index)
+        self._calls.schema_of("future", state)
+        key = arguments.key_from_host("future", key)
+        index = arguments.index_from_host("future", "index", index)
         if max_offset is not None:
-            max_offset = conform.integers("future", "max_offset", max_offset)
-        most = arguments.scalar_or_rows("future", "max_offset", max_offset, index.shape, 0)
-        gamma = arguments.scalar_or_rows("future", "gamma", gamma, index.shape, 0, 1)
-        return self._run("future", state, index, key, most, gamma, local=local)
+            max_offset = arguments.integers_from_host("future", "max_offset", max_offset)
+        check_range("future", "max_offset", max_offset, 0)
+        gamma = arguments.option_from_host("future", "gamma", gamma, 0, 1)
+        return self._calls.future(state, key, index, max_offset, gamma, local=local)
 
     def after(self, state: State, *batches: Batch) -> State:
-        """The same state, but the next change to it waits until `batches` have been read.
+        """Returns the same state, whose next change waits until `batches` have been read.
 
         Inside one `jit`, XLA copies an array that is written while a read of it may be pending.
         This orders the two where nothing else does, as when an `add` follows a `sample` that it
         does not depend on. Eagerly it does nothing.
         """
-        self._checked("after", state)
+        self._calls.schema_of("after", state)
         if not all(isinstance(batch, Batch) for batch in batches):
             raise TypeError("after: pass the Batches that sample() or read() returned.")
-        return state if checks.is_eager() else self._run("after", state, batches)
+        return state if is_eager() else self._calls.after(state, batches)
 
     def newest(self, state: State) -> Index:
-        """`[N]`: each env's newest step."""
-        self._checked("newest", state)
-        return self._run("newest", state)
+        """Returns the index of each env's newest step, `[N]`."""
+        self._calls.schema_of("newest", state)
+        return self._calls.newest(state)
 
     def offset(self, a: Index, b: Index) -> Array:
-        """The steps from `a` to `b` in one env, negative if `b` is earlier. It broadcasts."""
-        a, b = conform.index_of("offset", "a", a), conform.index_of("offset", "b", b)
-        a, b = arguments.broadcast_pair("offset", a, b)
+        """Counts the steps from `a` to `b` in one env, below 0 if `b` is earlier. It broadcasts."""
+        a, b = (
+            arguments.check_index("offset", name, arguments.index_from_host("offset", name, index))
+            for name, index in (("a", a), ("b", b))
+        )
+        a, b = arguments.check_index_pair("offset", a, b)
         return ((b.position - a.position) << 1) >> 1  # the sign, modulo 2**31
-
-    def sizes(self, state: State) -> Array:
-        """`[N]` int32: the steps that each env holds."""
-        self._checked("sizes", state)
-        return self._run("sizes", state)
-
-    def size(self, state: State) -> Array:
-        """The steps held in all."""
-        return self.sizes(state).sum(dtype=np.int32)
 
     def can_sample(
         self, state: State, min_size: ArrayLike = 1, *, axis_name: str | None = None
     ) -> Array:
-        """Whether at least `min_size` steps are held and something can be drawn.
+        """Returns whether at least `min_size` steps are held and something can be drawn.
 
         With `axis_name`, it answers for all devices together, and alike on each.
         """
-        self._checked("can_sample", state)
+        self._calls.schema_of("can_sample", state)
         # Whatever can be drawn is a step, so the default needs no number sent to the device.
         least = None if type(min_size) is int and min_size <= 1 else min_size
-        return self._run("can_sample", state, least, axis_name=axis_name)
-
-    def clear(self, state: State) -> State:
-        """Empties it, which makes earlier indices stale. Positions and counters go on."""
-        self._checked("clear", state)
-        return self._run("clear", state, donate=self.donate)
+        return self._calls.can_sample(state, least, axis_name=axis_name)
 
     def split(
         self,
@@ -398,73 +388,66 @@ class Buffer:
         *,
         by: Literal["episode", "step"] = "episode",
     ) -> tuple[Index, Index]:
-        """*Host.* Two disjoint flat indices: the rest, and `fraction` of the episodes or steps."""
-        self._checked("split", state)
-        arguments.check_key("split", key)
-        return held_out(self, state, key, fraction, by)
+        """*Host.* Holds out `fraction` of the episodes or steps.
+
+        Returns two disjoint flat indices: the rest, and those held out.
+        """
+        return split_held_steps(self._calls, state, key, fraction, by)
 
     def check(self, state: State) -> None:
         """*Host.* Raises `ValueError` if a traced call left something out; warns if steps left
         early. It also takes the batched states of `vmap` and `pmap`."""
-        states.warn_of_early_leavers(states.raise_faults(state), state.store.layout)
+        raise_faults(state)
+        warn_of_early_leavers(state)
 
     def describe(self, state: State) -> Summary:
-        """*Host.* A summary that prints as text, and as HTML in a notebook."""
-        self._checked("describe", state)
-        return summarize(self, state)
+        """*Host.* Returns a summary that prints as text, and as HTML in a notebook."""
+        settings = {x.name: getattr(self, x.name) for x in dataclasses.fields(self) if x.repr}
+        return summarize(self._calls, state, settings)
 
     def stats(self, state: State) -> dict[str, Array]:
-        """The main scalars of `describe`, cheap enough to log inside a jitted loop."""
-        self._checked("stats", state)
-        return stats_of(state)
-
-    def nbytes(self, example: PyTree) -> int:
-        """*Host.* The memory that `init(example)` would take, over all devices."""
-        return self.num_envs * states.total_bytes(self._one_env(self._layout(example)))
+        """Returns the main scalars of `describe`, cheaply enough to log inside a jitted loop."""
+        self._calls.schema_of("stats", state)
+        return stats_of(self._calls, state)
 
     def shard(self, mesh: Mesh, axis_name: str) -> Buffer:
-        """This buffer with its envs split across one axis of a mesh, for global arrays.
+        """Returns this buffer with its envs split across one axis of a mesh, for global arrays.
 
         Each device draws its share of a batch from its own steps, and `weight` corrects for
         uneven shards. Indices name global envs. With `local=False`, `read`, `write`, `future` and
         `update_priorities` serve any index, by sending every row to every device. `local=True`
-        sends nothing, and is for rows still in the order that `sample` gave: another shard's row
-        is then not served, but counted for `check` or marked not `valid`.
+        sends nothing, and is for an index whose first axis has the rows in the order that `sample`
+        gave, so not for `[K, B]`. Another shard's row is then not served, but counted for `check`
+        or marked not `valid`.
         """
-        return dataclasses.replace(self, placement=Placement(mesh, axis_name))
+        return dataclasses.replace(self, placement=MeshAxis(mesh, axis_name))
 
-    @functools.cached_property
-    def _local(self) -> Engine:
-        return Engine(self.view, self.sampler)
-
-    @functools.cached_property
-    def _engine(self) -> Engine | ShardedEngine:
-        return self._local if self.placement is None else ShardedEngine(self._local, self.placement)
+    def _make_calls(self) -> Calls:
+        operations = Operations(self.view, self.sampler, self.skip_oldest)
+        return Calls(operations, self.num_envs, self.steps_per_env, self.donate, self.placement)
 
     def _layout(self, example: PyTree) -> Layout:
         schema = Schema.of(example)
         layout = Layout.of(schema, self.steps_per_env, self.frame_stack, self.mean_episode_length)
-        arguments.view_for("init", None, self.view, layout)
+        check_view("init", self.view, layout)
         return layout
 
-    def _one_env(self, layout: Layout) -> State:
-        return jax.eval_shape(lambda: self._local.init(None, layout=layout, num_envs=1))
+    def _view_or_own(self, where: str, view: View | None) -> View:
+        if view is None:
+            return self.view
+        check_hashable_instance(where, "view", view, View, "rp.NStep(3)")
+        return view
 
-    def _checked(self, where: str, state: State) -> Layout:
-        states.require_own(where, state, self.num_envs, self.steps_per_env, self._local.upkeep)
-        if self.placement is not None:
-            self.placement.require_state(where, state)
-        return state.store.layout
 
-    def _run(self, name: str, state: State, *args: Any, **static: Any) -> Any:
-        if self.placement is not None:
-            args = self.placement.bring(args)
-        return dispatch.run(self._engine, name, state, *args, **static)
-
-    def _add(self, where: str, state: State, record: PyTree, *arguments: Any) -> State:
-        self._checked(where, state)
-        *rows, axis_name = arguments
-        given, time_axis = check_add_arguments(where, state.store, record, *rows)
-        return self._run(
-            "add", state, given, donate=self.donate, time_axis=time_axis, axis_name=axis_name
-        )
+def _view_options(where: str, view: View, gamma: Any, horizon: Any) -> dict[str, Any]:
+    """The keywords for `view.read`."""
+    options = {}
+    if gamma is not None:
+        options["gamma"] = arguments.option_from_host(where, "gamma", gamma, 0, 1)
+    if horizon is not None:
+        options["horizon"] = arguments.integers_from_host(where, "horizon", horizon)
+        check_range(where, "horizon", horizon, 1, view.n if isinstance(view, NStep) else np.inf)
+    for name in options:
+        if not isinstance(view, NStep) and name not in inspect.signature(view.read).parameters:
+            raise ValueError(f"{where}: {view} has no use for {name}=. It belongs with rp.NStep.")
+    return options

@@ -1,8 +1,18 @@
 """What it takes to write a view or a sampler of your own."""
 
-from jaxreplay.samplers import Draw, Sampler
-from jaxreplay.storage.starts import Pool, Starts
+from jaxreplay.samplers import AddedSteps, BatchProbabilities, Draw, Pool, Sampler, Slots
+from jaxreplay.storage.starts import Starts
 from jaxreplay.storage.steps import Steps
 from jaxreplay.views import View
 
-__all__ = ["Draw", "Pool", "Sampler", "Starts", "Steps", "View"]
+__all__ = [
+    "AddedSteps",
+    "BatchProbabilities",
+    "Draw",
+    "Pool",
+    "Sampler",
+    "Slots",
+    "Starts",
+    "Steps",
+    "View",
+]

@@ -108,8 +108,13 @@ class NStepTransition(struct.PyTreeNode):
             termination. `next_extras` goes with it.
 
     Example:
-        >>> def target(data: rp.NStepTransition, value):
-        ...     return data.reward + data.discount * value(data.next_obs)
+        >>> x, ends = np.arange(4.0)[:, None], np.arange(4)[:, None] == 3  # One episode.
+        >>> buffer = rp.Buffer(8, view=rp.NStep(2, gamma=0.5))
+        >>> state = buffer.init(rp.Transition(0.0, 0.0, 0.0, False, False, 0.0))
+        >>> state = buffer.extend(state, rp.Transition(x, x, x, ends, False, x + 1))
+        >>> data = buffer.read(state, rp.Index(0, 1)).data
+        >>> float(data.reward + data.discount * data.next_obs)  # 1 + 0.5 * 2 + 0.25 * V(3)
+        2.75
     """
 
     obs: PyTree
@@ -183,8 +188,11 @@ class Batch(struct.PyTreeNode):
         valid: `[B]` bool. False where there was nothing to read; such a row holds zeros.
 
     Example:
-        >>> def loss(batch: rp.Batch, td_error):
-        ...     return jnp.mean(batch.weight * td_error**2)
+        >>> buffer = rp.Buffer(8)
+        >>> state = buffer.add(buffer.init(0.0), np.array([3.0]))
+        >>> batch = buffer.sample(state, jax.random.key(0), 4)
+        >>> float(jnp.mean(batch.weight * batch.data**2))
+        9.0
     """
 
     data: PyTree

@@ -2,11 +2,20 @@
 
 import jax
 import numpy as np
+import pytest
 
 import jaxreplay as rp
 
 KEY = jax.random.key(0)
 EXAMPLE = rp.Transition(0.0, 0, 0.0, False, False, 0.0)
+
+
+def quick_for(values, *numbers):
+    """Parameters of which only those at `numbers` are not marked slow."""
+    return [
+        pytest.param(x, marks=() if k in numbers else pytest.mark.slow)
+        for k, x in enumerate(values)
+    ]
 
 
 def episode(obs, reward=None, end=None):

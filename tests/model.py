@@ -82,11 +82,11 @@ class Model:
             steps.append(step)
         return steps
 
-    def drawable(self, view):
+    def drawable(self, view, skip_oldest=0):
         return [
             (env, step["position"])
             for env, steps in enumerate(self.held)
-            for step in steps
+            for step in steps[skip_oldest:]
             if self._can_start(view, env, step)
         ]
 

@@ -1,5 +1,8 @@
 """Write-back, future steps, splits and mixes."""
 
+import dataclasses
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -23,6 +26,25 @@ def test_settings_compare_and_hash_by_value():
         return rp.Buffer(8, view=rp.NStep(2), frame_stack={"a": rp.FrameStack(depth), "b": None})
 
     assert len({make(2), make(2), make(3)}) == 2
+
+
+def test_a_view_need_not_pickle_nor_compare_with_one_of_another_hash():
+    @dataclasses.dataclass(frozen=True)
+    class Shifted(rp.custom.View):
+        by: np.ndarray
+
+        def __hash__(self):
+            return hash(self.by.tobytes())
+
+        def read(self, steps):
+            return steps.record() + self.by, np.True_
+
+    for by in (1, 2):
+        buffer = rp.Buffer(4, view=Shifted(np.full(2, by)))
+        state = filled(buffer, column([5]))
+        batch = buffer.sample(state, KEY, 2)
+        assert batch.data.tolist() == [5 + by] * 2 and batch.valid.tolist() == [True, True]
+        assert buffer.size(pickle.loads(pickle.dumps(state))) == 1
 
 
 def test_write_to_plain_records_takes_any_leaf_and_the_last_duplicate():

@@ -22,6 +22,7 @@ from jaxreplay import plots
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^( *)```python\b.*?\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 PAGES = [*sorted(ROOT.glob("docs/**/*.md")), ROOT / "README.md"]
+QUICK_PAGES = ("README", "index", "custom", "stateful-sampler")
 MODULES = [
     importlib.import_module(found.name)
     for found in pkgutil.walk_packages(rp.__path__, "jaxreplay.")
@@ -57,6 +58,7 @@ def examples(module):
 @pytest.fixture
 def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     monkeypatch.setattr(sys, "path", list(sys.path))
     pyplot.switch_backend("agg")
     yield
@@ -69,7 +71,12 @@ def test_blocks_are_found_with_their_line_numbers():
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page.read_text("utf-8"))], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=() if page.stem in QUICK_PAGES else pytest.mark.slow)
+        for page in PAGES
+        if blocks(page.read_text("utf-8"))
+    ],
 )
 def test_page_runs(page, scratch):
     namespace = {"__name__": "__main__"}
@@ -81,6 +88,7 @@ def test_page_runs(page, scratch):
 def test_docstring_examples_run(module, scratch):
     runner, report = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS), []
     for test in examples(module):
+        assert any(example.want for example in test.examples), f"{test.name} shows no result"
         runner.run(test, out=report.append)
     assert runner.failures == 0, "".join(report)
 
@@ -91,7 +99,7 @@ def test_public_name_is_documented(name):
     assert re.search(r"Examples?:\s+>>> ", value.__doc__ or ""), "its docstring has no example"
     is_listed = f"::: {name}\n" in (ROOT / "docs/api.md").read_text("utf-8")
     assert is_listed, f"add '::: {name}' to docs/api.md"
-    for member, method in vars(value).items():
+    for member, method in inspect.getmembers_static(value) if inspect.isclass(value) else ():
         # flax gives each record its `replace`.
         is_call = inspect.isfunction(method) or isinstance(method, property)
         if is_call and not member.startswith("_") and member != "replace":

@@ -22,6 +22,7 @@ def test_the_manual_lists_the_notebooks():
 
 
 @each_notebook
+@pytest.mark.slow
 def test_every_cell_runs_twice(path, tmp_path, monkeypatch):
     # A cell's second run defines its functions anew. This spares compiling them again.
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))

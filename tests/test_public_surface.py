@@ -2,8 +2,10 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import jaxreplay as rp
+from tests import surface
 
 NAMES = """
     Actors Batch Buffer Collector Delivery Episode Episodes Evaluation FrameStack Index Items NStep
@@ -11,11 +13,44 @@ NAMES = """
     assert_in_place custom evaluate export_episodes export_minari flatten gae hindsight load
     load_dataset minibatches mix nstep_returns save
 """
+CUSTOM = "AddedSteps BatchProbabilities Draw Pool Sampler Slots Starts Steps View"
 
 
 def test_the_public_names():
     assert sorted(rp.__all__) == NAMES.split()
-    assert sorted(rp.custom.__all__) == ["Draw", "Pool", "Sampler", "Starts", "Steps", "View"]
+    assert sorted(rp.custom.__all__) == CUSTOM.split()
+
+
+def breaks(released, now):
+    """Whether a call that suited the `released` parameters could fail or differ with `now`."""
+
+    def parts(words):
+        star = words.index("*") if "*" in words else len(words)
+        return words[:star], words[star + 1 :]
+
+    (old_positional, old_keywords), (positional, _) = parts(released), parts(now)
+    new = set(now) - set(released)
+    return (
+        positional[: len(old_positional)] != old_positional
+        or not set(old_keywords) <= set(now)
+        or any("=" not in word and not word.startswith("*") for word in new)
+    )
+
+
+def test_only_new_optional_parameters_are_no_break():
+    released = ["a", "b=1", "*", "c=2"]
+    assert not breaks(released, ["a", "b=1", "e=0", "*", "d=3", "c=2"])
+    for now in ("a * b=1 c=2", "a b=2 * c=2", "a b=1", "a b=1 * c=2 d", "a e=0 b=1 * c=2"):
+        assert breaks(released, now.split()), now
+
+
+def test_every_released_call_and_flag_still_works():
+    """`python -m tests.surface` prints the file. Add to it at a release; remove nothing."""
+    current = surface.signatures() | surface.flags()
+    for line in Path(__file__).with_name("released.txt").read_text().splitlines():
+        name, *words = line.split()
+        assert name in current
+        assert not words or not breaks(words[1:], current[name]), (line, current[name])
 
 
 def test_importing_loads_no_optional_library_and_starts_no_backend():

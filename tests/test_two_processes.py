@@ -15,6 +15,7 @@ def test_the_buffer():
     assert all("all compared" in output for output in run_pair("tests.test_two_processes"))
 
 
+@pytest.mark.slow
 def test_the_example(quick_compiles):
     flags = "--processes", 2, "--cpu-devices", 2, "--steps", 1280, "--episodes", 2
     outputs = run_pair("jaxreplay.examples.multihost", *flags)

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 
 import jaxreplay as rp
@@ -71,7 +72,9 @@ def stacked(rows):
 
 
 class Twin:
-    def __init__(self, buffer, seed, long=None):
+    def __init__(self, buffer, seed, long=None, **ways):
+        """`ways` of drawing, beside the plain one: `batches`, `sampler` and `skip_oldest`."""
+        self.ways = ways
         self.buffer, self.rng = buffer, np.random.default_rng(seed)
         self.depth = 1 if buffer.frame_stack is None else 3
         self.envs, capacity = buffer.num_envs, buffer.steps_per_env
@@ -165,14 +168,34 @@ class Twin:
         index = rp.Index(np.repeat(np.arange(self.envs), len(back)), position)
         self.compare_rows(buffer.read(self.state, index), np.arange(len(position)))
 
-        drawable = model.drawable(buffer.view)
-        assert bool(buffer.can_sample(self.state)) == bool(drawable)
-        if drawable:
-            key = jax.random.key(self.rng.integers(2**31))
-            self.compare_draws(jax.device_get(buffer.sample(self.state, key, 2048)), drawable)
+        if isinstance(buffer.sampler, rp.Prioritized):
+            steps = [model.get(*step) for step in zip(index.env, position, strict=True)]
+            expected = [step["priority"] if step else 0 for step in steps]
+            np.testing.assert_allclose(buffer.priorities(self.state, index), expected, 1e-4, 1e-5)
 
-    def compare_draws(self, batch, drawable):
-        sampler, mass = self.buffer.sampler, np.ones(len(drawable))
+        drawable = model.drawable(buffer.view, buffer.skip_oldest)
+        assert bool(buffer.can_sample(self.state)) == bool(drawable)
+        if self.ways:
+            assert buffer.describe(self.state).drawable == len(drawable)
+            self.sample(**self.ways)
+        self.sample()
+
+    def sample(self, batches=None, sampler=None, skip_oldest=0):
+        buffer, key = self.buffer, jax.random.key(self.rng.integers(2**31))
+        drawable = self.model.drawable(buffer.view, max(skip_oldest, buffer.skip_oldest))
+        size = (batches, 2048) if batches else 2048
+        options = {"sampler": sampler, "skip_oldest": skip_oldest}
+        if not drawable:
+            with pytest.raises(ValueError, match="nothing can be drawn"):
+                buffer.sample(self.state, key, size, **options)
+            return
+        drawn = jax.device_get(buffer.sample(self.state, key, size, **options))
+        for k in range(batches or 1):
+            batch = jax.tree.map(lambda x, k=k: x[k], drawn) if batches else drawn
+            self.compare_draws(batch, drawable, sampler or buffer.sampler)
+
+    def compare_draws(self, batch, drawable, sampler):
+        mass = np.ones(len(drawable))
         prioritized = isinstance(sampler, rp.Prioritized)
         if prioritized:
             priority = np.array([self.model.get(*step)["priority"] for step in drawable], float)

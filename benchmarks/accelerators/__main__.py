@@ -19,8 +19,7 @@ from benchmarks import workloads as w
 from benchmarks.accelerators import cases
 from benchmarks.accelerators.chips import CHIPS, devices_of
 from benchmarks.accelerators.programs import Facts, compile_program, in_mode, mesh_for
-from jaxreplay.room import bytes_on
-from jaxreplay.state import in_units
+from jaxreplay.backend.memory import bytes_on, format_bytes
 
 MOST_SCRATCH = 0.01
 """Of the state, beyond the call's own inputs and outputs."""
@@ -49,7 +48,7 @@ def size_faults(state: Any, facts: Facts) -> list[str]:
 
 
 def show(name: str, facts: Facts, found: list[str]) -> None:
-    sizes = f"{in_units(facts.state):>9} {in_units(facts.scratch):>10}"
+    sizes = f"{format_bytes(facts.state):>9} {format_bytes(facts.scratch):>10}"
     verdict = f"  FAILED: {'; '.join(found)}" if found else ""
     print(f"{name:70} {sizes} {facts.loops:6} {facts.launches:9}{verdict}", flush=True)
 

@@ -16,8 +16,8 @@ from jax.sharding import Mesh
 import jaxreplay as rp
 from benchmarks import device, loops
 from benchmarks.accelerators.programs import AXIS, MODES, Program
+from jaxreplay.backend.memory import total_bytes
 from jaxreplay.examples import dqn
-from jaxreplay.state import total_bytes
 
 STATE_BYTES = 3 * 10**9
 """On each device, which is far more than its fast memory."""
@@ -226,7 +226,7 @@ def verdicts() -> Iterator[Case]:
 
 
 def checks(full: bool, turn: int) -> Iterator[Case]:
-    """With `full`, every combination. Otherwise the modes take turns, starting at `turn`."""
+    """With `full`, every combination. Otherwise modes and records take turns, from `turn`."""
     uniform, prioritized = rp.Uniform(), rp.Prioritized(normalize="buffer")
     turns = itertools.islice(itertools.cycle(MODES), turn, None)
 
@@ -246,7 +246,8 @@ def checks(full: bool, turn: int) -> Iterator[Case]:
         for mode in modes():
             yield buffer_case(STACKED, view, sampler, BRIEF_STEP, mode)
     widths = (of_width(dtype, width) for dtype in WIDTHS for width in WIDTHS[dtype])
-    for record in (*ODD_RECORDS, *widths):
+    records = [*ODD_RECORDS, *widths]
+    for record in records if full else records[turn % 2 :: 2]:
         for mode in modes():
             yield buffer_case(record, rp.Items(), uniform, BRIEF_STEP, mode)
     yield from verdicts()

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxreplay as rp
 from jaxreplay.backend import hlo
-from jaxreplay.state import total_bytes
+from jaxreplay.backend.memory import total_bytes
 
 MODES = ("alone", "scan", "vmap", "sharded")
 AXIS = "envs"

@@ -7,12 +7,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay.backend.bits import zero_unless
-from jaxreplay.backend.ordering import prevent_fusion_on_cpu
+from jaxreplay.backend.ordering import materialize_on_cpu, prevent_fusion_on_cpu
 from jaxreplay.backend.pieces import by_rows_or_elements, element_indices, piece_addresses
+from jaxreplay.backend.serial import reduce_serially
 from jaxreplay.backend.tiling import Tiling
 
 _MOST_FUSED = 2048
 """In a gather of more elements, working out each one's address again costs more than a kernel."""
+_CACHE_LINE, _CACHED_BYTES = 64, 2**20
+_MOST_PREFETCHED = 8192
+"""More rows than this would push each other out of the cache before they were copied."""
 
 
 def take(array: Array, address: Array, width: int | None = None) -> Array:
@@ -53,6 +57,7 @@ def gather_rows(array: Array, tiling: Tiling, address: Array) -> Array:
         return jnp.zeros_like(address, array.dtype, (*address.shape, 0))
 
     def on_cpu(array: Array, address: Array) -> Array:
+        address = _after_prefetch(tiling, array, address)
         if address.size * tiling.width > _MOST_FUSED:
             address = prevent_fusion_on_cpu(address)
         return _by_rows(tiling, array, address)
@@ -64,6 +69,24 @@ def gather_rows(array: Array, tiling: Tiling, address: Array) -> Array:
         tpu=functools.partial(_by_pieces, tiling),
         default=functools.partial(_by_rows, tiling),
     )
+
+
+def _after_prefetch(tiling: Tiling, array: Array, address: Array) -> Array:
+    """The same address, but computed after a word of each cache line in its rows has been read.
+
+    A CPU that copies short rows from far apart waits for each cache miss in turn. This first pass
+    has many misses in flight.
+    """
+    row_bytes = tiling.width * array.dtype.itemsize
+    cached = array.size * array.dtype.itemsize <= _CACHED_BYTES
+    if cached or address.size > _MOST_PREFETCHED or not 16 <= row_bytes <= 4 * _CACHE_LINE:
+        return address
+    address = materialize_on_cpu(address)
+    gaps = -(-(row_bytes - array.dtype.itemsize) // _CACHE_LINE)
+    words = _by_rows(tiling, array, address.ravel())[:, :: (tiling.width - 1) // gaps]
+    seen = functools.reduce(lax.bitwise_or, jnp.unstack(words.astype(jnp.int32), axis=1))
+    # No address is negative, so this adds 0.
+    return address + reduce_serially(seen & (address.ravel() >> 31), lax.bitwise_or, (0,))
 
 
 def _by_rows(tiling: Tiling, array: Array, address: Array) -> Array:

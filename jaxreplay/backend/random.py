@@ -30,7 +30,7 @@ def random_words(key: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
 def random_fractions(key: Array, count: int, size: int) -> list[Array]:
     """`count` independent float32 vectors in `[0, 1)`. It consumes `key`."""
     words, _ = random_words(key, (count, size))
-    return [fraction(row) for row in jnp.unstack(prevent_fusion_on_cpu(words))]
+    return [fraction_from_bits(row) for row in jnp.unstack(prevent_fusion_on_cpu(words))]
 
 
 def key_of_device(key: Array, axis_name: Any) -> Array:
@@ -61,7 +61,7 @@ def threefry(key: Array, x: Array, y: Array) -> tuple[Array, Array]:
     return x, y
 
 
-def below(words: tuple[Array, Array], bound: Array) -> Array:
+def int_below(words: tuple[Array, Array], bound: Array) -> Array:
     """An int32 in `[0, bound)` from two random words, uniform to within 2**-33 of a chance."""
     high, low, scale = jnp.broadcast_arrays(*words, bound.astype(jnp.uint32))
     middle = high * scale
@@ -70,12 +70,12 @@ def below(words: tuple[Array, Array], bound: Array) -> Array:
 
 
 def _high_word(a: Array, b: Array) -> Array:
-    """Of the 64-bit product. On jax 0.10, `lax.mulhi` does not compile for several devices."""
+    """The upper 32 bits of `a * b`. On jax 0.10, `lax.mulhi` fails for several devices."""
     a1, a0, b1, b0 = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
     cross = a1 * b0 + (a0 * b0 >> 16)
     return a1 * b1 + (cross >> 16) + ((a0 * b1 + (cross & 0xFFFF)) >> 16)
 
 
-def fraction(bits: Array) -> Array:
+def fraction_from_bits(bits: Array) -> Array:
     """A float32 in `[0, 1)` from each word of `bits`."""
     return (bits >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24

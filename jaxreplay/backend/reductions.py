@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +17,8 @@ Join = Callable[[Array, Array], Array]
 
 _AT_ONCE = 64
 """Up to this length, comparing all pairs beats a scan or a search."""
-_SEARCH_FAN = 16
+CPU_SEARCH_BITS = 4
+_SEARCH_FAN = 2**CPU_SEARCH_BITS
 _UNROLLED = 8
 _SHORT_FRAME = 32
 
@@ -86,6 +88,17 @@ def running_product(x: Array, axis: int) -> Array:
     for k in range(1, x.shape[axis]):
         products.append(products[-1] * lax.index_in_dim(x, k, axis))
     return lax.concatenate(products, axis)
+
+
+def with_platforms_widest_search(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls `function(bits, *args)`, which should search among up to `2**bits` values at once.
+
+    A wide search spares a GPU launches, but costs a CPU more than two narrow ones.
+    """
+    cpu, wide = (
+        functools.partial(function, x) for x in (CPU_SEARCH_BITS, _AT_ONCE.bit_length() - 1)
+    )
+    return lax.platform_dependent(*args, cpu=cpu, default=wide)
 
 
 def count_at_most(ends: Array, number: Array) -> Array:

@@ -88,6 +88,8 @@ def scatter_rows(array: Array, tiling: Tiling, writes: Sequence[RowWrite]) -> Ar
         small = sum(x.size * x.dtype.itemsize for _, x in parts) <= _MOST_JOINED_ON_CPU
         rows = array.reshape(-1, padded)
         for address, values in [joined(parts)] if small else parts:
+            if not small:  # jax 0.12 copies an argument bytewise if it goes straight to a scatter.
+                values = ordered_after(values, [address])
             # A CPU drops a window of one row in one test, but a plain row element by element.
             rows = _scatter(rows, address, values[:, None], unique=True)
         return rows.reshape(array.shape)

@@ -10,7 +10,7 @@ import numpy as np
 import jaxreplay as rp
 from jaxreplay.examples.common import Progress
 from jaxreplay.examples.networks import Learner
-from jaxreplay.optional import require
+from jaxreplay.validation.optional import require
 
 
 def save(folder: Path, buffer: rp.Buffer, state: Any, learner: Learner, progress: Progress) -> None:

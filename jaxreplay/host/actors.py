@@ -15,10 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.checks import whole
 from jaxreplay.host.collector import Collector
 from jaxreplay.host.episodes import Episode
 from jaxreplay.records import PyTree, Trajectory, Transition
+from jaxreplay.validation.settings import check_int
 
 
 class Delivery(NamedTuple):
@@ -32,8 +32,14 @@ class Delivery(NamedTuple):
         version: How many times `set_params` had been called when the turn began.
 
     Example:
-        >>> def store(buffer, state, delivery: rp.Delivery):
-        ...     return buffer.extend(state, delivery.steps, env_ids=delivery.env_ids)
+        >>> import gymnasium
+        >>> policy = lambda params, obs, key: (jnp.zeros(len(obs), int), None)
+        >>> collector = rp.Collector(gymnasium.make_vec("CartPole-v1", 2), policy, seed=0)
+        >>> buffer = rp.Buffer(100, num_envs=2)
+        >>> with rp.Actors([collector], None, num_steps=4) as actors:
+        ...     state, delivery = buffer.init(actors.example()), actors.get()
+        >>> buffer.sizes(buffer.extend(state, delivery.steps, env_ids=delivery.env_ids)).tolist()
+        [4, 4]
     """
 
     steps: Trajectory
@@ -96,9 +102,9 @@ class Actors:
         min_steps: int = 1,
     ):
         self._collectors = _check_collectors(collectors)
-        whole("Actors", "num_steps", num_steps)
-        whole("Actors", "queue_size", queue_size)
-        whole("Actors", "min_steps", min_steps, minimum=0)
+        check_int("Actors", "num_steps", num_steps)
+        check_int("Actors", "queue_size", queue_size)
+        check_int("Actors", "min_steps", min_steps, minimum=0)
         if samples_per_insert is not None and not 0 < samples_per_insert < math.inf:
             raise ValueError(
                 f"Actors: samples_per_insert is {samples_per_insert!r}, but must be a positive "
@@ -192,12 +198,14 @@ class Actors:
         here, and fast actors wait at the full queue. Without it, they are those that are ready.
 
         Example:
-            >>> def refill(actors: rp.Actors, buffer, state, batch_size):
-            ...     for delivery in actors.before_sampling(batch_size):
-            ...         state = buffer.extend(state, delivery.steps, env_ids=delivery.env_ids)
-            ...     return state
+            >>> import gymnasium
+            >>> policy = lambda params, obs, key: (jnp.zeros(len(obs), int), None)
+            >>> collector = rp.Collector(gymnasium.make_vec("CartPole-v1", 2), policy, seed=0)
+            >>> with rp.Actors([collector], None, num_steps=2, samples_per_insert=4) as actors:
+            ...     sum(delivery.num_steps for delivery in actors.before_sampling(28))
+            8
         """
-        whole("before_sampling", "num_samples", num_samples, minimum=0)
+        check_int("before_sampling", "num_samples", num_samples, minimum=0)
         needed: float = self._min_steps
         if self._ratio is None:
             for _ in range(self._line.qsize()):

@@ -11,15 +11,15 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxreplay.checks import whole
 from jaxreplay.host.envs import adapt
 from jaxreplay.host.episodes import Episode
 from jaxreplay.host.infos import InfoKeys
 from jaxreplay.host.placement import Placement
-from jaxreplay.host.rollout import Settings, start_rollout
 from jaxreplay.host.spaces import Channels
-from jaxreplay.optional import require
+from jaxreplay.host.steppers import StepperSettings, make_stepper
 from jaxreplay.records import PyTree, Trajectory, Transition
+from jaxreplay.validation.optional import require
+from jaxreplay.validation.settings import check_int
 
 
 class Collector:
@@ -87,8 +87,8 @@ class Collector:
         self.num_envs: int = self._source.num_envs
         self.agents = self._source.agents
         self._placement = Placement(device, self.num_envs)
-        settings = Settings(policy, critic, carry, critic_carry, info_keys)
-        self._rollout = start_rollout(self._source, settings, seed, self._placement.first_env)
+        settings = StepperSettings(policy, critic, carry, critic_carry, info_keys)
+        self._stepper = make_stepper(self._source, settings, seed, self._placement.first_env)
         self.num_steps = 0
         self.num_episodes = 0
         self.episodes: list[Episode] = []
@@ -103,8 +103,8 @@ class Collector:
     def obs(self) -> PyTree:
         """The observations that the policy sees next, `[N, ...]`, on the device."""
         if not self._closed:
-            self._rollout.recover()
-        leaves = self._placement.put([x.copy() for x in self._rollout.latest_obs()], False)
+            self._stepper.recover()
+        leaves = self._placement.put([x.copy() for x in self._stepper.latest_obs()], False)
         return self._source.obs.treedef.unflatten(leaves)
 
     def example(self, params: PyTree) -> Transition:
@@ -116,7 +116,7 @@ class Collector:
             >>> rp.Collector(gymnasium.make("CartPole-v1"), push_left).example(None).obs.shape
             (4,)
         """
-        return self._placement.locally(self._rollout.rows, params).example()
+        return self._placement.locally(self._stepper.rows, params).example()
 
     def collect(self, params: PyTree, num_steps: int) -> Trajectory:
         """Steps each env `num_steps` times, from where the last call stopped.
@@ -127,7 +127,7 @@ class Collector:
             columns end in zeros that are not `valid`.
         """
         if type(num_steps) is not int or num_steps < 1:  # The full check shows at one step a call.
-            num_steps = whole("collect", "num_steps", num_steps)
+            num_steps = check_int("collect", "num_steps", num_steps)
         return self._collect(params, num_steps, time_axis=True)
 
     def steps(self, params: PyTree, max_steps: int | None = None) -> Iterator[Trajectory]:
@@ -138,7 +138,7 @@ class Collector:
             max_steps: How many times to yield. `None` goes on for ever.
         """
         if max_steps is not None:
-            whole("steps", "max_steps", max_steps, minimum=0)
+            check_int("steps", "max_steps", max_steps, minimum=0)
         # Not `callable`: a network module is callable too.
         latest = isinstance(params, types.FunctionType | types.MethodType) or (
             isinstance(params, functools.partial) and not isinstance(params, jax.tree_util.Partial)
@@ -148,14 +148,14 @@ class Collector:
 
     def _collect(self, params: PyTree, num_steps: int, time_axis: bool) -> Trajectory:
         self._check_open()
-        placement, rollout = self._placement, self._rollout
-        block, count, episodes, infos = placement.locally(rollout.run, params, num_steps)
+        placement, stepper = self._placement, self._stepper
+        block, count, episodes, infos = placement.locally(stepper.run, params, num_steps)
         try:
-            steps = placement.trajectory(rollout.rows(params), block, time_axis)
+            steps = placement.trajectory(stepper.rows(params), block, time_axis)
             if self._bar is not None:
                 self._show_progress(count, episodes)
         except BaseException:
-            rollout.abandon()
+            stepper.abandon()
             raise
         self.episodes, self.infos = episodes, infos
         self.num_steps += count
@@ -176,7 +176,7 @@ class Collector:
             seed: Seeds the envs and the policy's keys again, as when the collector is built.
         """
         self._check_open()
-        self._rollout.reset(seed)
+        self._stepper.reset(seed)
         self.episodes, self.infos = [], []
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreplay.host.envs.base import Step
+from jaxreplay.host.envs.base import StepResult
 from jaxreplay.host.infos import step_info
 
 
@@ -31,7 +31,7 @@ class Episode(NamedTuple):
     info: dict[Any, Any]
 
 
-class Tally:
+class EpisodeTally:
     """The running sums of each env's open episode. Unless `fresh`, those began earlier."""
 
     def __init__(self, num_envs: int, reward_shape: tuple[int, ...], fresh: bool):
@@ -40,7 +40,7 @@ class Tally:
         self._lengths = np.zeros(num_envs, np.int64)
         self._partial = set() if fresh else set(range(num_envs))
 
-    def add(self, step: Step, ended: list[Episode]) -> None:
+    def add(self, step: StepResult, ended: list[Episode]) -> None:
         """Counts one step of a batch of envs, and appends the episodes that it ends."""
         returns, lengths, ids = self._returns, self._lengths, step.ids
         if ids is None:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreplay.checks import whole
 from jaxreplay.host.envs import adapt
 from jaxreplay.host.episodes import Episode
-from jaxreplay.host.rollout import Settings, start_rollout
 from jaxreplay.host.spaces import Channels
+from jaxreplay.host.steppers import StepperSettings, make_stepper
 from jaxreplay.records import PyTree
+from jaxreplay.validation.settings import check_int
 
 
 class Evaluation(NamedTuple):
@@ -62,13 +62,13 @@ def evaluate(
         >>> rp.evaluate(envs, push_left, None, 10, seed=1000).returns.shape
         (10,)
     """
-    whole("evaluate", "num_episodes", num_episodes)
+    check_int("evaluate", "num_episodes", num_episodes)
     source = adapt(envs, channels)
-    rollout = start_rollout(source, Settings(policy, carry=carry), seed, first_env=0)
+    stepper = make_stepper(source, StepperSettings(policy, carry=carry), seed, first_env=0)
     shares = [len(range(env, num_episodes, source.num_envs)) for env in range(source.num_envs)]
     episodes: list[Episode] = []
     while len(episodes) < num_episodes:
-        _, _, ended, _ = rollout.run(params, 1)
+        _, _, ended, _ = stepper.run(params, 1)
         for episode in ended:
             if shares[episode.env]:
                 shares[episode.env] -= 1

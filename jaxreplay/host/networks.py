@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay.host.spaces import Layout, Leaves, describe, stored_dtype
+from jaxreplay.host.spaces import Leaves, SpaceLayout, describe, stored_dtype
 from jaxreplay.records import PyTree
 
 _KEYS_PER_DRAW = 256
@@ -66,7 +66,9 @@ def _shared(wrap: Callable[..., Any], *args: Any) -> Any:
     return wrap(*args)
 
 
-def _jitted(wrap: Callable[..., Any], who: str, function: Any, obs: Layout, carry: Carry) -> Any:
+def _jitted(
+    wrap: Callable[..., Any], who: str, function: Any, obs: SpaceLayout, carry: Carry
+) -> Any:
     if not callable(function):
         raise TypeError(f"Collector: the {who} is {describe(function)}, but must be a function.")
     args = function, obs.treedef, carry.treedef
@@ -161,7 +163,7 @@ def _examples(tree: PyTree, batch_size: int, name: str) -> PyTree:
 class Policy:
     """Calls the policy on a batch of observations."""
 
-    def __init__(self, policy: Any, obs: Layout, action: Layout, carry: Carry):
+    def __init__(self, policy: Any, obs: SpaceLayout, action: SpaceLayout, carry: Carry):
         self._act = _jitted(_jit_policy, "policy", policy, obs, carry)
         self._action, self.carry = action, carry
 
@@ -218,7 +220,7 @@ class Policy:
 class Critic:
     """Starts the critic on a batch of observations, without waiting for it."""
 
-    def __init__(self, critic: Any, obs: Layout, carry: Carry):
+    def __init__(self, critic: Any, obs: SpaceLayout, carry: Carry):
         self._value = _jitted(_jit_critic, "critic", critic, obs, carry)
         self.carry = carry
 

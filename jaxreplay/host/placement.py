@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxreplay.host.rows import Rows
+from jaxreplay.host.blocks import BlockLayout
 from jaxreplay.host.spaces import Leaves
 from jaxreplay.records import PyTree, Trajectory
 
@@ -73,7 +73,7 @@ class Placement:
             )
         self.first_env = min(local) * (num_envs // len(local))
 
-    def trajectory(self, rows: Rows, block: np.ndarray, time_axis: bool) -> Trajectory:
+    def trajectory(self, rows: BlockLayout, block: np.ndarray, time_axis: bool) -> Trajectory:
         """A block's steps on the device; without `time_axis`, its only step."""
         if block.nbytes <= _PACKED_BYTES and rows.can_unpack and not self._sharded:
             words: Any = rows.words(block) if time_axis else rows.words(block)[0]

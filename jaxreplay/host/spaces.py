@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxreplay.records import PyTree
+from jaxreplay.validation.casting import cast_losslessly
 
 Channels: TypeAlias = Literal["first", "last"] | None
 Leaves: TypeAlias = list[np.ndarray]
@@ -63,18 +64,11 @@ def convert(value: Any, shape: tuple[int, ...], dtype: np.dtype, name: str) -> n
         )
     if dtype.kind == "f":
         return array.astype(dtype)
-    with np.errstate(invalid="ignore"):
-        converted = array.astype(dtype)
-    changed = converted != array
-    if changed.any():
-        raise ValueError(
-            f"Collector: the env's {name} holds {array[changed].flat[0]}, which does not fit "
-            f"{dtype}. Declare a dtype that holds it (64 bits need jax_enable_x64)."
-        )
-    return converted
+    fix = "Declare a dtype that holds it (64 bits need jax_enable_x64)."
+    return cast_losslessly(f"Collector: the env's {name}", array, dtype, fix)
 
 
-class Layout:
+class SpaceLayout:
     """Takes values of one structure apart into arrays, in JAX's order, and checks them."""
 
     def __init__(self, specs: PyTree, name: str, channels: Channels = None):

@@ -1,19 +1,36 @@
 """Moves steps between a state and the host, in chunks of one shape, so that each compiles once."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.io import internals
-from jaxreplay.io.internals import Holder, Run, Span
-from jaxreplay.records import POSITION_MASK, Index
-from jaxreplay.state import State, total_bytes
-from jaxreplay.storage.schema import Schema
+from jaxreplay.backend.bits import bits_dtype
+from jaxreplay.backend.memory import total_bytes
+from jaxreplay.buffer import Buffer
+from jaxreplay.core.calls import Calls
+from jaxreplay.core.scanning import scan_steps
+from jaxreplay.core.state import State
+from jaxreplay.queue import Queue
+from jaxreplay.records import Index
+from jaxreplay.samplers import Pool, Sampler
+from jaxreplay.storage.steps import Steps, whole_observations
+from jaxreplay.validation.schema import Schema
 
 CHUNK_BYTES = 8 * 2**20
 _MOST_STEPS = 2**14
+
+
+class StepRun(NamedTuple):
+    """Steps along one axis."""
+
+    leaves: list[Any]
+    first: Any
+    """Whether each starts an episode. None for plain records."""
+    whole: Any = None
+    """`[T, 2]`, if they were read from a state: see `whole_observations`."""
 
 
 def chunk_length(step_bytes: int, most: int = _MOST_STEPS) -> int:
@@ -21,16 +38,26 @@ def chunk_length(step_bytes: int, most: int = _MOST_STEPS) -> int:
     return max(1, min(CHUNK_BYTES // max(step_bytes, 1), most, _MOST_STEPS))
 
 
-def rows(tree: Any, start: int | None, stop: int | None) -> Any:
+def slice_leaves(tree: Any, start: int | None, stop: int | None) -> Any:
     """Every leaf's `[start:stop]`."""
     return jax.tree.map(lambda x: x[start:stop], tree)
+
+
+def bits(x: np.ndarray) -> np.ndarray:
+    """A view as unsigned integers, in which a NaN equals itself."""
+    return x.view(bits_dtype(x.dtype))
+
+
+def rows_differ(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`[T]`: whether two arrays of one dtype differ in any bit of each row."""
+    return np.asarray((bits(a) != bits(b)).any(axis=tuple(range(1, a.ndim))))
 
 
 def concatenated(trees: Sequence[Any]) -> Any:
     return jax.tree.map(lambda *xs: np.concatenate(xs), *trees)
 
 
-def pieces(sizes: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+def ranges_within(sizes: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
     """Counting steps env after env: `(env, start, stop)` for each env's share of a range."""
     ends = np.cumsum(sizes)
     while start < stop:
@@ -38,32 +65,40 @@ def pieces(sizes: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, int,
         yield env, start, (start := min(int(ends[env]), stop))
 
 
-def read_runs(state: State, schema: Schema, span: Span) -> Iterator[Run]:
-    """Every step of an unsharded state: env after env, each oldest first."""
-    ends = np.cumsum(span.size)
-    total = int(ends[-1])
-    # Rounded up, so that saves of a buffer that is filling share their compilations.
-    length = chunk_length(total_bytes(schema.leaves), max(256, 1 << total.bit_length()))
-    for start in range(0, total, length):
-        number = np.minimum(np.arange(start, start + length), total - 1)
-        env = np.searchsorted(ends, number, side="right")
-        position = (span.position[env] + number - (ends - span.size)[env]) & POSITION_MASK
-        index = Index(env.astype(np.int32), position.astype(np.int32))
-        yield rows(internals.read_steps(state, span.size, index), 0, total - start)
+def read_runs(where: str, calls: Calls, state: State) -> Iterator[StepRun]:
+    """Yields every step of an unsharded state: env after env, each oldest first."""
+    schema = state.store.layout.schema
+    reader = _read_transitions if schema.episodic else _read_plain_records
+    runs = scan_steps(where, calls, state, reader, chunk_length(total_bytes(schema.leaves)))
+    while True:
+        with jax.set_mesh(None):  # Not around the yield, which would hide the caller's mesh.
+            run = next(runs, None)
+        if run is None or not len(run.leaves[0]):
+            return
+        yield run
+
+
+def _read_plain_records(sampler: Sampler, pool: Pool, index: Index, steps: Steps) -> StepRun:
+    return StepRun(jax.tree.leaves(steps.record()), None)
+
+
+def _read_transitions(sampler: Sampler, pool: Pool, index: Index, steps: Steps) -> StepRun:
+    whole = jnp.stack(whole_observations(steps), axis=-1)
+    return StepRun(jax.tree.leaves(steps.record()), steps.first, whole)
 
 
 class Feeder:
-    """Gathers runs of any length into chunks for `extend`. A run's `mass` is its `priority=`."""
+    """Gathers runs of any length into chunks for `extend`."""
 
-    def __init__(self, holder: Holder, schema: Schema, state: State) -> None:
+    def __init__(self, buffer: Buffer | Queue, schema: Schema, state: State) -> None:
         self.state = state
         """Lacks the latest steps until `flush` is called."""
-        self._holder, self._schema = holder, schema
-        self._length = chunk_length(total_bytes(schema.leaves), holder.steps_per_env)
-        self._chunk: Run | None = None
+        self._buffer, self._schema = buffer, schema
+        self._length = chunk_length(total_bytes(schema.leaves), buffer.steps_per_env)
+        self._chunk: StepRun | None = None
         self._env = self._filled = 0
 
-    def push(self, env: int, run: Run) -> None:
+    def push(self, env: int, run: StepRun) -> None:
         if env != self._env:
             self.flush()
             self._env = env
@@ -82,16 +117,15 @@ class Feeder:
 
     def flush(self) -> State:
         if self._chunk is not None and self._filled:
-            leaves, first, priority = self._chunk
+            leaves, first, _ = self._chunk
             # Otherwise chunks would pile up behind a slower device.
             jax.block_until_ready(self.state)
-            self.state = self._holder.extend(
+            self.state = self._buffer.extend(
                 self.state,
                 self._schema.structure.unflatten(leaves),
                 mask=np.arange(self._length)[:, None] < self._filled,
                 env_ids=np.array([self._env], np.int32),
                 first=first,
-                **({} if priority is None else {"priority": priority}),
             )
             self._filled = 0
         return self.state

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreplay import checks
-from jaxreplay.meshes import replicated
+from jaxreplay.backend.meshes import replicated
 from jaxreplay.records import PyTree, Trajectory
+from jaxreplay.validation.settings import check_int
 
 
 def flatten(tree: PyTree, *, batch_axes: int = 2) -> PyTree:
@@ -103,7 +103,7 @@ def _marked_time_major(node: Any) -> Any:
 
 def _time_axis(tree: PyTree, shape: tuple[int, ...], chunk_length: int) -> int:
     """The batch axis to cut into chunks."""
-    checks.whole("minibatches", "chunk_length", chunk_length)
+    check_int("minibatches", "chunk_length", chunk_length)
     nodes = jax.tree.leaves(tree, is_leaf=_is_trajectory)
     axes = {0 if node.time_major else 1 for node in nodes if _is_trajectory(node)} or {0}
     if len(axes) > 1:
@@ -135,7 +135,7 @@ def _epoch_shape(items: int, count: int | None, size: int | None, what: str) -> 
             f"{'both' if given else 'neither'}."
         )
     ((name, value),) = given
-    checks.whole("minibatches", name, value)
+    check_int("minibatches", name, value)
     if value > items:
         raise ValueError(
             f"minibatches: {name} is {value}, but there are only {items} {what}. "
@@ -146,7 +146,7 @@ def _epoch_shape(items: int, count: int | None, size: int | None, what: str) -> 
 
 def _aligned(place: str, tree: PyTree, batch_axes: int) -> tuple[PyTree, tuple[int, ...]]:
     """`tree` with at least `batch_axes` axes on each leaf, and the shape they broadcast to."""
-    checks.whole(place, "batch_axes", batch_axes)
+    check_int(place, "batch_axes", batch_axes)
     tree = jax.tree.map(jnp.asarray, tree)
     shapes = {jax.tree_util.keystr(path): x.shape for path, x in jax.tree.leaves_with_path(tree)}
     most = max(map(len, shapes.values()), default=0)

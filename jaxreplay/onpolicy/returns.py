@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxreplay import checks
 from jaxreplay.records import Trajectory
+from jaxreplay.validation.settings import check_float, check_int, check_range
 
 
 def gae(
@@ -78,12 +78,12 @@ def nstep_returns(
         >>> rp.nstep_returns(steps, jnp.full((4, 1), 8.0), n=3, gamma=0.5)[:, 0].tolist()
         [4.0, 6.0, 8.0, 8.0]
     """
-    checks.whole("nstep_returns", "n", n)
+    check_int("nstep_returns", "n", n)
     _check_fraction("nstep_returns", "gamma", gamma)
     return _nstep_returns(*_checked("nstep_returns", trajectory, next_value=next_value), gamma, n)
 
 
-class _Steps(NamedTuple):
+class _ReturnInputs(NamedTuple):
     """What the recursions need: time first, shaped like the reward, and zero where not live."""
 
     reward: jax.Array
@@ -104,7 +104,7 @@ def _gae(
     steps = _prepare(trajectory, value, next_value, gamma, lam)
 
     # Row 0 of a step's result is what it hands to the step before it, row 1 its advantage.
-    def recur(step: _Steps, later: jax.Array, joined: jax.Array) -> jax.Array:
+    def recur(step: _ReturnInputs, later: jax.Array, joined: jax.Array) -> jax.Array:
         ahead = step.next_value + jnp.where(joined, later[0], 0)
         advantage = step.reward + step.discount * ahead - step.value
         return jnp.stack([step.lam * advantage, advantage])
@@ -118,7 +118,7 @@ def _nstep_returns(trajectory: Trajectory, next_value: Any, gamma: Any, n: int) 
     steps = _prepare(trajectory, next_value, next_value, gamma, lam=1)
 
     # Row k of a step's result is its (k + 1)-step target, built on row k - 1 of the next step's.
-    def recur(step: _Steps, later: jax.Array, joined: jax.Array) -> jax.Array:
+    def recur(step: _ReturnInputs, later: jax.Array, joined: jax.Array) -> jax.Array:
         own = step.next_value[None]
         ahead = jnp.concatenate([own, jnp.where(joined[None], later[:-1], own)])
         return step.reward[None] + step.discount[None] * ahead
@@ -128,14 +128,16 @@ def _nstep_returns(trajectory: Trajectory, next_value: Any, gamma: Any, n: int) 
 
 
 def _scan_back(
-    recur: Callable[[_Steps, jax.Array, jax.Array], jax.Array], steps: _Steps, rows: int
+    recur: Callable[[_ReturnInputs, jax.Array, jax.Array], jax.Array],
+    steps: _ReturnInputs,
+    rows: int,
 ) -> jax.Array:
     """Runs `recur(step, result of the next valid step, whether they join)` backwards in time.
 
     A step's result is `[rows, N, ...]`. Its last row is returned, as `[T, N, ...]`.
     """
 
-    def body(carry: tuple[Any, Any], step: _Steps) -> tuple[tuple[Any, Any], jax.Array]:
+    def body(carry: tuple[Any, Any], step: _ReturnInputs) -> tuple[tuple[Any, Any], jax.Array]:
         later, later_joins = carry
         result = recur(step, later, later_joins & step.joins_later)
         later = jnp.where(step.valid[None], result, later)
@@ -153,7 +155,9 @@ def _time_axis(trajectory: Trajectory) -> int:
     return 0 if trajectory.time_major or trajectory.terminated.ndim == 1 else 1
 
 
-def _prepare(trajectory: Trajectory, value: Any, next_value: Any, gamma: Any, lam: Any) -> _Steps:
+def _prepare(
+    trajectory: Trajectory, value: Any, next_value: Any, gamma: Any, lam: Any
+) -> _ReturnInputs:
     shape = trajectory.reward.shape
     is_double = any(x.dtype == jnp.float64 for x in (trajectory.reward, value, next_value))
     real = jnp.float64 if is_double else jnp.float32
@@ -170,7 +174,7 @@ def _prepare(trajectory: Trajectory, value: Any, next_value: Any, gamma: Any, la
     env_discount = spread(trajectory.env_discount, real)
     bootstraps = live & ~spread(trajectory.terminated, bool) & (env_discount != 0)
     # Selected rather than multiplied by zero: what does not count may be NaN.
-    return _Steps(
+    return _ReturnInputs(
         reward=jnp.where(live, spread(trajectory.reward, real), 0),
         discount=jnp.asarray(gamma, real) * jnp.where(bootstraps, env_discount, 0),
         value=jnp.where(live, spread(value, real), 0),
@@ -185,13 +189,13 @@ def _prepare(trajectory: Trajectory, value: Any, next_value: Any, gamma: Any, la
 
 def _check_fraction(place: str, name: str, value: Any) -> None:
     if not isinstance(value, jax.Array | np.ndarray):
-        checks.real(place, name, value, high=1)
+        check_float(place, name, value, high=1)
     elif value.ndim:
         raise TypeError(
             f"{place}: {name} must be one number, but has shape {value.shape}. "
             "A discount that differs by step goes in trajectory.env_discount."
         )
-    checks.in_range(place, name, value, 0.0, 1)
+    check_range(place, name, value, 0.0, 1)
 
 
 def _checked(place: str, trajectory: Trajectory, **values: ArrayLike) -> tuple[Any, ...]:

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreplay import checks
+from jaxreplay.backend.memory import to_host
 from jaxreplay.buffer import Buffer
+from jaxreplay.core.state import State
+from jaxreplay.inspection.survey import ENDS, Survey
 from jaxreplay.plots.common import BLUE, GREY, ORANGE, axes, finish, mark_ends, surveyed
 from jaxreplay.records import POSITION_MASK, Index, PyTree
-from jaxreplay.state import State, to_host
-from jaxreplay.storage import conform
 from jaxreplay.storage.stacks import stack_per_leaf
-from jaxreplay.summary.survey import ENDS, Survey
+from jaxreplay.validation.arguments import check_index, index_from_host
+from jaxreplay.validation.settings import check_int, check_range
 from jaxreplay.views import Items, NStep
 
 if TYPE_CHECKING:
@@ -53,13 +54,13 @@ class _Place(NamedTuple):
 def _find(where: str, buffer: Buffer, state: State, index: Index) -> _Place:
     steps = surveyed(where, buffer, state)
     state.store.layout.schema.require_episodes(where)
-    index = conform.index_of(where, "index", index)
+    index = check_index(where, "index", index_from_host(where, "index", index))
     if np.prod(index.shape) != 1:
         raise ValueError(
             f"{where}: index has shape {index.shape}, but must name one step: pass index[0]."
         )
     env, position = (to_host(x).item() for x in (index.env, index.position))
-    checks.in_range(where, "index.env", env, 0, buffer.num_envs - 1)
+    check_range(where, "index.env", env, 0, buffer.num_envs - 1)
     tail, size = int(steps.cursor.tail[env]), int(steps.cursor.size[env])
     if (rank := (position - tail) & POSITION_MASK) >= size:
         raise ValueError(
@@ -83,8 +84,12 @@ def episode(buffer: Buffer, state: State, index: Index, *, ax: Axes | None = Non
 
     Example:
         >>> from jaxreplay import plots
-        >>> def show_latest(buffer, state):
-        ...     return plots.episode(buffer, state, buffer.newest(state)[0])
+        >>> x, ends = np.arange(4.0)[:, None], np.arange(4)[:, None] == 3  # One episode.
+        >>> buffer = rp.Buffer(8)
+        >>> state = buffer.init(rp.Transition(0.0, 0.0, 0.0, False, False, 0.0))
+        >>> state = buffer.extend(state, rp.Transition(x, x, x, ends, False, x + 1))
+        >>> plots.episode(buffer, state, buffer.newest(state)[0]).get_title("left")
+        'env 0: 4 steps, terminated, return 6'
     """
     place, ax = _find("plots.episode", buffer, state, index), axes(ax)
     reward = place.rewards(place.start, place.start + place.length)
@@ -123,10 +128,15 @@ def frames(
 
     Example:
         >>> from jaxreplay import plots
-        >>> def show(buffer, state, batch):
-        ...     return plots.frames(buffer, state, batch.index[0], image=lambda obs: obs["wrist"])
+        >>> x, ends = np.arange(4.0)[:, None], np.arange(4)[:, None] == 3  # One episode.
+        >>> buffer = rp.Buffer(8)
+        >>> state = buffer.init(rp.Transition(0.0, 0.0, 0.0, False, False, 0.0))
+        >>> state = buffer.extend(state, rp.Transition(x, x, x, ends, False, x + 1))
+        >>> image = lambda obs: obs * np.eye(8)
+        >>> len(plots.frames(buffer, state, rp.Index(0, 2), image=image).images)
+        5
     """
-    count = checks.whole("plots.frames", "count", count, minimum=2)
+    count = check_int("plots.frames", "count", count, minimum=2)
     place = _find("plots.frames", buffer, state, index)
     times = np.unique(np.linspace(0, place.length, count).round().astype(int))
     ranks = place.start + np.minimum(times, place.length - 1)
@@ -186,10 +196,14 @@ def window(
 
     Example:
         >>> from jaxreplay import plots
-        >>> def show(buffer, state, batch):
-        ...     return plots.window(buffer, state, batch.index[0], view=rp.NStep(5))
+        >>> x, ends = np.arange(4.0)[:, None], np.arange(4)[:, None] == 3  # One episode.
+        >>> buffer = rp.Buffer(8)
+        >>> state = buffer.init(rp.Transition(0.0, 0.0, 0.0, False, False, 0.0))
+        >>> state = buffer.extend(state, rp.Transition(x, x, x, ends, False, x + 1))
+        >>> plots.window(buffer, state, rp.Index(0, 1), view=rp.NStep(2, 0.5)).get_title("left")
+        'target = 2 + 0.25 * V(next_obs), after 2 of 2 steps'
     """
-    margin = checks.whole("plots.window", "margin", margin, minimum=0)
+    margin = check_int("plots.window", "margin", margin, minimum=0)
     place = _find("plots.window", buffer, state, index)
     nstep = buffer.view if view is None else view
     if not isinstance(nstep, NStep):

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxreplay.buffer import Buffer
-from jaxreplay.optional import require
-from jaxreplay.state import State
-from jaxreplay.summary.survey import Survey, survey
+from jaxreplay.core.base import calls_of
+from jaxreplay.core.state import State
+from jaxreplay.inspection.survey import Survey, survey
+from jaxreplay.validation.optional import require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,15 +25,14 @@ _END_STYLES = (
 
 
 def surveyed(where: str, buffer: Buffer, state: State) -> Survey:
-    """Names a missing extra or a wrong argument before any work is done."""
+    """Surveys the state, after naming a missing extra or a wrong argument."""
     require("matplotlib", "plots")
     if not isinstance(buffer, Buffer):
         raise TypeError(
             f"{where}: buffer is a {type(buffer).__name__}, but must be an rp.Buffer. "
             f"Call it as {where}(buffer, state, ...)."
         )
-    buffer._checked(where, state)
-    return survey(buffer, state)
+    return survey(where, calls_of(where, buffer), state)
 
 
 def axes(ax: Axes | None, height: float = 2.8) -> Axes:

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxreplay import checks
+from jaxreplay.backend.memory import to_host
 from jaxreplay.buffer import Buffer
+from jaxreplay.core.state import State
+from jaxreplay.inspection.survey import EpisodeSpans, Survey
 from jaxreplay.plots.common import BLUE, GREY, ORANGE, PALE, axes, finish, mark_ends, surveyed
 from jaxreplay.records import POSITION_MASK, Batch
-from jaxreplay.samplers import Prioritized
-from jaxreplay.state import State, to_host
-from jaxreplay.summary.survey import Spans, Survey
+from jaxreplay.validation.settings import check_range
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -45,7 +45,7 @@ def ring(
     envs = np.arange(min(buffer.num_envs, _MOST_ENVS)) if env_ids is None else np.array(env_ids)
     if envs.ndim != 1 or not envs.size or envs.dtype.kind not in "iu":
         raise ValueError(f"plots.ring: env_ids is {env_ids!r}, but must list envs, as in [0, 3].")
-    checks.in_range("plots.ring", "env_ids", envs, 0, buffer.num_envs - 1)
+    check_range("plots.ring", "env_ids", envs, 0, buffer.num_envs - 1)
     capacity, size, head = buffer.steps_per_env, steps.cursor.size, steps.cursor.slot
     oldest = (head - size) % capacity
     ax = axes(ax, max(1.2 + 0.3 * len(envs), 2.0))
@@ -81,7 +81,7 @@ def _bars(ax: Axes, row: int, start: np.ndarray, length: np.ndarray, capacity: i
         ax.broken_barh(runs, (row - 0.35, 0.7), facecolors=shades, lw=0)
 
 
-def _episode_bars(ax: Axes, spans: Spans, envs: np.ndarray, capacity: int) -> None:
+def _episode_bars(ax: Axes, spans: EpisodeSpans, envs: np.ndarray, capacity: int) -> None:
     chosen = [np.flatnonzero(spans.env == env) for env in envs]
     for row, own in enumerate(chosen):
         _bars(ax, row, spans.start[own], spans.length[own], capacity)
@@ -90,7 +90,7 @@ def _episode_bars(ax: Axes, spans: Spans, envs: np.ndarray, capacity: int) -> No
     mark_ends(ax, last + 0.5, rows, spans.end[shown], ms=7)
 
 
-def _length_map(ax: Axes, spans: Spans, envs: np.ndarray, capacity: int) -> None:
+def _length_map(ax: Axes, spans: EpisodeSpans, envs: np.ndarray, capacity: int) -> None:
     """Per stretch of slots, the mean length of the episodes that its steps belong to."""
     columns = min(_COLUMNS, capacity)
     image = np.full((len(envs), columns), np.nan)
@@ -115,16 +115,18 @@ def priorities(buffer: Buffer, state: State, *, ax: Axes | None = None) -> Axes:
 
     Example:
         >>> from jaxreplay import plots
-        >>> def show(buffer, state):
-        ...     plots.priorities(buffer, state).figure.savefig("priorities.png")
+        >>> buffer = rp.Buffer(8, sampler=rp.Prioritized())
+        >>> state = buffer.extend(buffer.init(0), np.zeros((2, 1), int), priority=[[1], [9]])
+        >>> plots.priorities(buffer, state).get_title("left")
+        '2 steps can be drawn'
     """
     steps, sampler = surveyed("plots.priorities", buffer, state), buffer.sampler
-    if not isinstance(sampler, Prioritized) or not sampler.alpha or steps.mass is None:
+    if steps.priority is None:
         raise ValueError(
             f"plots.priorities: {sampler} keeps no priorities. Use rp.Prioritized with an alpha "
             "above 0, or see what is drawn with plots.ages."
         )
-    values, ax = steps.priorities(sampler), axes(ax)
+    values, ax = steps.priority[steps.drawable].astype(float), axes(ax)
     positive, title = values[values > 0], f"{len(values):,} steps can be drawn"
     low, high = (positive.min(), positive.max()) if positive.size else (1, 1)
     if zeros := len(values) - len(positive):
@@ -132,8 +134,9 @@ def priorities(buffer: Buffer, state: State, *, ax: Axes | None = None) -> Axes:
     edges = np.geomspace(low / 1.5, high * 1.5, _BINS + 1)
     values = np.maximum(values, edges[0])
     ax.stairs(_shares(values, edges), edges, fill=True, color=GREY, label="steps")
-    draws = _shares(values, edges, steps.mass[steps.drawable].astype(float))
-    ax.stairs(draws, edges, color=ORANGE, lw=2, label="draws")
+    if steps.mass is not None:
+        draws = _shares(values, edges, steps.mass[steps.drawable].astype(float))
+        ax.stairs(draws, edges, color=ORANGE, lw=2, label="draws")
     return finish(ax, title, xscale="log", xlabel="priority", ylabel="share")
 
 
@@ -150,8 +153,10 @@ def ages(buffer: Buffer, state: State, batch: Batch, *, ax: Axes | None = None) 
 
     Example:
         >>> from jaxreplay import plots
-        >>> def show(buffer, state, key):
-        ...     return plots.ages(buffer, state, buffer.sample(state, key, 4096))
+        >>> buffer = rp.Buffer(8)
+        >>> state = buffer.add(buffer.init(0), np.array([7]))
+        >>> plots.ages(buffer, state, buffer.sample(state, jax.random.key(0), 64)).get_title("left")
+        '64 draws, of mean age 0.0'
     """
     steps = surveyed("plots.ages", buffer, state)
     if not isinstance(batch, Batch):

@@ -1,26 +1,29 @@
-"""The interface of a sampler."""
+"""`Sampler`: the interface of every sampler, and the records that its methods take and return."""
 
 import abc
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay.records import Index
-from jaxreplay.storage.starts import Pool
+from jaxreplay.records import Index, PyTree
+from jaxreplay.samplers.pool import Pool
 
 
 class Draw(NamedTuple):
     """What a sampler drew.
 
     Attributes:
-        index: `[B]`, from `Pool.index`.
+        index: `[B]`, from the `Pool`.
         probability: `[B]` float32: the chance of each row's step, or 0 where nothing was drawn.
         mass: Scalar float32: this buffer's share of the draws when it is one shard of several,
             in any unit. By default, the number of steps that can be drawn.
 
     Example:
         >>> zero = jnp.zeros(4, jnp.int32)
-        >>> draw = rp.custom.Draw(rp.Index(zero, zero), probability=jnp.ones(4))
+        >>> rp.custom.Draw(rp.Index(zero, zero), probability=jnp.ones(4)).index.shape
+        (4,)
     """
 
     index: Index  # type: ignore[assignment]
@@ -28,10 +31,100 @@ class Draw(NamedTuple):
     mass: Array | None = None
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Slots:
+    """Names steps to a sampler, by their place in an array of `[num_envs, capacity]`.
+
+    Attributes:
+        env: int32, of any shape `S`.
+        slot: `[S]` int32. It is out of range where not `mask`, so that `.at[]` skips the row.
+        mask: `[S]` bool. The row names a step.
+
+    Example:
+        >>> steps = rp.custom.Slots(jnp.array([0, 0]), jnp.array([1, 3]), jnp.array([True, False]))
+        >>> jnp.zeros((1, 3), int).at[steps.env, steps.slot].add(1).tolist()
+        [[0, 1, 0]]
+    """
+
+    env: Array
+    slot: Array
+    mask: Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class AddedSteps:
+    """What one `add` or `extend`, of `T` steps for `M` envs, did to the steps.
+
+    Attributes:
+        steps: `[T, M]`. The new steps that are held. Each took over the slot of an older one.
+        record: Their records, with leaves `[T, M, ...]`.
+        priority: `[T, M]` float32: the absolute `priority=`, or -1 for a step that was masked or
+            whose priority is not finite. None if none was given.
+        newest: `[M]`. The slot of each env's newest step.
+        left: `[K, M]`, newest first. Steps that left early, while no step took their slot.
+        opened: `[K, M]`. Steps that may be drawn from now on. None if `pool.allows_all`.
+        closed: `[K, M]`. Held steps that are among the buffer's `skip_oldest`, with all that have
+            just become so. None without that setting.
+
+    Example:
+        >>> class Rewarded(rp.Uniform):
+        ...     def init_state(self, num_envs, capacity):
+        ...         return jnp.zeros((num_envs, capacity))
+        ...     def on_add(self, pool, added: rp.custom.AddedSteps):
+        ...         return pool.state.at[added.steps.env, added.steps.slot].set(added.record)
+        ...     def read_priorities(self, pool, steps):
+        ...         return pool.state[steps.env, steps.slot]
+        >>> buffer = rp.Buffer(4, sampler=Rewarded())
+        >>> state = buffer.add(buffer.init(0.0), np.array([2.5]))
+        >>> buffer.priorities(state, buffer.newest(state)).tolist()
+        [2.5]
+    """
+
+    steps: Slots
+    record: PyTree
+    priority: Array | None
+    newest: Array
+    left: Slots
+    opened: Slots | None
+    closed: Slots | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BatchProbabilities:
+    """How likely the rows of a batch were, from which a sampler works out their weights.
+
+    Attributes:
+        draw: What the sampler drew.
+        share: Scalar. The part of all draws that one buffer would take from this device, or with
+            `per_env` from each env. A row's chance overall is `draw.probability * share`.
+        valid: `[B]` bool. The view could read the row.
+        count: Scalar float32. The steps that may be drawn, on all devices.
+        per_env: Static. As given to `sample`.
+        beta: As given to `sample`, or None.
+
+    Example:
+        >>> class Halved(rp.Uniform):
+        ...     def importance_weights(self, pool, chances: rp.custom.BatchProbabilities):
+        ...         return 0.5 / (chances.count * chances.draw.probability * chances.share)
+        >>> buffer = rp.Buffer(4, sampler=Halved())
+        >>> state = buffer.extend(buffer.init(0), np.arange(4)[:, None])
+        >>> buffer.sample(state, jax.random.key(0), 2).weight.tolist()
+        [0.5, 0.5]
+    """
+
+    draw: Draw
+    share: Any
+    valid: Array
+    count: Array
+    per_env: bool
+    beta: Any
+
+
 class Sampler(abc.ABC):
     """Chooses among the steps that the view allows. Subclass it as a frozen dataclass.
 
-    Only `draw` is required. Rows get weight 1, times the correction for uneven shards.
+    Only `draw` is required. To keep a state, write `init_state` and the `on_` hooks that change it.
+    The buffer shards, saves and loads that state. Every method is traced, for one device's envs.
 
     Example:
         >>> import dataclasses
@@ -41,6 +134,10 @@ class Sampler(abc.ABC):
         ...         env = jnp.zeros(batch_size, jnp.int32)
         ...         count = pool.counts[env]
         ...         return rp.custom.Draw(pool.index(env, count - 1), jnp.float32(count > 0))
+        >>> buffer = rp.Buffer(4, sampler=Newest())
+        >>> state = buffer.extend(buffer.init(0), np.arange(6)[:, None])
+        >>> buffer.sample(state, jax.random.key(0), 2).data.tolist()
+        [5, 5]
     """
 
     @abc.abstractmethod
@@ -49,8 +146,66 @@ class Sampler(abc.ABC):
 
     def draw_per_env(self, pool: Pool, key: Array, rows: int) -> Draw:
         """Draws `rows` from each env, in env order. Probabilities are those within the env."""
-        raise ValueError(f"sample: {self} cannot serve per_env=True. Use rp.Uniform().")
+        raise ValueError(f"sample: {self} cannot serve per_env=True. Pass sampler=rp.Uniform().")
 
     def draw_distinct(self, pool: Pool, key: Array, rows: int, per_env: bool) -> Draw:
-        """Like `draw` or `draw_per_env`, but no step comes twice."""
-        raise ValueError(f"sample: {self} cannot serve replace=False. Use rp.Uniform().")
+        """Draws like `draw` or `draw_per_env`, but no step twice."""
+        raise ValueError(f"sample: {self} cannot serve replace=False. Pass sampler=rp.Uniform().")
+
+    def importance_weights(self, pool: Pool, chances: BatchProbabilities) -> Array:
+        """Returns `[B]` weights, by default 1. The buffer also corrects them for uneven shards."""
+        return jnp.ones_like(chances.draw.probability)
+
+    def can_draw(self, pool: Pool) -> Array:
+        """Returns whether `draw` would give a row, for `Buffer.can_sample`."""
+        return (pool.counts > 0).any()
+
+    @property
+    def always_draws(self) -> bool:
+        """Whether any pool with a step gives a row. If so, an eager `sample` seldom has to wait."""
+        return False
+
+    def init_state(self, num_envs: int, capacity: int) -> PyTree:
+        """Returns the state of an empty buffer: arrays with the envs along their first axis."""
+        return None
+
+    def on_add(self, pool: Pool, added: AddedSteps) -> PyTree:
+        """Returns the state after an `add` or `extend`. The pool has the new steps already."""
+        return pool.state
+
+    def on_update(self, pool: Pool, steps: Slots, priority: Array) -> PyTree:
+        """Returns the state after `update_priorities`, given held steps and absolute, finite
+        priorities of one shape. A step may come several times."""
+        return pool.state
+
+    def on_clear(self, pool: Pool) -> PyTree:
+        """Returns the state after `clear`. By default, a new one."""
+        return self.init_state(pool.num_envs, pool.capacity)
+
+    def can_use_state_of(self, other: "Sampler") -> bool:
+        """Whether it can work on the state that `other` made. By default, if they are equal."""
+        return self == other
+
+    def read_priorities(self, pool: Pool, steps: Slots) -> Array | None:
+        """Returns the steps' priorities for `Buffer.priorities` and `describe`, if it keeps any."""
+        return None
+
+    def read_masses(self, pool: Pool, steps: Slots) -> Array | None:
+        """Returns the steps' relative chances for `describe`, if it keeps any."""
+        return None
+
+    def state_stats(self, state: PyTree) -> dict[str, Array]:
+        """Returns scalars for `Buffer.stats`, from the state of all devices."""
+        return {}
+
+    def export_state(self, pool: Pool) -> PyTree:
+        """Returns the arrays that `save` writes, envs first. By default, the state itself."""
+        return pool.state
+
+    def import_state(self, pool: Pool, saved: PyTree) -> PyTree:
+        """Returns the state that `saved` was exported from. `load` has added the steps again."""
+        return saved
+
+
+def has_state(sampler: Sampler) -> bool:
+    return type(sampler).init_state is not Sampler.init_state

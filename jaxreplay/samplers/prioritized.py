@@ -1,29 +1,55 @@
-"""Sampling in proportion to priority."""
+"""`Prioritized`: draws steps in proportion to their priority, through a sum tree."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreplay import checks
-from jaxreplay.backend.bits import zero_unless
-from jaxreplay.backend.ordering import ordered_after
+from jaxreplay.backend.bits import from_bits, to_bits, zero_unless
+from jaxreplay.backend.gather import take_elements
+from jaxreplay.backend.ordering import materialize_on_accelerator, materialize_on_cpu, ordered_after
 from jaxreplay.backend.reductions import reduce_axis, smaller_positive
-from jaxreplay.samplers.base import Draw
-from jaxreplay.samplers.priorities import Priorities
-from jaxreplay.samplers.tree import Tree
-from jaxreplay.storage.ring import Zeros
-from jaxreplay.storage.starts import Pool, index_at_slot
+from jaxreplay.backend.scatter import put_elements
+from jaxreplay.samplers.base import AddedSteps, BatchProbabilities, Draw, Sampler, Slots
+from jaxreplay.samplers.pool import Pool
+from jaxreplay.samplers.sum_tree import DrawnLeaves, SumTree
+from jaxreplay.validation.settings import check_choice, check_float, set_frozen_fields
 
 _LARGEST_MASS = 2.0**80
 """2**31 steps on each of 2**16 devices can have this mass, and the sum is still a float32."""
-_TINY = float(np.finfo(np.float32).tiny)
+_TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+_CLOSED = np.uint32(2**31)
+"""The sign bit of a leaf whose step has a priority, but may not be drawn."""
+_MOST_REFRESHED_SINGLY = 4
+"""Beyond this many leaves of an env, one leaf of each group stands for the rest."""
+
+
+class Priorities(NamedTuple):
+    """The state of `Prioritized`."""
+
+    tree: SumTree
+    """A leaf per slot, holding its step's mass: `(priority + epsilon) ** alpha`."""
+    largest: Array
+    """`[N]` float32, all equal: the largest priority seen. Per env, so that it shards."""
+
+    def leaf_numbers(self, env: Array, slot: Array) -> Array:
+        return env * (self.tree.leaves.size // len(self.largest)) + slot
+
+    def leaves_of(self, steps: Slots) -> Array:
+        """The number of each step's leaf, or 0 where the row names none."""
+        return zero_unless(steps.mask, self.leaf_numbers(steps.env, steps.slot))
+
+    def after_earlier_calls(self, number: Array) -> Array:
+        """Makes a write at `number` wait for earlier refreshes, which end with the top level."""
+        tops = [levels[-1][0] for levels in (self.tree.sums, self.tree.least) if levels]
+        return ordered_after(number, tops)
 
 
 @dataclass(frozen=True)
-class Prioritized:
+class Prioritized(Sampler):
     """Draws a step with probability proportional to `(abs(priority) + epsilon) ** alpha`.
 
     A new step gets the largest priority seen so far, which starts at 1, unless `add` is given one.
@@ -37,7 +63,10 @@ class Prioritized:
             `"buffer"`, or by nothing (`None`).
 
     Example:
-        >>> buffer = rp.Buffer(1000, sampler=rp.Prioritized(alpha=0.6, beta=0.4))
+        >>> buffer = rp.Buffer(2, sampler=rp.Prioritized(alpha=1.0, epsilon=0.0))
+        >>> state = buffer.extend(buffer.init(0), np.array([[5], [6]]), priority=[[0.0], [3.0]])
+        >>> buffer.sample(state, jax.random.key(0), 3).data.tolist()
+        [6, 6, 6]
     """
 
     alpha: float = 0.6
@@ -47,64 +76,173 @@ class Prioritized:
     normalize: Literal["batch", "buffer"] | None = "batch"
 
     def __post_init__(self) -> None:
-        checks.one_of("Prioritized", "normalize", self.normalize, ("batch", "buffer", None))
-        checks.settle(
+        check_choice("Prioritized", "normalize", self.normalize, ("batch", "buffer", None))
+        set_frozen_fields(
             self,
-            alpha=checks.real("Prioritized", "alpha", self.alpha),
-            beta=checks.real("Prioritized", "beta", self.beta, 0, 1),
-            epsilon=checks.real("Prioritized", "epsilon", self.epsilon),
+            alpha=check_float("Prioritized", "alpha", self.alpha),
+            beta=check_float("Prioritized", "beta", self.beta, 0, 1),
+            epsilon=check_float("Prioritized", "epsilon", self.epsilon),
         )
 
+    def draw(self, pool: Pool, key: Array, batch_size: int) -> Draw:
+        leaves = pool.state.tree.draw(key, batch_size, pool.num_envs)
+        return _as_draw(pool, leaves)._replace(mass=leaves.total)
 
-def empty(sampler: Prioritized, capacity: int, num_envs: int, zeros: Zeros) -> Priorities:
-    tree = Tree.empty(capacity, num_envs, sampler.normalize == "buffer", zeros)
-    return Priorities(tree, zeros((num_envs,), jnp.float32) + 1)
+    def draw_per_env(self, pool: Pool, key: Array, rows: int) -> Draw:
+        envs = jnp.repeat(jnp.arange(pool.num_envs, dtype=jnp.int32), rows)
+        return _as_draw(pool, pool.state.tree.draw_in_envs(key, envs, pool.num_envs))
+
+    def importance_weights(self, pool: Pool, chances: BatchProbabilities) -> Array:
+        probability = chances.draw.probability * chances.share
+        if self.normalize is None:
+            scale = 1 / jnp.maximum(chances.count, 1)
+        else:
+            if self.normalize == "batch":
+                scale = reduce_axis(zero_unless(chances.valid, probability), smaller_positive)
+            else:
+                tree, envs = pool.state.tree, pool.num_envs
+                totals = tree.env_masses(envs) if chances.per_env else chances.draw.mass
+                scale = jnp.maximum((tree.smallest(envs) / totals).min() * chances.share, _TINY)
+            scale = jnp.where(scale > 0, scale, jnp.inf)
+            scale = scale if pool.axis_name is None else lax.pmin(scale, pool.axis_name)
+        beta = jnp.asarray(self.beta if chances.beta is None else chances.beta).astype(jnp.float32)
+        return (scale / jnp.maximum(probability, _TINY)) ** beta
+
+    def can_draw(self, pool: Pool) -> Array:
+        return (pool.state.tree.top > 0).any()
+
+    @property
+    def always_draws(self) -> bool:
+        least_mass = min(self.epsilon, min(self.epsilon, 1) ** self.alpha)
+        return type(self) is Prioritized and least_mass > 2 * _TINY  # A subclass may differ.
+
+    def init_state(self, num_envs: int, capacity: int) -> Priorities:
+        tree = SumTree.empty(capacity, num_envs, least=self.normalize == "buffer")
+        return Priorities(tree, jnp.ones(num_envs, jnp.float32))
+
+    def on_add(self, pool: Pool, added: AddedSteps) -> Priorities:
+        state: Priorities = pool.state
+        largest, new, left = state.largest, added.steps, added.left
+        priority = jnp.broadcast_to(largest[0], new.mask.shape)
+        if added.priority is not None:
+            seen = jnp.maximum(lax.cummax(added.priority.max(axis=1)), largest[0])
+            seen_before = jnp.concatenate([largest[:1], seen[:-1]])
+            priority = jnp.where(added.priority < 0, seen_before[:, None], added.priority)
+            largest = _updated_largest(pool, seen[-1])
+
+        # One scatter writes the new steps' masses, and zeros for the steps that left.
+        both = Slots(*map(jnp.concatenate, zip(_fields(left), _fields(new), strict=True)))
+        number = materialize_on_cpu(state.leaves_of(both))
+        bits = to_bits(self._mass_of(priority)) | (np.uint32(0) if pool.allows_all else _CLOSED)
+        bits = jnp.pad(bits, ((len(left.mask), 0), (0, 0)))
+        leaves = put_elements(state.tree.leaves, state.after_earlier_calls(number), bits, both.mask)
+        touched = [
+            number if len(number) <= _MOST_REFRESHED_SINGLY else _leaves_to_refresh(pool, added)
+        ]
+        for steps, sign in ((added.opened, np.uint32(0)), (added.closed, _CLOSED)):
+            if steps is not None:
+                touched.append(number := state.leaves_of(steps))
+                bits = _read_before_writing(leaves, number) & ~_CLOSED | sign
+                leaves = put_elements(leaves, number, bits, steps.mask)
+        tree = state.tree._replace(leaves=leaves).refreshed(jnp.concatenate(touched))
+        return Priorities(tree, largest)
+
+    def on_update(self, pool: Pool, steps: Slots, priority: Array) -> Priorities:
+        state: Priorities = pool.state
+        number = materialize_on_cpu(state.after_earlier_calls(state.leaves_of(steps)))
+        seen = reduce_axis(zero_unless(steps.mask, priority).ravel(), lax.max)
+        number, bits, mask, seen = materialize_on_accelerator(
+            (number, to_bits(self._mass_of(priority)), steps.mask, seen)
+        )
+        if not pool.allows_all:
+            bits |= _read_before_writing(state.tree.leaves, number) & _CLOSED
+        # Of duplicates the largest wins: floats of one sign are ordered like their bits.
+        leaves = put_elements(state.tree.leaves, number, bits, mask, repeats_agree=False)
+        tree = state.tree._replace(leaves=leaves).refreshed(number)
+        return Priorities(tree, _updated_largest(pool, seen))
+
+    def on_clear(self, pool: Pool) -> Priorities:
+        return Priorities(jax.tree.map(jnp.zeros_like, pool.state.tree), pool.state.largest)
+
+    def can_use_state_of(self, other: Sampler) -> bool:
+        return (
+            isinstance(other, Prioritized)
+            and (self.alpha, self.epsilon) == (other.alpha, other.epsilon)
+            and (self.normalize != "buffer" or other.normalize == "buffer")
+        )
+
+    def read_priorities(self, pool: Pool, steps: Slots) -> Array | None:
+        if self.alpha == 0:  # Every mass is then 1.
+            return None
+        return _priority_of(self.read_masses(pool, steps), self.alpha, self.epsilon)
+
+    def read_masses(self, pool: Pool, steps: Slots) -> Array:
+        bits = take_elements(pool.state.tree.leaves, pool.state.leaves_of(steps))
+        return from_bits(bits & ~_CLOSED, jnp.float32)
+
+    def state_stats(self, state: Priorities) -> dict[str, Array]:
+        return {"largest_priority": state.largest.max(), "total_mass": state.tree.top.sum()}
+
+    def export_state(self, pool: Pool) -> dict[str, Array]:
+        leaves = pool.state.tree.leaves.reshape(pool.num_envs, -1)[:, : pool.capacity]
+        return {
+            "mass": from_bits(leaves & ~_CLOSED, jnp.float32),
+            "largest": pool.state.largest,
+            "alpha": jnp.full(pool.num_envs, self.alpha, jnp.float32),
+            "epsilon": jnp.full(pool.num_envs, self.epsilon, jnp.float32),
+        }
+
+    def import_state(self, pool: Pool, saved: dict[str, Array]) -> Priorities:
+        tree, mass = pool.state.tree, saved["mass"]
+        alpha, epsilon, largest = (saved[name][0] for name in ("alpha", "epsilon", "largest"))
+        priority = jnp.minimum(_priority_of(mass, alpha, epsilon), largest)
+        converted = self._mass_of(jnp.where(alpha == 0, largest, priority))
+        mass = jnp.where((alpha == self.alpha) & (epsilon == self.epsilon), mass, converted)
+        old = tree.leaves.reshape(pool.num_envs, -1)
+        bits = jnp.pad(to_bits(mass), ((0, 0), (0, old.shape[1] - pool.capacity)))
+        # Each step that was added again has a mass, and the right sign.
+        leaves = zero_unless(old != 0, bits | old & _CLOSED).reshape(tree.leaves.shape)
+        return Priorities(tree._replace(leaves=leaves).rebuilt(), saved["largest"])
+
+    def _mass_of(self, priority: Array) -> Array:
+        base = priority + self.epsilon
+        return jnp.minimum(base if self.alpha == 1 else base**self.alpha, _LARGEST_MASS)
 
 
-def mass_of(sampler: Prioritized, priority: Array) -> Array:
-    """The mass of absolute priorities."""
-    base = priority + sampler.epsilon
-    return jnp.minimum(base if sampler.alpha == 1 else base**sampler.alpha, _LARGEST_MASS)
+def _priority_of(mass: Array, alpha: Any, epsilon: Any) -> Array:
+    priority = jnp.minimum(mass ** (1 / alpha), _HUGE) - epsilon
+    return zero_unless(priority > 1e-4 * epsilon, priority)  # Less is the mass's rounding.
 
 
-def draw(
-    state: Priorities, pool: Pool, key: Array, batch_size: int, per_env: bool
-) -> tuple[Draw, Array | None]:
-    """Also returns the smallest probability that a draw could have had, if the tree keeps it."""
-    num_envs = len(pool.counts)
-    if per_env:
-        envs = jnp.repeat(jnp.arange(num_envs, dtype=jnp.int32), batch_size // num_envs)
-        env, slot, mass, total = state.tree.draw_in_envs(key, envs, num_envs)
-    else:
-        env, slot, mass, total = state.tree.draw(key, batch_size, num_envs)
-    probability = zero_unless(mass > 0, jnp.maximum(mass / total, _TINY))
-    rarest = None
-    if state.tree.least is not None:
-        totals = state.tree.env_masses(num_envs) if per_env else total
-        rarest = jnp.maximum((state.tree.smallest(num_envs) / totals).min(), _TINY)
-    # A later update of these steps waits for every read of the tree.
-    index = index_at_slot(
-        pool, env, ordered_after(slot, [mass] if rarest is None else [mass, rarest])
-    )
-    return Draw(index, probability, None if per_env else total), rarest
+def _as_draw(pool: Pool, leaves: DrawnLeaves) -> Draw:
+    probability = zero_unless(leaves.mass > 0, jnp.maximum(leaves.mass / leaves.total, _TINY))
+    return Draw(pool.index_at_slot(leaves.env, leaves.slot), probability)
 
 
-def weigh(
-    sampler: Prioritized,
-    probability: Array,
-    valid: Array,
-    count: Array,
-    rarest: Array | None,
-    beta: Any,
-    axis_name: str | None,
-) -> Array:
-    """The importance weights of rows, given their probabilities among `count` steps."""
-    beta = jnp.asarray(sampler.beta if beta is None else beta).astype(jnp.float32)
-    if sampler.normalize is None:
-        scale = 1 / jnp.maximum(count, 1)
-    else:
-        if rarest is None:
-            rarest = reduce_axis(zero_unless(valid, probability), smaller_positive)
-            rarest = jnp.where(rarest > 0, rarest, jnp.inf)
-        scale = rarest if axis_name is None else lax.pmin(rarest, axis_name)
-    return zero_unless(valid, (scale / jnp.maximum(probability, _TINY)) ** beta)
+def _fields(steps: Slots) -> tuple[Array, Array, Array]:
+    return steps.env, steps.slot, steps.mask
+
+
+def _read_before_writing(leaves: Array, number: Array) -> Array:
+    return materialize_on_accelerator(take_elements(leaves, number))
+
+
+def _updated_largest(pool: Pool, seen: Array) -> Array:
+    seen = seen if pool.axis_name is None else lax.pmax(seen, pool.axis_name)
+    return jnp.maximum(pool.state.largest, seen)
+
+
+def _leaves_to_refresh(pool: Pool, added: AddedSteps) -> Array:
+    """The number of a leaf in each group of leaves that the new steps, or those that left, had."""
+
+    def every_group(newest: Array, length: int) -> Array:
+        back = sorted({*range(0, length, pool.state.tree.leaf_fan), length - 1}) if length else []
+        return (newest - np.array(back, np.int32)[:, None]) % pool.capacity
+
+    newest, left = added.newest[None], added.left.slot
+    slots = [
+        every_group(newest, min(len(added.steps.slot), pool.capacity)),
+        every_group(left[:1], len(left)),
+        jnp.full_like(newest, pool.capacity - 1),  # The last group may be too short to be hit.
+    ]
+    return pool.state.leaf_numbers(added.steps.env[:1], jnp.concatenate(slots))

@@ -8,10 +8,10 @@ from jax import Array, lax
 from jaxreplay.backend.bits import zero_unless
 from jaxreplay.backend.gather import take
 from jaxreplay.backend.ordering import materialize_on_cpu
-from jaxreplay.backend.random import below, random_words
+from jaxreplay.backend.random import int_below, random_words
 from jaxreplay.backend.reductions import count_at_most, running_sum
 from jaxreplay.samplers.base import Draw, Sampler
-from jaxreplay.storage.starts import Pool
+from jaxreplay.samplers.pool import Pool
 
 
 @dataclass(frozen=True)
@@ -21,16 +21,23 @@ class Uniform(Sampler):
     `weight` is 1. It ignores `beta` and priorities, so one training loop serves both samplers.
 
     Example:
-        >>> buffer = rp.Buffer(1000, sampler=rp.Uniform())
+        >>> buffer = rp.Buffer(8, sampler=rp.Uniform())
+        >>> state = buffer.extend(buffer.init(0), np.arange(4)[:, None])
+        >>> buffer.sample(state, jax.random.key(0), 2).probability.tolist()
+        [0.25, 0.25]
     """
+
+    @property
+    def always_draws(self) -> bool:
+        return type(self) is Uniform  # A subclass may draw otherwise.
 
     def draw(self, pool: Pool, key: Array, batch_size: int) -> Draw:
         ends = running_sum(pool.counts)
-        return _at_numbers(pool, ends, below(random_words(key, (batch_size,)), ends[-1]))
+        return _at_numbers(pool, ends, int_below(random_words(key, (batch_size,)), ends[-1]))
 
     def draw_per_env(self, pool: Pool, key: Array, rows: int) -> Draw:
         counts = jnp.repeat(pool.counts, rows)
-        return _at_ranks(pool, rows, below(random_words(key, counts.shape), counts))
+        return _at_ranks(pool, rows, int_below(random_words(key, counts.shape), counts))
 
     def draw_distinct(self, pool: Pool, key: Array, rows: int, per_env: bool) -> Draw:
         if per_env:

@@ -1,8 +1,9 @@
-"""Writing new steps."""
+"""Writes new steps to the store, and finds where their episodes start and end."""
 
 import functools
 from typing import NamedTuple
 
+import chex
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -64,8 +65,9 @@ class AppendResult(NamedTuple):
 
 
 def append(store: Store, new: CheckedSteps) -> tuple[Store, AppendResult]:
-    """Equal to adding the steps one at a time, however many they are."""
+    """Writes the steps after each env's newest, with the result of adding them one at a time."""
     layout, leaves, capacity = store.layout, new.leaves, store.layout.capacity
+    chex.assert_tree_shape_prefix(new._replace(env=None), leaves[0].shape[:2])
     steps = ValidSteps.of(new.valid, leaves[0].shape[:2])
     env = store.envs if new.env is None else new.env
     before = store.cursors if new.env is None else take(store.cursors, env)
@@ -76,11 +78,13 @@ def append(store: Store, new: CheckedSteps) -> tuple[Store, AppendResult]:
     if layout.schema.episodic:
         stacks = observations.stacks_of(store, leaves)
         frame_slot = Cursor.unpack(before).frame_slot
-        found = observations.find_novelty(store, stacks, env, steps, frame_slot)
+        found = observations.find_unshared_frames(store, stacks, env, steps, frame_slot)
         # Every later kernel reads these, and none of them the cursors that are being replaced.
         before = jnp.concatenate([before, *(x.T.astype(jnp.int32) for x in found)], axis=1)
         before = materialize_on_accelerator(before)
-        novelty = observations.Novelty(*jnp.split(before[:, len(Cursor._fields) :].T != 0, 2))
+        unshared = observations.UnsharedFrames(
+            *jnp.split(before[:, len(Cursor._fields) :].T != 0, 2)
+        )
     old = Cursor.unpack(before)
     cursor = old._replace(
         head=(old.head + steps.total) & POSITION_MASK,
@@ -89,20 +93,22 @@ def append(store: Store, new: CheckedSteps) -> tuple[Store, AppendResult]:
     )
     if layout.schema.episodic:
         store, written, frame_slot = observations.write_observations(
-            store, stacks, env, steps, old.frame_slot, novelty
+            store, stacks, env, steps, old.frame_slot, unshared
         )
         flags = [leaves[layout.schema.under(name)[0]] for name in ("terminated", "truncated")]
-        restarts = novelty.new_obs if new.first is None else novelty.new_obs | new.first
+        restarts = unshared.new_obs if new.first is None else unshared.new_obs | new.first
         boundaries = _find_boundaries(steps, old, restarts, flags[0] | flags[1])
-        marks = rows.Marks(
-            steps.valid, flags[0], flags[1], boundaries.first, novelty.whole_next_obs
+        header_flags = rows.HeaderFlags(
+            steps.valid, flags[0], flags[1], boundaries.first, unshared.whole_next_obs
         )
-        header = rows.header_words(layout, boundaries.episode, old.frame[None] + written, marks)
+        header = rows.header_words(
+            layout, boundaries.episode, old.frame[None] + written, header_flags
+        )
         cursor = cursor._replace(
             frame=(old.frame + written[-1]) & POSITION_MASK,
             frame_slot=frame_slot,
-            episode=steps.closing(boundaries.episode, old.episode),
-            running=steps.closing((~boundaries.ended).astype(jnp.int32), old.running),
+            episode=steps.at_last(boundaries.episode, old.episode),
+            running=steps.at_last((~boundaries.ended).astype(jnp.int32), old.running),
             cuts=saturating_add(old.cuts, count(boundaries.cut, axis=0)),
         )
 

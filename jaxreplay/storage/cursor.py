@@ -35,6 +35,10 @@ class Cursor(NamedTuple):
     def unpack(cls, table: Array) -> "Cursor":
         return cls(*(table[..., i] for i in range(len(cls._fields))))
 
+    def with_time_axis(self) -> "Cursor":
+        """Columns of `[1, M]`, to go with steps of `[T, M]`."""
+        return Cursor(*(column[None] for column in self))
+
     def pack(self) -> Array:
         return stack_columns(self)
 
@@ -47,6 +51,10 @@ class Cursor(NamedTuple):
         """How many steps came after the one at `position`; it is held if that is below `size`."""
         return (self.head - 1 - position) & POSITION_MASK
 
+    def rank(self, position: Array) -> Array:
+        """How many held steps came before the one at `position`; negative if it has left."""
+        return self.size - 1 - self.age(position)
+
     def holds(self, position: Array) -> Array:
         return self.age(position) < self.size
 
@@ -57,7 +65,7 @@ FAULTS = {
     "bad_priorities": "priorities were left out because they were NaN or infinite",
     "foreign_indices": (
         "rows were skipped because their index belongs to another shard; pass local=False "
-        "for indices that were reordered after sample()"
+        "for indices that were reordered after sample(), or are those of several batches"
     ),
     "refused_steps": "steps were refused because the queue was full; pop first, or ask can_add()",
 }

@@ -6,7 +6,7 @@ from typing import Any, Self
 from flax import struct
 from jax import Array
 
-from jaxreplay.storage.ring import Ring, SlotWrite, Zeros
+from jaxreplay.storage.ring import Ring, SlotWrite
 
 
 class Frames(abc.ABC):
@@ -17,11 +17,11 @@ class Frames(abc.ABC):
 
     @abc.abstractmethod
     def read(self, env: Array, slot: Array, mask: Array | None) -> Array:
-        """`[*S, frame_size]`, bit for bit, or zeros where not `mask`."""
+        """Returns `[*S, frame_size]`, bit for bit, or zeros where not `mask`."""
 
     @abc.abstractmethod
     def write(self, *runs: SlotWrite) -> Self:
-        """With new frames. Each run is `[T, M, k]`, and an env's frames come in the order of
+        """Writes new frames. Each run is `[T, M, k]`, and an env's frames come in the order of
         time, then run, then `k`. The wanted ones go to rising slots, with gaps but no lap."""
 
     @abc.abstractmethod
@@ -35,8 +35,8 @@ class RawFrames(struct.PyTreeNode, Frames):
     ring: Ring
 
     @classmethod
-    def empty(cls, num_envs: int, slots: int, size: int, dtype: Any, zeros: Zeros) -> Self:
-        return cls(Ring.empty(num_envs, slots, size, dtype, zeros))
+    def empty(cls, num_envs: int, slots: int, size: int, dtype: Any) -> Self:
+        return cls(Ring.empty(num_envs, slots, size, dtype))
 
     def read(self, env: Array, slot: Array, mask: Array | None) -> Array:
         return self.ring.read(env, slot, mask)

@@ -1,14 +1,15 @@
 """Where each leaf of a record is kept. All of it is static."""
 
+import functools
 import math
 from dataclasses import dataclass
 
 from jaxreplay.records import PyTree
-from jaxreplay.storage.schema import Leaf, Schema
-from jaxreplay.storage.stacks import Split, stack_per_leaf
+from jaxreplay.storage.stacks import FrameSplit, FrameStack, splits_of, stack_per_leaf
+from jaxreplay.validation.schema import Leaf, Schema
 
-MARK_BITS = 5
-"""The marks in a row's header."""
+FLAG_BITS = 5
+"""The flags in a row's header."""
 
 _ROW_WORDS = 128
 _SPARE_EPISODES = 16
@@ -25,7 +26,8 @@ class Layout:
             that a step costs one gather and few cache lines.
         width: Words per row.
         large_leaves: The other leaves, outside the observations. Each has an array of its own.
-        splits: How each leaf of an observation divides into frames.
+        stacks: The `FrameStack`, or None, of each leaf of an observation.
+        splits: How each of those leaves divides into frames.
         frames: Slots in each env's ring of frames.
     """
 
@@ -35,7 +37,8 @@ class Layout:
     columns: tuple[tuple[int, int], ...]
     width: int
     large_leaves: tuple[int, ...]
-    splits: tuple[Split, ...]
+    stacks: tuple[FrameStack | None, ...]
+    splits: tuple[FrameSplit, ...]
     frames: int
 
     @classmethod
@@ -48,19 +51,14 @@ class Layout:
     ) -> "Layout":
         if frame_stack is not None:
             schema.require_episodes("init: frame_stack")
-        splits: tuple[Split, ...] = ()
+        stacks = tuple(stack_per_leaf(frame_stack, schema.example().obs) if schema.episodic else ())
+        splits = splits_of(schema, stacks)
         frames = header = 0
         if schema.episodic:
-            obs = [schema.leaves[i] for i in schema.under("obs")]
-            stacks = stack_per_leaf(frame_stack, schema.example().obs)
-            splits = tuple(
-                Split.of(f"example{leaf.path}", leaf.shape, stack)
-                for leaf, stack in zip(obs, stacks, strict=True)
-            )
             depth = max(split.depth for split in splits)
             frames = depth + capacity + _reserve(capacity, depth, mean_episode_length)
-            # The marks can take a count's low bits if the rest spans the frames of all held steps.
-            header = 2 if 2 * depth * (capacity + 1) < 2 ** (31 - MARK_BITS) else 3
+            # The flags can take a count's low bits if the rest spans the frames of all held steps.
+            header = 2 if 2 * depth * (capacity + 1) < 2 ** (31 - FLAG_BITS) else 3
 
         apart = {i for f in ("obs", "next_obs", "terminated", "truncated") for i in schema.under(f)}
         columns, large, width = [], [], header
@@ -72,9 +70,11 @@ class Layout:
                 width += leaf.size
             else:
                 large.append(i)
-        return cls(schema, capacity, header, tuple(columns), width, tuple(large), splits, frames)
+        return cls(
+            schema, capacity, header, tuple(columns), width, tuple(large), stacks, splits, frames
+        )
 
-    @property
+    @functools.cached_property
     def depth(self) -> int:
         """Frames that a whole observation takes from the ring, which all its leaves share."""
         return max((split.depth for split in self.splits), default=0)

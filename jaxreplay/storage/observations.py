@@ -26,7 +26,7 @@ class Stacks(NamedTuple):
     next_obs: Array
 
 
-class Novelty(NamedTuple):
+class UnsharedFrames(NamedTuple):
     """What new steps do not share with the frames before them. Each is `[T, M]` bool."""
 
     new_obs: Array
@@ -52,21 +52,21 @@ def read_stack(store: Store, leaf: int, env: Array, end: Array, mask: Array | No
     return store.frames[leaf].read(env[..., None], slot, mask)
 
 
-def find_novelty(
+def find_unshared_frames(
     store: Store, stacks: list[Stacks], env: Array, steps: ValidSteps, frame_slot: Array
-) -> Novelty:
+) -> UnsharedFrames:
     """Compares each `obs` with the `next_obs` before it and with its own, bit for bit."""
     new_obs = whole = jnp.zeros(steps.valid.shape, bool)
     for leaf, (obs, next_obs) in enumerate(stacks):
         newest = read_stack(store, leaf, env, frame_slot, None)
-        changed = stacks_differ(steps.opening(obs), newest)[None]
+        changed = stacks_differ(steps.at_first(obs), newest)[None]
         if steps.length > 1:
-            later = stacks_differ(obs, steps.earlier(next_obs))
+            later = stacks_differ(obs, steps.previous_unfilled(next_obs))
             changed = jnp.where(steps.rank == 0, changed, later)
         new_obs |= changed
         if obs.shape[2] > 1:
-            whole |= stacks_differ(obs[:, :, 1:], next_obs[:, :, :-1])
-    return Novelty(new_obs, whole)
+            whole |= stacks_differ(*store.layout.splits[leaf].overlap(obs, next_obs))
+    return UnsharedFrames(new_obs, whole)
 
 
 def write_observations(
@@ -75,15 +75,15 @@ def write_observations(
     env: Array,
     steps: ValidSteps,
     frame_slot: Array,
-    novelty: Novelty,
+    unshared: UnsharedFrames,
 ) -> tuple[Store, Array, Array]:
     """Writes the new frames from `frame_slot` on.
 
     Also returns how many were written up to each step, `[T, M]`, and the next free slot, `[M]`.
     """
     depth, slots = store.layout.depth, store.layout.frames
-    for_next_obs = jnp.where(novelty.whole_next_obs, np.int32(depth), np.int32(1))
-    written = steps.total_so_far(for_next_obs + novelty.new_obs.astype(jnp.int32) * depth)
+    for_next_obs = jnp.where(unshared.whole_next_obs, np.int32(depth), np.int32(1))
+    written = steps.total_so_far(for_next_obs + unshared.new_obs.astype(jnp.int32) * depth)
     most = 2 * depth * steps.length
     frame_slot = advance(frame_slot, written[-1], slots, most)
 
@@ -100,15 +100,15 @@ def write_observations(
         newest = (np.arange(obs.shape[2]) == obs.shape[2] - 1)[None, None]
         stores.append(
             frames.write(
-                run(obs, later + for_next_obs, novelty.new_obs[..., None]),
-                run(next_obs, later, novelty.whole_next_obs[..., None] | newest),
+                run(obs, later + for_next_obs, unshared.new_obs[..., None]),
+                run(next_obs, later, unshared.whole_next_obs[..., None] | newest),
             )
         )
     return store.replace(frames=tuple(stores)), written, frame_slot
 
 
 def with_newest_observation(store: Store, env: Array, obs: list[Array]) -> Store:
-    """As if the leaves `obs`, `[M, ...]`, had been the last `next_obs` of each of the envs."""
+    """Writes the leaves `obs`, `[M, ...]`, where each env's last `next_obs` would be."""
     end, stores = store.cursor_of(env).frame_slot[None], []
     for frames, split, leaf in zip(store.frames, store.layout.splits, obs, strict=True):
         slot = _slots_before(store, end, split.depth)

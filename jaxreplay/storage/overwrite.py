@@ -20,7 +20,7 @@ def overwrite(store: Store, index: Index, values: dict[int, Array], mask: Array 
     env, slot, held = (x.ravel() for x in (*slots(steps), steps.held))
     if held.size == 0:
         return store
-    wanted = held & _is_last_of_its_kind(jnp.where(held, env, -1), slot)
+    wanted = held & _is_last_for_its_step(jnp.where(held, env, -1), slot)
 
     rows, columns = store.rows, dict(layout.columns)
     if small := [number for number in values if number in columns]:
@@ -40,7 +40,7 @@ def overwrite(store: Store, index: Index, values: dict[int, Array], mask: Array 
     return store.replace(rows=rows, large_leaves=large)
 
 
-def _is_last_of_its_kind(env: Array, slot: Array) -> Array:
+def _is_last_for_its_step(env: Array, slot: Array) -> Array:
     """Whether no later row names the same step. A scatter's own order is unspecified."""
     env, slot, row = lax.sort((env, slot, jnp.arange(len(env), dtype=jnp.int32)), num_keys=3)
     last = jnp.append((env[1:] != env[:-1]) | (slot[1:] != slot[:-1]), True).astype(jnp.int32)

@@ -1,8 +1,9 @@
 """A ring of rows for each env, in one array. Only this module knows where a row lies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import chex
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -10,9 +11,6 @@ from jax import Array
 from jaxreplay.backend.gather import gather_rows
 from jaxreplay.backend.scatter import RowWrite, scatter_rows
 from jaxreplay.backend.tiling import Tiling, padded_rows, tiling_for
-
-Zeros = Callable[..., Array]
-"""`zeros(shape, dtype)`."""
 
 
 class SlotWrite(NamedTuple):
@@ -37,23 +35,26 @@ class Ring(struct.PyTreeNode):
     width: int = struct.field(pytree_node=False)
 
     @classmethod
-    def empty(cls, num_envs: int, slots: int, width: int, dtype: Any, zeros: Zeros) -> "Ring":
-        tiling = tiling_for(width, dtype)
-        return cls(zeros(tiling.shape(num_envs * padded_rows(slots + 1)), dtype), slots, width)
+    def empty(cls, num_envs: int, slots: int, width: int, dtype: Any) -> "Ring":
+        shape = tiling_for(width, dtype).shape(num_envs * padded_rows(slots + 1))
+        return cls(jnp.zeros(shape, dtype), slots, width)
 
     @property
     def rows_per_env(self) -> int:
-        """With the zero row and the padding."""
+        """The rows that each env takes: its slots, the zero row and padding."""
         return padded_rows(self.slots + 1)
 
     def read(self, env: Array, slot: Array, mask: Array | None = None) -> Array:
-        """`[*S, width]`, zero where not `mask`."""
+        """Returns the rows, `[*S, width]`, with zeros where not `mask`."""
         address = self._address(env, slot)
         address = address if mask is None else jnp.where(mask, address, self.slots)
         return gather_rows(self.array, self._tiling, address)
 
     def write(self, *writes: SlotWrite) -> "Ring":
-        """With all the wanted rows, in as few scatters as the platform favours."""
+        """Writes all the wanted rows, in as few scatters as the platform favours."""
+        for x in writes:
+            chex.assert_shape(x.values, (*x.slot.shape, self.width))
+            chex.assert_equal_shape([x.slot, x.wanted])
         rows: Sequence[RowWrite] = [
             RowWrite(self._address(x.env, x.slot), x.values, x.wanted) for x in writes
         ]

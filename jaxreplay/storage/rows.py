@@ -1,7 +1,7 @@
 """What a step's row holds: a header, then the record's small leaves, in 32-bit words.
 
 The header is the position of the episode's first step, the env's count of frames after the step,
-and five marks. The marks take the count's low bits, or in a huge ring a word of their own.
+and five flags. The flags take the count's low bits, or in a huge ring a word of their own.
 """
 
 from typing import NamedTuple
@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array
 
 from jaxreplay.backend.bits import from_bits, to_bits
-from jaxreplay.storage.layout import MARK_BITS, Layout
+from jaxreplay.storage.layout import FLAG_BITS, Layout
 
 _EPISODE, _FRAME = range(2)
 
 
-class Marks(NamedTuple):
-    """Bools about each step."""
+class HeaderFlags(NamedTuple):
+    """The flags that a step's row keeps in its header."""
 
     stored: Array
     """True, which tells a step's row from the zero row."""
@@ -28,10 +28,10 @@ class Marks(NamedTuple):
     """`next_obs` does not overlap `obs`, so all its frames were written."""
 
 
-def header_words(layout: Layout, episode: Array, frame: Array, marks: Marks) -> list[Array]:
+def header_words(layout: Layout, episode: Array, frame: Array, flags: HeaderFlags) -> list[Array]:
     """The header's words, each `[*S, 1]`."""
-    bits = sum(mark.astype(jnp.int32) << bit for bit, mark in enumerate(marks))
-    words = [frame << MARK_BITS | bits] if _frame_shift(layout) else [frame, bits]
+    bits = sum(flag.astype(jnp.int32) << bit for bit, flag in enumerate(flags))
+    words = [frame << FLAG_BITS | bits] if _frame_shift(layout) else [frame, bits]
     return [to_bits(word)[..., None] for word in (episode, *words)]
 
 
@@ -45,9 +45,9 @@ def episode_of(row: Array) -> Array:
     return from_bits(row[..., _EPISODE], jnp.int32)
 
 
-def mark_of(layout: Layout, row: Array, name: str) -> Array:
-    """One of the `Marks`."""
-    return row[..., layout.header - 1] & np.uint32(1 << Marks._fields.index(name)) != 0
+def header_flag(layout: Layout, row: Array, name: str) -> Array:
+    """One of the `HeaderFlags`."""
+    return row[..., layout.header - 1] & np.uint32(1 << HeaderFlags._fields.index(name)) != 0
 
 
 def frames_since(layout: Layout, row: Array, frame: Array, field: str) -> Array:
@@ -58,8 +58,8 @@ def frames_since(layout: Layout, row: Array, frame: Array, field: str) -> Array:
         return since
     if layout.depth == 1:
         return since + 1
-    return jnp.where(mark_of(layout, row, "whole_next_obs"), since + layout.depth, since + 1)
+    return jnp.where(header_flag(layout, row, "whole_next_obs"), since + layout.depth, since + 1)
 
 
 def _frame_shift(layout: Layout) -> int:
-    return MARK_BITS if layout.header == 2 else 0
+    return FLAG_BITS if layout.header == 2 else 0

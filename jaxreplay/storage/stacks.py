@@ -1,14 +1,16 @@
 """How an observation splits into frames."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 from jax import Array
 
-from jaxreplay import checks
 from jaxreplay.records import PyTree
+from jaxreplay.validation.schema import Schema, ordered_like
+from jaxreplay.validation.settings import check_int, set_frozen_fields
 
 
 @dataclass(frozen=True)
@@ -24,23 +26,26 @@ class FrameStack:
             of `depth`: `(4, 84, 84)`, `(84, 84, 4)` with `axis=-1`, or `(9, 84, 84)` for 3 frames.
 
     Example:
-        >>> atari = rp.Buffer(1000, frame_stack=rp.FrameStack(4))
-        >>> robot = rp.Buffer(1000, frame_stack={"camera": rp.FrameStack(3, -1), "joints": None})
+        >>> obs = {"camera": np.zeros((64, 64, 3), np.uint8), "joints": np.zeros(7)}
+        >>> example = rp.Transition(obs, 0, 0.0, False, False, obs)
+        >>> stacked = rp.Buffer(10**4, frame_stack={"camera": rp.FrameStack(3, -1), "joints": None})
+        >>> round(rp.Buffer(10**4).nbytes(example) / stacked.nbytes(example))
+        3
     """
 
     depth: int
     axis: int = 0
 
     def __post_init__(self) -> None:
-        checks.settle(
+        set_frozen_fields(
             self,
-            depth=checks.whole("FrameStack", "depth", self.depth),
-            axis=checks.whole("FrameStack", "axis", self.axis, minimum=-64),
+            depth=check_int("FrameStack", "depth", self.depth),
+            axis=check_int("FrameStack", "axis", self.axis, minimum=-64),
         )
 
 
 @dataclass(frozen=True)
-class Split:
+class FrameSplit:
     """An observation's elements as `[outer, depth, inner]`. A frame is `outer * inner` of them."""
 
     outer: int
@@ -48,7 +53,7 @@ class Split:
     inner: int
 
     @classmethod
-    def of(cls, name: str, shape: tuple[int, ...], stack: FrameStack | None) -> "Split":
+    def of(cls, name: str, shape: tuple[int, ...], stack: FrameStack | None) -> "FrameSplit":
         if stack is None:
             return cls(1, 1, math.prod(shape))
         if not -len(shape) <= stack.axis < len(shape):
@@ -73,11 +78,22 @@ class Split:
         parts = obs.reshape(*lead, self.outer, self.depth, self.inner)
         return parts.swapaxes(-3, -2).reshape(*lead, self.depth, self.frame_size)
 
+    def overlap(self, obs: Array, next_obs: Array) -> tuple[Array, Array]:
+        """The parts of two results of `frames` that are equal if the stack moved on by one."""
+        return obs[..., 1:, :], next_obs[..., :-1, :]
+
     def join(self, frames: Array, shape: tuple[int, ...]) -> Array:
         """Undoes `frames`, for observations of `shape`."""
         lead = frames.shape[:-2]
         parts = frames.reshape(*lead, self.depth, self.outer, self.inner)
         return parts.swapaxes(-3, -2).reshape(*lead, *shape)
+
+
+def splits_of(schema: Schema, stacks: Sequence[FrameStack | None]) -> tuple[FrameSplit, ...]:
+    """How each leaf of `obs` divides into frames, given its `FrameStack` or None."""
+    leaves = (schema.leaves[i] for i in schema.under("obs"))
+    pairs = zip(leaves, stacks, strict=True)
+    return tuple(FrameSplit.of(f"example{x.path}", x.shape, stack) for x, stack in pairs)
 
 
 def flatten_stacks(frame_stack: PyTree) -> tuple[tuple[FrameStack | None, ...], Any]:
@@ -94,11 +110,13 @@ def flatten_stacks(frame_stack: PyTree) -> tuple[tuple[FrameStack | None, ...], 
 def stack_per_leaf(frame_stack: PyTree, obs: PyTree) -> list[FrameStack | None]:
     """The `FrameStack` or None of each leaf of `obs`. A setting covers the subtree below it."""
     stacks, structure = flatten_stacks(frame_stack)
+    numbers = jax.tree.unflatten(jax.tree.structure(obs), range(len(jax.tree.leaves(obs))))
     try:
-        subtrees = structure.flatten_up_to(obs)
+        subtrees = structure.flatten_up_to(ordered_like(frame_stack, numbers))
     except ValueError as error:
         raise ValueError(
             f"init: frame_stack has the structure {structure}, but example.obs has "
             f"{jax.tree.structure(obs)}. Give a FrameStack or None for each of its entries."
         ) from error
-    return [s for s, tree in zip(stacks, subtrees, strict=True) for _ in jax.tree.leaves(tree)]
+    found = {i: s for s, tree in zip(stacks, subtrees, strict=True) for i in jax.tree.leaves(tree)}
+    return [found[i] for i in sorted(found)]

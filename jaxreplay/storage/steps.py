@@ -1,4 +1,4 @@
-"""Reading stored steps."""
+"""`Steps`: reads stored steps, a field at a time."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 from functools import cached_property
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,12 +18,13 @@ from jaxreplay.backend.bits import from_bits, zero_unless
 from jaxreplay.backend.gather import take
 from jaxreplay.backend.ordering import materialize_on_accelerator, materialize_on_cpu
 from jaxreplay.backend.reductions import count_leading
-from jaxreplay.records import POSITION_MASK, Index, PyTree, Trajectory
+from jaxreplay.records import POSITION_MASK, Index, PyTree, Trajectory, Transition
 from jaxreplay.storage import rows
 from jaxreplay.storage.cursor import Cursor
 from jaxreplay.storage.observations import read_stack
 from jaxreplay.storage.ring import Ring
 from jaxreplay.storage.store import Store
+from jaxreplay.validation.settings import check_choice
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,9 +34,15 @@ class Steps:
     Nothing is fetched until it is asked for, and a step that is not `held` reads as zeros.
 
     Example:
-        >>> def reward_before(steps: rp.custom.Steps):
-        ...     before = steps.shift(-1)
-        ...     return before.where(before.episode == steps.episode).field("reward")
+        >>> class RecordBefore(rp.custom.View):
+        ...     def read(self, steps: rp.custom.Steps):
+        ...         before = steps.shift(-1)
+        ...         return before.record(), before.held
+        >>> buffer = rp.Buffer(4, view=RecordBefore())
+        >>> state = buffer.extend(buffer.init(0), np.array([[7], [8]]))
+        >>> batch = buffer.read(state, rp.Index(0, np.arange(2)))
+        >>> batch.data.tolist(), batch.valid.tolist()
+        ([0, 7], [False, True])
     """
 
     _store: Store
@@ -53,18 +61,21 @@ class Steps:
     def held(self) -> Array:
         """`[S]` bool: the step is stored, and no `where` has ruled it out."""
         if self._fetched and self._store.layout.schema.episodic:
-            return rows.mark_of(self._store.layout, self._row, "stored")  # cheaper than the cursor
+            # This is cheaper than asking the cursor.
+            return rows.header_flag(self._store.layout, self._row, "stored")
         return self._held_by_cursor
 
     @property
     def episode(self) -> Array:
         """`[S]` int32: the position of its episode's first step. Meaningful where `held`."""
+        self._store.layout.schema.require_episodes("steps.episode")
         return rows.episode_of(self._row)
 
     @property
     def first(self) -> Array:
         """`[S]` bool: the step starts an episode."""
-        return rows.mark_of(self._store.layout, self._row, "first")
+        self._store.layout.schema.require_episodes("steps.first")
+        return rows.header_flag(self._store.layout, self._row, "first")
 
     def shift(self, steps: ArrayLike) -> Steps:
         """The steps that many later in the same envs: a scalar, or `[S]`."""
@@ -119,6 +130,8 @@ class Steps:
     def field(self, name: str) -> PyTree:
         """One field of the stored `Transition`s, with leaves `[*S, ...]`."""
         schema = self._store.layout.schema
+        schema.require_episodes(f"steps.field({name!r})")
+        check_choice("steps.field", "name", name, tuple(Transition.__dataclass_fields__))
         structure: Any = jax.tree.structure(getattr(schema.example(), name))
         return structure.unflatten(self._leaf(i) for i in schema.under(name))
 
@@ -172,7 +185,7 @@ class Steps:
         elif (column := dict(layout.columns).get(number)) is not None:
             bits = self._row[..., column : column + leaf.size]
         elif leaf.keys[0] in ("terminated", "truncated"):
-            return rows.mark_of(layout, self._row, leaf.keys[0])
+            return rows.header_flag(layout, self._row, leaf.keys[0])
         else:
             bits = self._observation(leaf.keys[0], layout.schema.under(leaf.keys[0]).index(number))
         return from_bits(bits, leaf.dtype).reshape(self._position.shape + leaf.shape)
@@ -186,7 +199,8 @@ class Steps:
 
 
 def locate(store: Store, index: Index, mask: Array | None = None) -> Steps:
-    """The steps at `index`, whose two int32 arrays have one shape. No unknown env holds any."""
+    """Returns the `Steps` at `index`. Those that are masked or in an unknown env are not held."""
+    chex.assert_equal_shape([index.env, index.position])
     known = (index.env >= 0) & (index.env < store.num_envs)
     mask = known if mask is None else known & mask
     return Steps(store, index.env, index.position, store.cursor_of(index.env), mask, [])
@@ -197,9 +211,15 @@ def sequence_window(steps: Steps, length: int, start: int = 0) -> Steps:
     return steps.window(length + 1, start)._but_last()
 
 
-def gathered(steps: Steps) -> list[Array]:
+def reads_made(steps: Steps) -> list[Array]:
     """What has been read through `steps` that a later `write` must wait for."""
     return steps._reads
+
+
+def whole_observations(steps: Steps) -> tuple[Array, Array]:
+    """Whether each step's `obs`, and its `next_obs`, may share no frame with those before it."""
+    oldest = steps._cursor.rank(steps._position) == 0
+    return steps.first | oldest, rows.header_flag(steps._store.layout, steps._row, "whole_next_obs")
 
 
 def slots(steps: Steps) -> tuple[Array, Array]:

@@ -6,22 +6,28 @@ from jax import Array
 
 from jaxreplay.backend.bits import bits_dtype, zero_unless
 from jaxreplay.backend.gather import take
+from jaxreplay.backend.ordering import stack_columns
+from jaxreplay.records import POSITION_MASK
 from jaxreplay.storage.cursor import FAULTS, Cursor, saturating_add
 from jaxreplay.storage.frames import Frames, RawFrames
 from jaxreplay.storage.layout import Layout
-from jaxreplay.storage.ring import Ring, Zeros, wrap
+from jaxreplay.storage.ring import Ring, wrap
+
+_IN_TABLE = [name for name in FAULTS if name != "bad_priorities"]
 
 
 class Store(struct.PyTreeNode):
-    """Every array's first axis runs over the envs in order, so cutting it shards the store.
+    """The cursors and rings of all envs. The envs lead each array, so cutting it shards it.
 
     Values are kept as unsigned integers: see `to_bits`.
     """
 
     cursors: Array
     """`[N, columns]`: the packed `Cursor`."""
-    faults: dict[str, Array]
-    """`[N]` for each of the `FAULTS`. A call counts its faults on the first env that it has."""
+    faults: Array
+    """`[N, 4]`: the `FAULTS` but one, in one leaf, since each leaf slows an eager call."""
+    bad_priorities: Array
+    """`[N]`. It has the shape of the largest priority, so that a GPU writes both in one launch."""
     rows: Ring
     """A row per step: see `storage.rows`."""
     large_leaves: tuple[Ring, ...]
@@ -30,19 +36,20 @@ class Store(struct.PyTreeNode):
     layout: Layout = struct.field(pytree_node=False)
 
     @classmethod
-    def empty(cls, layout: Layout, num_envs: int, zeros: Zeros) -> "Store":
+    def empty(cls, layout: Layout, num_envs: int) -> "Store":
         leaves = layout.schema.leaves
         dtypes = [bits_dtype(leaf.dtype) for leaf in leaves]
         return cls(
-            cursors=zeros((num_envs, len(Cursor._fields)), jnp.int32),
-            faults={name: zeros((num_envs,), jnp.int32) for name in FAULTS},
-            rows=Ring.empty(num_envs, layout.capacity, layout.width, jnp.uint32, zeros),
+            cursors=jnp.zeros((num_envs, len(Cursor._fields)), jnp.int32),
+            faults=jnp.zeros((num_envs, len(_IN_TABLE)), jnp.int32),
+            bad_priorities=jnp.zeros(num_envs, jnp.int32),
+            rows=Ring.empty(num_envs, layout.capacity, layout.width, jnp.uint32),
             large_leaves=tuple(
-                Ring.empty(num_envs, layout.capacity, leaves[i].size, dtypes[i], zeros)
+                Ring.empty(num_envs, layout.capacity, leaves[i].size, dtypes[i])
                 for i in layout.large_leaves
             ),
             frames=tuple(
-                RawFrames.empty(num_envs, layout.frames, split.frame_size, dtypes[i], zeros)
+                RawFrames.empty(num_envs, layout.frames, split.frame_size, dtypes[i])
                 for i, split in zip(layout.schema.under("obs"), layout.splits, strict=True)
             ),
             layout=layout,
@@ -58,29 +65,46 @@ class Store(struct.PyTreeNode):
 
     @property
     def cursor(self) -> Cursor:
-        """`[N]` columns."""
+        """Every env's cursor, as `[N]` columns."""
         return Cursor.unpack(self.cursors)
 
     def cursor_of(self, env: Array) -> Cursor:
-        """Columns shaped like `env`, which is clamped."""
+        """The cursors of some envs, as columns shaped like `env`, which is clamped."""
         return Cursor.unpack(take(self.cursors, env))
 
     def with_cursor(self, **columns: Array) -> "Store":
-        """With some of the cursor's `[N]` columns replaced."""
+        """Replaces some of the cursor's `[N]` columns."""
         return self.replace(cursors=self.cursor._replace(**columns).pack())
 
     def slot(self, cursor: Cursor, position: Array) -> Array:
         """Where in its env's ring the step at `position` is, if it is held."""
         return wrap(cursor.slot - 1 - cursor.age(position), self.layout.capacity)
 
+    def position_at(self, cursor: Cursor, slot: Array) -> Array:
+        """The position of the step that was last written to a slot of its env's ring."""
+        age = wrap(cursor.slot - 1 - slot, self.layout.capacity)
+        return (cursor.head - 1 - age) & POSITION_MASK
+
+    @property
+    def fault_counts(self) -> dict[str, Array]:
+        """`[N]` for each of the `FAULTS`."""
+        table = dict(zip(_IN_TABLE, jnp.unstack(self.faults, axis=-1), strict=True))
+        return {name: table.get(name, self.bad_priorities) for name in FAULTS}
+
+    def with_fault_counts(self, counts: dict[str, Array]) -> "Store":
+        """Undoes `fault_counts`."""
+        table = stack_columns([counts[name] for name in _IN_TABLE])
+        return self.replace(faults=table, bad_priorities=counts["bad_priorities"])
+
     def with_fault(self, name: str, number: Array) -> "Store":
-        """Adds `number` to one of the `FAULTS`."""
-        counted = saturating_add(
-            self.faults[name], zero_unless(self.envs == 0, jnp.atleast_1d(number))
-        )
-        return self.replace(faults=self.faults | {name: counted})
+        """Adds `number` to one of the `FAULTS`, on the first env."""
+        more = zero_unless(self.envs == 0, jnp.atleast_1d(number))
+        if name not in _IN_TABLE:
+            return self.replace(bad_priorities=saturating_add(self.bad_priorities, more))
+        column = jnp.array([[x == name for x in _IN_TABLE]])
+        return self.replace(faults=saturating_add(self.faults, jnp.where(column, more[:, None], 0)))
 
     def cleared(self) -> "Store":
-        """Holds nothing. Positions go on, which makes every earlier index stale."""
+        """Drops every step. Positions go on, which makes every earlier index stale."""
         zero = jnp.zeros_like(self.cursor.size)
         return self.with_cursor(size=zero, running=zero)

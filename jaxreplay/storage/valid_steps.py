@@ -57,7 +57,7 @@ class ValidSteps:
         x = jnp.where(self.valid, x, -1)
         return x if self.length == 1 else lax.cummax(x, axis=0)
 
-    def earlier(self, x: Array) -> Array:
+    def previous_unfilled(self, x: Array) -> Array:
         """`x` at the valid step before each; anything where `rank` is 0."""
         if self.dense:
             return jnp.concatenate([x[:1], x[:-1]])
@@ -67,15 +67,15 @@ class ValidSteps:
         """`x` at the valid step before each, or `initial`, `[M]`."""
         if self.length == 1:
             return initial[None]
-        return jnp.where(self.rank == 0, initial[None], self.earlier(x))
+        return jnp.where(self.rank == 0, initial[None], self.previous_unfilled(x))
 
-    def opening(self, x: Array) -> Array:
+    def at_first(self, x: Array) -> Array:
         """`x` at each column's first valid step."""
         if self.dense or self.length == 1:
             return x[0]
         return self._at(x, jnp.argmax(self.valid, axis=0).astype(jnp.int32))
 
-    def closing(self, x: Array, initial: Array) -> Array:
+    def at_last(self, x: Array, initial: Array) -> Array:
         """`x` at each column's last valid step, or `initial` if it has none."""
         last = x[-1] if self.dense or self.length == 1 else self._at(x, self._latest[-1])
         return jnp.where(expand(self.total > 0, last), last, initial)

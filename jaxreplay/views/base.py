@@ -15,9 +15,13 @@ class View(abc.ABC):
     Example:
         >>> import dataclasses
         >>> @dataclasses.dataclass(frozen=True)
-        ... class Rewards(rp.custom.View):
+        ... class Doubled(rp.custom.View):
         ...     def read(self, steps):
-        ...         return steps.field("reward"), steps.held
+        ...         return 2 * steps.record(), steps.held
+        >>> buffer = rp.Buffer(8, view=Doubled())
+        >>> state = buffer.add(buffer.init(0), np.array([7]))
+        >>> buffer.sample(state, jax.random.key(0), 2).data.tolist()
+        [14, 14]
     """
 
     @property

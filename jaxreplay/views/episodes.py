@@ -4,10 +4,10 @@ from dataclasses import KW_ONLY, dataclass
 
 from jax import Array
 
-from jaxreplay import checks
 from jaxreplay.records import PyTree
 from jaxreplay.storage.starts import Starts
 from jaxreplay.storage.steps import Steps
+from jaxreplay.validation.settings import check_int, set_frozen_fields
 from jaxreplay.views.base import View
 from jaxreplay.views.sequences import Sequences
 
@@ -20,7 +20,12 @@ class Episodes(View):
     its first `max_length` steps. With `time_major`, the axes are `[max_length, B]`.
 
     Example:
-        >>> buffer = rp.Buffer(10_000, view=rp.Episodes(200))
+        >>> x, ends = np.arange(4.0)[:, None], np.arange(4)[:, None] == 3  # One episode.
+        >>> buffer = rp.Buffer(8, view=rp.Episodes(5))
+        >>> state = buffer.init(rp.Transition(0.0, 0.0, 0.0, False, False, 0.0))
+        >>> state = buffer.extend(state, rp.Transition(x, x, x, ends, False, x + 1))
+        >>> buffer.sample(state, jax.random.key(0), 1).data.next_obs.tolist()
+        [[1.0, 2.0, 3.0, 4.0, 0.0]]
     """
 
     max_length: int
@@ -28,7 +33,7 @@ class Episodes(View):
     time_major: bool = False
 
     def __post_init__(self) -> None:
-        checks.settle(self, max_length=checks.whole("Episodes", "max_length", self.max_length))
+        set_frozen_fields(self, max_length=check_int("Episodes", "max_length", self.max_length))
 
     @property
     def starts(self) -> Starts:

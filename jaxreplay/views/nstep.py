@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreplay import checks
 from jaxreplay.backend.bits import expand, zero_unless
 from jaxreplay.backend.ordering import materialize_on_cpu
 from jaxreplay.backend.reductions import running_product
 from jaxreplay.records import NStepTransition
 from jaxreplay.storage.starts import Starts
 from jaxreplay.storage.steps import Steps
+from jaxreplay.validation.settings import check_float, check_int, set_frozen_fields
 from jaxreplay.views.base import View
 
 
@@ -34,7 +34,13 @@ class NStep(View):
         partial: If false, only steps with `n` steps ahead in their episode can be drawn.
 
     Example:
-        >>> buffer = rp.Buffer(1000, view=rp.NStep(3, gamma=0.99))
+        >>> x, ends = np.arange(4.0)[:, None], np.arange(4)[:, None] == 3  # One episode.
+        >>> buffer = rp.Buffer(8, view=rp.NStep(2, gamma=0.5))
+        >>> state = buffer.init(rp.Transition(0.0, 0.0, 0.0, False, False, 0.0))
+        >>> state = buffer.extend(state, rp.Transition(x, x, x, ends, False, x + 1))
+        >>> data = buffer.read(state, rp.Index(0, np.arange(4))).data
+        >>> data.reward.tolist(), data.discount.tolist()
+        ([0.5, 2.0, 3.5, 3.0], [0.25, 0.25, 0.0, 0.0])
     """
 
     n: int
@@ -44,8 +50,8 @@ class NStep(View):
     partial: bool = True
 
     def __post_init__(self) -> None:
-        n, gamma = checks.whole("NStep", "n", self.n), self.gamma
-        checks.settle(self, n=n, gamma=checks.real("NStep", "gamma", gamma, 0, 1))
+        n, gamma = check_int("NStep", "n", self.n), self.gamma
+        set_frozen_fields(self, n=n, gamma=check_float("NStep", "gamma", gamma, 0, 1))
 
     @property
     def starts(self) -> Starts:

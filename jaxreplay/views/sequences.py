@@ -5,10 +5,10 @@ from typing import Literal
 
 from jax import Array
 
-from jaxreplay import checks
 from jaxreplay.records import PyTree
 from jaxreplay.storage.starts import Starts
 from jaxreplay.storage.steps import Steps, sequence_window
+from jaxreplay.validation.settings import check_choice, check_int, set_frozen_fields
 from jaxreplay.views.base import View
 
 
@@ -28,7 +28,13 @@ class Sequences(View):
         time_major: Give `[burn_in + length, B]`.
 
     Example:
-        >>> r2d2 = rp.Sequences(80, episodes="pad", stride=40, burn_in=40)
+        >>> x, ends = np.arange(4.0)[:, None], np.arange(4)[:, None] == 3  # One episode.
+        >>> buffer = rp.Buffer(8, view=rp.Sequences(3, episodes="pad", burn_in=1))
+        >>> state = buffer.init(rp.Transition(0.0, 0.0, 0.0, False, False, 0.0))
+        >>> state = buffer.extend(state, rp.Transition(x, x, x, ends, False, x + 1))
+        >>> data = buffer.read(state, rp.Index(0, 2)).data
+        >>> data.obs.tolist(), data.valid.tolist()
+        ([1.0, 2.0, 3.0, 0.0], [True, True, True, False])
     """
 
     length: int
@@ -39,12 +45,12 @@ class Sequences(View):
     time_major: bool = False
 
     def __post_init__(self) -> None:
-        checks.one_of("Sequences", "episodes", self.episodes, ("cross", "within", "pad"))
-        checks.settle(
+        check_choice("Sequences", "episodes", self.episodes, ("cross", "within", "pad"))
+        set_frozen_fields(
             self,
-            length=checks.whole("Sequences", "length", self.length),
-            stride=checks.whole("Sequences", "stride", self.stride),
-            burn_in=checks.whole("Sequences", "burn_in", self.burn_in, minimum=0),
+            length=check_int("Sequences", "length", self.length),
+            stride=check_int("Sequences", "stride", self.stride),
+            burn_in=check_int("Sequences", "burn_in", self.burn_in, minimum=0),
         )
 
     @property

@@ -7,8 +7,8 @@ from jax import lax
 
 import jaxreplay as rp
 from jaxreplay.backend import pieces, scatter
-from tests.helpers import at, filled
-from tests.test_model import STACKS
+from tests.core.test_model import STACKS
+from tests.helpers import at, filled, quick_for
 from tests.twin import EVERY_CALL, Twin
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -29,7 +29,9 @@ def platform(request):
 
 
 @pytest.mark.parametrize(
-    "view", [rp.NStep(3, 0.5), rp.Sequences(3, episodes="within", stride=2, burn_in=2)], ids=str
+    "view",
+    quick_for([rp.NStep(3, 0.5), rp.Sequences(3, episodes="within", stride=2, burn_in=2)], 1),
+    ids=str,
 )
 def test_they_agree_with_the_list_model(platform, view):
     sampler = rp.Prioritized(0.7, 0.6, 0.1, normalize="buffer")

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.backend.random import below, random_words, threefry
+from jaxreplay.backend.random import int_below, random_words, threefry
 
 
 def test_below_is_the_top_of_a_96_bit_product():
@@ -12,7 +12,7 @@ def test_below_is_the_top_of_a_96_bit_product():
     expected = [
         ((int(a) << 32) + int(b)) * int(n) >> 64 for a, b, n in zip(*bits, bound, strict=True)
     ]
-    assert below(jnp.asarray(bits), jnp.asarray(bound, jnp.int32)).tolist() == expected
+    assert int_below(jnp.asarray(bits), jnp.asarray(bound, jnp.int32)).tolist() == expected
 
 
 def test_threefry_gives_the_published_answer_for_zeros():

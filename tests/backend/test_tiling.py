@@ -6,7 +6,7 @@ import pytest
 
 import jaxreplay as rp
 from jaxreplay.backend.tiling import bytes_on_tpu, padded_rows, tiling_for
-from jaxreplay.room import require_room
+from jaxreplay.core.room import require_room
 
 
 @pytest.mark.parametrize(

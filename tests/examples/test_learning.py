@@ -25,6 +25,7 @@ LEARNED = 60
     ],
     ids=["ppo", "acer", "offline", "sac", "anakin-pmap", "anakin-mesh", "anakin-seeds"],
 )
+@pytest.mark.slow
 def test_learns_and_prints_its_result_last(example, options, least, capsys):
     result = example.main(options.split())
     assert result.score > least
@@ -48,6 +49,7 @@ def test_dqn_learns_and_resumes_with_its_replay(tmp_path, capsys):
         dqn.main(options)
 
 
+@pytest.mark.slow
 def test_dqn_trains_a_conv_net_on_stacked_atari_frames(monkeypatch):
     monkeypatch.setattr(
         dqn, "ATARI", dqn.ATARI._replace(capacity=256, warm_up=1, updates=1, batch_size=2)
@@ -68,6 +70,7 @@ def test_dqn_trains_a_conv_net_on_stacked_atari_frames(monkeypatch):
     assert 0 < abs(after[...] - before[...]).max() < 1e-3
 
 
+@pytest.mark.slow
 def test_impala_learns_and_leaves_no_thread():
     # Threads make each run differ, so it goes on until it has learned.
     result = impala.main(["--stop-at", str(LEARNED)])
@@ -79,10 +82,16 @@ def test_mappo_trains_agents_of_different_sizes_and_reports_a_random_policy(caps
     # The speaker has 3 actions and the listener 5: the collector raises on one that is masked.
     result = mappo.main(["--env", "simple_speaker_listener", "--steps", "1", "--episodes", "2"])
     assert result.curve[0][0] == ppo.NUM_ENVS * ppo.ROLLOUT
-    assert -500 < result.score < 0
     assert f"random policy: {result.baseline:.2f}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
+def test_mappo_beats_a_random_policy():
+    result = mappo.main(["--steps", "16000", "--episodes", "40"])
+    assert result.score > result.baseline + 2
+
+
+@pytest.mark.slow
 def test_pixels_beats_the_best_constant_guess():
     result = pixels.main(["--steps", "2000", "--epochs", "3"])
     assert 0.25 <= result.baseline < result.score

@@ -18,7 +18,8 @@ from tests.io.scene import EXAMPLE, edit_manifest, make, on_disk, played
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("original")
-    rp.save(folder, make(), played(make()))
+    buffer = make(sampler=rp.Prioritized())
+    rp.save(folder, buffer, played(buffer))
     return folder
 
 
@@ -63,9 +64,9 @@ def test_a_damaged_checkpoint_can_be_saved_over(folder):
 
 
 def test_a_newer_version_is_neither_read_nor_replaced(folder):
-    edit_manifest(folder, lambda m: m.update(version=2))
-    refuses(folder, ValueError, "version 2.*Upgrade", lambda: rp.load(folder))
-    refuses(folder, ValueError, "version 2", lambda: rp.save(folder, make(), played(make())))
+    edit_manifest(folder, lambda m: m.update(version=3))
+    refuses(folder, ValueError, "version 3.*Upgrade", lambda: rp.load(folder))
+    refuses(folder, ValueError, "version 3", lambda: rp.save(folder, make(), played(make())))
 
 
 @pytest.mark.parametrize(
@@ -80,6 +81,9 @@ def test_a_newer_version_is_neither_read_nor_replaced(folder):
         (lambda m: m["parts"][0].update(steps=10**12), "damaged: its parts have"),
         (lambda m: m["parts"][0].update(bytes=10**15), "would need 1,000.0 TB"),
         (lambda m: m["parts"][0]["files"].update({"../../manifest.json": [1, 1]}), "is missing"),
+        (lambda m: m["sampler_leaves"][3].update(shape=[1, 10**15]), "would need"),
+        (lambda m: m["sampler_leaves"][3].update(shape=[1, 5]), "damaged: the arrays of sampler-0"),
+        (lambda m: m["sampler_parts"][0].update(envs=1), "damaged: its sampler's parts"),
         (lambda m: m.pop("counters"), "damaged.*counters"),
     ],
 )

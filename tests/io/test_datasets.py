@@ -191,7 +191,7 @@ def test_it_is_sized_to_fit_even_unrelated_steps_whose_stacks_do_not_overlap(cap
 
 def test_a_small_capacity_keeps_the_newest_and_says_so():
     with pytest.warns(UserWarning, match="dropped the oldest 2 of 10 steps"):
-        assert_same(loaded(CLEAN, capacity=8), streams.rows(STEPS, 2, None))
+        assert_same(loaded(CLEAN, capacity=8), streams.slice_leaves(STEPS, 2, None))
 
 
 def test_episodes_are_dealt_whole_to_envs_and_shards():
@@ -289,7 +289,7 @@ def test_dones_that_look_like_a_time_limit_are_reported():
             "episode 1, .* 0.5, which does not fit",
         ),
         ([helpers.episode([1, 2])], "only a time axis"),
-        (streams.rows(CLEAN, 0, 0), "no complete steps"),
+        (streams.slice_leaves(CLEAN, 0, 0), "no complete steps"),
         ([], "no complete steps"),
     ],
 )

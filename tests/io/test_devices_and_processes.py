@@ -4,6 +4,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import Mesh
 
 import jaxreplay as rp
@@ -54,6 +55,7 @@ def test_two_processes_each_write_and_read_their_own_shards(tmp_path):
     np.testing.assert_array_equal(held, two_processes.RECORDS[2:].T)
 
 
+@pytest.mark.slow
 def test_20_kills_each_leave_the_old_or_the_new_checkpoint_whole(tmp_path):
     both = np.random.default_rng(0).integers(0, 99, (2, 64, 3), np.int32)
     for i, records in enumerate(both):

@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import json
 import threading
+import warnings
 from pathlib import Path
 
 import jax
@@ -36,7 +37,7 @@ def again(path, buffer, state, *args, **options):
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
-@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("view", helpers.quick_for(VIEWS, 2))
 def test_the_same_samples_now_and_after_more_adds_and_updates(tmp_path, view, sampler):
     buffer = make(view=VIEWS[view], sampler=SAMPLERS[sampler])
     # Env 0's positions wrap, after which they no longer tell the slots.
@@ -89,7 +90,7 @@ def test_indices_stay_stale_after_a_clear_and_counters_are_kept(tmp_path):
 def test_steps_go_on_leaving_early_as_they_would_have(tmp_path):
     buffer = rp.Buffer(40)
     blocks = [helpers.episode(range(10 * i, 10 * i + 2 + i % 2)) for i in range(60)]
-    blocks = [streams.rows(x, t, t + 1) for x in blocks for t in range(len(x.reward))]
+    blocks = [streams.slice_leaves(x, t, t + 1) for x in blocks for t in range(len(x.reward))]
     state = helpers.filled(buffer, *blocks[:71])
     assert buffer.size(state) < 40
     _, restored = again(tmp_path, buffer, state)
@@ -181,6 +182,23 @@ def test_priorities_are_converted_to_another_alpha(tmp_path):
     np.testing.assert_allclose(batch.probability, np.array([1, 2, 3, 3])[batch.data] / 9, rtol=1e-5)
 
 
+@pytest.mark.parametrize("steps", [5, 12, 30])
+def test_priorities_follow_their_steps_into_another_capacity(tmp_path, steps):
+    buffer = make(sampler=SAMPLERS["prioritized"], skip_oldest=2)
+    state = played(buffer)
+    index = contents(buffer, state).index
+    state = buffer.update_priorities(state, index, 1.0 + index.position + 100 * index.env)
+    other = make(steps=steps, sampler=SAMPLERS["prioritized"], skip_oldest=1)
+    with warnings.catch_warnings(action="ignore" if steps < 12 else "error", category=UserWarning):
+        _, restored = again(tmp_path, buffer, state, other)
+    assert rp.load(tmp_path)[0] == buffer
+    kept = other.read(restored, index).valid
+    assert kept.sum() == min(steps, 12) + min(steps, 7)
+    assert_same(other.priorities(restored, index), buffer.priorities(state, index) * kept)
+    batch = other.sample(restored, KEY, 4096)
+    assert len(set(other.priorities(restored, batch.index).tolist())) == kept.sum() - 2
+
+
 def test_a_queue_resumes_at_its_read_cursor(tmp_path):
     queue = rp.Queue(24, 2)
     state, _ = queue.pop(played(queue, (4, 9)), 4)
@@ -250,10 +268,11 @@ def test_the_state_is_a_plain_pytree_in_your_own_orbax_checkpoint(tmp_path):
     assert buffer.sizes(restored).tolist() == [12, 7]
 
 
-def test_a_checkpoint_of_format_1_opens():
-    """Never rewrite the fixture: a new version of the format gets one of its own beside it."""
-    folder = Path(__file__).with_name("format-1")
-    assert json.loads((folder / "manifest.json").read_text())["version"] == 1
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_format_opens(version):
+    """Never rewrite a fixture: a new version of the format gets one of its own beside it."""
+    folder = Path(__file__).with_name(f"format-{version}")
+    assert json.loads((folder / "manifest.json").read_text())["version"] == version
     buffer, state = rp.load(folder)
     assert buffer == rp.Buffer(
         8,

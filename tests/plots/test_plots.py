@@ -12,7 +12,7 @@ import jaxreplay as rp
 from jaxreplay import plots
 from jaxreplay.plots import closeups, overview
 from tests.helpers import at
-from tests.summary.scene import BUFFER, empty, filled
+from tests.inspection.scene import BUFFER, empty, filled
 
 
 @pytest.fixture(scope="module")

@@ -99,3 +99,21 @@ def test_skip_oldest(view, starts):
     batch = buffer.sample(filled(buffer, episode(range(11))), KEY, 200, skip_oldest=3)
     assert set(batch.index.position.tolist()) == starts
     np.testing.assert_allclose(batch.probability, 1 / len(starts))
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["alone", "sharded"])
+@pytest.mark.parametrize("other", [None, rp.Uniform()], ids=["own", "uniform"])
+def test_several_batches_from_a_buffer_that_skips_its_oldest(other, sharded):
+    buffer = rp.Buffer(2 * 40, 2, sampler=rp.Prioritized(1.0, epsilon=0), skip_oldest=5)
+    if sharded:
+        buffer = buffer.shard(jax.sharding.Mesh(jax.devices("cpu")[:2], "envs"), "envs")
+    numbers = np.arange(2 * 57).reshape(57, 2)
+    state = buffer.init(0)
+    for block in np.split(numbers, 3):
+        state = buffer.extend(state, block, priority=1.0 + block % 7)
+    mass = (numbers >= 2 * (57 - 40 + 5)) * (1 if other else 1.0 + numbers % 7)
+    chances = mass / (2 * mass.sum(0) if sharded else mass.sum())
+    batch = jax.device_get(buffer.sample(state, KEY, (500, 40), sampler=other))
+    assert_frequencies(batch.data.ravel(), chances.ravel())
+    np.testing.assert_allclose(batch.probability, chances.ravel()[batch.data], rtol=1e-4)
+    assert abs(np.corrcoef(batch.data[1:].ravel(), batch.data[:-1].ravel())[0, 1]) < 0.03

@@ -106,8 +106,27 @@ def test_a_priority_waits_for_its_window():
 )
 def test_it_refuses_what_it_cannot_serve_exactly(options):
     buffer = exact(4)
-    with pytest.raises(ValueError, match=r"cannot serve|kept up"):
+    with pytest.raises(ValueError, match=r"cannot serve|tracked"):
         buffer.sample(filled(buffer, column([0, 1, 2])), KEY, 2, **options)
+
+
+def test_each_of_several_batches_has_its_own_normalised_weights():
+    buffer = exact(1000)
+    state = filled(buffer, column(range(1000)), priority=column(range(1, 1001)))
+    batch = buffer.sample(state, KEY, (3, 50, 4))
+    rarest = batch.probability.min(-1, keepdims=True)
+    np.testing.assert_allclose(batch.weight, rarest / batch.probability, rtol=1e-5)
+    assert len({tuple(rows) for rows in batch.data.reshape(-1, 4).tolist()}) == 150
+
+
+def test_priorities_read_back_and_are_zero_where_no_step_is_held():
+    buffer = rp.Buffer(4, view=rp.Sequences(2), sampler=rp.Prioritized(), skip_oldest=1)
+    state = filled(buffer, column(range(5)), priority=column([9, -2.5, 0, 1e-3, 1e30], float))
+    found = buffer.priorities(state, at(0, 1, 2, 3, 4, 5))
+    np.testing.assert_allclose(found, [0, 2.5, 0, 1e-3, 1e30, 0], rtol=1e-5)
+    flat = rp.Buffer(4, sampler=rp.Prioritized(alpha=0))
+    with pytest.raises(ValueError, match="keeps no priorities"):
+        flat.priorities(flat.init(0), at(0))
 
 
 def test_no_drift_after_a_million_updates():

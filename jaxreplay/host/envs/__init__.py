@@ -1,23 +1,23 @@
-"""Adapters that make each env library a `Source`."""
+"""Adapters that make each env library an `EnvSource`."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from jaxreplay.checks import one_of
 from jaxreplay.host.envs.agents import ParallelEnv
-from jaxreplay.host.envs.base import Source
-from jaxreplay.host.envs.lone import DmEnv, GymnasiumEnv, LoneEnv, LoneEnvs
-from jaxreplay.host.envs.pool import Pool
+from jaxreplay.host.envs.base import EnvSource
+from jaxreplay.host.envs.pool import AsyncPool
+from jaxreplay.host.envs.single import DmEnv, GymnasiumEnv, SingleEnv, SingleEnvs
 from jaxreplay.host.envs.vector import VectorEnvs
 from jaxreplay.host.spaces import Channels
+from jaxreplay.validation.settings import check_choice
 
 
-def adapt(envs: Any, channels: Channels) -> Source:
+def adapt(envs: Any, channels: Channels) -> EnvSource:
     """Recognises `envs` by its methods, so that no optional library has to be imported."""
-    one_of("Collector", "channels", channels, ("first", "last", None))
+    check_choice("Collector", "channels", channels, ("first", "last", None))
     if _is_pool(envs):
-        return Pool(envs, channels)
+        return AsyncPool(envs, channels)
     if _is_vector(envs):
         return VectorEnvs(envs, channels)
     members = list(envs) if isinstance(envs, list | tuple) else [envs]
@@ -28,7 +28,7 @@ def adapt(envs: Any, channels: Channels) -> Source:
             "Collector: envs holds the same env more than once, but each needs its own state. "
             "Build them one by one: [make_env() for _ in range(n)]."
         )
-    return LoneEnvs([_adapt_lone(env) for env in members], channels)
+    return SingleEnvs([_adapt_single(env) for env in members], channels)
 
 
 def _is_pool(envs: Any) -> bool:
@@ -42,7 +42,7 @@ def _is_vector(envs: Any) -> bool:
     return hasattr(envs, "single_observation_space")
 
 
-def _adapt_lone(env: Any) -> LoneEnv:
+def _adapt_single(env: Any) -> SingleEnv:
     if _is_vector(env) or _is_pool(env):
         raise TypeError(
             "Collector: a list must hold single envs, but this one holds a vector env. "

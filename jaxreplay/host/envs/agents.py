@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay.host.envs.lone import LoneEnv, Outcome
-from jaxreplay.host.spaces import Layout, Spec, convert, space_specs
+from jaxreplay.host.envs.single import Outcome, SingleEnv
+from jaxreplay.host.spaces import SpaceLayout, Spec, convert, space_specs
 from jaxreplay.records import PyTree
 
 _MASK = "action_mask"
@@ -19,7 +19,7 @@ class _Padding:
     """Stacks the values of agents whose arrays differ in size, with zeros at the ends."""
 
     def __init__(self, specs: dict[Any, PyTree], name: str):
-        self.layouts = [Layout(tree, f"{name}[{agent!r}]") for agent, tree in specs.items()]
+        self.layouts = [SpaceLayout(tree, f"{name}[{agent!r}]") for agent, tree in specs.items()]
         self.treedef = self.layouts[0].treedef
         kinds = [
             (layout.treedef, [(len(s.shape), s.dtype.kind == "f") for s in layout.specs])
@@ -66,7 +66,7 @@ class _Padding:
         return self.treedef.unflatten([x[region].astype(spec.dtype) for x, region, spec in parts])
 
 
-class ParallelEnv(LoneEnv):
+class ParallelEnv(SingleEnv):
     """A `pettingzoo.ParallelEnv`. Its episode lasts until no agent is left."""
 
     agents: tuple[Any, ...]

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreplay.host.spaces import Layout, Leaves
+from jaxreplay.host.spaces import Leaves, SpaceLayout
 
 
-class Start(NamedTuple):
+class ResetResult(NamedTuple):
     """First observations `[B, ...]`. `ids` names their envs, unless they are all, in order."""
 
     obs: Leaves
@@ -18,7 +18,7 @@ class Start(NamedTuple):
     ids: np.ndarray | None = None
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
     """What a batch of envs answered. Arrays are `[B, ...]`.
 
     Attributes:
@@ -42,7 +42,7 @@ class Step(NamedTuple):
     ids: np.ndarray | None = None
 
 
-class Source(abc.ABC):
+class EnvSource(abc.ABC):
     """A batch of envs that reset themselves. The layouts are known after the first `reset`.
 
     Attributes:
@@ -53,18 +53,18 @@ class Source(abc.ABC):
 
     num_envs: int
     batch_size: int
-    obs: Layout
-    action: Layout
+    obs: SpaceLayout
+    action: SpaceLayout
     optional_fields: dict[str, np.ndarray]
     reward_shape: tuple[int, ...] = ()
     agents: tuple[Any, ...] | None = None
 
     @abc.abstractmethod
-    def reset(self, seed: int | None) -> Start:
+    def reset(self, seed: int | None) -> ResetResult:
         """Starts a new episode in every env; env `i` is seeded with `seed + i`."""
 
     @abc.abstractmethod
-    def step(self, action: Leaves) -> Step:
+    def step(self, action: Leaves) -> StepResult:
         """Acts in the envs that answered last."""
 
     @abc.abstractmethod
@@ -74,6 +74,6 @@ class Source(abc.ABC):
     def check_reset(self) -> None:  # noqa: B027
         """Raises, and changes nothing, if the envs cannot be reset now."""
 
-    def recover(self) -> Start:
+    def recover(self) -> ResetResult:
         """Something to act on after an error, which may have left a step half done."""
         return self.reset(None)

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay.host.envs.base import Source, Start, Step
+from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult
 from jaxreplay.host.envs.vector import Autoreset
-from jaxreplay.host.spaces import Channels, Layout, Leaves, space_specs
+from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, space_specs
 
 
-class Pool(Source):
+class AsyncPool(EnvSource):
     """Envs on threads, of which the first `batch_size` to finish answer each step."""
 
     def __init__(self, envs: Any, channels: Channels):
@@ -31,8 +31,10 @@ class Pool(Source):
         sizes = base.config if self._is_envpool else {}
         self.num_envs = sizes.get("num_envs") or base.num_envs
         self.batch_size = sizes.get("batch_size") or getattr(base, "batch_size", 0) or self.num_envs
-        self.obs = Layout(space_specs(_single(envs, "observation_space"), "obs"), "obs", channels)
-        self.action = Layout(space_specs(_single(envs, "action_space"), "action"), "action")
+        self.obs = SpaceLayout(
+            space_specs(_single(envs, "observation_space"), "obs"), "obs", channels
+        )
+        self.action = SpaceLayout(space_specs(_single(envs, "action_space"), "action"), "action")
         self.optional_fields = {}
         self._autoreset = Autoreset(envs, self.obs, self.num_envs)
         self._wrapped = not hasattr(envs, "send")
@@ -48,9 +50,9 @@ class Pool(Source):
                 "again. Build a new pool, or one whose batch_size equals its num_envs."
             )
 
-    def reset(self, seed: int | None) -> Start:
+    def reset(self, seed: int | None) -> ResetResult:
         # The mark is on the pool, which may outlive this collector and be given to another.
-        self._base._jaxreplay_under_way = self.batch_size < self.num_envs
+        self._base._jaxreplay_under_way = self.batch_size < self.num_envs  # noqa: SLF001
         with _interrupts_held():
             if self._sent:
                 self._receive()
@@ -59,7 +61,7 @@ class Pool(Source):
             self._latest = self._autoreset.start(obs, info, self._note_ids(info))
         return self._latest
 
-    def step(self, action: Leaves) -> Step:
+    def step(self, action: Leaves) -> StepResult:
         actions = self.action.for_env(action)
         with _interrupts_held():
             if self._wrapped:
@@ -68,7 +70,7 @@ class Pool(Source):
             self._sent = True
             return self._receive()
 
-    def recover(self) -> Start:
+    def recover(self) -> ResetResult:
         if self.batch_size == self.num_envs:
             return self.reset(None)
         with _interrupts_held():
@@ -82,14 +84,14 @@ class Pool(Source):
         if hasattr(self._envs, "close"):
             self._envs.close()
 
-    def _receive(self) -> Step:
+    def _receive(self) -> StepResult:
         result = self._envs.recv()
         self._sent = False
         return self._read(result)
 
-    def _read(self, result: tuple[Any, ...]) -> Step:
+    def _read(self, result: tuple[Any, ...]) -> StepResult:
         step = self._autoreset.step(result, self._note_ids(result[-1]))
-        self._latest = Start(step.obs, step.info, step.ids)
+        self._latest = ResetResult(step.obs, step.info, step.ids)
         return step
 
     def _note_ids(self, info: Any) -> np.ndarray | None:

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay.host.envs.base import Source, Start, Step
-from jaxreplay.host.spaces import Channels, Layout, Leaves, convert, space_specs
+from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult
+from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, convert, space_specs
 
 _PATIENCE = 2.0
 """Seconds to wait for worker processes to finish a step that was interrupted."""
@@ -21,9 +21,9 @@ _SUSPICIOUS = 4
 
 
 class Autoreset:
-    """Turns what a vector env returns into `Step`s, whenever it is that its envs reset."""
+    """Turns what a vector env returns into `StepResult`s, whenever it is that its envs reset."""
 
-    def __init__(self, envs: Any, obs: Layout, num_envs: int):
+    def __init__(self, envs: Any, obs: SpaceLayout, num_envs: int):
         from gymnasium.vector import AutoresetMode
 
         # The attribute comes first because instances of one class may share their metadata.
@@ -35,7 +35,7 @@ class Autoreset:
         self._game: np.ndarray | None = None
         self._repeats = 0
 
-    def start(self, obs: Any, info: Any, ids: np.ndarray | None = None) -> Start:
+    def start(self, obs: Any, info: Any, ids: np.ndarray | None = None) -> ResetResult:
         """Takes what `reset` returned. A pool's other envs will answer with a reset later."""
         rows = slice(None) if ids is None else ids
         self._ended = np.ones_like(self._ended)
@@ -44,9 +44,9 @@ class Autoreset:
         if _is_ale(self._envs):
             self._game = np.full(self._ended.shape, -1, np.int64)
             self._game[rows] = _game_start(info)
-        return Start(self._obs.read(obs, self._ended[rows].shape), info, ids)
+        return ResetResult(self._obs.read(obs, self._ended[rows].shape), info, ids)
 
-    def step(self, result: tuple[Any, ...], ids: np.ndarray | None = None) -> Step:
+    def step(self, result: tuple[Any, ...], ids: np.ndarray | None = None) -> StepResult:
         """Takes what `step` or `recv` returned, for all envs or for those of `ids`."""
         raw_obs, reward, terminated, truncated, info = result
         batch = self._ended.shape if ids is None else ids.shape
@@ -79,7 +79,9 @@ class Autoreset:
                 reward, terminated, truncated = map(np.copy, (reward, terminated, truncated))
                 obs = self._reset_some(next_obs, ended)
         restarts, valid = done | resetting, ~resetting
-        return Step(obs, next_obs, reward, terminated, truncated, restarts, valid, info, (), ids)
+        return StepResult(
+            obs, next_obs, reward, terminated, truncated, restarts, valid, info, (), ids
+        )
 
     def _with_final_obs(self, obs: Leaves, ended: np.ndarray, info: Any) -> Leaves:
         if "final_obs" not in info:
@@ -96,7 +98,7 @@ class Autoreset:
         return next_obs
 
     def _watch_for_overwrites(self, final: Leaves, first: Leaves) -> None:
-        """In a worker process, out of `_FinalObsKept`'s reach, the loss can only be noticed."""
+        """Warns if a worker process overwrites final observations, where none can be copied."""
         if not any(x.ndim for x in final) or not all(map(np.array_equal, final, first)):
             self._repeats = _SUSPICIOUS
             return
@@ -128,8 +130,8 @@ def _game_start(info: Any) -> np.ndarray:
     return np.asarray(info["frame_number"] - info["episode_frame_number"])
 
 
-class _FinalObsKept:
-    """One env of a `SyncVectorEnv`, which in SAME_STEP mode resets it without copying its obs."""
+class _CopyFinalObs:
+    """Wraps an env to copy its final observation, before a SAME_STEP reset overwrites it."""
 
     def __init__(self, env: Any):
         self._env = env
@@ -144,7 +146,7 @@ class _FinalObsKept:
         return obs, reward, terminated, truncated, info
 
 
-class VectorEnvs(Source):
+class VectorEnvs(EnvSource):
     """A `gymnasium.vector.VectorEnv`: sync, async or native."""
 
     def __init__(self, envs: Any, channels: Channels):
@@ -152,8 +154,8 @@ class VectorEnvs(Source):
 
         self._envs = envs
         self.num_envs = self.batch_size = envs.num_envs
-        self.obs = Layout(space_specs(envs.single_observation_space, "obs"), "obs", channels)
-        self.action = Layout(space_specs(envs.single_action_space, "action"), "action")
+        self.obs = SpaceLayout(space_specs(envs.single_observation_space, "obs"), "obs", channels)
+        self.action = SpaceLayout(space_specs(envs.single_action_space, "action"), "action")
         self.optional_fields = {}
         self._autoreset = Autoreset(envs, self.obs, self.num_envs)
         self._stepping = False
@@ -161,9 +163,9 @@ class VectorEnvs(Source):
         self._workers: Any = base if isinstance(base, AsyncVectorEnv) else None
         at_risk = isinstance(base, SyncVectorEnv) and self._autoreset.mode == "SAME_STEP"
         self._members = envs.unwrapped.envs if at_risk else []
-        self._keepers = [_FinalObsKept(env) for env in self._members]
+        self._keepers = [_CopyFinalObs(env) for env in self._members]
 
-    def reset(self, seed: int | None) -> Start:
+    def reset(self, seed: int | None) -> ResetResult:
         if self._stepping and not self._settle_workers():
             raise RuntimeError(
                 "Collector: a worker process of this AsyncVectorEnv ended with the last error, "
@@ -172,7 +174,7 @@ class VectorEnvs(Source):
         self._stepping = False
         return self._autoreset.start(*self._envs.reset(seed=seed))
 
-    def step(self, action: Leaves) -> Step:
+    def step(self, action: Leaves) -> StepResult:
         self._stepping = True
         actions = self.action.for_env(action)
         result = self._step_keeping_final(actions) if self._keepers else self._envs.step(actions)

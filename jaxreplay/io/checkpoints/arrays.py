@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from jaxreplay.io.checkpoints.folder import flush
-from jaxreplay.optional import require
+from jaxreplay.validation.optional import require
 
 Arrays = dict[str, np.ndarray]
 Files = dict[str, list[int]]
@@ -80,7 +80,7 @@ def _fingerprint(file: Path) -> list[int]:
 
 @functools.cache
 def _handler() -> Any:
-    """One that waits for no other process, since each has parts of its own."""
+    """An Orbax handler that waits for no other process, since each has parts of its own."""
     me = jax.process_index()
     alone = orbax().options.MultiprocessingOptions(primary_host=me, active_processes={me})
     return orbax().PyTreeCheckpointHandler(

@@ -1,7 +1,9 @@
 """`load`: the saved steps are added again, to a buffer that starts where the saved one did."""
 
 import contextlib
+import dataclasses
 import functools
+import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -9,23 +11,25 @@ from pathlib import Path
 from typing import Any, TypeVar, overload
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay.backend.memory import to_host, total_bytes
 from jaxreplay.buffer import Buffer
-from jaxreplay.io import frames, internals, streams, trees
-from jaxreplay.io.checkpoints import arrays, settings
+from jaxreplay.core.base import calls_of
+from jaxreplay.core.state import State
+from jaxreplay.io import shards, streams, trees
+from jaxreplay.io.checkpoints import arrays, cursors, sampler_state, settings
 from jaxreplay.io.checkpoints import folder as folders
 from jaxreplay.io.checkpoints import manifest as manifests
-from jaxreplay.io.checkpoints.parts import Codec, Part
+from jaxreplay.io.checkpoints.parts import Part, PartCodec
+from jaxreplay.io.checkpoints.process_group import ProcessGroup
 from jaxreplay.io.checkpoints.saving import finish_saves, folder_at
-from jaxreplay.io.checkpoints.team import Team
-from jaxreplay.io.internals import Holder, Run, Shard
+from jaxreplay.io.limits import require_memory
 from jaxreplay.queue import Queue
 from jaxreplay.records import POSITION_MASK, PyTree
-from jaxreplay.samplers import Prioritized
-from jaxreplay.state import State, to_host, total_bytes
-from jaxreplay.storage.schema import Schema
-from jaxreplay.storage.stacks import FrameStack
+from jaxreplay.storage.stacks import FrameStack, splits_of
+from jaxreplay.validation.schema import Schema
 
 _Given = TypeVar("_Given", Buffer, Queue)
 
@@ -73,21 +77,28 @@ def load(
     """
     arrays.orbax()
     folder = folder_at("load", path)
-    if buffer is not None:
-        internals.require_holder("load", buffer)
+    mesh_axis = None if buffer is None else calls_of("load", buffer).mesh_axis
     finish_saves()
-    together = contextlib.nullcontext() if buffer is None else Team(buffer).together("load")
+    together = ProcessGroup(mesh_axis).fail_together("load")
     with together, folders.locked(folder, exclusive=False), jax.set_mesh(None):
         restorer = _Restorer(folder, buffer, example)
-        buffer, shards = restorer.holder, internals.shards_of(restorer.holder)
-        state = internals.joined(buffer, shards, [restorer.restore(shard) for shard in shards])
+        buffer = restorer.buffer
+        local = shards.local_shards(calls := calls_of("load", buffer))
+        state = shards.join_shards(calls, local, [restorer.restore(shard) for shard in local])
+    if restorer.sampler_starts_anew:
+        warnings.warn(
+            f"load: the saved sampler's state does not fit {calls.operations.sampler}, which "
+            "starts as if the steps had just been added. To keep that state, load with the saved "
+            "sampler and capacity.",
+            stacklevel=2,
+        )
     with jax.set_mesh(None):
         kept = int(to_host(buffer.sizes(state)).sum(dtype=np.int64))
     if kept < restorer.held:
         warnings.warn(
             f"load: dropped the oldest {restorer.held - kept:,} of {restorer.held:,} saved steps, "
             f"and kept the newest {kept:,}. To keep all, use a capacity of "
-            f"{int(restorer.span.size.max()) * buffer.num_envs:,} and the saved frame_stack and "
+            f"{int(restorer.ranges.size.max()) * buffer.num_envs:,} and the saved frame_stack and "
             "mean_episode_length.",
             stacklevel=2,
         )
@@ -95,31 +106,42 @@ def load(
 
 
 class _Restorer:
-    """A checkpoint that has been found to fit `holder`."""
+    """A checkpoint that has been found to fit `buffer`."""
 
-    def __init__(self, folder: Path, holder: Holder | None, example: PyTree) -> None:
+    def __init__(self, folder: Path, buffer: Buffer | Queue | None, example: PyTree) -> None:
         self.folder = folder
-        manifest = manifests.read("load", folder)
+        self.manifest = manifest = manifests.read("load", folder)
         with self._reading():
             saved, record = manifest["settings"], manifest["record"]
-            self.span = manifests.spans(manifest)
+            self.ranges = manifests.env_ranges(manifest)
             self.counters = manifests.columns(manifest, "counters")
-            self.largest, self.parts = manifest["largest_priority"], manifest["parts"]
+            self.parts = manifest["parts"]
+            is_format_1 = manifest["version"] == 1
+            has_masses = is_format_1 and "Prioritized" in saved.get("sampler", {})
+            self.sampler_leaves = [] if is_format_1 else manifest["sampler_leaves"]
+            self.sampler_parts = [] if is_format_1 else manifest["sampler_parts"]
+            self.envs_in_sampler_parts = np.array([x["envs"] for x in self.sampler_parts], int)
+            if self.sampler_parts and self.envs_in_sampler_parts.sum() != saved["num_envs"]:
+                raise ValueError("its sampler's parts do not cover its envs")
             self.data = folder / Path(manifest["data"]).name
             self.steps_per_env = -(-saved["capacity"] // saved["num_envs"])
-            self.sampler = saved.get("sampler", {}).get("Prioritized")
             stacks = [stack and FrameStack(**stack) for stack in record["stacks"]]
-            largest_part = max((part["bytes"] for part in self.parts), default=0)
-        self.held = int((self.span.size - self.span.consumed).sum())
-        self.holder = holder or self._rebuilt(settings.rebuild, saved, "load(path, buffer)")
+            sampler_bytes = saved["num_envs"] * sum(
+                math.prod(x["shape"]) * jnp.dtype(x["dtype"]).itemsize for x in self.sampler_leaves
+            )
+            largest_part = max([sampler_bytes, *(part["bytes"] for part in self.parts)])
+        self.held = int((self.ranges.size - self.ranges.consumed).sum())
+        self.buffer = buffer or self._rebuilt(settings.rebuild, saved, "load(path, buffer)")
         if example is None:
             example = self._rebuilt(settings.rebuild_record, record, "load(path, example=record)")
         self.schema = Schema.of(example)
         self._require_fit(record)
-        internals.require_memory("load", f"a part of '{folder}'", largest_part, "It is damaged.")
-        splits = frames.splits_of(self.schema, stacks)
-        self.codec = Codec(self.schema, splits, self.sampler is not None)
-        self._open: tuple[int, Part] | None = None
+        require_memory("load", f"a part of '{folder}'", largest_part, "It is damaged.")
+        self.codec = PartCodec(self.schema, splits_of(self.schema, stacks), has_masses)
+        self.sampler_starts_anew = False
+        # The latest of each is kept, since the next shard may begin in it.
+        self._part = functools.lru_cache(1)(self._read_part)
+        self._sampler_part = functools.lru_cache(1)(self._read_sampler_part)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -141,86 +163,104 @@ class _Restorer:
             ) from None
 
     def _require_fit(self, record: dict[str, Any]) -> None:
-        holder, sizes, where = self.holder, self.span.size, f"load: in '{self.folder}',"
+        buffer, sizes, where = self.buffer, self.ranges.size, f"load: in '{self.folder}',"
         if mismatch := settings.record_mismatch(record, self.schema):
             raise ValueError(f"{where} {mismatch}. Load it with records like the saved ones.")
-        if holder.num_envs != len(sizes):
+        if buffer.num_envs != len(sizes):
             anew = ", or deal them out anew with load_dataset(export_episodes(...), num_envs=...)"
             raise ValueError(
                 f"{where} the checkpoint has {len(sizes)} envs, but the buffer has "
-                f"{holder.num_envs}. Use num_envs={len(sizes)}{anew * self.schema.episodic}."
+                f"{buffer.num_envs}. Use num_envs={len(sizes)}{anew * self.schema.episodic}."
             )
-        if isinstance(holder, Queue) and sizes.max() > holder.steps_per_env:
+        if isinstance(buffer, Queue) and sizes.max() > buffer.steps_per_env:
             raise ValueError(
                 f"{where} an env has {sizes.max()} unread steps, which a queue never drops, but "
-                f"this one holds {holder.steps_per_env} per env. Raise its capacity."
+                f"this one holds {buffer.steps_per_env} per env. Raise its capacity."
             )
 
-    def restore(self, shard: Shard) -> State:
-        holder, envs = self.holder, slice(shard.first_env, shard.first_env + shard.num_envs)
-        span = streams.rows(self.span, envs.start, envs.stop)
-        skipped = np.zeros_like(span.consumed)
-        if isinstance(holder, Buffer):
+    def restore(self, shard: shards.Shard) -> State:
+        """Returns the state of one shard."""
+        buffer, envs = self.buffer, slice(shard.first_env, shard.first_env + shard.num_envs)
+        ranges = saved = streams.slice_leaves(self.ranges, envs.start, envs.stop)
+        skipped = np.zeros_like(ranges.consumed)
+        if isinstance(buffer, Buffer):
             # A buffer has no use for a step that a queue has given out.
-            skipped, position = span.consumed, (span.position + span.consumed) & POSITION_MASK
-            span = span._replace(position=position, consumed=np.zeros_like(skipped))
-        if holder.steps_per_env != self.steps_per_env:
-            span = span._replace(slot=span.position % min(holder.steps_per_env, POSITION_MASK))
+            skipped, position = ranges.consumed, (ranges.position + ranges.consumed) & POSITION_MASK
+            ranges = ranges._replace(position=position, consumed=np.zeros_like(skipped))
+        if buffer.steps_per_env != self.steps_per_env:
+            slot = ranges.position % min(buffer.steps_per_env, POSITION_MASK)
+            ranges = ranges._replace(slot=slot)
 
-        replayer = internals.replayer(holder, shard.num_envs, self._same_masses)
+        local = _with_envs_on_one_device(buffer, shard.num_envs)
         with jax.default_device(device := shard.devices[0] or jax.config.jax_default_device):
-            state = replayer.init(self.schema.example())
+            state = local.init(self.schema.example())
         if shard.devices[0] is not None:
             state = jax.device_put(state, device)
-        feeder = streams.Feeder(replayer, self.schema, internals.started(state, span))
-        for env, is_oldest, run in self._runs(envs):
+        feeder = streams.Feeder(local, self.schema, cursors.start_at(state, ranges))
+        masses = [np.zeros(0, np.float32)]
+        for env, is_oldest, (run, mass) in self._runs(envs):
+            masses += [] if mass is None else [mass.copy()]
             if skipped[env]:
                 continue
             if is_oldest and run.first is not None and not run.first[0]:
                 obs = [run.leaves[i][:1] for i in self.schema.under("obs")]
-                feeder.state = internals.mid_episode(feeder.state, env, obs)
-            feeder.push(env, run._replace(mass=self._priority(run.mass)))
-        counters = {k: x[envs] for k, x in self.counters.items() if k in internals.COUNTERS}
-        return internals.finished(holder, feeder.flush(), span, counters, self.largest)
+                feeder.state = cursors.resume_episode(feeder.state, env, obs)
+            feeder.push(env, run)
+        counters = {k: x[envs] for k, x in self.counters.items() if k in cursors.COUNTERS}
+        state = cursors.restore_counters(feeder.flush(), ranges.consumed, counters)
 
-    def _runs(self, envs: slice) -> Iterator[tuple[int, bool, Run]]:
-        """The steps of `envs`: an env among them, whether the run is its first, and the run."""
-        sizes, steps = self.span.size, np.array([part["steps"] for part in self.parts])
+        if state.sampler_state is None or not (self.codec.masses or self.sampler_parts):
+            return state
+        operations, restored = calls_of("load", local).operations, None
+        if settings.is_saved_kind(self.manifest["settings"], operations.sampler):
+            if self.codec.masses:
+                exported = sampler_state.from_format_1(self.manifest, saved, np.concatenate(masses))
+            else:
+                exported = self._exported(envs)
+            capacity = self.steps_per_env
+            restored = sampler_state.restored(operations, state, exported, saved, capacity)
+        self.sampler_starts_anew = restored is None
+        return state if restored is None else restored
+
+    def _runs(self, envs: slice) -> Iterator[tuple[int, bool, Any]]:
+        """The steps of `envs`: an env among them, whether they are its first, and `Part.read`."""
+        sizes, steps = self.ranges.size, np.array([part["steps"] for part in self.parts])
         starts, offsets = np.cumsum(sizes) - sizes, np.cumsum(steps) - steps
         length = streams.chunk_length(total_bytes(self.schema.leaves))
         wanted = int(starts[envs.start]), int(starts[envs.start] + sizes[envs].sum())
-        for number, low, high in streams.pieces(steps, *wanted):
+        for number, low, high in streams.ranges_within(steps, *wanted):
             part, offset = self._part(number), offsets[number]
-            for env, begin, end in streams.pieces(sizes, low, high):
+            for env, begin, end in streams.ranges_within(sizes, low, high):
                 for start in range(begin, end, length):
                     run = part.read(start - offset, min(start + length, end) - offset)
                     yield env - envs.start, start == starts[env], run
 
-    def _part(self, number: int) -> Part:
-        """The latest is kept, since the next shard may begin in it."""
-        if self._open is None or self._open[0] != number:
-            with self._reading():
-                entry = self.parts[number]
-                vet = functools.partial(self.codec.vet, entry["steps"], entry["bytes"])
-                content = arrays.read(self.data / Path(entry["name"]).name, entry["files"], vet)
-                self._open = number, Part(self.codec, content)
-        return self._open[1]
+    def _exported(self, envs: slice) -> sampler_state.ByPath:
+        """What the sampler exported of `envs`, from whichever parts have them."""
+        sizes = self.envs_in_sampler_parts
+        offsets = np.cumsum(sizes) - sizes
+        return streams.concatenated(
+            [
+                streams.slice_leaves(self._sampler_part(k), low - offsets[k], high - offsets[k])
+                for k, low, high in streams.ranges_within(sizes, envs.start, envs.stop)
+            ]
+        )
 
-    @property
-    def _same_masses(self) -> bool:
-        new, old = getattr(self.holder, "sampler", None), self.sampler
-        if old is None or not isinstance(new, Prioritized):
-            return False
-        return (new.alpha, new.epsilon) == (old["alpha"], old["epsilon"])
+    def _read_part(self, number: int) -> Part:
+        with self._reading():
+            entry = self.parts[number]
+            vet = functools.partial(self.codec.vet, entry["steps"], entry["bytes"])
+            content = arrays.read(self.data / Path(entry["name"]).name, entry["files"], vet)
+            return Part(self.codec, content)
 
-    def _priority(self, mass: np.ndarray | None) -> np.ndarray | None:
-        """What to pass as `priority=` for saved masses."""
-        if mass is None or not isinstance(getattr(self.holder, "sampler", None), Prioritized):
-            return None
-        if self._same_masses:
-            return mass
-        if self.sampler["alpha"] == 0:  # Such masses say nothing of their priorities.
-            return np.full_like(mass, self.largest)
-        with np.errstate(over="ignore"):
-            priority = mass.astype(np.float64) ** (1 / self.sampler["alpha"])
-        return np.clip(priority - self.sampler["epsilon"], 0, self.largest).astype(np.float32)
+    def _read_sampler_part(self, number: int) -> sampler_state.ByPath:
+        with self._reading():
+            return sampler_state.read_part(
+                self.data, self.sampler_parts[number], self.sampler_leaves
+            )
+
+
+def _with_envs_on_one_device(buffer: Buffer | Queue, num_envs: int) -> Buffer | Queue:
+    changes: dict[str, Any] = {"placement": None} if isinstance(buffer, Buffer) else {}
+    capacity = buffer.steps_per_env * num_envs
+    return dataclasses.replace(buffer, capacity=capacity, num_envs=num_envs, donate=True, **changes)

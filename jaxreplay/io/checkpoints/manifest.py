@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay.io.internals import Span
+from jaxreplay.io.checkpoints.cursors import EnvRanges
 
 NAME = "manifest.json"
 FORMAT = "jaxreplay checkpoint"
-VERSION = 1
+VERSION = 2
 
 Manifest = dict[str, Any]
 
@@ -59,15 +59,15 @@ def read(where: str, folder: Path) -> Manifest:
     return manifest
 
 
-def spans(manifest: Manifest) -> Span:
-    """Every env's span. Raises `ValueError` if the manifest contradicts itself."""
-    settings, span = manifest["settings"], Span(**columns(manifest, "envs"))
+def env_ranges(manifest: Manifest) -> EnvRanges:
+    """Returns each env's saved steps. Raises `ValueError` if the manifest contradicts itself."""
+    settings, ranges = manifest["settings"], EnvRanges(**columns(manifest, "envs"))
     steps_per_env = -(-settings["capacity"] // settings["num_envs"])
-    if (span.size > steps_per_env).any() or (span.slot >= steps_per_env).any():
+    if (ranges.size > steps_per_env).any() or (ranges.slot >= steps_per_env).any():
         raise ValueError(f"an env has more steps than the {steps_per_env} that it can hold")
-    if (steps := sum(part["steps"] for part in manifest["parts"])) != span.size.sum():
-        raise ValueError(f"its parts have {steps} steps, but its envs have {span.size.sum()}")
-    return span
+    if (steps := sum(part["steps"] for part in manifest["parts"])) != ranges.size.sum():
+        raise ValueError(f"its parts have {steps} steps, but its envs have {ranges.size.sum()}")
+    return ranges
 
 
 def columns(manifest: Manifest, name: str) -> dict[str, np.ndarray]:

@@ -1,27 +1,27 @@
 """A part: a few tens of megabytes of steps, as arrays that need no other part to be read."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxreplay.backend.bits import bits_dtype
-from jaxreplay.io import frames
+from jaxreplay.backend.memory import total_bytes
 from jaxreplay.io.checkpoints.arrays import Arrays
-from jaxreplay.io.internals import Run
-from jaxreplay.io.streams import concatenated
-from jaxreplay.state import total_bytes
-from jaxreplay.storage.schema import Schema
-from jaxreplay.storage.stacks import Split
+from jaxreplay.io.checkpoints.frames import PackedFrames, pack_frames
+from jaxreplay.io.streams import StepRun, bits, concatenated
+from jaxreplay.storage.stacks import FrameSplit
+from jaxreplay.validation.schema import Schema
 
 PART_BYTES = 32 * 2**20
 
 
-class Codec:
+class PartCodec:
     """Turns runs of steps into parts, and back."""
 
-    def __init__(self, schema: Schema, splits: list[Split], masses: bool) -> None:
+    def __init__(self, schema: Schema, splits: Sequence[FrameSplit], masses: bool = False) -> None:
+        """`masses` is for format 1, whose parts held those of `Prioritized`."""
         self.schema, self.masses = schema, masses
         self.observed = list(
             zip(schema.under("obs"), schema.under("next_obs"), splits, strict=True)
@@ -31,28 +31,29 @@ class Codec:
         self.others = [i for i in range(len(schema.leaves)) if i not in apart]
         self.names = tuple(self._shapes(1))
 
-    def pack(self, runs: Iterable[Run]) -> Iterator[tuple[int, Arrays]]:
+    def pack(self, runs: Iterable[StepRun]) -> Iterator[tuple[int, Arrays]]:
         """Each part's number of steps, and its arrays."""
         chunks: list[Arrays] = []
-        steps, previous = 0, None
+        steps = 0
         for run in runs:
-            chunks.append(self._packed(run, previous))
-            steps, previous = steps + len(run.leaves[0]), run
+            chunks.append(self._packed(run, opens_part=not chunks))
+            steps += len(run.leaves[0])
             if total_bytes(chunks) >= PART_BYTES:
                 part, chunks = concatenated(chunks), []
                 yield steps, part
-                steps, previous = 0, None
+                steps = 0
         if chunks:
             yield steps, concatenated(chunks)
 
-    def _packed(self, run: Run, previous: Run | None) -> Arrays:
+    def _packed(self, run: StepRun, opens_part: bool) -> Arrays:
         arrays = {f"leaf_{i}": run.leaves[i] for i in self.others}
         for i, j, split in self.observed:
-            last = None if previous is None else previous.leaves[j][-1:]
-            packed = frames.pack(split, run.leaves[i], run.leaves[j], last)
+            whole = run.whole.copy()
+            whole[0, 0] |= opens_part
+            packed = pack_frames(split, run.leaves[i], run.leaves[j], whole)
             arrays[f"frames_{i}"], arrays[f"counts_{i}"] = packed
-        arrays |= {"first": run.first, "mass": run.mass}
-        return {name: frames.bits(x) for name, x in arrays.items() if x is not None and x.size}
+        arrays["first"] = run.first
+        return {name: bits(x) for name, x in arrays.items() if x is not None and x.size}
 
     def _shapes(self, steps: int) -> dict[str, tuple[tuple[int, ...], Any]]:
         """Each array's shape and dtype. For frames, the length is the most that there can be."""
@@ -88,15 +89,17 @@ class Codec:
 class Part:
     """The steps of a part that has been read."""
 
-    def __init__(self, codec: Codec, arrays: Arrays) -> None:
+    def __init__(self, codec: PartCodec, arrays: Arrays) -> None:
         self._codec, self._arrays = codec, arrays
         self._observations = {
-            (i, j): frames.Unpacker(split, arrays[f"frames_{i}"], arrays[f"counts_{i}"])
+            (i, j): PackedFrames(split, arrays[f"frames_{i}"], arrays[f"counts_{i}"])
             for i, j, split in codec.observed
             if split.frame_size
         }
 
-    def read(self, start: int, stop: int) -> Run:
+    def read(self, start: int, stop: int) -> tuple[StepRun, np.ndarray | None]:
+        """Returns the steps, and in format 1 their masses."""
+
         def column(name: str, dtype: Any) -> Any:
             return self._arrays[name][start:stop].view(dtype) if name in self._arrays else None
 
@@ -110,4 +113,4 @@ class Part:
             )
             for i, leaf in enumerate(leaves)
         ]
-        return Run(values, column("first", bool), column("mass", np.float32))
+        return StepRun(values, column("first", bool)), column("mass", np.float32)

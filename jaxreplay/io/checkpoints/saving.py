@@ -1,4 +1,4 @@
-"""`save`."""
+"""`save`: writes a state's steps as a checkpoint, at once or from a thread."""
 
 import contextlib
 import functools
@@ -13,14 +13,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreplay.backend.memory import host_device
 from jaxreplay.buffer import Buffer
-from jaxreplay.io import frames, internals, streams
-from jaxreplay.io.checkpoints import arrays, settings
+from jaxreplay.core.base import calls_of
+from jaxreplay.core.calls import Calls
+from jaxreplay.core.state import State
+from jaxreplay.io import shards, streams
+from jaxreplay.io.checkpoints import arrays, cursors, sampler_state, settings
 from jaxreplay.io.checkpoints import folder as folders
-from jaxreplay.io.checkpoints.parts import Codec
-from jaxreplay.io.checkpoints.team import Team
+from jaxreplay.io.checkpoints.parts import PartCodec
+from jaxreplay.io.checkpoints.process_group import ProcessGroup
 from jaxreplay.queue import Queue
-from jaxreplay.state import State
 
 _running: set[Future[None]] = set()
 
@@ -55,33 +58,41 @@ def save(
         ...     saving = rp.save(path, buffer, state, background=True)
         ...     state = buffer.add(state, {"x": np.array([8])})
         ...     saving.result()
+        ...     int(buffer.size(rp.load(path)[1]))
+        1
     """
     arrays.orbax()
-    schema = internals.schema_of("save", buffer, state)
-    folder, team = folder_at("save", path), Team(buffer)
-    stacks = frames.stacks_of(schema, getattr(buffer, "frame_stack", None))
-    codec = Codec(schema, frames.splits_of(schema, stacks), state.priorities is not None)
-    head = {
-        "settings": settings.describe(buffer),
-        "record": settings.describe_record(buffer, schema),
-    }
+    calls = calls_of("save", buffer)
+    calls.schema_on_host("save", state)
+    folder, processes = folder_at("save", path), ProcessGroup(calls.mesh_axis)
+    layout, local = state.store.layout, shards.local_shards(calls)
+    codec, calls = PartCodec(layout.schema, layout.splits), shards.calls_of_shard(calls, local[0])
     finish_saves()
 
-    with contextlib.ExitStack() as cleanup:
-        data = folder / folders.data_name(team.leaders(os.urandom(8)))
-        with team.together("save"):
-            if team.rank == 0:
+    with contextlib.ExitStack() as cleanup, jax.set_mesh(None):
+        states = {x.first_env: shards.state_of_shard(state, x) for x in local}
+        leaves = sampler_state.describe_leaves(calls.operations, states[local[0].first_env])
+        head = {
+            "settings": settings.describe(buffer),
+            "record": settings.describe_record(layout),
+            "sampler_leaves": leaves,
+        }
+        data = folder / folders.data_name(processes.share_leaders_token(os.urandom(8)))
+        with processes.fail_together("save"):
+            if processes.rank == 0:
                 cleanup.enter_context(folders.staged(folder, data.name))
-        with team.together("save"), jax.set_mesh(None):
-            team.enlist(data)
-            arrays.index_of(codec.names)  # cached now, on the caller's thread
-            shards = {
-                shard.first_env: _copied(part) if background else part
-                for shard in internals.shards_of(buffer)
-                if shard.primary
-                for part in [internals.part_of(state, shard)]
+        with processes.fail_together("save"):
+            processes.announce_writing(data)
+            for names in filter(None, (codec.names, tuple(sampler_state.array_names(leaves)))):
+                arrays.index_of(names)  # cached now, on the caller's thread
+            states = {
+                x.first_env: _copied(states[x.first_env]) if background else states[x.first_env]
+                for x in local
+                if x.primary
             }
-        job = functools.partial(_write, cleanup.pop_all(), team, data, head, codec, shards)
+        job = functools.partial(
+            _write, cleanup.pop_all(), processes, data, head, codec, calls, states
+        )
     if background:
         return _in_background(job)
     job()
@@ -106,7 +117,7 @@ def finish_saves() -> None:
 
 def _copied(state: State) -> State:
     """A copy that no donation reaches, on the host so that it takes no accelerator memory."""
-    host = internals.host_device()
+    host = host_device()
 
     def copy(x: jax.Array) -> jax.Array:
         # Between CPU devices, a transfer may share the memory.
@@ -118,21 +129,23 @@ def _copied(state: State) -> State:
 
 def _write(
     cleanup: contextlib.ExitStack,
-    team: Team,
+    processes: ProcessGroup,
     data: Path,
     head: dict[str, Any],
-    codec: Codec,
-    shards: dict[int, State],
+    codec: PartCodec,
+    calls: Calls,
+    states: dict[int, State],
 ) -> None:
     def write_shards() -> list[Any]:
-        return [_write_shard(data, codec, env, shards.pop(env)) for env in list(shards)]
+        with jax.set_mesh(None):
+            return [_write_shard(data, codec, calls, env, states.pop(env)) for env in list(states)]
 
     try:
         with cleanup:
-            reports = team.gather_reports(data, write_shards)
+            reports = processes.gather_reports(data, write_shards)
             if reports is not None:
                 folders.commit(data.parent, {**head, "data": data.name, **_merged(reports)})
-                team.dismiss(data)
+                processes.announce_commit(data)
             elif folders.current(data.parent) != data.name:
                 raise OSError("another process failed")
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
@@ -143,32 +156,37 @@ def _write(
         ) from error
 
 
-def _write_shard(data: Path, codec: Codec, first_env: int, state: State) -> dict[str, Any]:
-    span, counters, largest = internals.survey(state)
+def _write_shard(
+    data: Path, codec: PartCodec, calls: Calls, first_env: int, state: State
+) -> dict[str, Any]:
+    state, ranges, counters = cursors.read_cursors(state)
     parts: list[dict[str, Any]] = []
-    for steps, content in codec.pack(streams.read_runs(state, codec.schema, span)):
+    for steps, content in codec.pack(streams.read_runs("save", calls, state)):
         name = f"part-{first_env}-{len(parts)}"
         files = arrays.write(data / name, content, arrays.index_of(codec.names))
         size = sum(x.nbytes for x in content.values())
         parts.append({"name": name, "steps": steps, "bytes": size, "files": files})
     return {
         "first_env": first_env,
-        "envs": jax.tree.map(np.ndarray.tolist, span._asdict()),
+        "envs": jax.tree.map(np.ndarray.tolist, ranges._asdict()),
         "counters": jax.tree.map(np.ndarray.tolist, counters),
-        "largest_priority": largest,
         "parts": parts,
+        "sampler_parts": sampler_state.write_parts(
+            data / f"sampler-{first_env}", calls.operations, state
+        ),
     }
 
 
 def _merged(reports: list[dict[str, Any]]) -> dict[str, Any]:
+    """Joins the shards' tables and lists, in env order."""
     reports = sorted(reports, key=lambda report: report["first_env"])
     tables = {
         table: {name: [x for r in reports for x in r[table][name]] for name in reports[0][table]}
         for table in ("envs", "counters")
     }
-    largest = [x for r in reports if (x := r["largest_priority"]) is not None]
-    parts = [part for r in reports for part in r["parts"]]
-    return {**tables, "largest_priority": max(largest, default=None), "parts": parts}
+    return tables | {
+        key: [x for r in reports for x in r[key]] for key in ("parts", "sampler_parts")
+    }
 
 
 def _in_background(job: Callable[[], None]) -> Future[None]:

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.buffer import Buffer
-from jaxreplay.io import frames, trees
-from jaxreplay.io.internals import Holder
+from jaxreplay.io import trees
 from jaxreplay.queue import Queue
 from jaxreplay.records import PyTree
 from jaxreplay.samplers import Prioritized, Uniform
-from jaxreplay.storage.schema import Schema
+from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.stacks import FrameStack
+from jaxreplay.validation.schema import Schema
 from jaxreplay.views import Episodes, Items, NStep, Sequences
 
 _PARTS: dict[str, Any] = {
@@ -21,21 +21,22 @@ _PARTS: dict[str, Any] = {
 }
 
 
-def describe(holder: Holder) -> dict[str, Any]:
+def describe(buffer: Buffer | Queue) -> dict[str, Any]:
     """The manifest's `settings`."""
     settings = {
-        "kind": "Queue" if isinstance(holder, Queue) else "Buffer",
-        "capacity": holder.capacity,
-        "num_envs": holder.num_envs,
-        "donate": bool(holder.donate),
+        "kind": "Queue" if isinstance(buffer, Queue) else "Buffer",
+        "capacity": buffer.capacity,
+        "num_envs": buffer.num_envs,
+        "donate": bool(buffer.donate),
     }
-    if isinstance(holder, Queue):
+    if isinstance(buffer, Queue):
         return settings
-    length = holder.mean_episode_length
+    length = buffer.mean_episode_length
     return settings | {
-        "view": _describe_part(holder.view),
-        "sampler": _describe_part(holder.sampler),
-        "frame_stack": trees.encode(holder.frame_stack, dataclasses.asdict),
+        "view": _describe_part(buffer.view),
+        "sampler": _describe_part(buffer.sampler),
+        "skip_oldest": buffer.skip_oldest,
+        "frame_stack": trees.encode(buffer.frame_stack, dataclasses.asdict),
         "mean_episode_length": None if length is None else float(length),
     }
 
@@ -47,7 +48,14 @@ def _describe_part(part: Any) -> dict[str, Any]:
     return {"class": f"{kind.__module__}.{kind.__qualname__}"}
 
 
-def rebuild(settings: dict[str, Any]) -> Holder:
+def is_saved_kind(settings: dict[str, Any], sampler: Any) -> bool:
+    """Whether `sampler` is of a class, or a subclass of one, with the saved sampler's name."""
+    ((name, content),) = settings["sampler"].items()
+    saved = content.rpartition(".")[2] if name == "class" else name
+    return any(kind.__name__ == saved for kind in type(sampler).__mro__)
+
+
+def rebuild(settings: dict[str, Any]) -> Buffer | Queue:
     """Undoes `describe`, or raises `UnknownClass`."""
     size = settings["capacity"], settings["num_envs"]
     if settings["kind"] == "Queue":
@@ -56,6 +64,7 @@ def rebuild(settings: dict[str, Any]) -> Holder:
         *size,
         view=_rebuild_part(settings["view"]),
         sampler=_rebuild_part(settings["sampler"]),
+        skip_oldest=settings.get("skip_oldest", 0),
         frame_stack=trees.decode(settings["frame_stack"], lambda x: FrameStack(**x)),
         mean_episode_length=settings["mean_episode_length"],
         donate=settings["donate"],
@@ -69,9 +78,9 @@ def _rebuild_part(described: dict[str, Any]) -> Any:
     return _PARTS[name](**fields)
 
 
-def describe_record(holder: Holder, schema: Schema) -> dict[str, Any]:
+def describe_record(layout: Layout) -> dict[str, Any]:
     """The manifest's `record`."""
-    stacks = frames.stacks_of(schema, getattr(holder, "frame_stack", None))
+    schema, stacks = layout.schema, layout.stacks
     return {
         "structure": trees.encode(schema.example()),
         "leaves": _describe_leaves(schema),

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.records import PyTree
-from jaxreplay.storage import conform
+from jaxreplay.validation.casting import cast_host_value
 
 NAMES = {
     "obs": ("observations", "observation", "obs"),
@@ -68,7 +68,7 @@ class Column:
         if values.dtype != self.dtype:
             values = values.astype(values.dtype.newbyteorder("="), copy=False)
             where = f"load_dataset: in {self.label}"
-            values = conform.from_host(where, repr(self.name), values, self.dtype)
+            values = cast_host_value(where, repr(self.name), values, self.dtype)
         return values.reshape(len(values), *self.shape)
 
     def flags(self) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Episodes out of a buffer."""
+"""`export_episodes` and `export_minari`: a buffer's steps as whole episodes."""
 
 import itertools
 import shutil
@@ -6,16 +6,19 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxreplay.buffer import Buffer
-from jaxreplay.io import internals, streams
+from jaxreplay.core.base import calls_of
+from jaxreplay.core.calls import Calls
+from jaxreplay.core.state import State, host_cursor
+from jaxreplay.io import shards, streams
 from jaxreplay.io.datasets import minari_format
-from jaxreplay.optional import require
 from jaxreplay.queue import Queue
 from jaxreplay.records import PyTree
-from jaxreplay.state import State
-from jaxreplay.storage.schema import Schema
+from jaxreplay.validation.optional import require
+from jaxreplay.validation.schema import Schema
 
 
 def export_episodes(buffer: Buffer | Queue, state: State) -> Iterator[PyTree]:
@@ -31,19 +34,19 @@ def export_episodes(buffer: Buffer | Queue, state: State) -> Iterator[PyTree]:
         >>> [run.tolist() for run in rp.export_episodes(buffer, state)]
         [[2, 3, 4, 5]]
     """
-    return _episodes(buffer, state, internals.schema_of("export_episodes", buffer, state))
+    calls = calls_of("export_episodes", buffer)
+    return _episodes(calls, state, calls.schema_on_host("export_episodes", state))
 
 
-def _episodes(buffer: Buffer | Queue, state: State, schema: Schema) -> Iterator[PyTree]:
-    for shard in internals.shards_of(buffer):
+def _episodes(calls: Calls, state: State, schema: Schema) -> Iterator[PyTree]:
+    for shard in shards.local_shards(calls):
         if not shard.primary:
             continue
-        part = internals.part_of(state, shard)
-        span = internals.survey(part)[0]
-        span = span._replace(size=span.size - span.consumed)
-        ends, done = np.cumsum(span.size), 0
+        part = shards.state_of_shard(state, shard)
+        with jax.set_mesh(None):
+            ends, done = np.cumsum(host_cursor(part).size), 0
         pending: list[Any] = []
-        for run in streams.read_runs(part, schema, span):
+        for run in streams.read_runs("export_episodes", shards.calls_of_shard(calls, shard), part):
             steps = len(run.leaves[0])
             opens = np.isin(np.arange(done, done + steps), ends)
             opens |= False if run.first is None else run.first
@@ -51,8 +54,8 @@ def _episodes(buffer: Buffer | Queue, state: State, schema: Schema) -> Iterator[
                 if opens[start] and pending:
                     yield schema.structure.unflatten(streams.concatenated(pending))
                     pending = []
-                    internals.schema_of("export_episodes", buffer, state)  # not donated meanwhile
-                pending.append(streams.rows(run.leaves, start, stop))
+                    calls.schema_of("export_episodes", state)  # not donated meanwhile
+                pending.append(streams.slice_leaves(run.leaves, start, stop))
             done += steps
         if pending:
             yield schema.structure.unflatten(streams.concatenated(pending))
@@ -78,11 +81,16 @@ def export_minari(
         The `minari.MinariDataset`.
 
     Example:
-        >>> def publish(buffer, state):
-        ...     return rp.export_minari("cartpole/mine-v0", buffer, state, env="CartPole-v1")
+        >>> x, ends = np.arange(4.0)[:, None], np.arange(4)[:, None] == 3  # One episode.
+        >>> buffer = rp.Buffer(8)
+        >>> state = buffer.init(rp.Transition(0.0, 0.0, 0.0, False, False, 0.0))
+        >>> state = buffer.extend(state, rp.Transition(x, x, x, ends, False, x + 1))
+        >>> rp.export_minari("counting/mine-v0", buffer, state).total_steps
+        4
     """
     minari = minari_format.library()
-    schema = internals.schema_of("export_minari", buffer, state)
+    calls = calls_of("export_minari", buffer)
+    schema = calls.schema_on_host("export_minari", state)
     schema.require_episodes("export_minari")
     example = schema.example()
     for name, field in (("observation_space", "obs"), ("action_space", "action")):
@@ -96,7 +104,7 @@ def export_minari(
             f"export_minari: '{folder}' exists already. Use another dataset_id or version, or "
             f"call minari.delete_dataset({dataset_id!r})."
         )
-    episodes = map(minari_format.episode_buffer, _episodes(buffer, state, schema))
+    episodes = map(minari_format.episode_buffer, _episodes(calls, state, schema))
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"`\w+` is set to None|env_spec is None")

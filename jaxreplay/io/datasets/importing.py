@@ -11,18 +11,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay import checks
+from jaxreplay.backend.memory import to_host
 from jaxreplay.buffer import Buffer
-from jaxreplay.io import frames, streams
+from jaxreplay.core.state import State
+from jaxreplay.io import streams
 from jaxreplay.io.datasets import sources
 from jaxreplay.io.datasets.columns import NAMES, problem
 from jaxreplay.io.datasets.tables import Block, Findings, Options
-from jaxreplay.io.internals import Run
-from jaxreplay.optional import require
 from jaxreplay.records import PyTree, Transition
-from jaxreplay.state import State, to_host
-from jaxreplay.storage import conform
-from jaxreplay.storage.schema import Leaf, Schema
+from jaxreplay.storage.layout import Layout
+from jaxreplay.validation.casting import cast_losslessly
+from jaxreplay.validation.optional import require
+from jaxreplay.validation.records import record_leaves
+from jaxreplay.validation.schema import Leaf, Schema
+from jaxreplay.validation.settings import check_choice, check_int
 
 _WHERE = "load_dataset"
 
@@ -75,11 +77,11 @@ def load_dataset(
     if buffer is not None and (settings or not isinstance(buffer, Buffer)):
         raise TypeError(f"{_WHERE}: pass either an rp.Buffer, or settings such as view=.")
     for role in columns or {}:
-        checks.one_of(_WHERE, "a key of columns", role, tuple(NAMES))
-    checks.one_of(_WHERE, "final_obs", final_obs, (None, "stored", "missing"))
-    checks.one_of(_WHERE, "first_row", first_row, (None, "step", "reset"))
+        check_choice(_WHERE, "a key of columns", role, tuple(NAMES))
+    check_choice(_WHERE, "final_obs", final_obs, (None, "stored", "missing"))
+    check_choice(_WHERE, "first_row", first_row, (None, "step", "reset"))
     if time_limit not in (None, math.inf):
-        checks.whole(_WHERE, "time_limit", time_limit)
+        check_int(_WHERE, "time_limit", time_limit)
     if example is not None:
         Schema.of(example).require_episodes(_WHERE)
     # Made now so that a wrong setting is found before a long read.
@@ -93,30 +95,30 @@ def load_dataset(
 
     with sources.opened(source, options) as blocks:
         findings, plan = Findings(), _Plan(draft, example)
-        for block in _shown(blocks(findings), "Checking", None, progress):
+        for block in _with_progress_bar(blocks(findings), "Checking", None, progress):
             plan.count(block)
         schema = plan.finish(findings)
-        buffer = buffer or plan.fitted(settings)
+        buffer = buffer or plan.sized_buffer(settings)
         filler = dataclasses.replace(buffer, donate=True)
         feeder = streams.Feeder(filler, schema, filler.init(schema.example()))
-        dealer, total = _Dealer(buffer.num_envs), int(plan.dealer.sizes.sum())
-        for block in _shown(blocks(Findings()), "Loading", total, progress):
-            run = Run(plan.conformed(block), block.first, None)
-            for env, start, stop in dealer.deal(block.first):
-                feeder.push(env, streams.rows(run, start, stop))
+        assigner, total = _EnvAssigner(buffer.num_envs), int(plan.assigner.sizes.sum())
+        for block in _with_progress_bar(blocks(Findings()), "Loading", total, progress):
+            run = streams.StepRun(plan.conformed(block), block.first)
+            for env, start, stop in assigner.assign(block.first):
+                feeder.push(env, streams.slice_leaves(run, start, stop))
         state = feeder.flush()
-    for message in _reports(findings, total, int(to_host(buffer.sizes(state)).sum())):
+    for message in _warning_messages(findings, total, int(to_host(buffer.sizes(state)).sum())):
         warnings.warn(f"{_WHERE}: {message}", stacklevel=2)
     return buffer, state
 
 
-class _Dealer:
+class _EnvAssigner:
     """Gives whole episodes to whichever env has the fewest steps."""
 
     def __init__(self, num_envs: int) -> None:
         self.sizes, self._env = np.zeros(num_envs, np.int64), 0
 
-    def deal(self, first: np.ndarray) -> Iterator[tuple[int, int, int]]:
+    def assign(self, first: np.ndarray) -> Iterator[tuple[int, int, int]]:
         starts = np.flatnonzero(first) if len(self.sizes) > 1 else np.zeros(0, int)
         # Very short episodes go in groups, since each change of env costs a call.
         starts = starts[:: 1 + len(starts) // (8 * len(self.sizes))]
@@ -133,7 +135,7 @@ class _Plan:
     def __init__(self, draft: Buffer, example: Transition | None) -> None:
         self._draft, self._told = draft, example is not None
         self._schema = None if example is None else Schema.of(example)
-        self.dealer = _Dealer(draft.num_envs)
+        self.assigner = _EnvAssigner(draft.num_envs)
         self._whole = np.zeros(draft.num_envs, np.int64)
         """Observations that share no frames with the one before."""
 
@@ -142,11 +144,12 @@ class _Plan:
             self._schema = Schema.of(jax.tree.map(lambda x: x[0], block.steps))
         schema, leaves = self._schema, self.conformed(block)
         whole = np.zeros_like(block.first)
-        splits = frames.splits_of(schema, frames.stacks_of(schema, self._draft.frame_stack))
+        splits = Layout.of(schema, 1, self._draft.frame_stack).splits
         for i, j, split in zip(schema.under("obs"), schema.under("next_obs"), splits, strict=True):
             if split.depth > 1:
-                whole |= frames.jumps(*(frames.as_frames(split, leaves[k]) for k in (i, j)))
-        for env, start, stop in self.dealer.deal(block.first):
+                stacks: Any = (split.frames(leaves[k], whole.shape) for k in (i, j))  # type: ignore[arg-type]
+                whole |= streams.rows_differ(*map(np.asarray, split.overlap(*stacks)))
+        for env, start, stop in self.assigner.assign(block.first):
             self._whole[env] += block.first[start:stop].sum() + whole[start:stop].sum()
 
     def conformed(self, block: Block) -> list[np.ndarray]:
@@ -155,7 +158,7 @@ class _Plan:
         schema, steps = self._schema, block.steps
         if not schema.under("env_discount"):
             steps = steps.replace(env_discount=None)
-        values = conform.record_leaves(f"{_WHERE}: in {block.label}", schema, steps)
+        values = record_leaves(f"{_WHERE}: in {block.label}", schema, steps)
         return [self._cast(block.label, *pair) for pair in zip(schema.leaves, values, strict=True)]
 
     def _cast(self, label: str, leaf: Leaf, x: PyTree) -> np.ndarray:
@@ -172,18 +175,11 @@ class _Plan:
             return x
         if self._told and jnp.issubdtype(leaf.dtype, jnp.floating):
             return x.astype(leaf.dtype)
-        with np.errstate(invalid="ignore"):
-            cast = x.astype(leaf.dtype)
-        if (lost := (cast != x) & ((cast == cast) | (x == x))).any():
-            raise problem(
-                label,
-                f"record{leaf.path} holds {x[lost][0]}, which does not fit {leaf.dtype}. "
-                "Pass an example= with a dtype that holds it.",
-            )
-        return cast
+        fix = "Pass an example= with a dtype that holds it."
+        return cast_losslessly(f"{_WHERE}: in {label}, record{leaf.path}", x, leaf.dtype, fix)
 
     def finish(self, findings: Findings) -> Schema:
-        if self._schema is None or not self.dealer.sizes.any():
+        if self._schema is None or not self.assigner.sizes.any():
             raise ValueError(f"{_WHERE}: the dataset has no complete steps. Check the source.")
         if findings.discounts and not self._schema.under("env_discount"):
             raise ValueError(
@@ -194,8 +190,8 @@ class _Plan:
             self._schema = Schema.of(self._schema.example().replace(env_discount=None))
         return self._schema
 
-    def fitted(self, settings: dict[str, Any]) -> Buffer:
-        draft, most = self._draft, int(self.dealer.sizes.max())
+    def sized_buffer(self, settings: dict[str, Any]) -> Buffer:
+        draft, most = self._draft, int(self.assigner.sizes.max())
         return _buffer(
             settings,
             capacity=max(most, draft.view.starts.length) * draft.num_envs,
@@ -207,7 +203,7 @@ def _buffer(settings: dict[str, Any], **defaults: Any) -> Buffer:
     return Buffer(**defaults | settings)
 
 
-def _reports(findings: Findings, total: int, held: int) -> Iterator[str]:
+def _warning_messages(findings: Findings, total: int, held: int) -> Iterator[str]:
     if findings.dropped:
         yield (
             f"dropped {findings.dropped:,} of {total + findings.dropped:,} steps, because a time "
@@ -227,7 +223,7 @@ def _reports(findings: Findings, total: int, held: int) -> Iterator[str]:
         )
 
 
-def _shown(
+def _with_progress_bar(
     blocks: Iterable[Block], title: str, total: int | None, progress: bool | None
 ) -> Iterator[Block]:
     try:

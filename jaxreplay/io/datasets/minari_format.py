@@ -13,8 +13,8 @@ import numpy as np
 from jaxreplay.io import streams, trees
 from jaxreplay.io.datasets.columns import problem
 from jaxreplay.io.datasets.tables import Options
-from jaxreplay.optional import require
 from jaxreplay.records import PyTree, Transition
+from jaxreplay.validation.optional import require
 
 METADATA_KEY = "jaxreplay"
 _OTHER_FIELDS = ("extras", "env_discount", "active")
@@ -77,7 +77,7 @@ def episode_buffer(steps: Transition) -> Any:
     infos = [np.concatenate([np.zeros_like(x[:1]), x]) for x in jax.tree.leaves(others)]
     truncated = steps.truncated.copy()
     truncated[-1] |= not steps.terminated[-1]
-    observations = streams.concatenated([streams.rows(steps.obs, 0, 1), steps.next_obs])
+    observations = streams.concatenated([streams.slice_leaves(steps.obs, 0, 1), steps.next_obs])
     return require("minari.data_collector", "datasets").EpisodeBuffer(
         observations=_plain(observations),
         actions=_plain(steps.action),
@@ -103,12 +103,12 @@ def restorer(dataset: Any, options: Options) -> Callable[[Any], Any]:
             others = {name: infos.pop(name, None) for name in _OTHER_FIELDS[1:]}
             others["extras"] = {name.removeprefix("extras."): x for name, x in infos.items()}
         return Transition(
-            streams.rows(episode.observations, 0, -1),
+            streams.slice_leaves(episode.observations, 0, -1),
             episode.actions,
             episode.rewards,
             episode.terminations,
             episode.truncations,
-            streams.rows(episode.observations, 1, None),
+            streams.slice_leaves(episode.observations, 1, None),
             **others,
         )
 

@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from jaxreplay.io.datasets.columns import problem
-from jaxreplay.io.internals import require_memory
+from jaxreplay.io.limits import require_memory
 
 _DAMAGE = (
     zipfile.BadZipFile,

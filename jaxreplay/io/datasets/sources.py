@@ -13,12 +13,12 @@ from typing import IO, Any
 import jax
 import numpy as np
 
-from jaxreplay.io import frames, streams
+from jaxreplay.io import streams
 from jaxreplay.io.datasets import minari_format, npz
 from jaxreplay.io.datasets.columns import Column, problem, read, require_length
 from jaxreplay.io.datasets.tables import Block, Findings, Options, Table
-from jaxreplay.optional import require
 from jaxreplay.records import Trajectory, Transition
+from jaxreplay.validation.optional import require
 
 Source = Callable[[Findings], Iterator[Block]]
 
@@ -138,10 +138,10 @@ def _records(label: str, episode: Transition | Trajectory) -> Iterator[Block]:
     first[:1] = True
     first[1:] |= (steps.terminated | steps.truncated)[:-1]
     for obs, next_obs in zip(*map(jax.tree.leaves, (steps.obs, steps.next_obs)), strict=True):
-        first[1:] |= frames.differs(obs[1:], next_obs[:-1].astype(obs.dtype, copy=False))
+        first[1:] |= streams.rows_differ(obs[1:], next_obs[:-1].astype(obs.dtype, copy=False))
     length = streams.chunk_length(sum(x.row_bytes for x in jax.tree.leaves(table)))
     for start in range(0, len(first), length):
-        yield Block(label, *streams.rows((steps, first), start, start + length))
+        yield Block(label, *streams.slice_leaves((steps, first), start, start + length))
 
 
 class _Spool:

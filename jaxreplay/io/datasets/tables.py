@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreplay.io import frames, streams
+from jaxreplay.io import streams
 from jaxreplay.io.datasets import columns
 from jaxreplay.io.datasets.columns import Column, problem
-from jaxreplay.io.internals import require_memory
+from jaxreplay.io.limits import require_memory
 from jaxreplay.records import PyTree, Transition
 
 
@@ -216,15 +216,15 @@ class Table:
             )
 
     def _read(self, start: int, stop: int, terminated: np.ndarray) -> tuple[Transition, np.ndarray]:
-        """Also returns where the following row does not go on from `next_obs`."""
+        """Reads rows as transitions, and marks where the next `obs` is not `next_obs`."""
         found, count = self._found, stop - start
         seen = columns.read(found["obs"], start, stop + 1)
-        obs, later = streams.rows(seen, 0, count), streams.rows(seen, 1, None)
+        obs, later = streams.slice_leaves(seen, 0, count), streams.slice_leaves(seen, 1, None)
         breaks = np.zeros(count, bool)
         if "next_obs" in found:
             next_obs = columns.read(found["next_obs"], start, stop)
             for a, b in zip(jax.tree.leaves(next_obs), jax.tree.leaves(later), strict=True):
-                breaks[: len(b)] |= frames.differs(a[: len(b)], b)
+                breaks[: len(b)] |= streams.rows_differ(a[: len(b)], b)
         elif self._closed:
             next_obs = later
         else:

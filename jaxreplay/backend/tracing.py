@@ -1,0 +1,32 @@
+"""Whether a call is being traced, and the types that `shard_map` gives to traced values."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import get_opaque_trace_state
+
+from jaxreplay.records import PyTree
+
+with jax.core.eval_context():
+    _EAGER = get_opaque_trace_state()
+
+
+def is_eager() -> bool:
+    """Whether the caller is outside every JAX transformation, so that arrays have values."""
+    return bool(get_opaque_trace_state() == _EAGER)
+
+
+def varying_zero(tree: PyTree, axis_name: Any = None) -> Array | None:
+    """A zero that varies over `axis_name`, and over the `shard_map` axes that `tree` does."""
+    traced: list[Any] = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.core.Tracer)]
+    traced += [] if axis_name is None else [lax.axis_index(axis_name)]
+    return sum(jnp.zeros_like(x, jnp.int32, ()) for x in traced) if traced else None  # type: ignore[return-value]
+
+
+def vary_like(zero: Array | None, tree: PyTree) -> PyTree:
+    """`tree`, varying over the same `shard_map` axes as `zero`, as a scan's carry must."""
+    if zero is None:
+        return tree
+    return jax.tree.map(lambda x: x + jnp.zeros_like(zero, x.dtype), tree)

@@ -1,0 +1,36 @@
+"""Refuses a state that cannot be addressed, or does not fit on its device."""
+
+import math
+from typing import Any
+
+import jax
+
+from jaxreplay.backend.memory import bytes_on, format_bytes, memory_of
+from jaxreplay.core.state import State
+from jaxreplay.storage.ring import Ring
+
+
+def require_room(one_env: State, num_envs: int, device: Any) -> None:
+    """Raises unless a device can address and hold `num_envs` times the shapes `one_env`."""
+    layout, size = one_env.store.layout, bytes_on(device.platform, one_env, num_envs)
+    needs = f"init: {num_envs * layout.capacity:,} steps need {size:,} bytes ({format_bytes(size)})"
+    parts = jax.tree.leaves(one_env, is_leaf=lambda x: isinstance(x, Ring))
+    addresses = max(_count_addresses(device.platform, part) for part in parts)
+    if num_envs * addresses >= 2**31 or max(layout.frames, layout.capacity) > 2**30:
+        raise ValueError(
+            f"{needs}, and pass what int32 indices can address: 2**31 rows of an array on a "
+            "device, and 2**30 steps or frames in an env. Lower the capacity, or use "
+            "buffer.shard()."
+        )
+    if (limit := memory_of(device)) is not None and size > limit:
+        raise ValueError(
+            f"{needs}, but the device has {format_bytes(limit)}. Lower the capacity, declare "
+            "stacked frames with frame_stack=, or spread the envs with buffer.shard()."
+        )
+
+
+def _count_addresses(platform: str, part: Any) -> int:
+    """How many rows, or on a TPU pieces of rows, or elements one env's part is indexed by."""
+    if isinstance(part, Ring):
+        return part.array.shape[0] if platform == "tpu" else part.rows_per_env
+    return math.prod(part.shape)

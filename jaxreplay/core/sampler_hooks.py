@@ -1,0 +1,110 @@
+"""Tells a sampler with state what happened to the steps, and keeps the state that it returns."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxreplay.backend.ordering import ordered_after
+from jaxreplay.backend.reductions import reduce_axis
+from jaxreplay.backend.tracing import vary_like, varying_zero
+from jaxreplay.core.state import State
+from jaxreplay.records import POSITION_MASK, PyTree
+from jaxreplay.samplers import AddedSteps, Pool, Sampler, Slots
+from jaxreplay.storage.append import AppendResult, CheckedSteps
+from jaxreplay.storage.starts import find_new_starts
+from jaxreplay.storage.steps import Steps, slots
+from jaxreplay.validation.contracts import Contract
+
+
+def initial_state(sampler: Sampler, num_envs: int, capacity: int) -> PyTree:
+    """Calls `init_state`, and checks that the envs lead each array, so that it can be sharded."""
+    several = max(num_envs, 2)
+    one, many = (sampler.init_state(envs, capacity) for envs in (1, several))
+    Contract("init", sampler, "init_state").check_envs_lead(one, many, several)
+    return one if num_envs == 1 else many
+
+
+def after_add(
+    sampler: Sampler, pool: Pool, state: State, new: CheckedSteps, appended: AppendResult
+) -> State:
+    """Calls `on_add`, for a state whose store has the new steps."""
+    store, cursor, skip = state.store, appended.cursor.with_time_axis(), state.settings.skip_oldest
+    valid, length = appended.steps.valid, appended.steps.length
+
+    def at(position: Array, mask: Array) -> Slots:
+        return _masked(pool, appended.env[None], store.slot(cursor, position), mask)
+
+    def before_rank(rank: Array | int, count: int) -> tuple[Array, Array]:
+        """The positions before each env's `rank`-th step, newest first, and how far before."""
+        back = jnp.arange(count, dtype=jnp.int32)[:, None]
+        return (cursor.tail + rank - 1 - back) & POSITION_MASK, back
+
+    early = store.layout.most_evicted_early(length)
+    position, back = before_rank(0, early)
+    left = at(position, back < appended.left_early[None])
+    opened = closed = priority = bad = None
+    if not pool.allows_all:
+        position, mask = find_new_starts(state.settings.starts, appended)
+        opened = at(position, mask & (cursor.rank(position) >= skip) if skip else mask)
+    if skip:
+        position, _ = before_rank(jnp.minimum(cursor.size, skip), min(skip, length + early))
+        closed = at(position, cursor.holds(position))
+    if new.priority is not None:
+        priority, good, bad = _absolute_and_finite(new.priority, valid)
+        priority = jnp.where(good, priority, -1)
+    added = AddedSteps(
+        steps=at(appended.position, valid & cursor.holds(appended.position)),
+        record=store.layout.schema.structure.unflatten(new.leaves),
+        priority=priority,
+        newest=store.slot(appended.cursor, appended.cursor.head - 1),
+        left=left,
+        opened=opened,
+        closed=closed,
+    )
+    result = sampler.on_add(pool, added)
+    Contract("add", sampler, "on_add").check_like(result, pool.state)
+    return _keep(state, result, bad)
+
+
+def after_update(
+    sampler: Sampler, pool: Pool, state: State, steps: Steps, priority: Array
+) -> State:
+    """Calls `on_update` for the steps that are held and whose priority is finite."""
+    priority, good, bad = _absolute_and_finite(priority, steps.held)
+    result = sampler.on_update(pool, _masked(pool, *slots(steps), good), priority)
+    Contract("update_priorities", sampler, "on_update").check_like(result, pool.state)
+    return _keep(state, result, bad)
+
+
+def after_clear(sampler: Sampler, pool: Pool, state: State) -> State:
+    """Calls `on_clear`, for a state whose store is empty."""
+    result = Contract("clear", sampler, "on_clear").check_like(sampler.on_clear(pool), pool.state)
+    return state.replace(sampler_state=vary_like(varying_zero(state), result))
+
+
+def held_slots(pool: Pool, steps: Steps) -> Slots:
+    """Names the held ones of `steps` to a sampler."""
+    return _masked(pool, *slots(steps), steps.held)
+
+
+def _masked(pool: Pool, env: Array, slot: Array, mask: Array) -> Slots:
+    return Slots(jnp.broadcast_to(env, mask.shape), jnp.where(mask, slot, pool.capacity), mask)
+
+
+def _absolute_and_finite(priority: Array, wanted: Array) -> tuple[Array, Array, Array]:
+    """Returns the absolute priorities, which wanted ones are finite, and how many are not."""
+    finite = jnp.isfinite(priority)
+    size = jnp.abs(lax.stop_gradient(priority).astype(jnp.float32))
+    size = jnp.where(finite, jnp.minimum(size, np.finfo(np.float32).max), 0)
+    return size, wanted & finite, reduce_axis((wanted & ~finite).astype(jnp.int32).ravel(), lax.add)
+
+
+def _keep(state: State, sampler_state: PyTree, bad_priorities: Array | None) -> State:
+    store = state.store
+    if bad_priorities is not None:
+        # So that a GPU stores the count in the launch that writes the sampler's number per env.
+        per_env = [x for x in jax.tree.leaves(sampler_state) if x.shape == (store.num_envs,)]
+        count = ordered_after(jnp.full(store.num_envs, bad_priorities), per_env[-1:])
+        store = store.with_fault("bad_priorities", count)
+    return state.replace(store=store, sampler_state=sampler_state)

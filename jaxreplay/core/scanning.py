@@ -1,0 +1,32 @@
+"""Reads every step of a state to the host, in chunks of one shape, so that it compiles once."""
+
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from jaxreplay.core.calls import Calls
+from jaxreplay.core.operations import Reader
+from jaxreplay.core.state import State, host_cursor
+from jaxreplay.records import POSITION_MASK, Index, PyTree
+
+
+def scan_steps(
+    where: str, calls: Calls, state: State, reader: Reader, most: int
+) -> Iterator[PyTree]:
+    """Yields what `reader` gives for up to `most` steps at a time: env after env, oldest first.
+
+    An empty state gives one chunk of no steps. With several processes, all must call it.
+    """
+    cursor = host_cursor(state)
+    ends = np.cumsum(cursor.size)
+    total = int(ends[-1])
+    # Rounded up, so that scans of a buffer that is filling share their compilations.
+    length = min(most, max(256, 1 << total.bit_length()))
+    for start in range(0, max(total, 1), length):
+        number = np.minimum(np.arange(start, start + length), total - 1)
+        env = np.searchsorted(ends, number, side="right")
+        position = (cursor.head[env] - (ends[env] - number)) & POSITION_MASK
+        index = Index(env.astype(np.int32), position.astype(np.int32))
+        chunk = jax.device_get(calls.inspect(state, index, where=where, reader=reader))
+        yield jax.tree.map(lambda x, steps=total - start: x[:steps], chunk)

@@ -1,0 +1,135 @@
+"""`State`: the arrays of a buffer or a queue, and the settings that they were made with."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jaxreplay.backend.memory import format_bytes, to_host, total_bytes
+from jaxreplay.backend.ordering import ordered_after
+from jaxreplay.backend.tracing import is_eager
+from jaxreplay.records import PyTree
+from jaxreplay.samplers import Sampler
+from jaxreplay.samplers.base import has_state
+from jaxreplay.storage.cursor import Cursor
+from jaxreplay.storage.start_list import StartList
+from jaxreplay.storage.starts import Starts, has_gaps
+from jaxreplay.storage.store import Store
+from jaxreplay.views import View
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StateSettings:
+    """The settings that decide how each add changes a state. Equal ones can share a state.
+
+    It keeps no view, and no sampler without state, so that a state pickles even if they do not.
+    """
+
+    starts: Starts
+    """The rule that the list of starts or the sampler's state follows, if there is either."""
+    sampler: Sampler | None
+    skip_oldest: int
+    is_queue: bool
+    view_name: str
+    sampler_name: str
+
+    @classmethod
+    def of(cls, view: View, sampler: Sampler, skip_oldest: int, is_queue: bool) -> StateSettings:
+        names = repr(view), repr(sampler)
+        if has_state(sampler):
+            return cls(view.starts, sampler, skip_oldest, is_queue, *names)
+        return cls(view.starts if has_gaps(view.starts) else Starts(), None, 0, is_queue, *names)
+
+    def has_state_for(self, sampler: Sampler | None) -> bool:
+        """Whether the sampler's state is the one that `sampler` needs. None needs none."""
+        if self.sampler is None or sampler is None:
+            return self.sampler is sampler
+        return sampler.can_use_state_of(self.sampler)
+
+    def mismatch_with(self, user: StateSettings) -> str | None:
+        """Says why a state made with these settings cannot serve `user`, if it cannot."""
+        if self.is_queue != user.is_queue:
+            return "a Queue, not a Buffer" if self.is_queue else "a Buffer, not a Queue"
+        if not self.has_state_for(user.sampler):
+            return f"{self.sampler_name}, but the buffer's sampler is {user.sampler_name}"
+        if self.starts != user.starts:
+            return f"{self.view_name}, but the buffer's view is {user.view_name}"
+        if self.skip_oldest != user.skip_oldest:
+            return f"skip_oldest={self.skip_oldest}, but the buffer's is {user.skip_oldest}"
+        return None
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, StateSettings)
+            and not (self.mismatch_with(other) or other.mismatch_with(self))
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.starts)
+
+
+class State(struct.PyTreeNode):
+    """What `init` returns: an opaque pytree of arrays, each with the envs along its first axis.
+
+    Pass it through `jit`, `scan`, `vmap` and `pmap`. Its fields may change between releases.
+
+    Example:
+        >>> state = rp.Buffer(100, num_envs=4).init(jnp.zeros(3))
+        >>> isinstance(state, rp.State)
+        True
+    """
+
+    store: Store
+    starts: StartList | None
+    sampler_state: PyTree
+    settings: StateSettings = struct.field(pytree_node=False)
+
+    def __repr__(self) -> str:
+        leaves = jax.tree.leaves(self)
+        if not leaves or not all(hasattr(x, "dtype") and np.ndim(x) for x in leaves):
+            return "State(...)"
+        layout, cursors = self.store.layout, self.store.cursors
+        parts = [f"{self.store.num_envs} envs of {layout.capacity:,} steps"]
+        if cursors.ndim > 2:
+            parts.append(f"batched {cursors.shape[:-2]}")
+        if isinstance(cursors, jax.Array) and is_eager():
+            if cursors.is_deleted():
+                parts.append("donated")
+            elif cursors.is_fully_addressable:
+                parts.append(f"{host_cursor(self).size.sum():,} held")
+        return f"State({', '.join(parts)}, {format_bytes(total_bytes(self))})"
+
+
+def require_usable(where: str, state: State, batched: bool = False) -> None:
+    """Raises unless `state` is a state that was not donated, and a single one unless `batched`."""
+    if not isinstance(state, State):
+        raise TypeError(
+            f"{where}: state is a {type(state).__name__}, but must be what init() returned."
+        )
+    cursors = state.store.cursors
+    if not isinstance(cursors, jax.core.Tracer) and getattr(cursors, "is_deleted", bool)():
+        raise RuntimeError(
+            f"{where}: this state was donated to an earlier call, which reused its memory. Use the "
+            "state that it returned, as in `state = buffer.add(state, ...)`, or pass donate=False."
+        )
+    if cursors.ndim != 2 and not batched:
+        raise ValueError(
+            f"{where}: this is a batch of states, with leading axes {cursors.shape[:-2]}. Call it "
+            "under vmap or pmap, or take one with jax.tree.map(lambda x: x[0], state)."
+        )
+
+
+def host_cursor(state: State) -> Cursor:
+    """Copies every env's cursor to the host, as int64 NumPy columns."""
+    return Cursor.unpack(to_host(state.store.cursors).astype(np.int64))  # type: ignore[arg-type]
+
+
+def written_after(state: State, reads: list[jax.Array]) -> State:
+    """Makes the next write wait for `reads`, through the cursors, which every address needs."""
+    store = state.store
+    zero = ordered_after(jnp.int32(0), reads)
+    return state.replace(store=store.replace(cursors=store.cursors + zero))

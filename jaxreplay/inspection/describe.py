@@ -1,0 +1,79 @@
+"""`describe`: works out the figures of a `Summary`."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxreplay.backend.memory import total_bytes
+from jaxreplay.core.calls import Calls
+from jaxreplay.core.state import State
+from jaxreplay.inspection.faults import count_faults
+from jaxreplay.inspection.summary import Summary
+from jaxreplay.inspection.survey import OPEN, TERMINATED, TRUNCATED, Survey, survey
+from jaxreplay.validation.schema import Leaf
+
+
+def summarize(calls: Calls, state: State, settings: dict[str, Any]) -> Summary:
+    """Describes a state from every step's reward, flags and priority. It reads no observation."""
+    steps, schema = survey("describe", calls, state), state.store.layout.schema
+    capacity = calls.num_envs * calls.steps_per_env
+    return Summary(
+        settings=settings | ({} if calls.mesh_axis is None else {"shards": calls.mesh_axis.size}),
+        capacity=capacity,
+        size=int(steps.cursor.size.sum()),
+        sizes=steps.cursor.size.copy(),
+        drawable=int(steps.drawable.sum()),
+        **(_episodes(steps) if schema.episodic else {}),
+        **_priorities(steps),
+        memory=_memory(state),
+        nbytes=total_bytes(state),
+        naive_nbytes=capacity * total_bytes(schema.leaves),
+        left_early=int(steps.cursor.left_early.sum()),
+        faults=count_faults(state),
+    )
+
+
+def _episodes(steps: Survey) -> dict[str, Any]:
+    spans = steps.spans
+    whole = spans.begun & (spans.end != OPEN)
+    return {
+        "episodes": len(whole),
+        "terminations": int((spans.end == TERMINATED).sum()),
+        "truncations": int((spans.end == TRUNCATED).sum()),
+        "cuts": int(steps.cursor.cuts.sum()),
+        "returns": steps.returns()[whole],
+        "lengths": spans.length[whole],
+    }
+
+
+def _priorities(steps: Survey) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if steps.mass is not None:
+        if not (mass := steps.mass[steps.drawable].astype(float)).any():
+            return {}
+        found["effective_size"] = float(mass.sum() ** 2 / (mass**2).sum())
+    if steps.priority is not None and steps.drawable.any():
+        quantiles = np.quantile(steps.priority[steps.drawable].astype(float), [0, 0.5, 0.99, 1])
+        names = "min", "median", "p99", "max"
+        found["priorities"] = dict(zip(names, quantiles.tolist(), strict=True))
+    return found
+
+
+def _memory(state: State) -> dict[str, int]:
+    layout, schema = state.store.layout, state.store.layout.schema
+    splits = dict(zip(schema.under("obs"), layout.splits, strict=True))
+    elsewhere = {i for name in ("next_obs", "terminated", "truncated") for i in schema.under(name)}
+
+    def elements(number: int, leaf: Leaf) -> int:
+        if number in splits:
+            return layout.frames * splits[number].frame_size
+        return layout.capacity * leaf.size
+
+    memory = {
+        leaf.path or "record": state.store.num_envs * elements(i, leaf) * leaf.dtype.itemsize
+        for i, leaf in enumerate(schema.leaves)
+        if i not in elsewhere
+    }
+    if state.sampler_state is not None:
+        memory["priorities"] = total_bytes(state.sampler_state)
+    return memory | {"bookkeeping": total_bytes(state) - sum(memory.values())}

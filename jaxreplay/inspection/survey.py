@@ -1,0 +1,110 @@
+"""Brings a few numbers per stored step to the host. Observations stay where they are."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.backend.bits import zero_unless
+from jaxreplay.core.calls import Calls
+from jaxreplay.core.sampler_hooks import held_slots
+from jaxreplay.core.scanning import scan_steps
+from jaxreplay.core.state import State, host_cursor
+from jaxreplay.records import Index
+from jaxreplay.samplers import Pool, Sampler
+from jaxreplay.storage.steps import Steps
+
+_STEPS_AT_ONCE = 2**17
+"""Bounds the device memory that a survey needs beside a buffer that may nearly fill it."""
+
+
+class EpisodeSpans(NamedTuple):
+    """The `[E]` episodes that have a step in the buffer, by env, oldest first."""
+
+    env: np.ndarray
+    start: np.ndarray
+    """The rank of its oldest held step."""
+    length: np.ndarray
+    """Its held steps."""
+    begun: np.ndarray
+    """Its first step is held."""
+    end: np.ndarray
+    """One of `ENDS`, as its number."""
+
+
+ENDS = ("terminated", "truncated", "cut", "open")
+TERMINATED, TRUNCATED, CUT, OPEN = range(4)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Survey:
+    """Columns of `[N, K]`, by env and rank: 0 is an env's oldest step, and `K` the largest size."""
+
+    cursor: Any
+    """A `Cursor` of NumPy columns."""
+    held: np.ndarray
+    drawable: np.ndarray
+    """The buffer's view can be drawn at this step."""
+    mass: np.ndarray | None = None
+    """The step's relative chance. This and `priority` are None if the sampler keeps none."""
+    priority: np.ndarray | None = None
+    first: np.ndarray | None = None
+    terminated: np.ndarray | None = None
+    truncated: np.ndarray | None = None
+    reward: np.ndarray | None = None
+    """With its trailing axes, and 0 for an agent that is not active."""
+
+    @functools.cached_property
+    def spans(self) -> EpisodeSpans:
+        """The episodes. Only for transitions."""
+        assert self.first is not None and self.terminated is not None and self.truncated is not None
+        opens = self.first.copy()
+        opens[:, 0] = self.held[:, 0]
+        env, start = np.nonzero(opens)
+        newest = env != np.append(env[1:], -1)
+        last = np.where(newest, self.cursor.size[env], np.roll(start, -1)) - 1
+        endings = [self.terminated[env, last], self.truncated[env, last], ~newest]
+        end = np.select(endings, [TERMINATED, TRUNCATED, CUT], OPEN)
+        return EpisodeSpans(env, start, last + 1 - start, self.first[env, start], end)
+
+    def returns(self) -> np.ndarray:
+        """`[E, ...]` float64: the sum of each span's rewards."""
+        assert self.reward is not None
+        length = self.spans.length
+        with np.errstate(invalid="ignore"):  # Stored infinities may cancel.
+            return np.add.reduceat(self.reward[self.held], np.cumsum(length) - length, dtype=float)
+
+
+def survey(where: str, calls: Calls, state: State) -> Survey:
+    """Reads a `Survey` of the state. With several processes, all must call it."""
+    schema, cursor = calls.schema_on_host(where, state), host_cursor(state)
+    held = np.arange(max(int(cursor.size.max()), 1)) < np.asarray(cursor.size)[:, None]
+    reader = _read_episode_columns if schema.episodic else _read_sampler_columns
+    chunks = list(scan_steps(where, calls, state, reader, _STEPS_AT_ONCE))
+    columns = {}
+    for name, first in chunks[0].items():
+        if first is not None:
+            columns[name] = np.zeros(held.shape + first.shape[1:], first.dtype)
+            columns[name][held] = np.concatenate([chunk[name] for chunk in chunks])
+    return Survey(cursor, held, **columns)
+
+
+def _read_sampler_columns(sampler: Sampler, pool: Pool, index: Index, steps: Steps) -> Any:
+    return {
+        "drawable": pool.allows(index),
+        "mass": sampler.read_masses(pool, held_slots(pool, steps)),
+        "priority": sampler.read_priorities(pool, held_slots(pool, steps)),
+    }
+
+
+def _read_episode_columns(sampler: Sampler, pool: Pool, index: Index, steps: Steps) -> Any:
+    reward, active = steps.field("reward"), steps.field("active")
+    reward = reward if reward.dtype == np.float64 else reward.astype(jnp.float32)
+    return _read_sampler_columns(sampler, pool, index, steps) | {
+        "first": steps.first,
+        "terminated": steps.field("terminated"),
+        "truncated": steps.field("truncated"),
+        "reward": reward if active is None else zero_unless(active, reward),
+    }

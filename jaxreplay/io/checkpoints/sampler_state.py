@@ -1,0 +1,136 @@
+"""Saves what a sampler exports of its state, and fits it to the buffer that loads it."""
+
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.backend.bits import bits_dtype
+from jaxreplay.core.operations import Operations
+from jaxreplay.core.state import State, host_cursor
+from jaxreplay.io.checkpoints import arrays
+from jaxreplay.io.checkpoints.cursors import EnvRanges
+from jaxreplay.io.streams import bits
+from jaxreplay.records import POSITION_MASK, PyTree
+from jaxreplay.validation.contracts import Contract
+
+ByPath = dict[str, np.ndarray]
+"""Each exported leaf as `[envs, ...]`, where the other axes are its shape for one env."""
+
+
+def describe_leaves(operations: Operations, state: State) -> list[dict[str, Any]]:
+    """Returns the manifest's `sampler_leaves`."""
+    exported, envs = jax.eval_shape(lambda x: _export(operations, x), state), state.store.num_envs
+    leaves = []
+    for path, x in jax.tree.leaves_with_path(exported):
+        if not x.ndim or len(x) % envs:
+            raise ValueError(
+                f"save: {operations.sampler} exports an array of shape {x.shape}, but its first "
+                f"axis must run over the {envs} envs."
+            )
+        shape = [len(x) // envs, *x.shape[1:]]
+        leaves.append({"path": jax.tree_util.keystr(path), "shape": shape, "dtype": x.dtype.name})
+    return leaves
+
+
+def array_names(leaves: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """The leaves that have elements, by the name of the array that holds each."""
+    return {f"leaf_{i}": x for i, x in enumerate(leaves) if math.prod(x["shape"])}
+
+
+def write_parts(path: Path, operations: Operations, state: State) -> list[dict[str, Any]]:
+    """Writes one shard's exported state, if any. Returns its entries in `sampler_parts`."""
+    leaves = jax.device_get(jax.tree.leaves(_export(operations, state)))
+    content = {f"leaf_{i}": bits(x.ravel()) for i, x in enumerate(leaves) if x.size}
+    if not content:
+        return []
+    files = arrays.write(path, content, arrays.index_of(tuple(content)))
+    return [{"name": path.name, "envs": state.store.num_envs, "files": files}]
+
+
+def read_part(data: Path, entry: dict[str, Any], leaves: list[dict[str, Any]]) -> ByPath:
+    """Undoes `write_parts`, for one entry."""
+    named, envs = array_names(leaves), entry["envs"]
+
+    def vet(headers: dict[str, Any]) -> None:
+        found = {name: (tuple(x.shape), x.dtype) for name, x in headers.items()}
+        if found != {
+            name: ((envs * math.prod(x["shape"]),), bits_dtype(jnp.dtype(x["dtype"])))
+            for name, x in named.items()
+        }:
+            raise ValueError(f"the arrays of {entry['name']} are not those that it lists")
+
+    content = arrays.read(data / Path(entry["name"]).name, entry["files"], vet)
+    return {
+        x["path"]: content[name].view(jnp.dtype(x["dtype"])).reshape(envs, *x["shape"])
+        for name, x in named.items()
+    }
+
+
+def from_format_1(manifest: dict[str, Any], ranges: EnvRanges, masses: np.ndarray) -> ByPath:
+    """Returns what `Prioritized` exports, from the masses of the steps in `ranges`, in order."""
+    settings, envs = manifest["settings"], len(ranges.size)
+    capacity = -(-settings["capacity"] // settings["num_envs"])
+    mass = np.zeros((envs, 1, capacity), np.float32)
+    env, rank = _each_step(ranges.size)
+    mass[env, 0, (ranges.slot[env] + rank) % capacity] = masses
+    numbers = {name: settings["sampler"]["Prioritized"][name] for name in ("alpha", "epsilon")}
+    numbers["largest"] = manifest["largest_priority"]
+    columns = {name: np.full((envs, 1), x, np.float32) for name, x in numbers.items()}
+    return {f"[{name!r}]": x for name, x in (columns | {"mass": mass}).items()}
+
+
+def restored(
+    operations: Operations, state: State, saved: ByPath, ranges: EnvRanges, capacity: int
+) -> State | None:
+    """Gives the sampler of `state`, to which the saved steps were added, its saved state.
+
+    `ranges` and `capacity` are the saved ones. Returns None if the arrays are not the sampler's.
+    """
+    envs, own_capacity = state.store.num_envs, state.store.layout.capacity
+    pairs, structure = jax.tree.flatten_with_path(jax.device_get(_export(operations, state)))
+    own = {jax.tree_util.keystr(path): x for path, x in pairs}
+    if {name: x.dtype for name, x in own.items() if x.size} != {
+        name: x.dtype for name, x in saved.items()
+    }:
+        return None
+    for name, old in saved.items():
+        new = own[name].reshape(envs, -1, *own[name].shape[1:]).copy()
+        if old.shape == new.shape:
+            new = old
+        elif old.shape == (envs, 1, capacity, *new.shape[3:]) and new.shape[1:3] == (
+            1,
+            own_capacity,
+        ):
+            # A value per slot moves with its step.
+            cursor: Any = host_cursor(state)
+            env, age = _each_step(cursor.size)
+            rank = (cursor.head[env] - 1 - age - ranges.position[env]) & POSITION_MASK
+            old_slot = (ranges.slot[env] + rank) % capacity
+            new[env, 0, (cursor.slot[env] - 1 - age) % own_capacity] = old[env, 0, old_slot]
+        else:
+            return None
+        own[name] = new.reshape(own[name].shape)
+    return _import(operations, state, jax.tree.unflatten(structure, own.values()))
+
+
+def _each_step(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The env of each step, env after env, and its number within the env."""
+    env = np.repeat(np.arange(len(sizes)), sizes)
+    return env, np.arange(len(env)) - (np.cumsum(sizes) - sizes)[env]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _export(operations: Operations, state: State) -> PyTree:
+    return operations.sampler.export_state(operations.pool(state))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1, keep_unused=True)
+def _import(operations: Operations, state: State, saved: PyTree) -> State:
+    imported = operations.sampler.import_state(operations.pool(state), saved)
+    Contract("load", operations.sampler, "import_state").check_like(imported, state.sampler_state)
+    return state.replace(sampler_state=imported)

@@ -1,0 +1,1 @@
+"""Functions from batches to a batch: `hindsight` and `mix`."""

@@ -1,0 +1,74 @@
+"""`mix`: shuffles several batches into one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreplay.backend.meshes import replicated
+from jaxreplay.records import Batch, Trajectory
+from jaxreplay.validation.arguments import check_key
+
+
+def mix(key: Array, *batches: Batch, time_major: bool = False) -> tuple[Batch, Array]:
+    """Shuffles batches of `[B_i]` into one of `[sum(B_i)]`, such as online with offline data.
+
+    Each row keeps the `index`, `probability` and `weight` that its own buffer gave it.
+
+    Args:
+        key: A PRNG key.
+        *batches: With data of one structure, shape and dtype.
+        time_major: The data are plain records of `[L, B_i]`. A `Trajectory` says so itself.
+
+    Returns:
+        The batch, and each row's `source`. `source == i` is the `mask` for sending priorities back
+        to buffer i; a sharded buffer also needs `local=False` for these shuffled rows.
+
+    Example:
+        >>> buffer, key = rp.Buffer(8), jax.random.key(0)
+        >>> state = buffer.add(buffer.init(0.0), np.ones(1))
+        >>> batch, source = rp.mix(key, buffer.sample(state, key, 3), buffer.sample(state, key, 5))
+        >>> int((source == 1).sum())
+        5
+    """
+    check_key("mix", key)
+    if not batches:
+        raise ValueError("mix: no batches were given. Call it as mix(key, a, b).")
+    for number, batch in enumerate(batches):
+        if not isinstance(batch, Batch) or batch.valid.ndim != 1:
+            raise TypeError(
+                f"mix: argument {number + 1} must be a Batch of [B], as sample() gives."
+            )
+    data = batches[0].data
+    axis = int(data.time_major if isinstance(data, Trajectory) else time_major)
+    for number, batch in enumerate(batches):
+        _check_alike(batches[0], batch, number, axis)
+    sizes = [len(batch.valid) for batch in batches]
+    order = jax.random.permutation(key, sum(sizes))
+
+    def shuffled(*parts: Array, axis: int = 0) -> Array:
+        whole = jnp.concatenate(replicated(parts), axis)
+        return jnp.take(whole, order, axis, mode="clip")
+
+    rows = jax.tree.map(shuffled, *(batch.replace(data=None) for batch in batches))
+    data = jax.tree.map(lambda *x: shuffled(*x, axis=axis), *(batch.data for batch in batches))
+    source = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+    return rows.replace(data=data), shuffled(jnp.asarray(source))
+
+
+def _check_alike(first: Batch, batch: Batch, number: int, axis: int) -> None:
+    expected, structure = jax.tree.flatten(first.data)
+    came: object = jax.tree.structure(batch.data)
+    if came != structure:
+        raise ValueError(
+            f"mix: batch {number} has data {came}, but batch 0 has "
+            f"{structure}. Give the buffers the same example and view."
+        )
+    for (path, leaf), like in zip(jax.tree.leaves_with_path(batch.data), expected, strict=True):
+        shape = (*like.shape[:axis], len(batch.valid), *like.shape[axis + 1 :])
+        if (leaf.shape, leaf.dtype) != (shape, like.dtype):
+            raise ValueError(
+                f"mix: batch {number}'s data{jax.tree_util.keystr(path)} is {leaf.dtype}"
+                f"{list(leaf.shape)}, but must be {like.dtype}{list(shape)}. Give the buffers the "
+                "same example and view, and pass time_major=True for time-major plain records."
+            )

@@ -1,0 +1,201 @@
+"""`hindsight`: relabels a batch with goals that its episodes achieved later."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxreplay.backend import meshes
+from jaxreplay.backend.bits import expand, zero_unless
+from jaxreplay.backend.random import fraction_from_bits
+from jaxreplay.buffer import Buffer
+from jaxreplay.core.state import State
+from jaxreplay.records import Batch, Index, NStepTransition, PyTree, Trajectory, Transition
+from jaxreplay.validation.arguments import check_key
+from jaxreplay.validation.settings import check_range
+from jaxreplay.views import Items, NStep, Sequences, View
+from jaxreplay.views.nstep import fold
+
+GoalFn = Callable[[PyTree, PyTree], Array]
+
+
+def hindsight(
+    buffer: Buffer,
+    state: State,
+    key: Array,
+    batch: Batch,
+    *,
+    reward_fn: GoalFn,
+    terminated_fn: GoalFn | None = None,
+    ratio: ArrayLike = 0.8,
+    max_offset: ArrayLike | None = None,
+    achieved_key: str = "achieved_goal",
+    desired_key: str = "desired_goal",
+    view: View | None = None,
+    local: bool = False,
+) -> Batch:
+    """Gives rows a goal that their episode achieved later, and recomputes rewards and endings.
+
+    Args:
+        buffer: It stores `Transition`s with dict observations.
+        state: The state that `batch` was sampled from.
+        key: A PRNG key.
+        batch: `[B]` rows of any built-in view. In a sequence, the steps of the start's episode
+            are relabelled, and those after a new termination become zeros that are not `valid`.
+        reward_fn: `reward_fn(achieved, goal)` for one step, with what its `next_obs` achieved.
+        terminated_fn: Likewise, whether that ends the episode. A stored termination that it
+            denies becomes a truncation. By default, the stored flags stand.
+        ratio: The chance that a row is relabelled.
+        max_offset: As in `Buffer.future`.
+        achieved_key: The observation's entry for what was achieved.
+        desired_key: Its entry for the goal.
+        view: What `sample` was given, if anything. Its `gamma` and `horizon` are kept as they are.
+        local: For a sharded buffer: see `Buffer.shard`.
+
+    Example:
+        >>> at = lambda x: {"achieved_goal": x, "desired_goal": x * 0 + 9}
+        >>> buffer, key = rp.Buffer(8), jax.random.key(0)
+        >>> state = buffer.init(rp.Transition(at(0), 0, 0.0, False, False, at(0)))
+        >>> state = buffer.add(state, rp.Transition(at(0), 0, -1.0, False, False, at(1)))
+        >>> batch = buffer.sample(state, key, 2)
+        >>> reward = lambda achieved, goal: (achieved == goal) - 1.0
+        >>> data = rp.hindsight(buffer, state, key, batch, reward_fn=reward, ratio=1.0).data
+        >>> data.obs["desired_goal"].tolist(), data.reward.tolist()
+        ([1, 1], [0.0, 0.0])
+    """
+    data, index = batch.data, batch.index
+    view = buffer.view if view is None else view
+    _check(data, view, batch.valid.shape, (achieved_key, desired_key))
+    check_key("hindsight", key)
+    check_range("hindsight", "ratio", ratio, 0, 1)
+    coin, pick = jax.random.split(key)
+    later = buffer.future(state, pick, index, max_offset=max_offset, local=local)
+
+    def read(index: Index, view: View) -> Batch:
+        """Sharded like the batch."""
+        rows = buffer.read(state, index, view=view, local=local)
+        return meshes.reshard_on_mesh_of(rows, batch.valid, *meshes.spec_of(batch.valid))
+
+    reached = read(later, Items())
+    goal = reached.data.next_obs[achieved_key]
+    chosen = fraction_from_bits(jax.random.bits(coin, index.shape, jnp.uint32)) < ratio
+    chosen &= batch.valid & reached.valid
+
+    def relabelled(window: Trajectory, mask: Array) -> Trajectory:
+        """`window`, `[B, L]`, with the new goal at the steps in `mask`."""
+
+        def recomputed(name: str, fn: GoalFn, old: Array) -> Array:
+            new = jax.vmap(jax.vmap(fn, (0, None)))(window.next_obs[achieved_key], goal)
+            if new.shape != old.shape:
+                raise ValueError(
+                    f"hindsight: {name} returned shape {new.shape[2:]} for one step, but must "
+                    f"return shape {old.shape[2:]}."
+                )
+            if not jnp.issubdtype(old.dtype, jnp.floating) and jnp.issubdtype(
+                new.dtype, jnp.floating
+            ):
+                raise TypeError(
+                    f"hindsight: {name} returned {new.dtype}, but must fit {old.dtype}."
+                )
+            return _where(mask, new.astype(old.dtype), old)
+
+        def with_new_goal(obs: Any) -> Any:
+            new = jax.tree.map(
+                lambda x, old: _where(mask, x[:, None].astype(old.dtype), old),
+                goal,
+                obs[desired_key],
+            )
+            return type(obs)({**obs, desired_key: new})
+
+        terminated = window.terminated
+        if terminated_fn is not None:
+            terminated = recomputed("terminated_fn", terminated_fn, terminated)
+        return window.replace(
+            obs=with_new_goal(window.obs),
+            next_obs=with_new_goal(window.next_obs),
+            reward=recomputed("reward_fn", reward_fn, window.reward),
+            terminated=terminated,
+            truncated=window.truncated | (window.terminated & ~terminated),
+        )
+
+    if isinstance(data, Transition):
+        window = Trajectory(**vars(jax.tree.map(lambda x: x[:, None], data)))
+        steps = relabelled(window, chosen[:, None]).transitions()
+        return batch.replace(data=jax.tree.map(lambda x: x[:, 0], steps))
+    if isinstance(data, Trajectory):
+        window = _sequences(
+            data.with_time_major(False), chosen, getattr(view, "burn_in", 0), relabelled
+        )
+        return batch.replace(data=window.with_time_major(data.time_major))
+    assert isinstance(view, NStep)
+    chosen &= data.steps <= view.n
+    padded = Sequences(view.n + view.sarsa, episodes="pad")
+    window = read(index, padded).data
+    new = _folded(view, relabelled(window, window.valid), data)
+    valid = batch.valid & (~chosen | (new.steps > 0))
+    data = jax.tree.map(lambda a, b: zero_unless(valid, _where(chosen, a, b)), new, data)
+    return batch.replace(data=data, valid=valid, weight=zero_unless(valid, batch.weight))
+
+
+def _check(data: Any, view: View, shape: tuple[int, ...], keys: tuple[str, str]) -> None:
+    if not isinstance(data, Transition | Trajectory | NStepTransition) or len(shape) != 1:
+        raise TypeError("hindsight: batch must be [B] rows of transitions, as sample() gives.")
+    if getattr(view, "sarsa", None) != (
+        data.next_action is not None if isinstance(data, NStepTransition) else None
+    ):
+        raise ValueError(
+            f"hindsight: the batch holds a {type(data).__name__}, which {view} does not give. "
+            "Pass the view= that it was sampled with."
+        )
+    if not isinstance(data.obs, Mapping) or any(key not in data.obs for key in keys):
+        raise ValueError(
+            f"hindsight: obs must be a dict with the entries {keys}, but is "
+            f"{jax.tree.structure(data.obs)}. Name yours with achieved_key= and desired_key=."
+        )
+
+
+def _where(mask: Array, a: Array, b: Array) -> Array:
+    return jnp.where(expand(mask, b), a, b)
+
+
+def _sequences(
+    window: Trajectory, chosen: Array, start: int, relabelled: Callable[..., Trajectory]
+) -> Trajectory:
+    episode = jnp.cumsum(window.first.astype(jnp.int32), axis=1)
+    mask = chosen[:, None] & window.valid & (episode == episode[:, start : start + 1])
+    new = relabelled(window, mask)
+    # The start was drawn as a real step, so its burn-in cannot have ended the episode.
+    played = (jnp.arange(mask.shape[1]) >= start)[None]
+    new = new.replace(terminated=jnp.where(played, new.terminated, window.terminated))
+    ends = (mask & new.terminated).astype(jnp.int32)
+    over = mask & (jnp.cumsum(ends, axis=1) > ends)
+    return jax.tree.map(lambda x: zero_unless(~over, x), new)
+
+
+def _folded(view: NStep, window: Trajectory, old: NStepTransition) -> NStepTransition:
+    folded = fold(view, window.valid, vars(window).__getitem__, old.gamma, old.steps)
+
+    def at(time: Array, tree: PyTree) -> PyTree:
+        def pick(x: Array) -> Array:
+            picked = x[:, 0]
+            for k in range(1, x.shape[1]):
+                picked = _where(time == k, x[:, k], picked)
+            return picked
+
+        return jax.tree.map(pick, tree)
+
+    new = old.replace(
+        obs=jax.tree.map(lambda x: x[:, 0], window.obs),
+        next_obs=at(folded.steps - 1, window.next_obs),
+        reward=folded.reward,
+        discount=folded.discount,
+        steps=folded.steps,
+    )
+    if not view.sarsa:
+        return new
+    then = at(folded.steps, (window.action, window.extras))
+    action, extras = jax.tree.map(lambda x: zero_unless(~folded.terminated, x), then)
+    return new.replace(next_action=action, next_extras=extras)

@@ -1,0 +1,136 @@
+"""The structure, shapes and dtypes that records must have, checked and taken from the example."""
+
+import contextlib
+import math
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.records import PyTree, Trajectory, Transition
+
+FLAGS = ("terminated", "truncated", "active")
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array of a record, without batch axes."""
+
+    keys: tuple[Any, ...]
+    path: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    is_flag: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def plain_keys(path: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A key path as bare names and numbers, so that a dict's key can name a class's field."""
+    return tuple(getattr(k, "key", getattr(k, "name", getattr(k, "idx", k))) for k in path)
+
+
+def ordered_like(like: PyTree, tree: PyTree) -> PyTree:
+    """`tree`, with its dicts' keys in the order of `like`'s. JAX heeds an `OrderedDict`'s order."""
+
+    def reorder(model: Any, node: Any) -> Any:
+        if not (is_dict(model) and is_dict(node) and model.keys() == node.keys()):
+            return node
+        return type(model)((key, ordered_like(model[key], node[key])) for key in model)
+
+    def is_dict(node: Any) -> bool:
+        return type(node) in (dict, OrderedDict)
+
+    with contextlib.suppress(ValueError, TypeError):  # The caller names other differences.
+        return jax.tree.map(reorder, like, tree, is_leaf=lambda x: x is None or is_dict(x))
+    return tree
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The structure, shapes and dtypes of one record."""
+
+    structure: Any
+    leaves: tuple[Leaf, ...]
+    episodic: bool
+    """Whether the records are `Transition`s."""
+
+    @classmethod
+    def of(cls, example: PyTree) -> "Schema":
+        if isinstance(example, Trajectory):
+            example = example.transitions()
+        if episodic := isinstance(example, Transition):
+            example = example.replace(next_obs=ordered_like(example.obs, example.next_obs))
+        pairs, structure = jax.tree.flatten_with_path(example)
+        if not pairs:
+            raise ValueError("init: the example holds no arrays. Pass one record to be stored.")
+        schema = cls(structure, tuple(_checked_leaf(*pair, episodic) for pair in pairs), episodic)
+        if episodic:
+            _check_transition(schema.example())
+        return schema
+
+    def example(self) -> PyTree:
+        """The record as `ShapeDtypeStruct`s."""
+        return self.structure.unflatten(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.leaves)
+
+    def under(self, field: str) -> tuple[int, ...]:
+        """The numbers of the leaves in one field of a `Transition`."""
+        return tuple(i for i, x in enumerate(self.leaves) if self.episodic and x.keys[0] == field)
+
+    def require_episodes(self, what: str) -> None:
+        """Raises for plain records, naming `what` needs episodes."""
+        if not self.episodic:
+            raise ValueError(
+                f"{what} needs episodes, but this buffer stores plain records. "
+                "Give init() an rp.Transition as the example."
+            )
+
+
+def _checked_leaf(key_path: tuple[Any, ...], value: Any, episodic: bool) -> Leaf:
+    keys, path = plain_keys(key_path), jax.tree_util.keystr(key_path)
+    if not hasattr(value, "dtype"):
+        value = np.asarray(value)
+    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        raise TypeError(f"init: example{path} is a PRNG key. Store jax.random.key_data(key).")
+    if not any(jnp.issubdtype(value.dtype, k) for k in (jnp.bool_, jnp.integer, jnp.floating)):
+        raise TypeError(
+            f"init: example{path} has dtype {value.dtype}, but a buffer stores bools, integers "
+            "and real floats. Encode it as numbers, or leave it out."
+        )
+    is_flag = episodic and keys[0] in FLAGS
+    dtype = bool if is_flag else jax.dtypes.canonicalize_dtype(value.dtype)
+    return Leaf(keys, path, tuple(value.shape), np.dtype(dtype), is_flag)
+
+
+def _check_transition(example: Transition) -> None:
+    for name in ("reward", *FLAGS, "env_discount"):
+        value = getattr(example, name)
+        optional = value is None and name in ("active", "env_discount")
+        if not (optional or isinstance(value, jax.ShapeDtypeStruct)):
+            raise TypeError(f"init: example.{name} is {value!r}, but must be a single array.")
+    for name in ("terminated", "truncated"):
+        if shape := getattr(example, name).shape:
+            raise ValueError(
+                f"init: example.{name} has shape {shape}, but must be one bool, of shape (). "
+                "Give init() one step of one env, without time or env axes."
+            )
+    reward = example.reward.shape
+    for name, allowed in (("env_discount", {(), reward}), ("active", {reward})):
+        value = getattr(example, name)
+        if value is not None and value.shape not in allowed:
+            raise ValueError(
+                f"init: example.{name} has shape {value.shape}, but with a reward of shape "
+                f"{reward} it must have shape {' or '.join(map(str, sorted(allowed)))}."
+            )
+    if not jax.tree.leaves(example.obs):
+        raise ValueError("init: example.obs holds no arrays. Without one, use a plain record.")
+    if jax.tree.flatten(example.obs) != jax.tree.flatten(example.next_obs):
+        raise ValueError(
+            f"init: example.next_obs is {example.next_obs}, but example.obs is {example.obs}. "
+            "Give both the same structure, shapes and dtypes."
+        )

@@ -1,0 +1,76 @@
+"""Every sampler with every view, with and without frame stacks, against the list model."""
+
+import dataclasses
+import itertools
+
+import jax
+import pytest
+from hypothesis import given
+
+import jaxreplay as rp
+from jaxreplay.storage import layout
+from tests.helpers import EXAMPLE, quick_for
+from tests.twin import CALLS, EVERY_CALL, SEEDS, VIEWS, Twin
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+STACKS = {"pixels": rp.FrameStack(3, axis=-1), "state": None}
+
+
+def every_combination():
+    """Each view is quick with one of its four, which take turns."""
+    for number, view in enumerate(VIEWS):
+        for turn, (prioritized, stacks) in enumerate(itertools.product([0, 1], [None, STACKS])):
+            name = f"{view}{'-prioritized' * prioritized}{'-stacked' * bool(stacks)}"
+            marks = () if turn == (number + 3) % 4 else pytest.mark.slow
+            yield pytest.param(view, prioritized, stacks, id=name, marks=marks)
+
+
+@pytest.mark.parametrize(("view", "prioritized", "stacks"), [*every_combination()])
+@given(calls=CALLS, seed=SEEDS)
+def test_agrees_with_the_list_model(view, prioritized, stacks, calls, seed):
+    normalize = ("batch", "buffer", None)[(VIEWS.index(view) + bool(stacks)) % 3]
+    sampler = rp.Prioritized(0.7, 0.6, 0.1, normalize=normalize) if prioritized else rp.Uniform()
+    # 21 steps an env is more than the reserve of 16 episodes, so that steps also leave early.
+    buffer = rp.Buffer(3 * 21, 3, view=view, sampler=sampler, frame_stack=stacks)
+    Twin(buffer, seed).play([*calls, "extend_unmasked", "add_unmasked"])
+
+
+@pytest.mark.parametrize("prioritized", [False, True], ids=["uniform", "prioritized"])
+@pytest.mark.parametrize("view", quick_for(VIEWS, 1, 6), ids=str)
+@given(calls=CALLS, seed=SEEDS)
+def test_the_sampling_options_agree_with_the_list_model(view, prioritized, calls, seed):
+    twin_with_options(rp.Buffer(3 * 21, 3, view=view), prioritized, seed).play(["extend", *calls])
+
+
+def twin_with_options(buffer, prioritized, seed):
+    """With `skip_oldest`, it also draws several batches through another sampler."""
+    own = rp.Prioritized(0.7, 0.6, 0.1, normalize="buffer") if prioritized else rp.Uniform()
+    buffer = dataclasses.replace(buffer, sampler=own, skip_oldest=2, frame_stack=STACKS)
+    if prioritized and seed % 2:
+        return Twin(buffer, seed, batches=2, sampler=rp.Prioritized(0.7, 0.9, 0.1))
+    return Twin(buffer, seed, batches=2, sampler=rp.Uniform(), skip_oldest=3 if prioritized else 1)
+
+
+@pytest.mark.parametrize(("capacity", "block"), [(1, 60), (83, 37)])
+@given(calls=CALLS, seed=SEEDS)
+def test_a_ring_of_one_step_and_a_tree_of_two_levels(capacity, block, calls, seed):
+    sampler = rp.Prioritized(1.0, 1.0, 0.1, normalize="buffer")
+    view = rp.Sequences(min(capacity, 2))
+    buffer = rp.Buffer(2 * capacity, 2, view=view, sampler=sampler, frame_stack=STACKS)
+    Twin(buffer, seed, long=block).play(["extend", "extend", *calls])
+
+
+@pytest.mark.parametrize("view", [rp.NStep(3, 0.5), rp.Episodes(4)], ids=str)
+def test_a_huge_ring_keeps_its_flags_in_a_third_word(view, monkeypatch):
+    def header(capacity):
+        return jax.eval_shape(lambda: rp.Buffer(capacity).init(EXAMPLE)).store.layout.header
+
+    assert (header(2**24), header(2**25)) == (2, 3)
+    monkeypatch.setattr(layout, "FLAG_BITS", 31)
+    twin = Twin(rp.Buffer(3 * 21, 3, view=view, frame_stack=STACKS), seed=4)
+    assert twin.state.store.layout.header == 3
+    twin.play(EVERY_CALL)
+
+
+def test_a_long_window_is_folded_like_a_short_one():
+    Twin(rp.Buffer(3 * 21, 3, view=rp.NStep(12, 0.9, sarsa=True)), seed=2).play(EVERY_CALL)
