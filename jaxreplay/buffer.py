@@ -173,7 +173,7 @@ class Buffer(BufferOrQueue):
             axis_name: In your own `pmap` or `shard_map`: devices draw different rows from one
                 key, and probabilities and weights are global.
         """
-        self._calls.schema_of("sample", state)
+        self._calls.check_state("sample", state)
         if sampler is not None:
             check_hashable_instance("sample", "sampler", sampler, Sampler, "rp.Uniform()")
         request = Request(
@@ -218,7 +218,7 @@ class Buffer(BufferOrQueue):
         window is incomplete, or outside the episode of `same_episode_as`, which broadcasts.
         `local` is for a sharded buffer: see `shard`.
         """
-        self._calls.schema_of("read", state)
+        self._calls.check_state("read", state)
         view = self._view_or_own("read", view)
         index = arguments.index_from_host("read", "index", index)
         if same_episode_as is not None:
@@ -238,7 +238,7 @@ class Buffer(BufferOrQueue):
 
         `time_major` transposes it. With `trajectory`, the data is a `Trajectory`, ready for `gae`.
         """
-        self._calls.schema_of("read_all", state)
+        self._calls.check_state("read_all", state)
         env_ids = arguments.env_ids_from_host("read_all", env_ids)
         if is_eager():
             check_range("read_all", "env_ids", env_ids, 0, self.num_envs - 1)
@@ -263,7 +263,7 @@ class Buffer(BufferOrQueue):
             mask: `[S]` bool, such as a padded sequence's `valid`.
             local: For a sharded buffer: see `shard`.
         """
-        values = records.fields_from_host(self._calls.schema_of("write", state), fields)
+        values = records.fields_from_host(self._calls.check_state("write", state), fields)
         index = arguments.index_from_host("write", "index", index)
         mask = arguments.mask_from_host("write", "mask", mask)
         written = self._calls.write(state, index, values, mask, local=local)
@@ -294,7 +294,7 @@ class Buffer(BufferOrQueue):
                 of one axis, so pass `False` there for rows that were shuffled or sliced.
         """
         where = "update_priorities"
-        self._calls.schema_of(where, state)
+        self._calls.check_state(where, state)
         index = arguments.index_from_host(where, "index", index)
         if priority is None:
             raise TypeError(f"{where}: priority is None, but must be one number per index.")
@@ -314,7 +314,7 @@ class Buffer(BufferOrQueue):
         epsilon`. It keeps none if `alpha` is 0, and then this raises `ValueError`, as it does for
         `Uniform`.
         """
-        self._calls.schema_of("priorities", state)
+        self._calls.check_state("priorities", state)
         index = arguments.index_from_host("priorities", "index", index)
         return self._calls.inspect(state, index, where="priorities", reader=read_priorities)
 
@@ -333,7 +333,7 @@ class Buffer(BufferOrQueue):
         It is at most `max_offset` steps on, a scalar or one per row. The offset k is uniform, or
         has a chance proportional to `gamma**k`. An index that is not held comes back unchanged.
         """
-        self._calls.schema_of("future", state)
+        self._calls.check_state("future", state)
         key = arguments.key_from_host("future", key)
         index = arguments.index_from_host("future", "index", index)
         if max_offset is not None:
@@ -349,14 +349,14 @@ class Buffer(BufferOrQueue):
         This orders the two where nothing else does, as when an `add` follows a `sample` that it
         does not depend on. Eagerly it does nothing.
         """
-        self._calls.schema_of("after", state)
+        self._calls.check_state("after", state)
         if not all(isinstance(batch, Batch) for batch in batches):
             raise TypeError("after: pass the Batches that sample() or read() returned.")
         return state if is_eager() else self._calls.after(state, batches)
 
     def newest(self, state: State) -> Index:
         """Returns the index of each env's newest step, `[N]`."""
-        self._calls.schema_of("newest", state)
+        self._calls.check_state("newest", state)
         return self._calls.newest(state)
 
     def offset(self, a: Index, b: Index) -> Array:
@@ -375,7 +375,7 @@ class Buffer(BufferOrQueue):
 
         With `axis_name`, it answers for all devices together, and alike on each.
         """
-        self._calls.schema_of("can_sample", state)
+        self._calls.check_state("can_sample", state)
         # Whatever can be drawn is a step, so the default needs no number sent to the device.
         least = None if type(min_size) is int and min_size <= 1 else min_size
         return self._calls.can_sample(state, least, axis_name=axis_name)
@@ -407,7 +407,7 @@ class Buffer(BufferOrQueue):
 
     def stats(self, state: State) -> dict[str, Array]:
         """Returns the main scalars of `describe`, cheaply enough to log inside a jitted loop."""
-        self._calls.schema_of("stats", state)
+        self._calls.check_state("stats", state)
         return stats_of(self._calls, state)
 
     def shard(self, mesh: Mesh, axis_name: str) -> Buffer:

@@ -93,7 +93,7 @@ class Queue(BufferOrQueue):
             The new state, and a `Batch` whose data is a `Trajectory`, or plain records, of
             `[envs, length + overlap]`. Its `index`, `[envs]`, is each row's first step.
         """
-        self._calls.schema_of("pop", state)
+        self._calls.check_state("pop", state)
         span, envs = self._span_and_envs("pop", length, overlap, num_envs)
         if is_eager():
             self._calls.require_own("pop", state)

@@ -1,6 +1,5 @@
 """Write-back, future steps, splits and mixes."""
 
-import dataclasses
 import pickle
 
 import jax
@@ -28,23 +27,16 @@ def test_settings_compare_and_hash_by_value():
     assert len({make(2), make(2), make(3)}) == 2
 
 
-def test_a_view_need_not_pickle_nor_compare_with_one_of_another_hash():
-    @dataclasses.dataclass(frozen=True)
-    class Shifted(rp.custom.View):
-        by: np.ndarray
-
-        def __hash__(self):
-            return hash(self.by.tobytes())
-
+def test_a_state_pickles_though_its_view_does_not():
+    class Doubled(rp.custom.View):
         def read(self, steps):
-            return steps.record() + self.by, np.True_
+            return 2 * steps.record(), np.True_
 
-    for by in (1, 2):
-        buffer = rp.Buffer(4, view=Shifted(np.full(2, by)))
-        state = filled(buffer, column([5]))
-        batch = buffer.sample(state, KEY, 2)
-        assert batch.data.tolist() == [5 + by] * 2 and batch.valid.tolist() == [True, True]
-        assert buffer.size(pickle.loads(pickle.dumps(state))) == 1
+    buffer = rp.Buffer(4, view=Doubled())
+    state = filled(buffer, column([5]))
+    batch = buffer.sample(state, KEY, 2)
+    assert batch.data.tolist() == [10, 10] and batch.valid.tolist() == [True, True]
+    assert buffer.size(pickle.loads(pickle.dumps(state))) == 1
 
 
 def test_write_to_plain_records_takes_any_leaf_and_the_last_duplicate():

@@ -11,6 +11,7 @@ import jaxreplay as rp
 from tests.processes import join_pair, run_pair
 
 
+@pytest.mark.slow
 def test_the_buffer():
     assert all("all compared" in output for output in run_pair("tests.test_two_processes"))
 

@@ -61,7 +61,7 @@ class BufferOrQueue(abc.ABC):
 
     def sizes(self, state: State) -> Array:
         """Returns the steps that each env holds, as `[N]` int32. A queue holds only unread ones."""
-        self._calls.schema_of("sizes", state)
+        self._calls.check_state("sizes", state)
         return self._calls.sizes(state)
 
     def size(self, state: State) -> Array:
@@ -70,7 +70,7 @@ class BufferOrQueue(abc.ABC):
 
     def clear(self, state: State) -> State:
         """Drops every step, which makes earlier indices stale. Positions and counters go on."""
-        self._calls.schema_of("clear", state)
+        self._calls.check_state("clear", state)
         return self._calls.clear(state)
 
     @abc.abstractmethod
@@ -100,7 +100,7 @@ class BufferOrQueue(abc.ABC):
     ) -> State:
         """Does `add` or `extend`, whichever `where` names."""
         calls = self._calls
-        schema = calls.schema_of(where, state)
+        schema = calls.check_state(where, state)
         given, time_axis = records.add_arguments_from_host(
             where, schema, record, mask, env_ids, first, priority
         )

@@ -57,16 +57,16 @@ class Calls:
     donate: bool
     mesh_axis: MeshAxis | None = None
 
-    def schema_of(self, where: str, state: State) -> Schema:
-        """Returns the schema of a state that can be used here. Every public call starts with it."""
+    def check_state(self, where: str, state: State) -> Schema:
+        """Raises unless `state` can be used here, and returns its schema. Each call does this."""
         require_usable(where, state)
         if self.mesh_axis is not None:
             self.mesh_axis.require_placed(where, state)
         return state.store.layout.schema
 
-    def schema_on_host(self, where: str, state: State) -> Schema:
-        """Does the checks of `schema_of` and `require_own`, for a call that cannot be traced."""
-        schema = self.schema_of(where, state)
+    def check_state_on_host(self, where: str, state: State) -> Schema:
+        """Does the checks of `check_state` and `require_own`, for a call that cannot be traced."""
+        schema = self.check_state(where, state)
         self.require_own(where, state)
         arguments.require_eager(where)
         return schema

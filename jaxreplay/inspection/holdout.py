@@ -17,7 +17,7 @@ def split_held_steps(
     calls: Calls, state: State, key: Array, fraction: float, by: str
 ) -> tuple[Index, Index]:
     """Returns the rest, and a random `fraction` of the episodes or steps; by env, oldest first."""
-    calls.schema_on_host("split", state)
+    calls.check_state_on_host("split", state)
     check_key("split", key)
     fraction = check_float("split", "fraction", fraction, 0, 1)
     check_choice("split", "by", by, ("episode", "step"))

@@ -79,7 +79,7 @@ class Survey:
 
 def survey(where: str, calls: Calls, state: State) -> Survey:
     """Reads a `Survey` of the state. With several processes, all must call it."""
-    schema, cursor = calls.schema_on_host(where, state), host_cursor(state)
+    schema, cursor = calls.check_state_on_host(where, state), host_cursor(state)
     held = np.arange(max(int(cursor.size.max()), 1)) < np.asarray(cursor.size)[:, None]
     reader = _read_episode_columns if schema.episodic else _read_sampler_columns
     chunks = list(scan_steps(where, calls, state, reader, _STEPS_AT_ONCE))

@@ -13,7 +13,7 @@ from jax import lax
 import jaxreplay as rp
 from jaxreplay.backend import hlo
 from jaxreplay.core.calls import Calls
-from tests.helpers import KEY, filled
+from tests.helpers import KEY, filled, quick_for
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 ENVS = 4
@@ -59,7 +59,7 @@ def shapes(make, *batch):
 
 
 @BUFFERS
-@pytest.mark.parametrize("seeds", [(), (3,)], ids=["scan", "vmap of scan"])
+@pytest.mark.parametrize("seeds", quick_for([(), (3,)], 0), ids=["scan", "vmap of scan"])
 def test_no_copy_in_a_training_loop(buffer, seeds):
     run = jax.jit(jax.vmap(scanned(buffer)) if seeds else scanned(buffer), donate_argnums=0)
     args = shapes(lambda: (buffer.init(EXAMPLE), STEP, KEY), *seeds)

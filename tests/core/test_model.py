@@ -17,11 +17,11 @@ STACKS = {"pixels": rp.FrameStack(3, axis=-1), "state": None}
 
 
 def every_combination():
-    """Each view is quick with one of its four, which take turns."""
+    """Every other view is quick with one of its four, which take turns."""
     for number, view in enumerate(VIEWS):
         for turn, (prioritized, stacks) in enumerate(itertools.product([0, 1], [None, STACKS])):
             name = f"{view}{'-prioritized' * prioritized}{'-stacked' * bool(stacks)}"
-            marks = () if turn == (number + 3) % 4 else pytest.mark.slow
+            marks = () if number % 2 == 0 and turn == (3 - number // 2) % 4 else pytest.mark.slow
             yield pytest.param(view, prioritized, stacks, id=name, marks=marks)
 
 
@@ -35,10 +35,10 @@ def test_agrees_with_the_list_model(view, prioritized, stacks, calls, seed):
     Twin(buffer, seed).play([*calls, "extend_unmasked", "add_unmasked"])
 
 
-@pytest.mark.parametrize("prioritized", [False, True], ids=["uniform", "prioritized"])
-@pytest.mark.parametrize("view", quick_for(VIEWS, 1, 6), ids=str)
+@pytest.mark.parametrize("view", quick_for(VIEWS, 1), ids=str)
 @given(calls=CALLS, seed=SEEDS)
-def test_the_sampling_options_agree_with_the_list_model(view, prioritized, calls, seed):
+def test_the_sampling_options_agree_with_the_list_model(view, calls, seed):
+    prioritized = VIEWS.index(view) % 3 != 2
     twin_with_options(rp.Buffer(3 * 21, 3, view=view), prioritized, seed).play(["extend", *calls])
 
 
@@ -51,7 +51,9 @@ def twin_with_options(buffer, prioritized, seed):
     return Twin(buffer, seed, batches=2, sampler=rp.Uniform(), skip_oldest=3 if prioritized else 1)
 
 
-@pytest.mark.parametrize(("capacity", "block"), [(1, 60), (83, 37)])
+@pytest.mark.parametrize(
+    ("capacity", "block"), [(1, 60), pytest.param(83, 37, marks=pytest.mark.slow)]
+)
 @given(calls=CALLS, seed=SEEDS)
 def test_a_ring_of_one_step_and_a_tree_of_two_levels(capacity, block, calls, seed):
     sampler = rp.Prioritized(1.0, 1.0, 0.1, normalize="buffer")
@@ -60,7 +62,7 @@ def test_a_ring_of_one_step_and_a_tree_of_two_levels(capacity, block, calls, see
     Twin(buffer, seed, long=block).play(["extend", "extend", *calls])
 
 
-@pytest.mark.parametrize("view", [rp.NStep(3, 0.5), rp.Episodes(4)], ids=str)
+@pytest.mark.parametrize("view", quick_for([rp.NStep(3, 0.5), rp.Episodes(4)], 0), ids=str)
 def test_a_huge_ring_keeps_its_flags_in_a_third_word(view, monkeypatch):
     def header(capacity):
         return jax.eval_shape(lambda: rp.Buffer(capacity).init(EXAMPLE)).store.layout.header

@@ -33,14 +33,16 @@ MESHES = {
     "explicit, two axes": lambda: mesh_of(AxisType.Explicit, (2, 2), ("data", "model")),
 }
 _KINDS = ["auto", "explicit, two axes"]  # The list model takes turns on all four.
-both_meshes = pytest.mark.parametrize("mesh", [MESHES[kind] for kind in _KINDS], ids=_KINDS)
+both_meshes = pytest.mark.parametrize(
+    "mesh", quick_for([MESHES[kind] for kind in _KINDS], 1), ids=_KINDS
+)
 
 
 def assert_equal(a, b):
     jax.tree.map(np.testing.assert_array_equal, jax.device_get(a), jax.device_get(b))
 
 
-@pytest.mark.parametrize("number", quick_for(range(len(VIEWS)), 1, 6), ids=lambda k: str(VIEWS[k]))
+@pytest.mark.parametrize("number", quick_for(range(len(VIEWS)), 4), ids=lambda k: str(VIEWS[k]))
 def test_it_agrees_with_the_list_model(number):
     samplers = [rp.Uniform(), *(rp.Prioritized(normalize=n) for n in ("batch", "buffer", None))]
     buffer = rp.Buffer(
@@ -63,7 +65,7 @@ def test_it_agrees_with_the_list_model(number):
     Twin(buffer.shard(mesh, "data"), seed=number).play(calls)
 
 
-@pytest.mark.parametrize("number", quick_for([5, 1, 8, 6], 0), ids=lambda k: str(VIEWS[k]))
+@pytest.mark.parametrize("number", quick_for([5, 8, 6], 0), ids=lambda k: str(VIEWS[k]))
 def test_the_sampling_options_agree_with_the_list_model(number):
     mesh = list(MESHES.values())[(number + number // 4) % 4]()
     buffer = rp.Buffer(4 * 9, 4, view=VIEWS[number]).shard(mesh, "data")
@@ -114,7 +116,7 @@ SAMPLERS = [rp.Uniform(), rp.Prioritized(1.0, 1.0, normalize=None)]
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS, ids=str)
-@pytest.mark.parametrize("way", ["shard", "pmap", "shard_map", "vmap"])
+@pytest.mark.parametrize("way", quick_for(["shard", "pmap", "shard_map", "vmap"], 0, 1))
 def test_the_weighted_mean_is_unbiased(sampler, way):
     buffer, value, mask, priority, truth = skewed(sampler)
     mesh, local = mesh_of(AxisType.Auto), rp.Buffer(100, sampler=sampler)
@@ -239,7 +241,7 @@ def test_bad_input():
         sharded.check(state)
 
 
-@pytest.mark.parametrize("way", ["pmap", "shard_map"])
+@pytest.mark.parametrize("way", quick_for(["pmap", "shard_map"], 1))
 def test_every_call_works_in_the_users_own_map(way):
     buffer = rp.Buffer(64, contract.ENVS, view=rp.NStep(2, partial=False), sampler=rp.Prioritized())
     queue = rp.Queue(16, contract.ENVS)

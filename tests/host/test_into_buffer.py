@@ -42,6 +42,7 @@ def test_steps_that_only_reset_are_not_stored():
 
 
 @pytest.mark.parametrize("life_loss_info", [False, True])
+@pytest.mark.slow
 def test_every_atari_stack_reads_back_as_the_env_gave_it(life_loss_info):
     envs = AtariVectorEnv("breakout", 2, life_loss_info=life_loss_info)
     buffer = rp.Buffer(2**12, 2, frame_stack=rp.FrameStack(4))

@@ -53,5 +53,6 @@ def test_a_sharding_that_does_not_fit_is_refused(spec, message):
         )
 
 
+@pytest.mark.slow
 def test_each_process_steps_its_own_envs():
     run_pair("tests.host.two_processes")

@@ -47,6 +47,7 @@ def test_a_sharded_buffer_gives_the_same_samples_and_a_part_can_span_shards(tmp_
         state, restored = (two.extend(x, records[:1]) for x in (state, restored))
 
 
+@pytest.mark.slow
 def test_two_processes_each_write_and_read_their_own_shards(tmp_path):
     folder = tmp_path / "checkpoint"
     run_pair(two_processes.__name__, folder)

@@ -182,7 +182,7 @@ def test_priorities_are_converted_to_another_alpha(tmp_path):
     np.testing.assert_allclose(batch.probability, np.array([1, 2, 3, 3])[batch.data] / 9, rtol=1e-5)
 
 
-@pytest.mark.parametrize("steps", [5, 12, 30])
+@pytest.mark.parametrize("steps", helpers.quick_for([5, 12, 30], 0))
 def test_priorities_follow_their_steps_into_another_capacity(tmp_path, steps):
     buffer = make(sampler=SAMPLERS["prioritized"], skip_oldest=2)
     state = played(buffer)

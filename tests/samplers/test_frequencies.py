@@ -62,6 +62,7 @@ def test_only_the_env_with_data_is_drawn(sampler):
 
 
 @pytest.mark.parametrize("sampler", [rp.Uniform(), rp.Prioritized()], ids=str)
+@pytest.mark.slow
 def test_all_of_2_to_the_25_steps_are_in_reach(sampler):
     buffer = rp.Buffer(2**25, sampler=sampler)
     state = filled(buffer, *[jnp.zeros((2**20, 1), bool)] * 32)

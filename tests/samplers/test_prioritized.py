@@ -129,6 +129,7 @@ def test_priorities_read_back_and_are_zero_where_no_step_is_held():
         flat.priorities(flat.init(0), at(0))
 
 
+@pytest.mark.slow
 def test_no_drift_after_a_million_updates():
     rng, size = np.random.default_rng(0), 5000
     buffer = exact(size, alpha=0.6)

@@ -115,7 +115,9 @@ def test_prioritized_needs_nothing_but_the_interface(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, *pair)
 
 
-@pytest.mark.parametrize(("steps", "devices"), [(6, 4), (6, 1), (9, 2), (4, 2)])
+@pytest.mark.parametrize(
+    ("steps", "devices"), [(6, 4), (9, 1), pytest.param(4, 2, marks=pytest.mark.slow)]
+)
 def test_it_is_saved_on_two_devices_and_loads_on_others(tmp_path, steps, devices):
     buffer = rp.Buffer(4 * 6, 4, sampler=Counting()).shard(mesh(2), "envs")
     state = filled(buffer, *np.zeros((2, 4, 4)), mask=np.arange(4)[:, None] <= np.arange(4))

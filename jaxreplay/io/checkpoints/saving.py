@@ -63,7 +63,7 @@ def save(
     """
     arrays.orbax()
     calls = calls_of("save", buffer)
-    calls.schema_on_host("save", state)
+    calls.check_state_on_host("save", state)
     folder, processes = folder_at("save", path), ProcessGroup(calls.mesh_axis)
     layout, local = state.store.layout, shards.local_shards(calls)
     codec, calls = PartCodec(layout.schema, layout.splits), shards.calls_of_shard(calls, local[0])

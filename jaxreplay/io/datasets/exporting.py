@@ -35,7 +35,7 @@ def export_episodes(buffer: Buffer | Queue, state: State) -> Iterator[PyTree]:
         [[2, 3, 4, 5]]
     """
     calls = calls_of("export_episodes", buffer)
-    return _episodes(calls, state, calls.schema_on_host("export_episodes", state))
+    return _episodes(calls, state, calls.check_state_on_host("export_episodes", state))
 
 
 def _episodes(calls: Calls, state: State, schema: Schema) -> Iterator[PyTree]:
@@ -54,7 +54,7 @@ def _episodes(calls: Calls, state: State, schema: Schema) -> Iterator[PyTree]:
                 if opens[start] and pending:
                     yield schema.structure.unflatten(streams.concatenated(pending))
                     pending = []
-                    calls.schema_of("export_episodes", state)  # not donated meanwhile
+                    calls.check_state("export_episodes", state)  # not donated meanwhile
                 pending.append(streams.slice_leaves(run.leaves, start, stop))
             done += steps
         if pending:
@@ -90,7 +90,7 @@ def export_minari(
     """
     minari = minari_format.library()
     calls = calls_of("export_minari", buffer)
-    schema = calls.schema_on_host("export_minari", state)
+    schema = calls.check_state_on_host("export_minari", state)
     schema.require_episodes("export_minari")
     example = schema.example()
     for name, field in (("observation_space", "obs"), ("action_space", "action")):
