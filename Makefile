@@ -39,11 +39,11 @@ bench: $(VENV)/.bench $(addprefix $(VENV)/.,$(PEERS))
 accelerators: compile-tpu compile-gpu
 
 compile-tpu:
-	$(MAKE) VENV=$(VENV)-tpu $(addprefix $(VENV)-tpu/.,bench examples jax-tpu)
+	$(MAKE) UV_COMPILE_BYTECODE=0 VENV=$(VENV)-tpu $(addprefix $(VENV)-tpu/.,bench examples jax-tpu)
 	$(VENV)-tpu/bin/python -m benchmarks.accelerators v5e v6e $(ARGS)
 
 compile-gpu:
-	$(MAKE) VENV=$(VENV)-gpu $(addprefix $(VENV)-gpu/.,bench examples jax-cuda13)
+	$(MAKE) UV_COMPILE_BYTECODE=0 VENV=$(VENV)-gpu $(addprefix $(VENV)-gpu/.,bench examples jax-cuda13)
 	$(VENV)-gpu/bin/python -m benchmarks.accelerators h100 $(ARGS)
 
 # For whoever has an accelerator: make card JAX=cuda13, or cuda12, or tpu

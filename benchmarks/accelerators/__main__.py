@@ -23,6 +23,9 @@ from jaxreplay.backend.memory import bytes_on, format_bytes
 
 MOST_SCRATCH = 0.01
 """Of the state, beyond the call's own inputs and outputs."""
+FIXED_SCRATCH = 2 * 10**6
+"""What a TPU may take at any capacity, which is over 1% of the vector cycle's small state. A copy
+of that state's tree would take twice as much."""
 ATARI = dataclasses.replace(w.ATARI, capacity=1_000_000)
 MOST_LAUNCHES = {
     (w.VECTOR, w.THREE_STEP): 12,
@@ -36,7 +39,7 @@ def faults(facts: Facts) -> list[str]:
     found = [facts.copy] if facts.copy else []
     if facts.loops:
         found.append(f"{facts.loops} loops")
-    if facts.scratch - facts.exchanged > MOST_SCRATCH * facts.state:
+    if facts.scratch - facts.exchanged > max(MOST_SCRATCH * facts.state, FIXED_SCRATCH):
         found.append(f"scratch of {facts.scratch / facts.state:.1%} of the state")
     return found
 

@@ -247,12 +247,13 @@ def checks(full: bool, turn: int) -> Iterator[Case]:
             yield buffer_case(STACKED, view, sampler, BRIEF_STEP, mode)
     widths = (of_width(dtype, width) for dtype in WIDTHS for width in WIDTHS[dtype])
     records = [*ODD_RECORDS, *widths]
-    for record in records if full else records[turn % 2 :: 2]:
+    for record in records if full else records[turn % 3 :: 3]:
         for mode in modes():
             yield buffer_case(record, rp.Items(), uniform, BRIEF_STEP, mode)
     yield from verdicts()
     for name, shape in (("CartPole", (4,)), ("Atari", (4, 84, 84))):
-        yield from (dqn_case(name, shape, prioritized) for prioritized in (False, True))
+        for with_priorities in (False, True) if full else (turn % 2 == 0,):
+            yield dqn_case(name, shape, with_priorities)
 
 
 def cycle(maker: Callable[..., Any], workload: Any, task: Any, platform: str) -> Program:

@@ -9,6 +9,7 @@ from jaxreplay.inspection import survey
 from tests.helpers import starting_at
 from tests.inspection.scene import BUFFER, empty, filled, steps
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 # The masses of the steps that have a next step in their episode: envs 0, 1 and 3.
 MASSES = np.array([4, 5, 7, 9, *range(3, 10), 1], float)
 
