@@ -26,7 +26,7 @@ def bytes_on(platform: str, one_env: PyTree, num_envs: int) -> int:
 
 def format_bytes(size: float) -> str:
     for unit in ("bytes", "kB", "MB", "GB"):
-        if size < 1000:
+        if size < 999.5:  # More would round to 1e+03.
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:,.1f} TB"
