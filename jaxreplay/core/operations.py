@@ -18,8 +18,9 @@ from jaxreplay.core import sampler_hooks
 from jaxreplay.core.state import State, StateSettings, written_after
 from jaxreplay.core.tags import tagged
 from jaxreplay.records import POSITION_MASK, Batch, Index, PyTree, Trajectory
-from jaxreplay.samplers import BatchProbabilities, Draw, Pool, Sampler
-from jaxreplay.samplers.base import has_state
+from jaxreplay.samplers import Draw, Sampler
+from jaxreplay.samplers.base import BatchProbabilities, has_state
+from jaxreplay.samplers.pool import Pool
 from jaxreplay.storage.append import append
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.new_steps import cast_and_mask, refuse_unless_all_fit
@@ -283,10 +284,8 @@ def _weigh(
             # A shard that runs out gives fewer rows, each of which then stands for more.
             share *= jnp.minimum(count / shards, batch_size) / jnp.clip(own, 1, batch_size)
 
-    sampler, chances = (
-        request.sampler,
-        BatchProbabilities(draw, share, valid, count, request.per_env, beta),
-    )
+    sampler = request.sampler
+    chances = BatchProbabilities(draw, share, valid, count, request.per_env, beta)
     weight = sampler.importance_weights(pool, chances)
     Contract("sample", sampler, "importance_weights").check_rows((batch_size,), weights=weight)
     weight = zero_unless(valid, weight.astype(np.float32))

@@ -10,7 +10,8 @@ from jaxreplay.core.calls import Calls
 from jaxreplay.core.sampler_hooks import held_slots
 from jaxreplay.core.state import State
 from jaxreplay.records import Index
-from jaxreplay.samplers import Pool, Sampler
+from jaxreplay.samplers import Sampler
+from jaxreplay.samplers.pool import Pool
 from jaxreplay.storage.steps import Steps
 from jaxreplay.validation.contracts import Contract
 

@@ -13,7 +13,8 @@ from jaxreplay.core.sampler_hooks import held_slots
 from jaxreplay.core.scanning import scan_steps
 from jaxreplay.core.state import State, host_cursor
 from jaxreplay.records import Index
-from jaxreplay.samplers import Pool, Sampler
+from jaxreplay.samplers import Sampler
+from jaxreplay.samplers.pool import Pool
 from jaxreplay.storage.steps import Steps
 
 _STEPS_AT_ONCE = 2**17

@@ -15,7 +15,8 @@ from jaxreplay.core.scanning import scan_steps
 from jaxreplay.core.state import State
 from jaxreplay.queue import Queue
 from jaxreplay.records import Index
-from jaxreplay.samplers import Pool, Sampler
+from jaxreplay.samplers import Sampler
+from jaxreplay.samplers.pool import Pool
 from jaxreplay.storage.steps import Steps, whole_observations
 from jaxreplay.validation.schema import Schema
 
