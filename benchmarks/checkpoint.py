@@ -1,52 +1,67 @@
-"""Time and peak memory to save, load and import an Atari buffer of 2 GB, and of a tenth of that.
+"""Time and peak memory of `save` and `load`, beside Orbax's own on the same state.
 
-Frames are noise, which does not compress. Each measurement has a fresh process, and includes its
-compilations. Peak memory is the most resident memory above that of the process with its libraries
-imported and no state. It needs Linux, and about 10 GB of disk.
+Observations are noise, which does not compress. Each measurement has a fresh process, and includes
+its compilations. The calls take turns, and each figure is the median of its rounds. Peak memory is
+the most resident memory above the state and the imported libraries. It needs Linux.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
 import re
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 
 import jaxreplay as rp
-from jaxreplay.validation.optional import require
 
-FRAME = (84, 84)
 EPISODE = 1000
-STACK = rp.FrameStack(4)
-TASKS = ("save", "background save", "load", "import")
+ENVS = {"atari": 8, "vector": 8, "8 envs": 8, "8,192 envs": 8192}
+CALLS = ("save", "orbax save", "background save", "load", "orbax load")
 
 
-def episodes(count: int) -> Iterator[np.ndarray]:
-    """Each episode's `EPISODE + 1` stacked observations."""
-    rng = np.random.default_rng(0)
-    for _ in range(count):
-        frames = rng.integers(0, 256, (EPISODE + 4, *FRAME), np.uint8)
-        yield np.moveaxis(np.lib.stride_tricks.sliding_window_view(frames, 4, axis=0), -1, 1)
+def settings(workload: str, gigabytes: float) -> tuple[rp.Buffer, rp.Transition]:
+    if workload == "atari":
+        obs, action, stack = np.zeros((4, 84, 84), np.uint8), np.int32(0), rp.FrameStack(4)
+    else:
+        obs, action, stack = np.zeros(17, np.float32), np.zeros(6, np.float32), None
+    example = rp.Transition(obs, action, np.float32(0), False, False, obs)
+    if workload in ("atari", "vector"):
+        steps = int(gigabytes * 1e15 / rp.Buffer(10**6, frame_stack=stack).nbytes(example))
+    else:
+        steps = 8192 * 128
+    return rp.Buffer(steps, ENVS[workload], frame_stack=stack), example
 
 
-def write_dataset(path: Path, count: int) -> None:
-    """Flat columns in HDF5, with every stack written out. Each episode terminates."""
-    steps = count * EPISODE
-    with require("h5py", "datasets").File(path, "w") as file:
-        column = file.create_dataset("observations", (steps, 4, *FRAME), np.uint8)
-        for i, obs in enumerate(episodes(count)):
-            column[i * EPISODE : (i + 1) * EPISODE] = obs[:-1]
-        file["actions"], file["rewards"] = np.arange(steps) % 6, np.ones(steps)
-        file["terminals"] = np.arange(1, steps + 1) % EPISODE == 0
-        file["timeouts"] = np.zeros(steps, bool)
+def filled(buffer: rp.Buffer, example: rp.Transition) -> rp.State:
+    rng, envs, state = np.random.default_rng(0), buffer.num_envs, buffer.init(example)
+    stacked = buffer.frame_stack is not None
+    length = min(buffer.steps_per_env, 100 if stacked else 20_000)
+    seen = np.zeros((4, envs, 84, 84), np.uint8) if stacked else np.zeros((1, envs, 17), np.float32)
+    for start in range(0, buffer.steps_per_env, length):
+        shape = (length, *seen.shape[1:])
+        new = rng.integers(0, 256, shape, np.uint8) if stacked else rng.random(shape, np.float32)
+        obs = seen = np.concatenate([seen[-4 if stacked else -1 :], new])
+        if stacked:
+            obs = np.moveaxis(np.lib.stride_tricks.sliding_window_view(seen, 4, axis=0), -1, 2)
+        action = (6 * rng.random((length, envs, *example.action.shape))).astype(
+            example.action.dtype
+        )
+        ends = np.tile(np.arange(start, start + length)[:, None] % EPISODE == EPISODE - 1, envs)
+        reward = rng.random(ends.shape, np.float32)
+        steps = rp.Transition(obs[:-1], action, reward, ends, np.zeros_like(ends), obs[1:])
+        state = jax.block_until_ready(buffer.extend(state, steps))
+    return state
 
 
 def memory(field: str) -> int:
@@ -55,62 +70,95 @@ def memory(field: str) -> int:
     return 1024 * int(found[1])
 
 
-def measure(task: str, folder: Path) -> dict[str, float]:
-    """Runs in a process of its own. "import" also leaves the checkpoint that the others read."""
-    require("orbax.checkpoint", "checkpoint")
-    require("h5py", "datasets")
+def measure(call: str, workload: str, gigabytes: float, folder: Path) -> dict[str, float]:
+    """Runs in a process of its own. Each load reads what the save of the same library wrote."""
+    buffer, example = settings(workload, gigabytes)
+    path, orbax = folder / ("orbax" if "orbax" in call else "ours"), ocp.StandardCheckpointer()
     jax.jit(lambda x: x + 1)(1).block_until_ready()
-    before = memory("VmRSS")
-    if "save" in task:
-        buffer, state = rp.load(folder / "checkpoint")
-    Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
-    start, cpu, result = time.perf_counter(), time.process_time(), {}
-    if task == "import":
-        buffer, state = rp.load_dataset(folder / "data.hdf5", frame_stack=STACK, progress=False)
-    elif task == "load":
-        buffer, state = rp.load(folder / "checkpoint")
+    size = buffer.nbytes(example)
+    if "save" in call:
+        shutil.rmtree(path, ignore_errors=True)
+        state = filled(buffer, example)
+        before = memory("VmRSS") - size
     else:
-        saving = rp.save(folder / "checkpoint", buffer, state, background=task != "save")
-        result["blocked"] = time.perf_counter() - start
+        device = jax.sharding.NamedSharding(jax.make_mesh((1,), ("x",)), jax.P())
+        target = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=device),
+            jax.eval_shape(buffer.init, example),
+        )
+        before = memory("VmRSS")
+    jax.clear_caches()
+    os.sync()
+    Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
+    start, blocked = time.perf_counter(), 0.0
+    if call == "load":
+        jax.block_until_ready(rp.load(path)[1])
+    elif call == "orbax load":
+        jax.block_until_ready(orbax.restore(path, target))
+    elif call == "orbax save":
+        orbax.save(path, state)
+        orbax.wait_until_finished()
+    else:
+        saving = rp.save(path, buffer, state, background=call != "save")
+        blocked = time.perf_counter() - start
         saving.result()
-    jax.block_until_ready(state)
-    result |= {
-        "seconds": time.perf_counter() - start,
-        "cpu": time.process_time() - cpu,
-        "peak": memory("VmHWM") - before,
-        "bytes": sum(x.nbytes for x in jax.tree.leaves(state)),
+    seconds = time.perf_counter() - start
+    extra = memory("VmHWM") - before - size
+    return {"seconds": seconds, "blocked": blocked, "extra": extra, "bytes": size}
+
+
+def race(
+    entries: list[tuple[str, str]], gigabytes: float, rounds: int
+) -> dict[tuple[str, str], dict[str, float]]:
+    """The medians of each call on each workload."""
+    found: dict[tuple[str, str], list[dict[str, float]]] = {entry: [] for entry in entries}
+    with tempfile.TemporaryDirectory() as folder:
+        for entry in entries * rounds:
+            options = ["--gigabytes", str(gigabytes), "--measure", *entry, f"{folder}/{entry[1]}"]
+            output = subprocess.check_output([sys.executable, __file__, *options])
+            found[entry].append(json.loads(output.splitlines()[-1]))
+    return {
+        entry: {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+        for entry, runs in found.items()
     }
-    if task == "import":
-        rp.save(folder / "checkpoint", buffer, state)
-    return result
+
+
+def print_beside_orbax(workload: str, gigabytes: float, rounds: int) -> None:
+    found = race([(call, workload) for call in CALLS], gigabytes, rounds)
+    for call in (x for x in CALLS if "orbax" not in x):
+        ours, theirs = found[call, workload], found[f"orbax {call.split()[-1]}", workload]
+        blocked = f", blocking for {ours['blocked']:.1f} s" if "background" in call else ""
+        print(
+            f"| {workload}, {ours['bytes'] / 1e9:.1f} GB | {call} | {ours['seconds']:.1f} s"
+            f"{blocked} | {theirs['seconds']:.1f} s | {ours['seconds'] / theirs['seconds']:.2f} "
+            f"| {ours['extra'] / ours['bytes']:.0%} | {theirs['extra'] / ours['bytes']:.0%} |",
+            flush=True,
+        )
+
+
+def print_by_envs(rounds: int) -> None:
+    workloads = ("8 envs", "8,192 envs")
+    found = race([(call, x) for call in ("save", "load") for x in workloads], 0, rounds)
+    for call in ("save", "load"):
+        few, many = (found[call, x]["seconds"] for x in workloads)
+        print(f"{call} of 2**20 steps: {many:.1f} s with 8,192 envs, {many / few:.2f} of 8 envs'")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=2.0)
-    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.measure:
-        print(json.dumps(measure(args.measure[0], Path(args.measure[1]))))
+        call, workload, folder = args.measure
+        print(json.dumps(measure(call, workload, args.gigabytes, Path(folder))))
         return
-
-    print("| Call | State | Time | CPU time | Rate | Peak memory above the state |")
-    print("|---|---|---|---|---|---|")
-    for size in (args.gigabytes * 1e8, args.gigabytes * 1e9):
-        with tempfile.TemporaryDirectory() as folder:
-            count = max(round(size / (EPISODE * np.prod(FRAME))), 1)
-            write_dataset(Path(folder, "data.hdf5"), count)
-            for task in reversed(TASKS):
-                command = [sys.executable, __file__, "--measure", task, folder]
-                x = json.loads(subprocess.check_output(command).splitlines()[-1])
-                blocked = f", blocking for {x['blocked']:.1f} s" if "background" in task else ""
-                extra = x["peak"] - x["bytes"]
-                print(
-                    f"| {task} | {x['bytes'] / 1e9:.2f} GB | {x['seconds']:.1f} s{blocked} "
-                    f"| {x['cpu']:.1f} s | {x['bytes'] / 1e6 / x['seconds']:.0f} MB/s "
-                    f"| {extra / 1e6:.0f} MB, {extra / x['bytes']:.0%} |",
-                    flush=True,
-                )
+    print("| State | Call | Time | Orbax's | Ratio | Memory above the state | Orbax's |")
+    print("|---|---|---|---|---|---|---|")
+    for workload in ("atari", "vector"):
+        print_beside_orbax(workload, args.gigabytes, args.rounds)
+    print_by_envs(args.rounds)
 
 
 if __name__ == "__main__":

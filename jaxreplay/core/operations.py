@@ -21,7 +21,7 @@ from jaxreplay.records import POSITION_MASK, Batch, Index, PyTree, Trajectory
 from jaxreplay.samplers import Draw, Sampler
 from jaxreplay.samplers.base import BatchProbabilities, has_state
 from jaxreplay.samplers.pool import Pool
-from jaxreplay.storage.append import append
+from jaxreplay.storage.append import CheckedSteps, append
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.new_steps import cast_and_mask, refuse_unless_all_fit
 from jaxreplay.storage.overwrite import overwrite
@@ -85,7 +85,10 @@ class Operations:
             return state
         if self.is_queue:
             store, new = refuse_unless_all_fit(store, new)
-        store, appended = append(store, new)
+        return self.add_checked(state.replace(store=store), new, axis_name)
+
+    def add_checked(self, state: State, new: CheckedSteps, axis_name: Any = None) -> State:
+        store, appended = append(state.store, new)
         state = state.replace(store=store)
         if state.starts is not None:
             new_starts = find_new_starts(self.view.starts, appended)

@@ -34,6 +34,8 @@ class CheckedSteps(NamedTuple):
     valid: Array | None
     first: Array | None
     priority: Array | None
+    unshared: observations.UnsharedFrames | None = None
+    """Spares the comparisons, if it is known. Then `first` alone says where episodes restart."""
 
 
 class Boundaries(NamedTuple):
@@ -78,7 +80,9 @@ def append(store: Store, new: CheckedSteps) -> tuple[Store, AppendResult]:
     if layout.schema.episodic:
         stacks = observations.stacks_of(store, leaves)
         frame_slot = Cursor.unpack(before).frame_slot
-        found = observations.find_unshared_frames(store, stacks, env, steps, frame_slot)
+        found = new.unshared or observations.find_unshared_frames(
+            store, stacks, env, steps, frame_slot
+        )
         # Every later kernel reads these, and none of them the cursors that are being replaced.
         before = jnp.concatenate([before, *(x.T.astype(jnp.int32) for x in found)], axis=1)
         before = materialize_on_accelerator(before)
@@ -96,7 +100,9 @@ def append(store: Store, new: CheckedSteps) -> tuple[Store, AppendResult]:
             store, stacks, env, steps, old.frame_slot, unshared
         )
         flags = [leaves[layout.schema.under(name)[0]] for name in ("terminated", "truncated")]
-        restarts = unshared.new_obs if new.first is None else unshared.new_obs | new.first
+        restarts = unshared.new_obs
+        if new.first is not None:
+            restarts = new.first if new.unshared else restarts | new.first
         boundaries = _find_boundaries(steps, old, restarts, flags[0] | flags[1])
         header_flags = rows.HeaderFlags(
             steps.valid, flags[0], flags[1], boundaries.first, unshared.whole_next_obs

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jaxreplay.records import PyTree
 from jaxreplay.storage.stacks import FrameSplit, FrameStack, splits_of, stack_per_leaf
@@ -29,6 +29,7 @@ class Layout:
         stacks: The `FrameStack`, or None, of each leaf of an observation.
         splits: How each of those leaves divides into frames.
         frames: Slots in each env's ring of frames.
+        mean_episode_length: A setting that gives this many.
     """
 
     schema: Schema
@@ -40,6 +41,7 @@ class Layout:
     stacks: tuple[FrameStack | None, ...]
     splits: tuple[FrameSplit, ...]
     frames: int
+    mean_episode_length: float | None = field(compare=False)
 
     @classmethod
     def of(
@@ -70,8 +72,9 @@ class Layout:
                 width += leaf.size
             else:
                 large.append(i)
+        row = header, tuple(columns), width
         return cls(
-            schema, capacity, header, tuple(columns), width, tuple(large), stacks, splits, frames
+            schema, capacity, *row, tuple(large), stacks, splits, frames, mean_episode_length
         )
 
     @functools.cached_property

@@ -47,7 +47,8 @@ def stacks_of(store: Store, leaves: list[Array]) -> list[Stacks]:
 
 def read_stack(store: Store, leaf: int, env: Array, end: Array, mask: Array | None) -> Array:
     """`[*S, depth, frame_size]`: the frames of one leaf before slot `end`, in `(-slots, slots)`."""
-    slot = _slots_before(store, end, store.layout.splits[leaf].depth)
+    back = np.arange(-store.layout.splits[leaf].depth, 0, dtype=np.int32)
+    slot = wrap(end[..., None] + back.reshape((1,) * end.ndim + (-1,)), store.layout.frames)
     mask = None if mask is None else mask[..., None]
     return store.frames[leaf].read(env[..., None], slot, mask)
 
@@ -56,7 +57,7 @@ def find_unshared_frames(
     store: Store, stacks: list[Stacks], env: Array, steps: ValidSteps, frame_slot: Array
 ) -> UnsharedFrames:
     """Compares each `obs` with the `next_obs` before it and with its own, bit for bit."""
-    new_obs = whole = jnp.zeros(steps.valid.shape, bool)
+    new_obs = jnp.zeros(steps.valid.shape, bool)
     for leaf, (obs, next_obs) in enumerate(stacks):
         newest = read_stack(store, leaf, env, frame_slot, None)
         changed = stacks_differ(steps.at_first(obs), newest)[None]
@@ -64,9 +65,16 @@ def find_unshared_frames(
             later = stacks_differ(obs, steps.previous_unfilled(next_obs))
             changed = jnp.where(steps.rank == 0, changed, later)
         new_obs |= changed
-        if obs.shape[2] > 1:
-            whole |= stacks_differ(*store.layout.splits[leaf].overlap(obs, next_obs))
-    return UnsharedFrames(new_obs, whole)
+    return UnsharedFrames(new_obs, find_whole_next_obs(store, stacks))
+
+
+def find_whole_next_obs(store: Store, stacks: list[Stacks]) -> Array:
+    """`[T, M]`: where `next_obs` is not `obs` moved on by one frame."""
+    whole = jnp.zeros(stacks[0].obs.shape[:2], bool)
+    for split, (obs, next_obs) in zip(store.layout.splits, stacks, strict=True):
+        if split.depth > 1:
+            whole |= stacks_differ(*split.overlap(obs, next_obs))
+    return whole
 
 
 def write_observations(
@@ -105,18 +113,3 @@ def write_observations(
             )
         )
     return store.replace(frames=tuple(stores)), written, frame_slot
-
-
-def with_newest_observation(store: Store, env: Array, obs: list[Array]) -> Store:
-    """Writes the leaves `obs`, `[M, ...]`, where each env's last `next_obs` would be."""
-    end, stores = store.cursor_of(env).frame_slot[None], []
-    for frames, split, leaf in zip(store.frames, store.layout.splits, obs, strict=True):
-        slot = _slots_before(store, end, split.depth)
-        stack = split.frames(to_bits(leaf), end.shape)
-        stores.append(frames.write(SlotWrite(env[None, :, None], slot, stack, slot >= 0)))
-    return store.replace(frames=tuple(stores))
-
-
-def _slots_before(store: Store, end: Array, depth: int) -> Array:
-    back = np.arange(-depth, 0, dtype=np.int32).reshape((1,) * end.ndim + (-1,))
-    return wrap(end[..., None] + back, store.layout.frames)

@@ -22,7 +22,7 @@ from jaxreplay.records import POSITION_MASK, Index, PyTree, Trajectory, Transiti
 from jaxreplay.storage import rows
 from jaxreplay.storage.cursor import Cursor
 from jaxreplay.storage.observations import read_stack
-from jaxreplay.storage.ring import Ring
+from jaxreplay.storage.ring import Ring, wrap
 from jaxreplay.storage.store import Store
 from jaxreplay.validation.settings import check_choice
 
@@ -191,11 +191,14 @@ class Steps:
         return from_bits(bits, leaf.dtype).reshape(self._position.shape + leaf.shape)
 
     def _observation(self, field: str, number: int) -> Array:
-        layout, cursor = self._store.layout, self._cursor
-        end = cursor.frame_slot - rows.frames_since(layout, self._row, cursor.frame, field)
-        stacks = read_stack(self._store, number, self._env, end, self.held)
-        split = layout.splits[number]
+        stacks = read_stack(self._store, number, self._env, self._frames_end(field), self.held)
+        split = self._store.layout.splits[number]
         return split.join(stacks, (split.depth * split.frame_size,))
+
+    def _frames_end(self, field: str) -> Array:
+        """The slot after the newest frame of `obs` or `next_obs`, which may be a lap too low."""
+        later = rows.frames_since(self._store.layout, self._row, self._cursor.frame, field)
+        return self._cursor.frame_slot - later
 
 
 def locate(store: Store, index: Index, mask: Array | None = None) -> Steps:
@@ -220,6 +223,13 @@ def whole_observations(steps: Steps) -> tuple[Array, Array]:
     """Whether each step's `obs`, and its `next_obs`, may share no frame with those before it."""
     oldest = steps._cursor.rank(steps._position) == 0
     return steps.first | oldest, rows.header_flag(steps._store.layout, steps._row, "whole_next_obs")
+
+
+def read_frame(steps: Steps, leaf: int, of_next_obs: Array, age: Array) -> Array:
+    """`[*S, frame_size]`: the bits of a frame of one leaf of `obs` or `next_obs`, 0 its newest."""
+    store = steps._store
+    end = jnp.where(of_next_obs, steps._frames_end("next_obs"), steps._frames_end("obs"))
+    return store.frames[leaf].read(steps._env, wrap(end - 1 - age, store.layout.frames), None)
 
 
 def slots(steps: Steps) -> tuple[Array, Array]:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import orbax.checkpoint  # noqa: F401
+import tensorstore  # noqa: F401
 
 import jaxreplay as rp
 

@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 
 import jaxreplay as rp
 from jaxreplay.io.checkpoints import arrays
+from jaxreplay.io.checkpoints.folder import open_folder
 from tests.io.scene import EXAMPLE, edit_manifest, make, on_disk, played
 
 
@@ -41,7 +43,9 @@ def test_a_missing_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize("harm", ["remove", "truncate", "flip"])
-def test_harm_to_any_file_is_found(folder, harm):
+@pytest.mark.parametrize("version", [1, 2])
+def test_harm_to_any_file_is_found(tmp_path, harm, version):
+    folder = shutil.copytree(Path(__file__).with_name(f"format-{version}"), tmp_path / "copy")
     files = [x for x in folder.rglob("*") if x.is_file()]
     assert len(files) > 10
     for file in files:
@@ -51,9 +55,29 @@ def test_harm_to_any_file_is_found(folder, harm):
         file.unlink() if harm == "remove" else file.write_bytes(
             data[:half] if harm == "truncate" else flipped
         )
-        with pytest.raises((ValueError, FileNotFoundError), match=f"(damaged|no ch).*{file.name}"):
+        name = "/".join(file.relative_to(folder).parts[-2:])
+        with pytest.raises((ValueError, FileNotFoundError), match=f"(damaged|no ch).*{name}"):
             rp.load(folder)
         file.write_bytes(data)
+
+
+def test_no_flipped_byte_in_a_header_changes_what_is_read(tmp_path):
+    folder = open_folder("save", tmp_path)
+    with arrays.Writer(folder) as writer:
+        writer.write("part", {"x": (value := np.arange(24, dtype=np.uint32).reshape(12, 2))})
+
+    def vet(found):
+        if found != {"x": (value.shape, value.dtype)}:
+            raise ValueError
+
+    header = (path := tmp_path / "part/x/zarr.json").read_bytes()
+    for i, byte in enumerate(header):
+        path.write_bytes(header[:i] + bytes([byte ^ 1]) + header[i + 1 :])
+        try:
+            found = arrays.start_reading(folder, "part", ["x"], vet)()
+        except ValueError:
+            continue
+        np.testing.assert_array_equal(found["x"], value)
 
 
 def test_a_damaged_checkpoint_can_be_saved_over(folder):
@@ -80,9 +104,11 @@ def test_a_newer_version_is_neither_read_nor_replaced(folder):
         (lambda m: m["envs"].update(size=[10**9, 7]), "damaged: an env has more steps"),
         (lambda m: m["parts"][0].update(steps=10**12), "damaged: its parts have"),
         (lambda m: m["parts"][0].update(bytes=10**15), "would need 1,000.0 TB"),
-        (lambda m: m["parts"][0]["files"].update({"../../manifest.json": [1, 1]}), "is missing"),
+        (lambda m: m["parts"][0].update(files={"../../manifest.json": [1, 1]}), "damaged"),
+        (lambda m: m["parts"][0].update(name=".."), "damaged"),
+        (lambda m: m.update(batch={"shape": [10**9]}), "damaged: envs.* one natural number"),
         (lambda m: m["sampler_leaves"][3].update(shape=[1, 10**15]), "would need"),
-        (lambda m: m["sampler_leaves"][3].update(shape=[1, 5]), "damaged: the arrays of sampler-0"),
+        (lambda m: m["sampler_leaves"][3].update(shape=[1, 5]), "damaged: the arrays of data.*r-0"),
         (lambda m: m["sampler_parts"][0].update(envs=1), "damaged: its sampler's parts"),
         (lambda m: m.pop("counters"), "damaged.*counters"),
     ],
@@ -95,8 +121,6 @@ def test_a_manifest_that_cannot_be_true(folder, change, message):
 def test_a_header_that_claims_too_much_is_refused_before_it_is_read(folder):
     (header,) = folder.glob("data-*/part-*/frames_0/zarr.json")
     header.write_text(json.dumps(json.loads(header.read_text()) | {"shape": [10**14, 2]}))
-    files = {"frames_0/zarr.json": arrays._fingerprint(header)}
-    edit_manifest(folder, lambda m: m["parts"][0]["files"].update(files))
     refuses(folder, ValueError, r"frames_0 is uint8 of shape \(10000", lambda: rp.load(folder))
 
 
@@ -126,7 +150,9 @@ def test_wrong_arguments(folder):
     refuses(folder, TypeError, "buffer is a State", lambda: rp.load(folder, state))
     refuses(folder, TypeError, "buffer is a State", lambda: rp.save(folder, state, buffer))
     refuses(folder, TypeError, "path is a Buffer", lambda: rp.save(buffer, buffer, state))
-    refuses(folder, ValueError, "local or mounted", lambda: rp.save("", buffer, state))
+    refuses(folder, ValueError, "path or URL", lambda: rp.save("", buffer, state))
+    refuses(folder, ValueError, "unsupported URL", lambda: rp.save("nope://x", buffer, state))
+    refuses(folder, ValueError, "lost a slash", lambda: rp.load(Path("gs:/bucket")))
     refuses(folder, ValueError, "not 3 of 12", lambda: rp.save(folder, make(3), state))
     traced = jax.jit(lambda state: rp.save(folder, buffer, state))
     refuses(folder, TypeError, "outside jit", lambda: traced(state))
@@ -148,7 +174,7 @@ def test_files_put_beside_a_checkpoint_are_left_alone(folder):
     assert (folder / "notes.txt").read_text() == "mine"
 
 
-@pytest.mark.parametrize("limit", [100, 2000], ids=["in a part", "in the manifest"])
+@pytest.mark.parametrize("limit", [100, 1000], ids=["in a part", "in the manifest"])
 @pytest.mark.parametrize("name", ["checkpoint", "new"])
 def test_writes_that_the_system_refuses(folder, limit, name):
     buffer, state, limits = make(), played(make()), resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -13,13 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+import tensorstore
 
 import jaxreplay as rp
 from jaxreplay.io import streams
-from jaxreplay.io.checkpoints import arrays, parts
+from jaxreplay.io.checkpoints import packing, refilling
 from tests import helpers
 from tests.helpers import KEY
-from tests.io.scene import EXAMPLE, assert_same, contents, fed, make, played
+from tests.io.scene import EXAMPLE, assert_same, contents, fed, make, played, stream
 
 VIEWS = {
     "items": rp.Items(),
@@ -61,8 +62,8 @@ def test_the_same_samples_now_and_after_more_adds_and_updates(tmp_path, view, sa
 
 
 def test_any_moment_can_be_saved_in_any_number_of_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(parts, "PART_BYTES", 1)
-    monkeypatch.setattr(streams, "_MOST_STEPS", 12)
+    monkeypatch.setattr(packing, "PART_BYTES", 300)
+    monkeypatch.setattr(streams, "_MOST_STEPS", 5)
     buffer, oldest_firsts = make(), set()
     for counts in [(0, 0), (0, 1), (12, 12), (5, 22), (19, 30)]:
         state = played(buffer, counts)
@@ -72,7 +73,7 @@ def test_any_moment_can_be_saved_in_any_number_of_parts(tmp_path, monkeypatch):
         state, restored = (fed(buffer, x, 0, counts[0], counts[0] + 3) for x in (state, restored))
         assert_same(contents(buffer, restored), contents(buffer, state))
     assert oldest_firsts == {False, True}
-    assert len(list(tmp_path.glob("data-*/part-*"))) == 2
+    assert len(list(tmp_path.glob("data-*/part-*"))) == 4
 
 
 def test_indices_stay_stale_after_a_clear_and_counters_are_kept(tmp_path):
@@ -98,6 +99,52 @@ def test_steps_go_on_leaving_early_as_they_would_have(tmp_path):
         state, restored = (buffer.extend(x, block) for x in (state, restored))
         assert_same(contents(buffer, restored), contents(buffer, state))
     assert restored.store.cursor.left_early == state.store.cursor.left_early
+
+
+@pytest.mark.parametrize("part_bytes", [1, 2**20])
+def test_restored_frames_take_the_room_that_they_took(tmp_path, monkeypatch, part_bytes):
+    """Each episode starts where the last ended, so none of them draws on the reserve."""
+    monkeypatch.setattr(packing, "PART_BYTES", part_bytes)
+    buffer = rp.Buffer(40)
+    steps = helpers.episode(range(41)).replace(terminated=np.ones((40, 1), bool))
+    state = helpers.filled(buffer, steps)
+    _, restored = again(tmp_path, buffer, state)
+    assert buffer.size(restored) == 40
+    assert_same(contents(buffer, restored), contents(buffer, state))
+
+
+def test_many_envs_of_any_sizes_are_added_many_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "PART_BYTES", 20_000)
+    rng, buffer = np.random.default_rng(0), make(512, sampler=rp.Prioritized())
+    steps = jax.tree.map(lambda *x: np.stack(x * 64, 1), *(stream(i, 20) for i in range(8)))
+    mask = np.arange(20)[:, None] < rng.choice([0, 0, 1, 5, 12, 20], 512)
+    state = buffer.extend(buffer.init(EXAMPLE), steps, mask=mask, priority=rng.random((20, 512)))
+    blocks, add_block = [], refilling._add_block
+    monkeypatch.setattr(refilling, "_add_block", lambda *x: blocks.append(1) or add_block(*x))
+    _, restored = again(tmp_path, buffer, state)
+    assert len(blocks) == len(list(tmp_path.glob("data-*/part-*"))) > 4
+    assert_same(contents(buffer, restored), contents(buffer, state))
+    assert_same(*(buffer.sample(x, KEY, 32) for x in (restored, state)))
+
+
+def test_another_frame_stack_holds_the_same_steps_with_its_own_sharing(tmp_path):
+    buffer, plain = make(), rp.Buffer(24, 2)
+    state = played(buffer)
+    _, restored = again(tmp_path, plain, again(tmp_path, buffer, state, plain)[1], buffer)
+    assert_same(contents(buffer, restored), contents(buffer, state))
+    written = restored.store.cursor.frame.tolist()
+    assert written == again(tmp_path, buffer, state)[1].store.cursor.frame.tolist()
+
+
+@pytest.mark.parametrize("stack", [None, rp.FrameStack(3, axis=-1)])
+def test_a_state_is_saved_with_the_reserve_and_the_stacks_that_it_has(tmp_path, stack):
+    maker = rp.Buffer(200, mean_episode_length=1, frame_stack=stack)
+    obs = np.arange(1200.0).reshape(2, 200, 1, 3)[..., [0, 1, 1]]
+    steps = helpers.episode(range(201)).replace(obs=obs[0], next_obs=obs[0][..., [1, 2, 0]])
+    state = helpers.filled(maker, steps)
+    loaded, restored = again(tmp_path, rp.Buffer(200), state)
+    assert (loaded, loaded.size(restored)) == (maker, 200)
+    assert_same(contents(maker, restored), contents(maker, state))
 
 
 def test_case_22_a_half_filled_buffer_keeps_its_capacity(tmp_path):
@@ -137,9 +184,9 @@ def test_case_25_inside_a_running_event_loop(tmp_path, background):
 
 @pytest.mark.parametrize("background", [False, True])
 def test_the_state_can_be_donated_as_soon_as_save_returns(tmp_path, monkeypatch, background):
-    buffer, go, read_runs = make(), threading.Event(), streams.read_runs
+    buffer, go, pack = make(), threading.Event(), packing.pack
     if background:
-        monkeypatch.setattr(streams, "read_runs", lambda *x: go.wait(60) and read_runs(*x))
+        monkeypatch.setattr(packing, "pack", lambda *x: go.wait(60) and pack(*x))
     state = played(buffer)
     addresses = {x.unsafe_buffer_pointer() for x in jax.tree.leaves(state)}
     saving = rp.save(tmp_path, buffer, state, background=background)
@@ -252,8 +299,8 @@ def test_frames_are_stored_once_and_empty_space_is_not(tmp_path, monkeypatch):
     buffer = rp.Buffer(1000, frame_stack=rp.FrameStack(4))
     rp.save(tmp_path, buffer, helpers.filled(buffer, steps))
     (part,) = tmp_path.glob("data-*/part-*")
-    saved = ocp.PyTreeCheckpointHandler(use_ocdbt=False).restore(arrays._epath(part))
-    np.testing.assert_array_equal(saved["frames_0"], frames)
+    saved = tensorstore.open({"driver": "zarr3", "kvstore": f"file://{part}/frames_0/"}).result()
+    np.testing.assert_array_equal(saved.read().result(), frames)
     assert sum(x.stat().st_size for x in tmp_path.rglob("*") if x.is_file()) < 1.2 * frames.nbytes
 
 

@@ -27,9 +27,12 @@ def main(process, folder):
     rp.save(folder, buffer, empty)
     state = buffer.extend(empty, records)
 
-    touched, read, write = [], arrays.read, arrays.write
-    arrays.read = lambda path, *x: touched.append(path.name) or read(path, *x)
-    arrays.write = lambda path, *x: touched.append(path.name) or write(path, *x)
+    touched, read, write = [], arrays.start_reading, arrays.Writer.write
+
+    def noted(function):
+        return lambda x, path, *rest: touched.append(Path(path).name) or function(x, path, *rest)
+
+    arrays.start_reading, arrays.Writer.write = noted(read), noted(write)
     for background in (False, True):
         rp.save(folder, buffer, state, background=background)
         _, restored = rp.load(folder, buffer)
@@ -42,7 +45,8 @@ def main(process, folder):
 
     # What fails in either process fails in both, and keeps the checkpoint.
     for unlucky in range(2):
-        arrays.read, arrays.write = (broken, broken) if process == unlucky else (read, write)
+        both = (broken, broken) if process == unlucky else (read, write)
+        arrays.start_reading, arrays.Writer.write = both
         with pytest.raises(OSError, match="is untouched"):
             rp.save(folder, buffer, state)
         with pytest.raises(OSError if process == unlucky else RuntimeError):

@@ -1,102 +1,72 @@
-"""A dict of host arrays as one Orbax checkpoint, whose files have checksums.
+"""Host arrays as Zarr arrays, which TensorStore compresses and checks on threads of its own."""
 
-Orbax makes the index and does the reading. The arrays are written straight to TensorStore, on which
-it is built: its own writer skips host arrays in every process but 0, and starts threads, which a
-background save may not do once Python is exiting.
-"""
-
-import functools
-import tempfile
-import zlib
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxreplay.io.checkpoints.folder import flush
-from jaxreplay.validation.optional import require
+from jaxreplay.io.checkpoints.folder import Folder, context, tensorstore
 
 Arrays = dict[str, np.ndarray]
-Files = dict[str, list[int]]
-"""Each file's size and CRC-32, by its relative path."""
 
-_INDEX = "_METADATA"
 _CHUNK_BYTES = 4 * 2**20
 
 
-def orbax() -> Any:
-    return require("orbax.checkpoint", "checkpoint")
+class Writer:
+    """Writes each set of arrays while the caller prepares the next. Leaving waits for the last."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._writes: list[Any] = []
+
+    def write(self, path: str, arrays: Arrays) -> None:
+        """Starts to write arrays, which are not empty and will not change, each under its name."""
+        self._finish()
+        opening = [_open(self._folder, f"{path}/{name}", _new(x)) for name, x in arrays.items()]
+        for store, value in zip(_results(opening), arrays.values(), strict=True):
+            self._writes.append(store.write(value, can_reference_source_data_indefinitely=True))
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._finish()
+
+    def _finish(self) -> None:
+        writes, self._writes = self._writes, []
+        _results(writes)
 
 
-@functools.cache
-def index_of(names: tuple[str, ...]) -> bytes:
-    """Orbax's index of arrays with these names, which does not depend on their shapes or dtypes."""
-    with tempfile.TemporaryDirectory() as folder:
-        stand_ins = {name: np.zeros(1) for name in names}
-        _handler().save(_epath(Path(folder)), args=orbax().args.PyTreeSave(stand_ins))
-        return Path(folder, _INDEX).read_bytes()
+def start_reading(
+    folder: Folder, path: str, names: Iterable[str], vet: Callable[[dict[str, Any]], None]
+) -> Callable[[], Arrays]:
+    """Returns a function that waits for the arrays. `vet` first sees their shapes and dtypes."""
+    strictly = {"open": True, "fill_missing_data_reads": False}
+    opening = {name: _open(folder, f"{path}/{name}", strictly) for name in names}
+    stores = {name: x.result() for name, x in opening.items()}
+    vet({name: (x.shape, x.dtype.numpy_dtype) for name, x in stores.items()})
+    reads = {name: x.read() for name, x in stores.items()}
+    return lambda: {name: x.result() for name, x in reads.items()}
 
 
-def write(path: Path, arrays: Arrays, index: bytes) -> Files:
-    """Writes arrays, none of them empty, to a new folder."""
-    path.mkdir()
-    (path / _INDEX).write_bytes(index)
-    for name, value in arrays.items():
-        store = require("tensorstore", "checkpoint").open(_zarr(path / name, value)).result()
-        store.write(value, can_reference_source_data_indefinitely=True).result()
-    entries = sorted(path.rglob("*"))
-    for entry in (*entries, path):
-        flush(entry)
-    return {x.relative_to(path).as_posix(): _fingerprint(x) for x in entries if x.is_file()}
+def _results(futures: list[Any]) -> list[Any]:
+    """Raises only once all have ended, so that none writes to a folder that has been removed."""
+    for future in futures:
+        future.exception()
+    return [future.result() for future in futures]
 
 
-def read(path: Path, files: Files, vet: Callable[[dict[str, Any]], None]) -> Arrays:
-    """Undoes `write`. `vet` sees each array's `shape` and `dtype` before it is allocated."""
-    for name, (size, checksum) in files.items():
-        file, label = path / name, f"{path.name}/{name}"
-        if Path(name).is_absolute() or ".." in Path(name).parts or not file.is_file():
-            raise ValueError(f"the file {label} is missing")
-        if (found := file.stat().st_size) != size:
-            raise ValueError(f"the file {label} has {found} bytes, not {size}")
-        if _fingerprint(file) != [size, checksum]:
-            raise ValueError(f"the file {label} does not match its checksum")
-    vet(dict(_handler().metadata(_epath(path)).tree))
-    return dict(_handler().restore(_epath(path)))
+def _open(folder: Folder, path: str, spec: dict[str, Any]) -> Any:
+    spec = spec | {"driver": "zarr3"}
+    return tensorstore().open(spec, kvstore=folder.store / f"{path}/", context=context())
 
 
-def _epath(path: Path) -> Any:
-    return require("etils.epath", "checkpoint").Path(path)
-
-
-def _fingerprint(file: Path) -> list[int]:
-    size = checksum = 0
-    with file.open("rb") as stream:
-        while block := stream.read(2**20):
-            size, checksum = size + len(block), zlib.crc32(block, checksum)
-    return [size, checksum]
-
-
-@functools.cache
-def _handler() -> Any:
-    """An Orbax handler that waits for no other process, since each has parts of its own."""
-    me = jax.process_index()
-    alone = orbax().options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    return orbax().PyTreeCheckpointHandler(
-        use_ocdbt=False, use_zarr3=True, multiprocessing_options=alone
-    )
-
-
-def _zarr(path: Path, value: np.ndarray) -> dict[str, Any]:
+def _new(value: np.ndarray) -> dict[str, Any]:
     chunks = -(-value.nbytes // _CHUNK_BYTES)
     shape = [-(-len(value) // chunks), *value.shape[1:]]
     return {
-        "driver": "zarr3",
-        "kvstore": {"driver": "file", "path": str(path)},
         "create": True,
         "store_data_equal_to_fill_value": True,
-        "context": {"file_io_sync": False},  # `write` does that, once
         "metadata": {
             "shape": value.shape,
             "data_type": value.dtype.name,
@@ -104,6 +74,7 @@ def _zarr(path: Path, value: np.ndarray) -> dict[str, Any]:
             "codecs": [
                 {"name": "bytes", "configuration": {"endian": "little"}},
                 {"name": "zstd", "configuration": {"level": 1}},
+                {"name": "crc32c"},
             ],
         },
     }

@@ -11,7 +11,6 @@ from jax import Array
 from jaxreplay.core.state import State
 from jaxreplay.records import Index
 from jaxreplay.storage.cursor import FAULTS
-from jaxreplay.storage.observations import with_newest_observation
 from jaxreplay.storage.steps import locate
 from jaxreplay.storage.store import Store
 
@@ -58,18 +57,6 @@ def start_at(state: State, ranges: EnvRanges) -> State:
     """Moves an empty state to where the oldest steps of `ranges` were added."""
     columns = {"head": ranges.position, "slot": ranges.slot, "episode": ranges.episode}
     return state.replace(store=_donated_with_cursor(state.store, **columns))
-
-
-def resume_episode(state: State, env: int, obs: list[np.ndarray]) -> State:
-    """Lets the empty `env` continue an episode from the leaves `obs`, each `[1, ...]`."""
-    obs = [x.copy() for x in obs]  # JAX may read them after the caller has moved on.
-    return state.replace(store=_resume_episode(state.store, np.array([env], np.int32), obs))
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _resume_episode(store: Store, env: Array, obs: list[Array]) -> Store:
-    store = with_newest_observation(store, env, obs)
-    return store.with_cursor(running=store.cursor.running.at[env].set(1))
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -1,13 +1,14 @@
 """The one file that says what a checkpoint holds. Replacing it is what commits a save."""
 
 import json
+import math
 import zlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxreplay.io.checkpoints.cursors import EnvRanges
+from jaxreplay.io.checkpoints.folder import Folder
 
 NAME = "manifest.json"
 FORMAT = "jaxreplay checkpoint"
@@ -19,7 +20,7 @@ Manifest = dict[str, Any]
 class Damaged(ValueError):
     """A checkpoint's files are not as they were written."""
 
-    def __init__(self, folder: Path, problem: str) -> None:
+    def __init__(self, folder: Folder, problem: str) -> None:
         super().__init__(
             f"load: the checkpoint in '{folder}' is damaged: {problem}. Use another copy of it."
         )
@@ -36,15 +37,15 @@ def _checksum(manifest: Manifest) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())
 
 
-def read(where: str, folder: Path) -> Manifest:
+def read(where: str, folder: Folder) -> Manifest:
     """The manifest in `folder`, if it is whole and of a version that this release knows."""
-    try:
-        manifest = json.loads((folder / NAME).read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        cause = f"it has no {NAME}" if folder.is_dir() else "there is no such folder"
+    if (content := folder.read(NAME)) is None:
         raise FileNotFoundError(
-            f"{where}: no checkpoint in '{folder}': {cause}. Pass the path of a finished save()."
-        ) from None
+            f"{where}: no checkpoint in '{folder}': there is no such folder, or it has no {NAME}. "
+            "Pass the path of a finished save()."
+        )
+    try:
+        manifest = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise Damaged(folder, f"{NAME} is truncated or is not JSON ({error})") from error
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
@@ -72,8 +73,9 @@ def env_ranges(manifest: Manifest) -> EnvRanges:
 
 def columns(manifest: Manifest, name: str) -> dict[str, np.ndarray]:
     """One of the tables that have a number per env."""
+    states = math.prod(manifest["batch"]["shape"]) if manifest["batch"] else 1
     table = {key: np.array(column, np.int32) for key, column in manifest[name].items()}
     for key, column in table.items():
-        if column.shape != (manifest["settings"]["num_envs"],) or (column < 0).any():
+        if column.shape != (states * manifest["settings"]["num_envs"],) or (column < 0).any():
             raise ValueError(f"{name}.{key} is not one natural number per env")
     return table

@@ -1,116 +1,91 @@
-"""A part: a few tens of megabytes of steps, as arrays that need no other part to be read."""
+"""A part: a few tens of megabytes of steps, as arrays that need no other part to be read.
+
+Observations are a stream of frames, in which each is the last `depth` frames so far. The counts,
+`[S, 2]`, say how many frames each step adds for its `obs`, and then for its `next_obs`.
+"""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from jaxreplay.backend.bits import bits_dtype
-from jaxreplay.backend.memory import total_bytes
 from jaxreplay.io.checkpoints.arrays import Arrays
-from jaxreplay.io.checkpoints.frames import PackedFrames, pack_frames
-from jaxreplay.io.streams import StepRun, bits, concatenated
 from jaxreplay.storage.stacks import FrameSplit
 from jaxreplay.validation.schema import Schema
 
-PART_BYTES = 32 * 2**20
+Headers = dict[str, tuple[tuple[int, ...], np.dtype]]
+"""Each array's shape and dtype, by its name."""
 
 
-class PartCodec:
-    """Turns runs of steps into parts, and back."""
+@dataclass(frozen=True)
+class PartFormat:
+    """Which arrays a part has."""
 
-    def __init__(self, schema: Schema, splits: Sequence[FrameSplit], masses: bool = False) -> None:
-        """`masses` is for format 1, whose parts held those of `Prioritized`."""
-        self.schema, self.masses = schema, masses
-        self.observed = list(
-            zip(schema.under("obs"), schema.under("next_obs"), splits, strict=True)
-        )
-        """The two leaf numbers, and the split, of each leaf of an observation."""
-        apart = {*schema.under("obs"), *schema.under("next_obs")}
-        self.others = [i for i in range(len(schema.leaves)) if i not in apart]
-        self.names = tuple(self._shapes(1))
+    schema: Schema
+    splits: tuple[FrameSplit, ...]
+    has_masses: bool = False
+    """In format 1, the parts held those of `Prioritized`."""
 
-    def pack(self, runs: Iterable[StepRun]) -> Iterator[tuple[int, Arrays]]:
-        """Each part's number of steps, and its arrays."""
-        chunks: list[Arrays] = []
-        steps = 0
-        for run in runs:
-            chunks.append(self._packed(run, opens_part=not chunks))
-            steps += len(run.leaves[0])
-            if total_bytes(chunks) >= PART_BYTES:
-                part, chunks = concatenated(chunks), []
-                yield steps, part
-                steps = 0
-        if chunks:
-            yield steps, concatenated(chunks)
+    @property
+    def observed(self) -> dict[int, FrameSplit]:
+        """The split of each leaf of `obs`, by its number."""
+        return dict(zip(self.schema.under("obs"), self.splits, strict=True))
 
-    def _packed(self, run: StepRun, opens_part: bool) -> Arrays:
-        arrays = {f"leaf_{i}": run.leaves[i] for i in self.others}
-        for i, j, split in self.observed:
-            whole = run.whole.copy()
-            whole[0, 0] |= opens_part
-            packed = pack_frames(split, run.leaves[i], run.leaves[j], whole)
-            arrays[f"frames_{i}"], arrays[f"counts_{i}"] = packed
-        arrays["first"] = run.first
-        return {name: bits(x) for name, x in arrays.items() if x is not None and x.size}
+    @property
+    def others(self) -> list[int]:
+        """The numbers of the leaves outside `obs` and `next_obs`."""
+        apart = {*self.schema.under("obs"), *self.schema.under("next_obs")}
+        return [i for i in range(len(self.schema.leaves)) if i not in apart]
 
-    def _shapes(self, steps: int) -> dict[str, tuple[tuple[int, ...], Any]]:
-        """Each array's shape and dtype. For frames, the length is the most that there can be."""
-        leaves = self.schema.leaves
-        shapes = {f"leaf_{i}": ((steps, *leaves[i].shape), leaves[i].dtype) for i in self.others}
-        for i, _, split in self.observed:
-            shapes[f"frames_{i}"] = (2 * steps * split.depth, split.frame_size), leaves[i].dtype
-            shapes[f"counts_{i}"] = (steps, 2), np.dtype(np.uint32)
-        if self.schema.episodic:
-            shapes["first"] = (steps,), np.dtype(bool)
-        if self.masses:
-            shapes["mass"] = (steps,), np.dtype(np.float32)
-        return {name: x for name, x in shapes.items() if math.prod(x[0])}
+    @property
+    def names(self) -> list[str]:
+        """The arrays that are stored, which are those with elements."""
+        return [name for name, (shape, _) in self._headers(1).items() if math.prod(shape)]
 
-    def vet(self, steps: int, size: int, headers: dict[str, Any]) -> None:
+    def vet(self, steps: int, size: int, found: Headers) -> None:
         """Raises unless a part's headers say what the manifest implies."""
-        shapes = self._shapes(steps)
-        if set(headers) != set(shapes):
-            raise ValueError(f"a part has the arrays {sorted(headers)}, not {sorted(shapes)}")
-        for name, (shape, dtype) in shapes.items():
-            found = tuple(headers[name].shape)
+        implied = self._headers(steps)
+        for name, header in found.items():
+            shape, dtype = implied[name]
             if name.startswith("frames"):
-                shape = (min(shape[0], found[0]), *shape[1:])
-            if (found, headers[name].dtype) != (shape, bits_dtype(dtype)):
+                shape = (min(shape[0], header[0][0]), *shape[1:])
+            if header != (shape, dtype):
                 raise ValueError(
-                    f"the array {name} is {headers[name].dtype} of shape {found}, "
-                    f"not {bits_dtype(dtype)} of shape {shape}"
+                    f"the array {name} is {header[1]} of shape {header[0]}, "
+                    f"not {dtype} of shape {shape}"
                 )
-        if (claimed := total_bytes(list(headers.values()))) != size:
+        if (claimed := sum(math.prod(x) * dtype.itemsize for x, dtype in found.values())) != size:
             raise ValueError(f"a part's arrays claim {claimed} bytes, not {size}")
 
+    def completed(self, steps: int, stored: Arrays) -> Arrays:
+        """Adds the arrays that have no elements. Raises if the frames contradict their counts."""
+        empty = {k: np.zeros(*x) for k, x in self._headers(steps).items() if k not in stored}
+        part = stored | empty
+        for i, split in self.observed.items():
+            counts = part[f"counts_{i}"]
+            possible = ((counts == split.depth) | (counts == (0, 1))).all() and counts[0, 0]
+            if not possible or (split.frame_size and counts.sum() != len(part[f"frames_{i}"])):
+                raise ValueError("its frames do not match their counts")
+        return part
 
-class Part:
-    """The steps of a part that has been read."""
-
-    def __init__(self, codec: PartCodec, arrays: Arrays) -> None:
-        self._codec, self._arrays = codec, arrays
-        self._observations = {
-            (i, j): PackedFrames(split, arrays[f"frames_{i}"], arrays[f"counts_{i}"])
-            for i, j, split in codec.observed
-            if split.frame_size
+    def _headers(self, steps: int) -> Headers:
+        """For frames, the length is the most that there can be."""
+        leaves = self.schema.leaves
+        found: dict[str, Any] = {
+            f"leaf_{i}": ((steps, *leaves[i].shape), leaves[i].dtype) for i in self.others
         }
+        for i, split in self.observed.items():
+            found[f"frames_{i}"] = (2 * steps * split.depth, split.frame_size), leaves[i].dtype
+            found[f"counts_{i}"] = (steps, 2), np.uint32
+        if self.schema.episodic:
+            found["first"] = (steps,), bool
+        if self.has_masses:
+            found["mass"] = (steps,), np.float32
+        return {name: (shape, bits_dtype(dtype)) for name, (shape, dtype) in found.items()}
 
-    def read(self, start: int, stop: int) -> tuple[StepRun, np.ndarray | None]:
-        """Returns the steps, and in format 1 their masses."""
 
-        def column(name: str, dtype: Any) -> Any:
-            return self._arrays[name][start:stop].view(dtype) if name in self._arrays else None
-
-        leaves = self._codec.schema.leaves
-        found = {i: column(f"leaf_{i}", leaves[i].dtype) for i in self._codec.others}
-        for numbers, unpacker in self._observations.items():
-            found.update(zip(numbers, unpacker.read(start, stop), strict=True))
-        values = [
-            (found[i].view(leaf.dtype) if leaf.size else np.zeros(0, leaf.dtype)).reshape(
-                stop - start, *leaf.shape
-            )
-            for i, leaf in enumerate(leaves)
-        ]
-        return StepRun(values, column("first", bool)), column("mass", np.float32)
+def stream_ends(counts: np.ndarray) -> np.ndarray:
+    """`[S, 2]`: the length of the stream of frames after each `obs` and each `next_obs`."""
+    return np.cumsum(counts, dtype=np.int32).reshape(-1, 2)

@@ -7,8 +7,7 @@ since a collective from a background thread could cross one of the training loop
 import contextlib
 import json
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -16,6 +15,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxreplay.core.mesh_axis import MeshAxis
+from jaxreplay.io.checkpoints.folder import Folder
 
 _PATIENCE = 3600.0
 """Seconds to wait for the slowest process."""
@@ -50,64 +50,61 @@ class ProcessGroup:
         if (failed := np.flatnonzero(self._gather(np.array(False)))).size:
             raise RuntimeError(f"{where}: it failed in process {failed[0]}. See its error.")
 
-    def announce_writing(self, data: Path) -> None:
-        """Tells the leader that this process is writing to `data`."""
-        if self.rank:
-            if not _wait(data.is_dir, 60.0):
-                raise FileNotFoundError(
-                    f"save: process {self.rank} cannot see '{data}', which process 0 made. "
-                    "Pass every process the same path, on a file system that they share."
-                )
-            _note(data, self.rank, "writing").touch()
+    def announce_writing(self, folder: Folder, data: str) -> None:
+        """Tells the leader that this process is writing to `data`, once it has seen its note."""
+        if self.rank and not _wait(lambda: folder.read(_note(data, 0, "writing")) is not None, 60):
+            raise FileNotFoundError(
+                f"save: process {self.rank} cannot see '{data}', which process 0 made in "
+                f"'{folder}'. Pass every process the same path, in storage that they share."
+            )
+        if self.size > 1:
+            folder.write(_note(data, self.rank, "writing"), "")
 
-    def gather_reports(self, data: Path, write: Callable[[], list[Any]]) -> list[Any] | None:
+    def gather_reports(
+        self, folder: Folder, data: str, write: Callable[[], list[Any]]
+    ) -> list[Any] | None:
         """Runs `write` everywhere. The leader gets all results; the others, None once it is done.
 
         The leader must then call `announce_commit`, or remove `data`.
         """
+
+        def gone(ranks: Iterable[int], status: str) -> Callable[[], bool]:
+            return lambda: all(folder.read(_note(data, x, status)) is None for x in ranks)
+
         if self.rank:
-            note = _note(data, self.rank, "writing")
             try:
-                note.write_text(json.dumps(write()))
-            except BaseException:
-                # A rename needs no room on a full disk.
-                with contextlib.suppress(OSError):
-                    note.rename(_note(data, self.rank, "failed"))
-                raise
-            done = note.rename(_note(data, self.rank, "done"))
-            _wait(lambda: not done.exists(), 2 * _PATIENCE)
+                folder.write(_note(data, self.rank, "done"), json.dumps(write()))
+            finally:  # Deleting needs no room on a full disk.
+                folder.write(_note(data, self.rank, "writing"), None)
+            _wait(gone([self.rank], "done"), 2 * _PATIENCE)
             return None
         others = range(1, self.size)
-
-        def all_ended() -> bool:
-            return all(any(_note(data, r, x).exists() for x in ("done", "failed")) for r in others)
-
         try:
             reports = write()
         except Exception:
-            _wait(all_ended, _PATIENCE)  # `data` cannot be removed while others write to it.
+            _wait(gone(others, "writing"), _PATIENCE)  # `data` cannot be removed before.
             raise
-        _wait(all_ended, _PATIENCE)
+        _wait(gone(others, "writing"), _PATIENCE)
         for rank in others:
-            if not (done := _note(data, rank, "done")).exists():
+            if (report := folder.read(_note(data, rank, "done"))) is None:
                 raise OSError(f"process {rank} did not write its shards")
-            reports += json.loads(done.read_text())
+            reports += json.loads(report)
         return reports
 
-    def announce_commit(self, data: Path) -> None:
+    def announce_commit(self, folder: Folder, data: str) -> None:
         """Tells the others that the save is committed."""
-        for rank in range(1, self.size):
-            _note(data, rank, "done").unlink()
+        for rank in range(self.size if self.size > 1 else 0):
+            folder.write(_note(data, rank, "done" if rank else "writing"), None)
 
 
-def _note(data: Path, rank: int, status: str) -> Path:
-    return data / f"process-{rank}.{status}"
+def _note(data: str, rank: int, status: str) -> str:
+    return f"{data}/process-{rank}.{status}"
 
 
 def _wait(ready: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
+    start = time.monotonic()
     while not ready():
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - start) > seconds:
             return False
-        time.sleep(0.02)
+        time.sleep(min(0.02 + waited / 10, 1))  # A bucket charges for each look.
     return True

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ from jaxreplay.core.operations import Operations
 from jaxreplay.core.state import State, host_cursor
 from jaxreplay.io.checkpoints import arrays
 from jaxreplay.io.checkpoints.cursors import EnvRanges
+from jaxreplay.io.checkpoints.folder import Folder
 from jaxreplay.io.streams import bits
 from jaxreplay.records import POSITION_MASK, PyTree
 from jaxreplay.validation.contracts import Contract
@@ -24,7 +24,7 @@ ByPath = dict[str, np.ndarray]
 
 def describe_leaves(operations: Operations, state: State) -> list[dict[str, Any]]:
     """Returns the manifest's `sampler_leaves`."""
-    exported, envs = jax.eval_shape(lambda x: _export(operations, x), state), state.store.num_envs
+    exported, envs = _export.eval_shape(operations, state), state.store.num_envs
     leaves = []
     for path, x in jax.tree.leaves_with_path(exported):
         if not x.ndim or len(x) % envs:
@@ -37,51 +37,30 @@ def describe_leaves(operations: Operations, state: State) -> list[dict[str, Any]
     return leaves
 
 
-def array_names(leaves: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """The leaves that have elements, by the name of the array that holds each."""
-    return {f"leaf_{i}": x for i, x in enumerate(leaves) if math.prod(x["shape"])}
-
-
-def write_parts(path: Path, operations: Operations, state: State) -> list[dict[str, Any]]:
-    """Writes one shard's exported state, if any. Returns its entries in `sampler_parts`."""
+def exported_arrays(operations: Operations, state: State) -> arrays.Arrays:
+    """One shard's exported state, as the arrays of its part. A sampler without state has none."""
+    if state.sampler_state is None:
+        return {}
     leaves = jax.device_get(jax.tree.leaves(_export(operations, state)))
-    content = {f"leaf_{i}": bits(x.ravel()) for i, x in enumerate(leaves) if x.size}
-    if not content:
-        return []
-    files = arrays.write(path, content, arrays.index_of(tuple(content)))
-    return [{"name": path.name, "envs": state.store.num_envs, "files": files}]
+    return {f"leaf_{i}": bits(x.ravel()) for i, x in enumerate(leaves) if x.size}
 
 
-def read_part(data: Path, entry: dict[str, Any], leaves: list[dict[str, Any]]) -> ByPath:
-    """Undoes `write_parts`, for one entry."""
-    named, envs = array_names(leaves), entry["envs"]
+def read_part(folder: Folder, path: str, envs: int, leaves: list[dict[str, Any]]) -> ByPath:
+    """Reads what `exported_arrays` gave for `envs` envs."""
+    named = {f"leaf_{i}": x for i, x in enumerate(leaves) if math.prod(x["shape"])}
 
-    def vet(headers: dict[str, Any]) -> None:
-        found = {name: (tuple(x.shape), x.dtype) for name, x in headers.items()}
+    def vet(found: dict[str, Any]) -> None:
         if found != {
             name: ((envs * math.prod(x["shape"]),), bits_dtype(jnp.dtype(x["dtype"])))
             for name, x in named.items()
         }:
-            raise ValueError(f"the arrays of {entry['name']} are not those that it lists")
+            raise ValueError(f"the arrays of {path} are not those that it lists")
 
-    content = arrays.read(data / Path(entry["name"]).name, entry["files"], vet)
+    content = arrays.start_reading(folder, path, named, vet)()
     return {
         x["path"]: content[name].view(jnp.dtype(x["dtype"])).reshape(envs, *x["shape"])
         for name, x in named.items()
     }
-
-
-def from_format_1(manifest: dict[str, Any], ranges: EnvRanges, masses: np.ndarray) -> ByPath:
-    """Returns what `Prioritized` exports, from the masses of the steps in `ranges`, in order."""
-    settings, envs = manifest["settings"], len(ranges.size)
-    capacity = -(-settings["capacity"] // settings["num_envs"])
-    mass = np.zeros((envs, 1, capacity), np.float32)
-    env, rank = _each_step(ranges.size)
-    mass[env, 0, (ranges.slot[env] + rank) % capacity] = masses
-    numbers = {name: settings["sampler"]["Prioritized"][name] for name in ("alpha", "epsilon")}
-    numbers["largest"] = manifest["largest_priority"]
-    columns = {name: np.full((envs, 1), x, np.float32) for name, x in numbers.items()}
-    return {f"[{name!r}]": x for name, x in (columns | {"mass": mass}).items()}
 
 
 def restored(
@@ -108,7 +87,7 @@ def restored(
         ):
             # A value per slot moves with its step.
             cursor: Any = host_cursor(state)
-            env, age = _each_step(cursor.size)
+            env, age = each_step(cursor.size)
             rank = (cursor.head[env] - 1 - age - ranges.position[env]) & POSITION_MASK
             old_slot = (ranges.slot[env] + rank) % capacity
             new[env, 0, (cursor.slot[env] - 1 - age) % own_capacity] = old[env, 0, old_slot]
@@ -118,7 +97,7 @@ def restored(
     return _import(operations, state, jax.tree.unflatten(structure, own.values()))
 
 
-def _each_step(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def each_step(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The env of each step, env after env, and its number within the env."""
     env = np.repeat(np.arange(len(sizes)), sizes)
     return env, np.arange(len(env)) - (np.cumsum(sizes) - sizes)[env]

@@ -1,13 +1,13 @@
 """`save`: writes a state's steps as a checkpoint, at once or from a thread."""
 
 import contextlib
-import functools
+import dataclasses
+import itertools
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,13 +17,22 @@ from jaxreplay.backend.memory import host_device
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import calls_of
 from jaxreplay.core.calls import Calls
-from jaxreplay.core.state import State
-from jaxreplay.io import shards, streams
-from jaxreplay.io.checkpoints import arrays, cursors, sampler_state, settings
-from jaxreplay.io.checkpoints import folder as folders
-from jaxreplay.io.checkpoints.parts import PartCodec
+from jaxreplay.core.state import State, require_usable
+from jaxreplay.io import shards
+from jaxreplay.io.checkpoints import (
+    arrays,
+    batches,
+    cursors,
+    packing,
+    sampler_state,
+    settings,
+    staging,
+)
+from jaxreplay.io.checkpoints.folder import Folder, cause_of, open_folder
+from jaxreplay.io.checkpoints.parts import PartFormat
 from jaxreplay.io.checkpoints.process_group import ProcessGroup
 from jaxreplay.queue import Queue
+from jaxreplay.validation.arguments import require_eager
 
 _running: set[Future[None]] = set()
 
@@ -37,9 +46,10 @@ def save(
     new one is left whole. If the buffer's mesh spans processes, all of them must call.
 
     Args:
-        path: A folder that is new, empty or a checkpoint.
+        path: A folder that is new, empty or a checkpoint, or the URL of one, such as `gs://...`.
         buffer: The settings that `state` belongs to.
-        state: Not changed. It may be donated as soon as the call returns.
+        state: One state, or the batch that `vmap` or `pmap` gives. It is not changed, and may be
+            donated as soon as the call returns.
         background: Return once the state is copied to host memory, and write from a thread.
             A later `save` or `load`, and the program's exit, wait for it.
 
@@ -61,58 +71,58 @@ def save(
         ...     int(buffer.size(rp.load(path)[1]))
         1
     """
-    arrays.orbax()
     calls = calls_of("save", buffer)
-    calls.check_state_on_host("save", state)
-    folder, processes = folder_at("save", path), ProcessGroup(calls.mesh_axis)
-    layout, local = state.store.layout, shards.local_shards(calls)
-    codec, calls = PartCodec(layout.schema, layout.splits), shards.calls_of_shard(calls, local[0])
+    require_usable("save", state, batched=calls.mesh_axis is None)
+    require_eager("save")
+    batch = batches.describe(state)
+    calls.check_state_on_host("save", batches.one_shape(state) if batch else state)
+    folder, processes = open_folder("save", path), ProcessGroup(calls.mesh_axis)
+    local = shards.local_shards(calls)
     finish_saves()
 
     with contextlib.ExitStack() as cleanup, jax.set_mesh(None):
-        states = {x.first_env: shards.state_of_shard(state, x) for x in local}
-        leaves = sampler_state.describe_leaves(calls.operations, states[local[0].first_env])
+        calls, layout = shards.calls_of_shard(calls, local[0]), state.store.layout
+        one = batches.one_shape(shards.state_of_shard(state, local[0]))
         head = {
-            "settings": settings.describe(buffer),
+            "settings": settings.describe(buffer, layout),
             "record": settings.describe_record(layout),
-            "sampler_leaves": leaves,
+            "batch": batch,
+            "sampler_leaves": sampler_state.describe_leaves(calls.operations, one),
         }
-        data = folder / folders.data_name(processes.share_leaders_token(os.urandom(8)))
+        data, commit = staging.data_name(processes.share_leaders_token(os.urandom(8))), None
         with processes.fail_together("save"):
             if processes.rank == 0:
-                cleanup.enter_context(folders.staged(folder, data.name))
+                commit = cleanup.enter_context(staging.staged(folder, data))
+                processes.announce_writing(folder, data)
         with processes.fail_together("save"):
-            processes.announce_writing(data)
-            for names in filter(None, (codec.names, tuple(sampler_state.array_names(leaves)))):
-                arrays.index_of(names)  # cached now, on the caller's thread
-            states = {
-                x.first_env: _copied(states[x.first_env]) if background else states[x.first_env]
-                for x in local
-                if x.primary
-            }
-        job = functools.partial(
-            _write, cleanup.pop_all(), processes, data, head, codec, calls, states
-        )
+            if processes.rank:
+                processes.announce_writing(folder, data)
+            states = _states_to_write(state, local, batch is not None, background)
+        form = PartFormat(layout.schema, layout.splits)
+        job = _Job(cleanup.pop_all(), processes, folder, data, commit, head, form, calls, states)
     if background:
-        return _in_background(job)
-    job()
+        return _in_background(job.run)
+    job.run()
     done: Future[None] = Future()
     done.set_result(None)
     return done
 
 
-def folder_at(where: str, path: Any) -> Path:
-    """An absolute path, which Orbax needs, and which a later `chdir` does not move."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"{where}: path is a {type(path).__name__}, but must be a str or a Path.")
-    if "://" in str(path) or not str(path):
-        raise ValueError(f"{where}: path is '{path}', but must name a local or mounted folder.")
-    return Path(path).expanduser().resolve()
-
-
 def finish_saves() -> None:
     """Waits for background saves."""
     wait(list(_running))
+
+
+def _states_to_write(
+    state: State, local: list[shards.Shard], is_batch: bool, copy: bool
+) -> Iterable[tuple[int, State]]:
+    """The unsharded states that this process writes, each with the number of its first env."""
+    if is_batch:
+        # A state that was sliced out on an accelerator would need room there.
+        state = jax.device_put(_copied(state) if copy else state, host_device())
+        return zip(itertools.count(0, state.store.num_envs), batches.each_state(state))
+    own = {x.first_env: shards.state_of_shard(state, x) for x in local if x.primary}
+    return [(env, _copied(x) if copy else x) for env, x in own.items()]
 
 
 def _copied(state: State) -> State:
@@ -127,54 +137,62 @@ def _copied(state: State) -> State:
     return jax.block_until_ready(jax.tree.map(copy, state))
 
 
-def _write(
-    cleanup: contextlib.ExitStack,
-    processes: ProcessGroup,
-    data: Path,
-    head: dict[str, Any],
-    codec: PartCodec,
-    calls: Calls,
-    states: dict[int, State],
-) -> None:
-    def write_shards() -> list[Any]:
-        with jax.set_mesh(None):
-            return [_write_shard(data, codec, calls, env, states.pop(env)) for env in list(states)]
+@dataclasses.dataclass
+class _Job:
+    """The part of a save that may run on another thread."""
 
-    try:
-        with cleanup:
-            reports = processes.gather_reports(data, write_shards)
-            if reports is not None:
-                folders.commit(data.parent, {**head, "data": data.name, **_merged(reports)})
-                processes.announce_commit(data)
-            elif folders.current(data.parent) != data.name:
-                raise OSError("another process failed")
-    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-        cause = str(error).split(" [source locations")[0]
-        raise OSError(
-            f"save: could not write to '{data.parent}': {cause}. Any checkpoint that was there "
-            "is untouched. If the disk is full, make room for a second copy beside it."
-        ) from error
+    cleanup: contextlib.ExitStack
+    processes: ProcessGroup
+    folder: Folder
+    data: str
+    commit: staging.Commit | None
+    """Only the leader has it."""
+    head: dict[str, Any]
+    form: PartFormat
+    calls: Calls
+    states: Iterable[tuple[int, State]]
 
+    def run(self) -> None:
+        folder, data = self.folder, self.data
+        try:
+            with self.cleanup, jax.set_mesh(None):
+                reports = self.processes.gather_reports(folder, data, self._write_shards)
+                if reports is not None and self.commit is not None:
+                    self.commit({**self.head, "data": data, **_merged(reports)})
+                    self.processes.announce_commit(folder, data)
+                elif staging.current_data(folder) != data:
+                    raise OSError("another process failed")
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+            raise OSError(
+                f"save: could not write to '{folder}': {cause_of(error)}. Any checkpoint that was "
+                "there is untouched. If the disk is full, make room for a second copy beside it."
+            ) from error
 
-def _write_shard(
-    data: Path, codec: PartCodec, calls: Calls, first_env: int, state: State
-) -> dict[str, Any]:
-    state, ranges, counters = cursors.read_cursors(state)
-    parts: list[dict[str, Any]] = []
-    for steps, content in codec.pack(streams.read_runs("save", calls, state)):
-        name = f"part-{first_env}-{len(parts)}"
-        files = arrays.write(data / name, content, arrays.index_of(codec.names))
-        size = sum(x.nbytes for x in content.values())
-        parts.append({"name": name, "steps": steps, "bytes": size, "files": files})
-    return {
-        "first_env": first_env,
-        "envs": jax.tree.map(np.ndarray.tolist, ranges._asdict()),
-        "counters": jax.tree.map(np.ndarray.tolist, counters),
-        "parts": parts,
-        "sampler_parts": sampler_state.write_parts(
-            data / f"sampler-{first_env}", calls.operations, state
-        ),
-    }
+    def _write_shards(self) -> list[dict[str, Any]]:
+        states, self.states = self.states, ()  # An error that is kept must not keep their memory.
+        with arrays.Writer(self.folder) as writer:
+            return [self._write_shard(writer, *shard) for shard in states]
+
+    def _write_shard(self, writer: arrays.Writer, first_env: int, state: State) -> dict[str, Any]:
+        state, ranges, counters = cursors.read_cursors(state)
+        parts: list[dict[str, Any]] = []
+        for steps, content in packing.pack(self.form, self.calls, state):
+            name = f"part-{first_env}-{len(parts)}"
+            writer.write(f"{self.data}/{name}", content)
+            size = sum(x.nbytes for x in content.values())
+            parts.append({"name": name, "steps": steps, "bytes": size})
+        sampler_parts = []
+        if content := sampler_state.exported_arrays(self.calls.operations, state):
+            name = f"sampler-{first_env}"
+            writer.write(f"{self.data}/{name}", content)
+            sampler_parts.append({"name": name, "envs": state.store.num_envs})
+        return {
+            "first_env": first_env,
+            "envs": jax.tree.map(np.ndarray.tolist, ranges._asdict()),
+            "counters": jax.tree.map(np.ndarray.tolist, counters),
+            "parts": parts,
+            "sampler_parts": sampler_parts,
+        }
 
 
 def _merged(reports: list[dict[str, Any]]) -> dict[str, Any]:

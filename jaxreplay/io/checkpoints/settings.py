@@ -21,8 +21,8 @@ _PARTS: dict[str, Any] = {
 }
 
 
-def describe(buffer: Buffer | Queue) -> dict[str, Any]:
-    """The manifest's `settings`."""
+def describe(buffer: Buffer | Queue, layout: Layout) -> dict[str, Any]:
+    """The manifest's `settings`, for a state of `layout`."""
     settings = {
         "kind": "Queue" if isinstance(buffer, Queue) else "Buffer",
         "capacity": buffer.capacity,
@@ -31,14 +31,28 @@ def describe(buffer: Buffer | Queue) -> dict[str, Any]:
     }
     if isinstance(buffer, Queue):
         return settings
-    length = buffer.mean_episode_length
+    # A buffer also serves a state that keeps its frames in another way, and then that way counts.
+    frame_stack, length = buffer.frame_stack, buffer.mean_episode_length
+    if not _makes(buffer, layout):
+        length, frame_stack = layout.mean_episode_length, None
+        if any(layout.stacks):
+            obs = jax.tree.structure(layout.schema.example().obs)
+            frame_stack = jax.tree.unflatten(obs, layout.stacks)
     return settings | {
         "view": _describe_part(buffer.view),
         "sampler": _describe_part(buffer.sampler),
         "skip_oldest": buffer.skip_oldest,
-        "frame_stack": trees.encode(buffer.frame_stack, dataclasses.asdict),
+        "frame_stack": trees.encode(frame_stack, dataclasses.asdict),
         "mean_episode_length": None if length is None else float(length),
     }
+
+
+def _makes(buffer: Buffer, layout: Layout) -> bool:
+    settings = buffer.frame_stack, buffer.mean_episode_length
+    try:
+        return Layout.of(layout.schema, layout.capacity, *settings) == layout
+    except ValueError:  # Its `frame_stack` does not fit these records.
+        return False
 
 
 def _describe_part(part: Any) -> dict[str, Any]:
@@ -64,7 +78,7 @@ def rebuild(settings: dict[str, Any]) -> Buffer | Queue:
         *size,
         view=_rebuild_part(settings["view"]),
         sampler=_rebuild_part(settings["sampler"]),
-        skip_oldest=settings.get("skip_oldest", 0),
+        skip_oldest=settings["skip_oldest"],
         frame_stack=trees.decode(settings["frame_stack"], lambda x: FrameStack(**x)),
         mean_episode_length=settings["mean_episode_length"],
         donate=settings["donate"],
