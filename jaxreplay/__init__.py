@@ -11,6 +11,7 @@ from jaxreplay.onpolicy import flatten, gae, minibatches, nstep_returns
 from jaxreplay.queue import Queue
 from jaxreplay.records import Batch, Index, NStepTransition, Trajectory, Transition
 from jaxreplay.samplers import Prioritized, Uniform
+from jaxreplay.storage.compression import ChangedTiles
 from jaxreplay.storage.stacks import FrameStack
 from jaxreplay.transforms.mixing import mix
 from jaxreplay.transforms.relabelling import hindsight
@@ -20,6 +21,7 @@ __all__ = [
     "Actors",
     "Batch",
     "Buffer",
+    "ChangedTiles",
     "Collector",
     "Delivery",
     "Episode",

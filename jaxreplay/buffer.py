@@ -17,6 +17,7 @@ from jaxreplay.core import nonempty
 from jaxreplay.core.base import BufferOrQueue
 from jaxreplay.core.calls import Calls, check_view, check_view_fits
 from jaxreplay.core.mesh_axis import MeshAxis
+from jaxreplay.core.on_device import OnDevice
 from jaxreplay.core.operations import Operations, Request
 from jaxreplay.core.state import State
 from jaxreplay.inspection.describe import summarize
@@ -26,8 +27,9 @@ from jaxreplay.inspection.stats import read_priorities, stats_of
 from jaxreplay.inspection.summary import Summary
 from jaxreplay.records import Batch, Index, PyTree
 from jaxreplay.samplers import Sampler, Uniform
+from jaxreplay.storage.compression import COMPRESSION
 from jaxreplay.storage.layout import Layout
-from jaxreplay.storage.stacks import flatten_stacks
+from jaxreplay.storage.stacks import FRAME_STACK
 from jaxreplay.validation import arguments, records
 from jaxreplay.validation.schema import Schema
 from jaxreplay.validation.settings import (
@@ -54,10 +56,11 @@ class Buffer(BufferOrQueue):
         sampler: Which steps are drawn: `Uniform`, `Prioritized` or one of your own.
         skip_oldest: Each env's oldest steps, this many, are held but never drawn.
         frame_stack: A `FrameStack`, or a pytree like `obs` with one or `None` per leaf.
+        compression: A `ChangedTiles`, or likewise a pytree with one or `None` per leaf.
         mean_episode_length: Sizes the reserve for episodes' first observations. By default that
             is 1/32 more frames, and at least 16 episodes per env. Use 1 for unrelated steps.
         donate: Called eagerly, reuse the old state's memory. If false, each call copies it.
-        placement: Set by `shard`.
+        placement: Set by `shard` or `on`.
 
     Example:
         >>> buffer = rp.Buffer(100, num_envs=2)
@@ -72,26 +75,29 @@ class Buffer(BufferOrQueue):
     sampler: Sampler = dataclasses.field(default_factory=Uniform)
     skip_oldest: int = 0
     frame_stack: PyTree = dataclasses.field(default=None, compare=False)
+    compression: PyTree = dataclasses.field(default=None, compare=False)
     mean_episode_length: float | None = None
     donate: bool = True
-    placement: MeshAxis | None = dataclasses.field(default=None, repr=False)
-    _stacks: Any = dataclasses.field(init=False, repr=False)
+    placement: MeshAxis | OnDevice | None = dataclasses.field(default=None, repr=False)
+    _per_leaf: Any = dataclasses.field(init=False, repr=False)
+    """`frame_stack` and `compression`, in a form that hashes."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        stacks, structure = flatten_stacks(self.frame_stack)
+        stacks, tiles = FRAME_STACK.flatten(self.frame_stack), COMPRESSION.flatten(self.compression)
         set_frozen_fields(
             self,
             skip_oldest=check_int("Buffer", "skip_oldest", self.skip_oldest, minimum=0),
-            frame_stack=structure.unflatten(stacks),
-            _stacks=(stacks, structure),
+            frame_stack=stacks[1].unflatten(stacks[0]),
+            compression=tiles[1].unflatten(tiles[0]),
+            _per_leaf=(stacks, tiles),
         )
         if self.mean_episode_length is not None:
             check_float("Buffer", "mean_episode_length", self.mean_episode_length, 0.5)
         check_hashable_instance("Buffer", "view", self.view, View, "rp.NStep(3)")
         check_hashable_instance("Buffer", "sampler", self.sampler, Sampler, "rp.Uniform()")
         check_view_fits("Buffer", self.view, self.steps_per_env, self.skip_oldest)
-        if self.placement is not None:
+        if isinstance(self.placement, MeshAxis):
             self.placement.divide("shard", "num_envs", self.num_envs)
 
     def add(
@@ -199,7 +205,7 @@ class Buffer(BufferOrQueue):
                 )
             if request.sampler.always_draws:
                 nonempty.remember(state, request, steps)
-        return batch
+        return self._calls.deliver("sample", batch)
 
     def read(
         self,
@@ -224,7 +230,8 @@ class Buffer(BufferOrQueue):
         if same_episode_as is not None:
             same_episode_as = arguments.index_from_host("read", "same_episode_as", same_episode_as)
         options = _view_options("read", view, gamma, horizon)
-        return self._calls.read(state, index, same_episode_as, options, view=view, local=local)
+        batch = self._calls.read(state, index, same_episode_as, options, view=view, local=local)
+        return self._calls.deliver("read", batch)
 
     def read_all(
         self,
@@ -301,7 +308,7 @@ class Buffer(BufferOrQueue):
         priority = arguments.priority_from_host(priority)
         mask = arguments.mask_from_host(where, "mask", mask)
         if local is None:
-            local = self.placement is not None and not is_eager() and len(index.shape) == 1
+            local = self._calls.mesh_axis is not None and not is_eager() and len(index.shape) == 1
         updated = self._calls.update_priorities(
             state, index, priority, mask, axis_name=axis_name, local=local
         )
@@ -316,7 +323,8 @@ class Buffer(BufferOrQueue):
         """
         self._calls.check_state("priorities", state)
         index = arguments.index_from_host("priorities", "index", index)
-        return self._calls.inspect(state, index, where="priorities", reader=read_priorities)
+        found = self._calls.inspect(state, index, where="priorities", reader=read_priorities)
+        return self._calls.deliver("priorities", found)
 
     def future(
         self,
@@ -340,7 +348,8 @@ class Buffer(BufferOrQueue):
             max_offset = arguments.integers_from_host("future", "max_offset", max_offset)
         check_range("future", "max_offset", max_offset, 0)
         gamma = arguments.option_from_host("future", "gamma", gamma, 0, 1)
-        return self._calls.future(state, key, index, max_offset, gamma, local=local)
+        later = self._calls.future(state, key, index, max_offset, gamma, local=local)
+        return self._calls.deliver("future", later)
 
     def after(self, state: State, *batches: Batch) -> State:
         """Returns the same state, whose next change waits until `batches` have been read.
@@ -397,18 +406,21 @@ class Buffer(BufferOrQueue):
     def check(self, state: State) -> None:
         """*Host.* Raises `ValueError` if a traced call left something out; warns if steps left
         early. It also takes the batched states of `vmap` and `pmap`."""
-        raise_faults(state)
-        warn_of_early_leavers(state)
+        with self._calls.apart_from_learner():
+            raise_faults(state)
+            warn_of_early_leavers(self._calls, state)
 
     def describe(self, state: State) -> Summary:
         """*Host.* Returns a summary that prints as text, and as HTML in a notebook."""
         settings = {x.name: getattr(self, x.name) for x in dataclasses.fields(self) if x.repr}
-        return summarize(self._calls, state, settings)
+        with self._calls.apart_from_learner():
+            return summarize(self._calls, state, settings)
 
     def stats(self, state: State) -> dict[str, Array]:
         """Returns the main scalars of `describe`, cheaply enough to log inside a jitted loop."""
         self._calls.check_state("stats", state)
-        return stats_of(self._calls, state)
+        with self._calls.apart_from_learner():
+            return stats_of(self._calls, state)
 
     def shard(self, mesh: Mesh, axis_name: str) -> Buffer:
         """Returns this buffer with its envs split across one axis of a mesh, for global arrays.
@@ -420,15 +432,42 @@ class Buffer(BufferOrQueue):
         gave, so not for `[K, B]`. Another shard's row is then not served, but counted for `check`
         or marked not `valid`.
         """
-        return dataclasses.replace(self, placement=MeshAxis(mesh, axis_name))
+        return self._placed("shard", MeshAxis(mesh, axis_name))
+
+    def on(self, device: Any, batches_to: Any = None) -> Buffer:
+        """Returns this buffer with its state on `device`, as for one too large for the accelerator.
+
+        Call it from Python, beside your jitted learner. Each call moves its arguments to `device`
+        and runs there. The results of `sample`, `read`, `future` and `priorities` go on to
+        `batches_to`, a device or a sharding. All other results stay.
+
+        Example:
+            >>> host, learner = jax.devices("cpu")[0], jax.devices()[0]
+            >>> buffer = rp.Buffer(100).on(host, batches_to=learner)
+            >>> state = buffer.add(buffer.init(0), np.array([7]))
+            >>> buffer.sample(state, jax.random.key(0), (4, 32)).data.device == learner
+            True
+        """
+        return self._placed("on", OnDevice(device, batches_to))
+
+    def _placed(self, where: str, placement: MeshAxis | OnDevice) -> Buffer:
+        if self.placement is not None and type(self.placement) is not type(placement):
+            raise ValueError(
+                f"{where}: a buffer is either sharded or on one device, so use only one of shard() "
+                "and on(). To split the batches alone, pass a sharding as on()'s batches_to."
+            )
+        return dataclasses.replace(self, placement=placement)
 
     def _make_calls(self) -> Calls:
         operations = Operations(self.view, self.sampler, self.skip_oldest)
-        return Calls(operations, self.num_envs, self.steps_per_env, self.donate, self.placement)
+        mesh_axis = self.placement if isinstance(self.placement, MeshAxis) else None
+        home = self.placement if isinstance(self.placement, OnDevice) else None
+        return Calls(operations, self.num_envs, self.steps_per_env, self.donate, mesh_axis, home)
 
     def _layout(self, example: PyTree) -> Layout:
-        schema = Schema.of(example)
-        layout = Layout.of(schema, self.steps_per_env, self.frame_stack, self.mean_episode_length)
+        settings = self.frame_stack, self.mean_episode_length, self.compression
+        to_draw = self.view.starts.length + self.skip_oldest
+        layout = Layout.of(Schema.of(example), self.steps_per_env, *settings, sure_steps=to_draw)
         check_view("init", self.view, layout)
         return layout
 

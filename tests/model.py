@@ -1,5 +1,6 @@
 """A replay buffer as lists of dicts, written from the documented rules. It imports no jaxreplay."""
 
+import itertools
 import math
 
 import numpy as np
@@ -13,10 +14,20 @@ def blank(value):
     return {k: blank(v) for k, v in value.items()} if isinstance(value, dict) else value * 0
 
 
-class Model:
-    """`frames_of(obs)` gives the list of an observation's frames; `reserve` is in frames."""
+def tiles_between(before, frame):
+    """A frame counts for the 4 x 12 tiles in which it differs from the one before, or for one."""
+    rows, columns = np.nonzero(before != frame)
+    return max(len(set(zip(rows // 4, columns // 12, strict=True))), 1)
 
-    def __init__(self, capacity, num_envs, frames_of, depth, reserve, start=0):
+
+class Model:
+    """`frames_of(obs)` gives the list of an observation's frames; `reserve` is in frames.
+
+    With compression, the frames after a held step's first may count for `tiles` in all.
+    """
+
+    def __init__(self, capacity, num_envs, frames_of, depth, reserve, start=0, tiles=None):
+        self.tiles, self.frames = tiles, [[] for _ in range(num_envs)]
         self.capacity, self.frames_of, self.depth = capacity, frames_of, depth
         self.room = depth + capacity + reserve
         self.held = [[] for _ in range(num_envs)]
@@ -32,7 +43,12 @@ class Model:
         self.episodes += not continues
         before, after = self.frames_of(step["obs"]), self.frames_of(step["next_obs"])
         overlaps = all(np.array_equal(a, b) for a, b in zip(before[1:], after[:-1], strict=True))
+        frames = self.frames[env]
+        frames += [] if shares else before
+        first_frame = len(frames) - self.depth
+        frames += after[-1:] if overlaps else after
         step = step | {
+            "first_frame": first_frame,
             "position": self.count[env] % 2**31,
             "first": not continues,
             "episode": last["episode"] if continues else self.episodes,
@@ -51,6 +67,11 @@ class Model:
         held.append(step)
         while len(held) > self.capacity or self._frames(held) > self.room:
             held.pop(0)
+        while self.tiles and self._tiles(frames[held[0]["first_frame"] :]) > self.tiles:
+            held.pop(0)
+
+    def _tiles(self, frames):
+        return sum(tiles_between(*pair) for pair in itertools.pairwise(frames))
 
     def _frames(self, held):
         used = sum(step["obs_frames"] + step["next_frames"] for step in held)

@@ -31,24 +31,31 @@ CALLS = st.lists(
 EVERY_CALL = ["extend", "add", "update", "write", "extend_unmasked", "add_unmasked", "extend"]
 SEEDS = st.integers(0, 2**32 - 1)
 ROWS = 8
+TILES = {"pixels": rp.ChangedTiles(3), "state": None}
 
 
 class Stream:
     """One env. It ends episodes in every way, and sometimes gives stacks that do not overlap."""
 
-    def __init__(self, rng, depth):
-        self.rng, self.depth = rng, depth
+    def __init__(self, rng, depth, screen=False):
+        """With `screen`, a frame is six tiles, of which any number change at a step."""
+        self.rng, self.depth, self.screen = rng, depth, screen
         self.ends, self.jumps = rng.choice([0.0, 0.15, 0.4, 1.0]), rng.choice([0, 0, 0.1, 0.8])
+        self.changes = rng.choice([0, 0.002, 0.01, 0.05]) if screen else 1
         self.obs = self.fresh()
 
     def fresh(self):
-        pixels = self.rng.integers(1, 256, (2, self.depth), np.uint8)
+        shape = (7, 34) if self.screen else (2,)
+        pixels = self.rng.integers(1, 256, (*shape, self.depth), np.uint8)
         return {"pixels": pixels, "state": self.rng.normal(size=2).astype(np.float32)}
 
     def step(self):
         rng, obs, after = self.rng, self.obs, self.fresh()
+        if self.screen and rng.random() >= 0.05:
+            stays = rng.random(obs["pixels"].shape) >= self.changes
+            after["pixels"] = np.where(stays, obs["pixels"][..., -1:], after["pixels"])
         if rng.random() >= self.jumps:
-            after["pixels"][:, :-1] = obs["pixels"][:, 1:]
+            after["pixels"][..., :-1] = obs["pixels"][..., 1:]
         ending = rng.integers(5) if rng.random() < self.ends else None
         # 0-2: flags. 3: a reset with no flag. 4: a flag with no reset, as at a lost life.
         self.obs = after if ending in (None, 4) else self.fresh()
@@ -63,6 +70,7 @@ class Stream:
             "extras": {
                 "small": rng.integers(0, 256, 2, np.uint8),
                 "large": rng.normal(size=5).astype(np.float16),
+                "mask": rng.random(37) < 0.5,
             },
         }
 
@@ -79,13 +87,22 @@ class Twin:
         self.depth = 1 if buffer.frame_stack is None else 3
         self.envs, capacity = buffer.num_envs, buffer.steps_per_env
         self.long = long or capacity + 3
-        self.streams = [Stream(self.rng, self.depth) for _ in range(self.envs)]
+        self.streams = [self.stream() for _ in range(self.envs)]
         start = int(self.rng.choice([0, 2**31 - 7]))
-        self.model = Model(
-            capacity, self.envs, lambda o: list(o["pixels"].T), self.depth, 16 * self.depth, start
-        )
-        self.example = rp.Transition(**Stream(self.rng, self.depth).step())
+        self.example = rp.Transition(**self.stream().step())
         self.state = starting_at(buffer.init(self.example), start)
+        self.model = Model(
+            capacity,
+            self.envs,
+            lambda obs: list(np.moveaxis(obs["pixels"], -1, 0)),
+            self.depth,
+            16 * self.depth,
+            start,
+            *(plan.room for plan in self.state.store.layout.tile_plans.values()),
+        )
+
+    def stream(self):
+        return Stream(self.rng, self.depth, screen=self.buffer.compression is not None)
 
     def play(self, calls):
         for call in calls:
@@ -104,7 +121,7 @@ class Twin:
         if not masked:
             mask, first = np.ones(shape, bool), np.zeros(shape, bool)
         priority = self.rng.normal(0, 3, shape).astype(np.float32) if given else None
-        noise = Stream(self.rng, self.depth)
+        noise = self.stream()
         rows = [[noise.step() for _ in ids] for _ in range(length)]
         for t, column in zip(*np.nonzero(mask), strict=True):
             rows[t][column] = self.streams[ids[column]].step()
@@ -149,7 +166,7 @@ class Twin:
 
     def write(self):
         index, mask = self.some_steps()
-        noise = Stream(self.rng, self.depth)
+        noise = self.stream()
         rows = [{k: noise.step()[k] for k in ("action", "reward", "extras")} for _ in range(ROWS)]
         self.state = self.buffer.write(self.state, index, stacked(rows), mask=mask)
         for row in np.flatnonzero(mask):
@@ -201,7 +218,7 @@ class Twin:
             priority = np.array([self.model.get(*step)["priority"] for step in drawable], float)
             mass = (priority + sampler.epsilon) ** sampler.alpha
         overall = dict(zip(drawable, mass / mass.sum(), strict=True))
-        shards = self.buffer.placement.size if self.buffer.placement else 1
+        shards = getattr(self.buffer.placement, "size", 1)
         shard_of = lambda step: step[0] * shards // self.envs  # noqa: E731
         share = [sum(p for s, p in overall.items() if shard_of(s) == k) for k in range(shards)]
         drawn = np.repeat(np.array(share) > 0, 2048 // shards)

@@ -67,4 +67,5 @@ def to_host(array: Any) -> np.ndarray:
 
         return np.array(multihost_utils.process_allgather(array, tiled=True))
     # Through a copy: a host view of the array itself would stop its donation.
-    return np.array(jnp.copy(array))
+    with jax.set_mesh(None):  # The array may lie outside it.
+        return np.array(jnp.copy(array))

@@ -48,6 +48,12 @@ class BufferOrQueue(abc.ABC):
         `shard_map`, `axis_name` marks the state as varying, as a scan's carry must be.
         """
         layout, mesh_axis = self._layout(example), self._calls.mesh_axis
+        if (home := self._calls.home) is not None:
+            home.require_runs_here("init")
+            require_room(self._one_env(layout), self.num_envs, home.device)
+            with jax.default_device(home.device), self._calls.apart_from_learner():
+                state = self._calls.init(varying_zero(example, axis_name), layout=layout)
+            return jax.device_put(state, home.device)  # It commits the state, and copies nothing.
         if mesh_axis is None:
             require_room(self._one_env(layout), self.num_envs, default_device())
             return self._calls.init(varying_zero(example, axis_name), layout=layout)
@@ -66,7 +72,8 @@ class BufferOrQueue(abc.ABC):
 
     def size(self, state: State) -> Array:
         """Returns the steps held in all."""
-        return self.sizes(state).sum(dtype=np.int32)
+        self._calls.check_state("size", state)
+        return self._calls.size(state)
 
     def clear(self, state: State) -> State:
         """Drops every step, which makes earlier indices stale. Positions and counters go on."""

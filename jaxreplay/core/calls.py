@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -10,7 +11,9 @@ import jax
 from jax import Array
 
 from jaxreplay.backend.tracing import is_eager
+from jaxreplay.backend.transfers import moved_to
 from jaxreplay.core.mesh_axis import MeshAxis
+from jaxreplay.core.on_device import OnDevice
 from jaxreplay.core.operations import Operations, Reader, Request
 from jaxreplay.core.sharding import ShardedOperations
 from jaxreplay.core.state import State, require_usable
@@ -23,6 +26,7 @@ from jaxreplay.validation.schema import Schema
 from jaxreplay.views import View
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+Rows = TypeVar("Rows")
 
 
 def jitted(method: Method, donates: bool = False) -> Method:
@@ -33,11 +37,14 @@ def jitted(method: Method, donates: bool = False) -> Method:
 
     @functools.wraps(method)
     def call(self: "Calls", state: State, *args: Any, **static: Any) -> Any:
-        if self.mesh_axis is not None:
-            args = self.mesh_axis.move_onto_mesh(args)
         # Under the caller's transformation, only their own donation counts.
         function = donating if donates and self.donate and is_eager() else keeping
-        return function(self, state, *args, **static)
+        if self.mesh_axis is not None:
+            args = self.mesh_axis.move_onto_mesh(args)
+        if self.home is None or not is_eager():
+            return function(self, state, *args, **static)
+        with self.apart_from_learner():
+            return function(self, state, *moved_to(self.home.device, args), **static)
 
     return cast(Method, call)
 
@@ -56,12 +63,13 @@ class Calls:
     steps_per_env: int
     donate: bool
     mesh_axis: MeshAxis | None = None
+    home: OnDevice | None = None
 
     def check_state(self, where: str, state: State) -> Schema:
         """Raises unless `state` can be used here, and returns its schema. Each call does this."""
         require_usable(where, state)
-        if self.mesh_axis is not None:
-            self.mesh_axis.require_placed(where, state)
+        if (placement := self.mesh_axis or self.home) is not None:
+            placement.require_placed(where, state)
         return state.store.layout.schema
 
     def check_state_on_host(self, where: str, state: State) -> Schema:
@@ -70,6 +78,14 @@ class Calls:
         self.require_own(where, state)
         arguments.require_eager(where)
         return schema
+
+    def apart_from_learner(self) -> AbstractContextManager[Any]:
+        """Hides any mesh that is set, if the state lives on a device of its own."""
+        return jax.set_mesh(None) if self.home and is_eager() else nullcontext()
+
+    def deliver(self, where: str, rows: Rows) -> Rows:
+        """Sends a result that has a row per step to where the batches go."""
+        return rows if self.home is None else self.home.deliver(where, rows)
 
     def require_own(self, where: str, state: State) -> Operations | ShardedOperations:
         """Raises unless `state` was made with settings like these. Returns its operations."""
@@ -200,6 +216,10 @@ class Calls:
     @jitted
     def sizes(self, state: State) -> Array:
         return self.require_own("sizes", state).sizes(state)
+
+    @jitted
+    def size(self, state: State) -> Array:
+        return self.require_own("size", state).sizes(state).sum(dtype="int32")
 
     @jitted
     def can_sample(self, state: State, min_size: Any, *, axis_name: Any) -> Array:

@@ -4,10 +4,12 @@ A step that was drawn can be drawn again until it leaves, and an add drops only 
 notes hang on the `State` object, outside its pytree, so a state from the user's own `jit` has none.
 """
 
-from collections.abc import Hashable
+import math
 from typing import Any, NamedTuple
 
+from jaxreplay.core.operations import Request
 from jaxreplay.core.state import State
+from jaxreplay.storage.starts import Starts
 
 _KEY = "_known_nonempty"
 
@@ -15,21 +17,23 @@ _KEY = "_known_nonempty"
 class _Note(NamedTuple):
     lost: int
     """The most steps that an env may have lost so far."""
-    limits: dict[Hashable, int]
+    limits: dict[Request, float]
     """For each request, how many it may lose."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()  # A pickle leaves it out, since a request's view may not pickle.
 
 
-def is_known(state: State, request: Hashable) -> bool:
+def is_known(state: State, request: Request) -> bool:
     """Whether `request` is sure to draw something."""
     note = vars(state).get(_KEY)
     return bool(note and note.lost <= note.limits.get(request, -1))
 
 
-def remember(state: State, request: Hashable, spare: int) -> None:
+def remember(state: State, request: Request, spare: float) -> None:
     """Notes that `request` draws something until an env has lost more than `spare` steps."""
+    if request.view.starts == Starts() and not request.skip_oldest:
+        spare = math.inf  # An env always keeps its newest step.
     lost, limits = vars(state).get(_KEY) or _Note(0, {})
     vars(state)[_KEY] = _Note(lost, limits | {request: lost + spare})
 

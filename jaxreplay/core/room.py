@@ -16,16 +16,18 @@ def require_room(one_env: State, num_envs: int, device: Any) -> None:
     needs = f"init: {num_envs * layout.capacity:,} steps need {size:,} bytes ({format_bytes(size)})"
     parts = jax.tree.leaves(one_env, is_leaf=lambda x: isinstance(x, Ring))
     addresses = max(_count_addresses(device.platform, part) for part in parts)
-    if num_envs * addresses >= 2**31 or max(layout.frames, layout.capacity) > 2**30:
+    slots = max(layout.frames, layout.capacity, *(x.slots for x in layout.tile_plans.values()))
+    if num_envs * addresses >= 2**31 or slots > 2**30:
         raise ValueError(
             f"{needs}, and pass what int32 indices can address: 2**31 rows of an array on a "
-            "device, and 2**30 steps or frames in an env. Lower the capacity, or use "
+            "device, and 2**30 steps, frames or tiles in an env. Lower the capacity, or use "
             "buffer.shard()."
         )
     if (limit := memory_of(device)) is not None and size > limit:
         raise ValueError(
             f"{needs}, but the device has {format_bytes(limit)}. Lower the capacity, declare "
-            "stacked frames with frame_stack=, or spread the envs with buffer.shard()."
+            "stacked frames with frame_stack=, pass compression=, keep it in the host's memory "
+            "with buffer.on(), or spread the envs with buffer.shard()."
         )
 
 

@@ -8,6 +8,7 @@ from jaxreplay.backend.memory import total_bytes
 from jaxreplay.core.calls import Calls
 from jaxreplay.core.state import State
 from jaxreplay.inspection.faults import count_faults
+from jaxreplay.inspection.ratios import tile_use
 from jaxreplay.inspection.summary import Summary
 from jaxreplay.inspection.survey import OPEN, TERMINATED, TRUNCATED, Survey, survey
 from jaxreplay.validation.schema import Leaf
@@ -18,7 +19,7 @@ def summarize(calls: Calls, state: State, settings: dict[str, Any]) -> Summary:
     steps, schema = survey("describe", calls, state), state.store.layout.schema
     capacity = calls.num_envs * calls.steps_per_env
     return Summary(
-        settings=settings | ({} if calls.mesh_axis is None else {"shards": calls.mesh_axis.size}),
+        settings=settings | _placement(calls),
         capacity=capacity,
         size=int(steps.cursor.size.sum()),
         sizes=steps.cursor.size.copy(),
@@ -28,9 +29,16 @@ def summarize(calls: Calls, state: State, settings: dict[str, Any]) -> Summary:
         memory=_memory(state),
         nbytes=total_bytes(state),
         naive_nbytes=capacity * total_bytes(schema.leaves),
+        ratios=_ratios(calls, state),
         left_early=int(steps.cursor.left_early.sum()),
         faults=count_faults(state),
     )
+
+
+def _placement(calls: Calls) -> dict[str, Any]:
+    if calls.home is not None:
+        return {name: x and str(x) for name, x in vars(calls.home).items()}
+    return {} if calls.mesh_axis is None else {"shards": calls.mesh_axis.size}
 
 
 def _episodes(steps: Survey) -> dict[str, Any]:
@@ -59,18 +67,24 @@ def _priorities(steps: Survey) -> dict[str, Any]:
     return found
 
 
+def _ratios(calls: Calls, state: State) -> dict[str, float]:
+    leaves, uses = state.store.layout.schema.leaves, tile_use("describe", calls, state)
+    return {leaves[i].path: ratio for i, use in uses.items() if (ratio := use.ratio())}
+
+
 def _memory(state: State) -> dict[str, int]:
-    layout, schema = state.store.layout, state.store.layout.schema
-    splits = dict(zip(schema.under("obs"), layout.splits, strict=True))
+    store, layout, schema = state.store, state.store.layout, state.store.layout.schema
+    frames = dict(zip(schema.under("obs"), store.frames, strict=True))
     elsewhere = {i for name in ("next_obs", "terminated", "truncated") for i in schema.under(name)}
 
-    def elements(number: int, leaf: Leaf) -> int:
-        if number in splits:
-            return layout.frames * splits[number].frame_size
-        return layout.capacity * leaf.size
+    def leaf_bytes(number: int, leaf: Leaf) -> int:
+        if number in layout.tile_plans:
+            return total_bytes(frames[number])
+        row = layout.packings[number].nbytes if number in layout.packings else total_bytes([leaf])
+        return store.num_envs * (layout.frames if number in frames else layout.capacity) * row
 
     memory = {
-        leaf.path or "record": state.store.num_envs * elements(i, leaf) * leaf.dtype.itemsize
+        leaf.path or "record": leaf_bytes(i, leaf)
         for i, leaf in enumerate(schema.leaves)
         if i not in elsewhere
     }

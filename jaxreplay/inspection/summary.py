@@ -42,7 +42,9 @@ class Summary:
             are bookkeeping.
         nbytes: Their sum, over all devices.
         naive_nbytes: What one array per leaf would take, with `obs` and `next_obs` stored whole.
-        left_early: Steps that left because the reserve ran out. Counted since `init`.
+        ratios: By leaf, how many times the compressed frames that are held have shrunk.
+        left_early: Steps that left because the reserve or the room for compressed frames ran out.
+            Counted since `init`.
         faults: What traced calls left out, by cause. Empty if `check` would not raise.
 
     Example:
@@ -69,6 +71,7 @@ class Summary:
     memory: dict[str, int]
     nbytes: int
     naive_nbytes: int
+    ratios: dict[str, float] = dataclasses.field(default_factory=dict)
     left_early: int
     faults: dict[str, int]
 
@@ -167,10 +170,12 @@ def _memory(summary: Summary) -> Iterator[_Row]:
     if summary.naive_nbytes > summary.nbytes:
         total += f" ({format_bytes(summary.naive_nbytes)} with obs and next_obs stored whole)"
     yield _Row("total", total)
+    for name, ratio in summary.ratios.items():
+        yield _Row(f"ratio reached by {name}", f"{ratio:.3g}")
 
 
 def _problems(summary: Summary) -> Iterator[_Row]:
-    advice = " steps; check() gives the mean_episode_length to pass" if summary.left_early else ""
+    advice = " steps; check() gives the setting to pass" if summary.left_early else ""
     yield _Row("left early", f"{summary.left_early:,}{advice}")
     for name, number in summary.faults.items():
         yield _Row("fault", f"{number:,} {FAULTS[name]}")

@@ -16,7 +16,7 @@ class Shard(NamedTuple):
     first_env: int
     num_envs: int
     devices: list[Any]
-    """This process's devices that hold a copy. `[None]` if the buffer is not sharded."""
+    """This process's devices that hold a copy. `[None]` if the buffer is not placed."""
     primary: bool
     """Whether this process, of all that have a copy, is the one to save it."""
 
@@ -25,7 +25,7 @@ def local_shards(calls: Calls) -> list[Shard]:
     """Lists the shards that this process holds, in env order."""
     axis, total = calls.mesh_axis, calls.num_envs
     if axis is None:
-        return [Shard(0, total, [None], True)]
+        return [Shard(0, total, [calls.home and calls.home.device], True)]
     copies: dict[int, list[Any]] = {}
     for device, (rows,) in axis.sharding.devices_indices_map((total,)).items():
         copies.setdefault(rows.start or 0, []).append(device)
@@ -38,7 +38,7 @@ def local_shards(calls: Calls) -> list[Shard]:
 
 
 def calls_of_shard(calls: Calls, shard: Shard) -> Calls:
-    return dataclasses.replace(calls, num_envs=shard.num_envs, mesh_axis=None)
+    return dataclasses.replace(calls, num_envs=shard.num_envs, mesh_axis=None, home=None)
 
 
 def state_of_shard(state: State, shard: Shard) -> State:

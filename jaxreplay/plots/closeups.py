@@ -10,14 +10,15 @@ import numpy as np
 
 from jaxreplay.backend.memory import to_host
 from jaxreplay.buffer import Buffer
+from jaxreplay.core.base import calls_of
 from jaxreplay.core.state import State
 from jaxreplay.inspection.survey import ENDS, Survey
 from jaxreplay.plots.common import BLUE, GREY, ORANGE, axes, finish, mark_ends, surveyed
 from jaxreplay.records import POSITION_MASK, Index, PyTree
-from jaxreplay.storage.stacks import stack_per_leaf
+from jaxreplay.storage.stacks import FRAME_STACK
 from jaxreplay.validation.arguments import check_index, index_from_host
 from jaxreplay.validation.settings import check_int, check_range
-from jaxreplay.views import Items, NStep
+from jaxreplay.views import Items, NStep, View
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -71,6 +72,12 @@ def _find(where: str, buffer: Buffer, state: State, index: Index) -> _Place:
     span = np.flatnonzero((spans.env == env) & (spans.start <= rank))[-1]
     facts = (x[span].item() for x in (spans.start, spans.length, spans.end, spans.begun))
     return _Place(steps, env, rank, *facts)
+
+
+def _read(buffer: Buffer, state: State, index: Index, view: View) -> Any:
+    """The data at `index`, which is not sent on to where the buffer's batches go."""
+    index = index_from_host("read", "index", index)
+    return calls_of("read", buffer).read(state, index, None, {}, view=view, local=False).data
 
 
 def episode(buffer: Buffer, state: State, index: Index, *, ax: Axes | None = None) -> Axes:
@@ -140,7 +147,7 @@ def frames(
     place = _find("plots.frames", buffer, state, index)
     times = np.unique(np.linspace(0, place.length, count).round().astype(int))
     ranks = place.start + np.minimum(times, place.length - 1)
-    data = buffer.read(state, place.at(ranks), view=Items()).data
+    data = _read(buffer, state, place.at(ranks), Items())
     obs, next_obs = jax.tree.map(to_host, (data.obs, data.next_obs))
     shown = jax.tree.map(lambda a, b: np.concatenate([a[:-1], b[-1:]]), obs, next_obs)
     singles = [jax.tree.map(lambda x, i=i: x[i], shown) for i in range(len(times))]
@@ -164,7 +171,7 @@ def frames(
 
 def _newest_frame(buffer: Buffer, obs: PyTree) -> np.ndarray:
     leaves = jax.tree.leaves(obs)
-    pairs = list(zip(leaves, stack_per_leaf(buffer.frame_stack, obs), strict=True))
+    pairs = list(zip(leaves, FRAME_STACK.per_leaf(buffer.frame_stack, obs), strict=True))
     newest = [x if s is None else np.split(x, s.depth, s.axis)[-1].squeeze() for x, s in pairs]
     frame = next((x for x in newest if x.ndim in (2, 3)), leaves[0])
     if frame.ndim != 3:
@@ -208,7 +215,7 @@ def window(
     nstep = buffer.view if view is None else view
     if not isinstance(nstep, NStep):
         raise ValueError(f"plots.window: {nstep} has no n-step window. Pass view=rp.NStep(3).")
-    data = buffer.read(state, place.at(place.rank), view=nstep).data
+    data = _read(buffer, state, place.at(place.rank), nstep)
     total, discount, summed = (to_host(x) for x in (data.reward, data.discount, data.steps))
     start = max(place.rank - margin, 0)
     stop = min(place.rank + nstep.n + margin, place.steps.cursor.size[place.env])

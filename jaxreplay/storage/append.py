@@ -1,6 +1,5 @@
 """Writes new steps to the store, and finds where their episodes start and end."""
 
-import functools
 from typing import NamedTuple
 
 import chex
@@ -168,19 +167,22 @@ def _write_rows(
     if layout.width:
         store = store.replace(rows=store.rows.write(write(jnp.concatenate(header + small, -1))))
     large = tuple(
-        ring.write(write(to_bits(leaves[i]).reshape(*lead, -1)))
+        ring.write(write(layout.packings[i].pack(to_bits(leaves[i]).reshape(*lead, -1))))
         for i, ring in zip(layout.large_leaves, store.large_leaves, strict=True)
     )
     return store.replace(large_leaves=large)
 
 
 def _count_without_frames(store: Store, env: Array, cursor: Cursor, new_steps: int) -> Array:
-    """How many of each env's oldest steps have had a frame overwritten."""
+    """How many of each env's oldest steps have lost a frame."""
     layout = store.layout
     rank = jnp.arange(layout.most_evicted_early(new_steps), dtype=jnp.int32)[None]
     size, held = cursor.size[:, None], rank < cursor.size[:, None]
     slot = wrap(cursor.slot[:, None] - size + rank, layout.capacity)
     oldest = store.rows.read(env[:, None], slot, held)
-    needed = rows.frames_since(layout, oldest, cursor.frame[:, None], "obs") + layout.depth
-    readable = functools.reduce(jnp.minimum, (x.readable(env[:, None]) for x in store.frames))
-    return reduce_axis((held & (needed > readable)).astype(jnp.int32), lax.add)
+    later = rows.frames_since(layout, oldest, cursor.frame[:, None], "obs")
+    lost, frame_slot = later + layout.depth > layout.frames, cursor.frame_slot[:, None]
+    for leaf, frames in enumerate(store.frames):
+        slots = observations.oldest_and_newest_slot(store, leaf, frame_slot, later)
+        lost |= frames.pushed_out(env[:, None], *slots)
+    return reduce_axis((held & lost).astype(jnp.int32), lax.add)

@@ -29,7 +29,7 @@ class Cursor(NamedTuple):
     cuts: Array
     """Episodes that ended with no flag."""
     left_early: Array
-    """Steps that left because the frame reserve ran out."""
+    """Steps that left because the frame reserve, or the room for tiles, ran out."""
 
     @classmethod
     def unpack(cls, table: Array) -> "Cursor":

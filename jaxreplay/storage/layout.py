@@ -3,9 +3,13 @@
 import functools
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from jaxreplay.records import PyTree
-from jaxreplay.storage.stacks import FrameSplit, FrameStack, splits_of, stack_per_leaf
+from jaxreplay.storage.compression import COMPRESSION, ChangedTiles, TilePlan
+from jaxreplay.storage.packing import Packing
+from jaxreplay.storage.per_leaf import PerLeafSetting
+from jaxreplay.storage.stacks import FRAME_STACK, FrameSplit, FrameStack, splits_of
 from jaxreplay.validation.schema import Leaf, Schema
 
 FLAG_BITS = 5
@@ -28,8 +32,10 @@ class Layout:
         large_leaves: The other leaves, outside the observations. Each has an array of its own.
         stacks: The `FrameStack`, or None, of each leaf of an observation.
         splits: How each of those leaves divides into frames.
+        compressions: The `ChangedTiles`, or None, of each.
         frames: Slots in each env's ring of frames.
         mean_episode_length: A setting that gives this many.
+        sure_steps: Compression never makes an env hold fewer steps than this.
     """
 
     schema: Schema
@@ -40,8 +46,10 @@ class Layout:
     large_leaves: tuple[int, ...]
     stacks: tuple[FrameStack | None, ...]
     splits: tuple[FrameSplit, ...]
+    compressions: tuple[ChangedTiles | None, ...]
     frames: int
     mean_episode_length: float | None = field(compare=False)
+    sure_steps: int
 
     @classmethod
     def of(
@@ -50,10 +58,11 @@ class Layout:
         capacity: int,
         frame_stack: PyTree = None,
         mean_episode_length: float | None = None,
+        compression: PyTree = None,
+        sure_steps: int = 1,
     ) -> "Layout":
-        if frame_stack is not None:
-            schema.require_episodes("init: frame_stack")
-        stacks = tuple(stack_per_leaf(frame_stack, schema.example().obs) if schema.episodic else ())
+        stacks = _per_leaf(FRAME_STACK, frame_stack, schema)
+        compressions = _per_leaf(COMPRESSION, compression, schema)
         splits = splits_of(schema, stacks)
         frames = header = 0
         if schema.episodic:
@@ -72,9 +81,19 @@ class Layout:
                 width += leaf.size
             else:
                 large.append(i)
-        row = header, tuple(columns), width
         return cls(
-            schema, capacity, *row, tuple(large), stacks, splits, frames, mean_episode_length
+            schema,
+            capacity,
+            header,
+            tuple(columns),
+            width,
+            tuple(large),
+            stacks,
+            splits,
+            compressions,
+            frames,
+            mean_episode_length,
+            sure_steps if any(compressions) else 0,
         )
 
     @functools.cached_property
@@ -82,9 +101,41 @@ class Layout:
         """Frames that a whole observation takes from the ring, which all its leaves share."""
         return max((split.depth for split in self.splits), default=0)
 
+    @functools.cached_property
+    def packings(self) -> dict[int, Packing]:
+        """By leaf number: how a large leaf, or a frame of a leaf of `obs`, fills a row."""
+        leaves = self.schema.leaves
+        found = {i: Packing.of(leaves[i].size, leaves[i].dtype) for i in self.large_leaves}
+        observed = zip(self.schema.under("obs"), self.splits, self.compressions, strict=True)
+        for i, split, compression in observed:
+            found[i] = (
+                Packing.in_tiles(split.frame_shape, leaves[i].dtype)
+                if compression
+                else Packing.of(split.frame_size, leaves[i].dtype)
+            )
+        return found
+
+    @functools.cached_property
+    def tile_plans(self) -> dict[int, TilePlan]:
+        """By leaf number, for the leaves of `obs` that are compressed."""
+        sure = 2 * self.depth * self.sure_steps
+        return {
+            i: TilePlan.of(self.schema.leaves[i].path, self.packings[i], x.ratio, self.frames, sure)
+            for i, x in zip(self.schema.under("obs"), self.compressions, strict=True)
+            if x
+        }
+
     def most_evicted_early(self, steps: int) -> int:
         """How many old steps can lose their frames to `steps` new ones."""
-        return min(self.capacity, 2 * self.depth * steps)
+        costs = [plan.costs for plan in self.tile_plans.values()]
+        per_frame = max((-(-x.tiles // x.least) for x in costs), default=1)
+        return min(self.capacity, 2 * self.depth * steps * per_frame)
+
+
+def _per_leaf(kind: PerLeafSetting, setting: PyTree, schema: Schema) -> tuple[Any, ...]:
+    if setting is not None:
+        schema.require_episodes(f"init: {kind.name}")
+    return kind.per_leaf(setting, schema.example().obs) if schema.episodic else ()
 
 
 def _reserve(capacity: int, depth: int, mean_episode_length: float | None) -> int:

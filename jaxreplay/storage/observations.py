@@ -14,13 +14,14 @@ from jax import Array
 
 from jaxreplay.backend.bits import to_bits
 from jaxreplay.backend.reductions import stacks_differ
+from jaxreplay.storage.frames import NewFrames
 from jaxreplay.storage.ring import SlotWrite, advance, wrap
 from jaxreplay.storage.store import Store
 from jaxreplay.storage.valid_steps import ValidSteps
 
 
 class Stacks(NamedTuple):
-    """One leaf of new steps' observations, as the bits of `[T, M, depth, frame_size]`."""
+    """One leaf of new steps' observations, as packed frames `[T, M, depth, width]`."""
 
     obs: Array
     next_obs: Array
@@ -37,16 +38,16 @@ class UnsharedFrames(NamedTuple):
 
 def stacks_of(store: Store, leaves: list[Array]) -> list[Stacks]:
     """The observations among a record's leaves `[T, M, ...]`."""
-    schema, lead = store.layout.schema, leaves[0].shape[:2]
+    layout, schema, lead = store.layout, store.layout.schema, leaves[0].shape[:2]
     numbers = zip(schema.under("obs"), schema.under("next_obs"), strict=True)
     return [
-        Stacks(*(split.frames(to_bits(leaves[i]), lead) for i in pair))
-        for pair, split in zip(numbers, store.layout.splits, strict=True)
+        Stacks(*(layout.packings[i].pack(split.frames(to_bits(leaves[k]), lead)) for k in (i, j)))
+        for (i, j), split in zip(numbers, layout.splits, strict=True)
     ]
 
 
 def read_stack(store: Store, leaf: int, env: Array, end: Array, mask: Array | None) -> Array:
-    """`[*S, depth, frame_size]`: the frames of one leaf before slot `end`, in `(-slots, slots)`."""
+    """`[*S, depth, width]`: one leaf's packed frames before slot `end`, in `(-slots, slots)`."""
     back = np.arange(-store.layout.splits[leaf].depth, 0, dtype=np.int32)
     slot = wrap(end[..., None] + back.reshape((1,) * end.ndim + (-1,)), store.layout.frames)
     mask = None if mask is None else mask[..., None]
@@ -93,23 +94,31 @@ def write_observations(
     for_next_obs = jnp.where(unshared.whole_next_obs, np.int32(depth), np.int32(1))
     written = steps.total_so_far(for_next_obs + unshared.new_obs.astype(jnp.int32) * depth)
     most = 2 * depth * steps.length
-    frame_slot = advance(frame_slot, written[-1], slots, most)
+    newest, frame_slot = wrap(frame_slot - 1, slots), advance(frame_slot, written[-1], slots, most)
 
-    def run(frames: Array, later: Array, wanted: Array) -> SlotWrite:
-        """`frames`, after which `later` more are written."""
+    def run(frames: Array, later: Array, added: Array) -> tuple[SlotWrite, Array]:
+        """`frames`, after which `later` more are written, and which of them are added."""
         age = later[..., None] + np.arange(frames.shape[2], 0, -1, dtype=np.int32)[None, None]
-        wanted = jnp.broadcast_to(wanted & steps.valid[..., None], age.shape)
-        wanted = wanted & (age <= slots) if most > slots else wanted
+        added = jnp.broadcast_to(added & steps.valid[..., None], age.shape)
+        wanted = added & (age <= slots) if most > slots else added
         slot = wrap(frame_slot[None, :, None] - age, slots)
-        return SlotWrite(env[None, :, None], slot, frames, wanted)
+        return SlotWrite(env[None, :, None], slot, frames, wanted), added
 
     later, stores = written[-1:] - written, []
     for frames, (obs, next_obs) in zip(store.frames, stacks, strict=True):
-        newest = (np.arange(obs.shape[2]) == obs.shape[2] - 1)[None, None]
-        stores.append(
-            frames.write(
-                run(obs, later + for_next_obs, unshared.new_obs[..., None]),
-                run(next_obs, later, unshared.whole_next_obs[..., None] | newest),
-            )
+        is_last = (np.arange(obs.shape[2]) == obs.shape[2] - 1)[None, None]
+        runs = (
+            run(obs, later + for_next_obs, unshared.new_obs[..., None]),
+            run(next_obs, later, unshared.whole_next_obs[..., None] | is_last),
         )
+        new = NewFrames(env, newest, steps, [x for x, _ in runs], [added for _, added in runs])
+        stores.append(frames.write(new))
     return store.replace(frames=tuple(stores)), written, frame_slot
+
+
+def oldest_and_newest_slot(
+    store: Store, leaf: int, frame_slot: Array, later: Array
+) -> tuple[Array, Array]:
+    """The slots of one leaf's first frame in a stack that `later` frames followed, and its last."""
+    depth, slots = store.layout.splits[leaf].depth, store.layout.frames
+    return wrap(frame_slot - later - depth, slots), wrap(frame_slot - 1, slots)

@@ -31,10 +31,12 @@ def overwrite(store: Store, index: Index, values: dict[int, Array], mask: Array 
             new = leaf_words(values[number], held.shape, size)
             words = jnp.concatenate([words[:, :start], new, words[:, start + size :]], axis=1)
         rows = rows.write(SlotWrite(env, slot, words, wanted))
+
+    def packed(number: int) -> Array:
+        return layout.packings[number].pack(to_bits(values[number]).reshape(held.size, -1))
+
     large = tuple(
-        ring.write(SlotWrite(env, slot, to_bits(values[i]).reshape(-1, ring.width), wanted))
-        if i in values
-        else ring
+        ring.write(SlotWrite(env, slot, packed(i), wanted)) if i in values else ring
         for i, ring in zip(layout.large_leaves, store.large_leaves, strict=True)
     )
     return store.replace(rows=rows, large_leaves=large)

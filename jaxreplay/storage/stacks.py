@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
-import jax
 from jax import Array
 
-from jaxreplay.records import PyTree
-from jaxreplay.validation.schema import Schema, ordered_like
+from jaxreplay.storage.per_leaf import PerLeafSetting
+from jaxreplay.validation.schema import Schema
 from jaxreplay.validation.settings import check_int, set_frozen_fields
 
 
@@ -44,6 +42,9 @@ class FrameStack:
         )
 
 
+FRAME_STACK = PerLeafSetting("frame_stack", FrameStack, "rp.FrameStack(4)")
+
+
 @dataclass(frozen=True)
 class FrameSplit:
     """An observation's elements as `[outer, depth, inner]`. A frame is `outer * inner` of them."""
@@ -51,11 +52,12 @@ class FrameSplit:
     outer: int
     depth: int
     inner: int
+    frame_shape: tuple[int, ...] = field(compare=False)
 
     @classmethod
     def of(cls, name: str, shape: tuple[int, ...], stack: FrameStack | None) -> "FrameSplit":
         if stack is None:
-            return cls(1, 1, math.prod(shape))
+            return cls(1, 1, math.prod(shape), shape)
         if not -len(shape) <= stack.axis < len(shape):
             raise ValueError(
                 f"init: {name} has shape {shape}, which has no axis {stack.axis} for {stack}. "
@@ -67,7 +69,8 @@ class FrameSplit:
                 f"init: {name} has shape {shape}, but depth {stack.depth} does not divide the "
                 f"length {shape[axis]} of axis {stack.axis}. Change FrameStack's depth or axis."
             )
-        return cls(math.prod(shape[:axis]), stack.depth, math.prod(shape[axis:]) // stack.depth)
+        frame = (*shape[:axis], shape[axis] // stack.depth, *shape[axis + 1 :])
+        return cls(math.prod(frame[:axis]), stack.depth, math.prod(frame[axis:]), frame)
 
     @property
     def frame_size(self) -> int:
@@ -94,29 +97,3 @@ def splits_of(schema: Schema, stacks: Sequence[FrameStack | None]) -> tuple[Fram
     leaves = (schema.leaves[i] for i in schema.under("obs"))
     pairs = zip(leaves, stacks, strict=True)
     return tuple(FrameSplit.of(f"example{x.path}", x.shape, stack) for x, stack in pairs)
-
-
-def flatten_stacks(frame_stack: PyTree) -> tuple[tuple[FrameStack | None, ...], Any]:
-    """A `frame_stack` setting as hashable leaves and structure."""
-    leaves, structure = jax.tree.flatten(frame_stack, is_leaf=lambda x: x is None)
-    if not all(leaf is None or isinstance(leaf, FrameStack) for leaf in leaves):
-        raise TypeError(
-            f"Buffer: frame_stack is {frame_stack!r}, but must be a FrameStack, or a pytree like "
-            "obs with a FrameStack or None for each leaf, such as rp.FrameStack(4)."
-        )
-    return tuple(leaves), structure
-
-
-def stack_per_leaf(frame_stack: PyTree, obs: PyTree) -> list[FrameStack | None]:
-    """The `FrameStack` or None of each leaf of `obs`. A setting covers the subtree below it."""
-    stacks, structure = flatten_stacks(frame_stack)
-    numbers = jax.tree.unflatten(jax.tree.structure(obs), range(len(jax.tree.leaves(obs))))
-    try:
-        subtrees = structure.flatten_up_to(ordered_like(frame_stack, numbers))
-    except ValueError as error:
-        raise ValueError(
-            f"init: frame_stack has the structure {structure}, but example.obs has "
-            f"{jax.tree.structure(obs)}. Give a FrameStack or None for each of its entries."
-        ) from error
-    found = {i: s for s, tree in zip(stacks, subtrees, strict=True) for i in jax.tree.leaves(tree)}
-    return [found[i] for i in sorted(found)]

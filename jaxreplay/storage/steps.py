@@ -21,9 +21,10 @@ from jaxreplay.backend.reductions import count_leading
 from jaxreplay.records import POSITION_MASK, Index, PyTree, Trajectory, Transition
 from jaxreplay.storage import rows
 from jaxreplay.storage.cursor import Cursor
-from jaxreplay.storage.observations import read_stack
+from jaxreplay.storage.observations import oldest_and_newest_slot, read_stack
 from jaxreplay.storage.ring import Ring, wrap
 from jaxreplay.storage.store import Store
+from jaxreplay.storage.tiled_frames import TiledFrames
 from jaxreplay.validation.settings import check_choice
 
 
@@ -181,7 +182,8 @@ class Steps:
         layout = self._store.layout
         leaf = layout.schema.leaves[number]
         if number in layout.large_leaves:
-            bits = self._fetch(self._store.large_leaves[layout.large_leaves.index(number)])
+            ring = self._store.large_leaves[layout.large_leaves.index(number)]
+            bits = layout.packings[number].unpack(self._fetch(ring))
         elif (column := dict(layout.columns).get(number)) is not None:
             bits = self._row[..., column : column + leaf.size]
         elif leaf.keys[0] in ("terminated", "truncated"):
@@ -193,7 +195,7 @@ class Steps:
     def _observation(self, field: str, number: int) -> Array:
         stacks = read_stack(self._store, number, self._env, self._frames_end(field), self.held)
         split = self._store.layout.splits[number]
-        return split.join(stacks, (split.depth * split.frame_size,))
+        return split.join(_unpacked(self._store, number, stacks), (split.depth * split.frame_size,))
 
     def _frames_end(self, field: str) -> Array:
         """The slot after the newest frame of `obs` or `next_obs`, which may be a lap too low."""
@@ -229,7 +231,24 @@ def read_frame(steps: Steps, leaf: int, of_next_obs: Array, age: Array) -> Array
     """`[*S, frame_size]`: the bits of a frame of one leaf of `obs` or `next_obs`, 0 its newest."""
     store = steps._store
     end = jnp.where(of_next_obs, steps._frames_end("next_obs"), steps._frames_end("obs"))
-    return store.frames[leaf].read(steps._env, wrap(end - 1 - age, store.layout.frames), None)
+    slot = wrap(end - 1 - age, store.layout.frames)
+    return _unpacked(store, leaf, store.frames[leaf].read(steps._env, slot, None))
+
+
+def _unpacked(store: Store, leaf: int, frames: Array) -> Array:
+    return store.layout.packings[store.layout.schema.under("obs")[leaf]].unpack(frames)
+
+
+def tiles_since(steps: Steps) -> dict[int, tuple[Array, Array]]:
+    """For each compressed leaf, by number: the frames after each step's first, and their tiles."""
+    store, cursor, layout = steps._store, steps._cursor, steps._store.layout
+    later, found = rows.frames_since(layout, steps._row, cursor.frame, "obs"), {}
+    for leaf, number in enumerate(layout.schema.under("obs")):
+        if isinstance(frames := store.frames[leaf], TiledFrames):
+            slots = oldest_and_newest_slot(store, leaf, cursor.frame_slot, later)
+            count = later + layout.splits[leaf].depth - 1
+            found[number] = count, frames.tiles_since(steps._env, *slots)
+    return found
 
 
 def slots(steps: Steps) -> tuple[Array, Array]:

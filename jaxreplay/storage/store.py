@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxreplay.backend.bits import bits_dtype, zero_unless
+from jaxreplay.backend.bits import zero_unless
 from jaxreplay.backend.gather import take
 from jaxreplay.backend.ordering import stack_columns
 from jaxreplay.records import POSITION_MASK
@@ -12,6 +12,7 @@ from jaxreplay.storage.cursor import FAULTS, Cursor, saturating_add
 from jaxreplay.storage.frames import Frames, RawFrames
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.ring import Ring, wrap
+from jaxreplay.storage.tiled_frames import TiledFrames
 
 _IN_TABLE = [name for name in FAULTS if name != "bad_priorities"]
 
@@ -19,7 +20,7 @@ _IN_TABLE = [name for name in FAULTS if name != "bad_priorities"]
 class Store(struct.PyTreeNode):
     """The cursors and rings of all envs. The envs lead each array, so cutting it shards it.
 
-    Values are kept as unsigned integers: see `to_bits`.
+    Values are kept as unsigned integers: see `to_bits` and `Packing`.
     """
 
     cursors: Array
@@ -37,20 +38,21 @@ class Store(struct.PyTreeNode):
 
     @classmethod
     def empty(cls, layout: Layout, num_envs: int) -> "Store":
-        leaves = layout.schema.leaves
-        dtypes = [bits_dtype(leaf.dtype) for leaf in leaves]
+        packings, plans = layout.packings, layout.tile_plans
         return cls(
             cursors=jnp.zeros((num_envs, len(Cursor._fields)), jnp.int32),
             faults=jnp.zeros((num_envs, len(_IN_TABLE)), jnp.int32),
             bad_priorities=jnp.zeros(num_envs, jnp.int32),
             rows=Ring.empty(num_envs, layout.capacity, layout.width, jnp.uint32),
             large_leaves=tuple(
-                Ring.empty(num_envs, layout.capacity, leaves[i].size, dtypes[i])
+                Ring.empty(num_envs, layout.capacity, packings[i].width, packings[i].dtype)
                 for i in layout.large_leaves
             ),
             frames=tuple(
-                RawFrames.empty(num_envs, layout.frames, split.frame_size, dtypes[i])
-                for i, split in zip(layout.schema.under("obs"), layout.splits, strict=True)
+                TiledFrames.empty(num_envs, layout.frames, packings[i], plans[i])
+                if i in plans
+                else RawFrames.empty(num_envs, layout.frames, packings[i])
+                for i in layout.schema.under("obs")
             ),
             layout=layout,
         )

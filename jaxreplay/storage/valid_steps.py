@@ -64,10 +64,10 @@ class ValidSteps:
         return self._at(x, jnp.concatenate([self._latest[:1], self._latest[:-1]]))
 
     def previous(self, x: Array, initial: Array) -> Array:
-        """`x` at the valid step before each, or `initial`, `[M]`."""
+        """`x` at the valid step before each, or `initial`, `[M, ...]`."""
         if self.length == 1:
             return initial[None]
-        return jnp.where(self.rank == 0, initial[None], self.previous_unfilled(x))
+        return jnp.where(expand(self.rank == 0, x), initial[None], self.previous_unfilled(x))
 
     def at_first(self, x: Array) -> Array:
         """`x` at each column's first valid step."""

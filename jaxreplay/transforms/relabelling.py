@@ -12,6 +12,7 @@ from jaxreplay.backend import meshes
 from jaxreplay.backend.bits import expand, zero_unless
 from jaxreplay.backend.random import fraction_from_bits
 from jaxreplay.buffer import Buffer
+from jaxreplay.core.base import calls_of
 from jaxreplay.core.state import State
 from jaxreplay.records import Batch, Index, NStepTransition, PyTree, Trajectory, Transition
 from jaxreplay.validation.arguments import check_key
@@ -81,7 +82,8 @@ def hindsight(
 
     reached = read(later, Items())
     goal = reached.data.next_obs[achieved_key]
-    chosen = fraction_from_bits(jax.random.bits(coin, index.shape, jnp.uint32)) < ratio
+    coins = fraction_from_bits(jax.random.bits(coin, index.shape, jnp.uint32))
+    chosen = calls_of("hindsight", buffer).deliver("hindsight", coins) < ratio
     chosen &= batch.valid & reached.valid
 
     def relabelled(window: Trajectory, mask: Array) -> Trajectory:

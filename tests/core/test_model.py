@@ -10,7 +10,7 @@ from hypothesis import given
 import jaxreplay as rp
 from jaxreplay.storage import layout
 from tests.helpers import EXAMPLE, quick_for
-from tests.twin import CALLS, EVERY_CALL, SEEDS, VIEWS, Twin
+from tests.twin import CALLS, EVERY_CALL, SEEDS, TILES, VIEWS, Twin
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 STACKS = {"pixels": rp.FrameStack(3, axis=-1), "state": None}
@@ -32,6 +32,23 @@ def test_agrees_with_the_list_model(view, prioritized, stacks, calls, seed):
     sampler = rp.Prioritized(0.7, 0.6, 0.1, normalize=normalize) if prioritized else rp.Uniform()
     # 21 steps an env is more than the reserve of 16 episodes, so that steps also leave early.
     buffer = rp.Buffer(3 * 21, 3, view=view, sampler=sampler, frame_stack=stacks)
+    Twin(buffer, seed).play([*calls, "extend_unmasked", "add_unmasked"])
+
+
+def compressed_combinations():
+    """Each view with each sampler. Frames are stacked with one of the two, in turns."""
+    for number, view in enumerate(VIEWS):
+        for turn, sampler in enumerate([rp.Uniform(), rp.Prioritized(0.7, 0.6, 0.1)]):
+            stacks = STACKS if (number + turn) % 2 == 0 else None
+            marks = () if (number, turn) in ((1, 1), (7, 0)) else pytest.mark.slow
+            yield pytest.param(view, sampler, stacks, id=f"{view}-{sampler}", marks=marks)
+
+
+@pytest.mark.parametrize(("view", "sampler", "stacks"), [*compressed_combinations()])
+@given(calls=CALLS, seed=SEEDS)
+def test_a_compressed_buffer_agrees_with_the_list_model(view, sampler, stacks, calls, seed):
+    settings = {"frame_stack": stacks, "compression": TILES, "skip_oldest": int(view == VIEWS[0])}
+    buffer = rp.Buffer(3 * 21, 3, view=view, sampler=sampler, **settings)
     Twin(buffer, seed).play([*calls, "extend_unmasked", "add_unmasked"])
 
 

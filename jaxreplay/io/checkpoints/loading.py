@@ -48,8 +48,8 @@ def load(
     Args:
         path: The checkpoint's folder, or its URL.
         buffer: Restore into this, which may differ in all but `num_envs`. If it has less room, the
-            newest steps are kept, with a warning. It is needed for a mesh, and for a view or a
-            sampler of your own. By default, the saved settings, on one device.
+            newest steps are kept, with a warning. It is needed for a mesh or `Buffer.on`, and for
+            a view or a sampler of your own. By default, the saved settings, on one device.
         example: One record, as given to `init`. It is needed if records hold classes of your own.
             Its structure, shapes and dtypes must be the saved ones.
 
@@ -91,8 +91,8 @@ def load(
         warnings.warn(
             f"load: dropped the oldest {held - kept:,} of {held:,} saved steps, "
             f"and kept the newest {kept:,}. To keep all, use a capacity of "
-            f"{int(saved.ranges.size.max()) * buffer.num_envs:,} and the saved frame_stack and "
-            "mean_episode_length.",
+            f"{int(saved.ranges.size.max()) * buffer.num_envs:,} and the saved frame_stack, "
+            "compression and mean_episode_length.",
             stacklevel=2,
         )
     return buffer, state
@@ -140,10 +140,10 @@ class _Restorer:
                 f"{where} an env has {most} unread steps, which a queue never drops, but "
                 f"this one holds {buffer.steps_per_env} per env. Raise its capacity."
             )
-        if saved.batch and self.calls.mesh_axis is not None:
+        if saved.batch and (self.calls.mesh_axis or self.calls.home):
             raise ValueError(
                 f"{where} the checkpoint has a batch of states, from vmap or pmap, but the buffer "
-                "is sharded. Pass it as it was before shard()."
+                "is placed. Pass it as it was before shard() or on()."
             )
         if saved.batch:
             size = len(saved.ranges.size) // envs * buffer.nbytes(self.schema.example())

@@ -72,7 +72,7 @@ def save(
         1
     """
     calls = calls_of("save", buffer)
-    require_usable("save", state, batched=calls.mesh_axis is None)
+    require_usable("save", state, batched=not (calls.mesh_axis or calls.home))
     require_eager("save")
     batch = batches.describe(state)
     calls.check_state_on_host("save", batches.one_shape(state) if batch else state)

@@ -11,6 +11,7 @@ from jaxreplay.io import trees
 from jaxreplay.queue import Queue
 from jaxreplay.records import PyTree
 from jaxreplay.samplers import Prioritized, Uniform
+from jaxreplay.storage.compression import ChangedTiles
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.stacks import FrameStack
 from jaxreplay.validation.schema import Schema
@@ -32,27 +33,32 @@ def describe(buffer: Buffer | Queue, layout: Layout) -> dict[str, Any]:
     if isinstance(buffer, Queue):
         return settings
     # A buffer also serves a state that keeps its frames in another way, and then that way counts.
-    frame_stack, length = buffer.frame_stack, buffer.mean_episode_length
-    if not _makes(buffer, layout):
-        length, frame_stack = layout.mean_episode_length, None
-        if any(layout.stacks):
-            obs = jax.tree.structure(layout.schema.example().obs)
-            frame_stack = jax.tree.unflatten(obs, layout.stacks)
+    storing = buffer.frame_stack, buffer.mean_episode_length, buffer.compression
+    if not _makes(layout, *storing):
+        obs = layout.schema.example().obs if layout.schema.episodic else None
+        stacks, tiles = (_like(obs, x) for x in (layout.stacks, layout.compressions))
+        storing = stacks, layout.mean_episode_length, tiles
+    frame_stack, length, compression = storing
     return settings | {
         "view": _describe_part(buffer.view),
         "sampler": _describe_part(buffer.sampler),
         "skip_oldest": buffer.skip_oldest,
         "frame_stack": trees.encode(frame_stack, dataclasses.asdict),
+        "compression": trees.encode(compression, dataclasses.asdict),
         "mean_episode_length": None if length is None else float(length),
     }
 
 
-def _makes(buffer: Buffer, layout: Layout) -> bool:
-    settings = buffer.frame_stack, buffer.mean_episode_length
+def _makes(layout: Layout, frame_stack: PyTree, length: float | None, compression: PyTree) -> bool:
+    storing = frame_stack, length, compression
     try:
-        return Layout.of(layout.schema, layout.capacity, *settings) == layout
-    except ValueError:  # Its `frame_stack` does not fit these records.
+        return Layout.of(layout.schema, layout.capacity, *storing, layout.sure_steps) == layout
+    except ValueError:  # These settings do not fit its records.
         return False
+
+
+def _like(obs: PyTree, per_leaf: tuple[Any, ...]) -> PyTree:
+    return jax.tree.unflatten(jax.tree.structure(obs), per_leaf) if any(per_leaf) else None
 
 
 def _describe_part(part: Any) -> dict[str, Any]:
@@ -80,6 +86,7 @@ def rebuild(settings: dict[str, Any]) -> Buffer | Queue:
         sampler=_rebuild_part(settings["sampler"]),
         skip_oldest=settings["skip_oldest"],
         frame_stack=trees.decode(settings["frame_stack"], lambda x: FrameStack(**x)),
+        compression=trees.decode(settings.get("compression"), lambda x: ChangedTiles(**x)),
         mean_episode_length=settings["mean_episode_length"],
         donate=settings["donate"],
     )
