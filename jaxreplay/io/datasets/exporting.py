@@ -45,20 +45,26 @@ def _episodes(calls: Calls, state: State, schema: Schema) -> Iterator[PyTree]:
         part = shards.state_of_shard(state, shard)
         with jax.set_mesh(None):
             ends, done = np.cumsum(host_cursor(part).size), 0
-        pending: list[Any] = []
+        pending: list[list[np.ndarray]] = []
         for run in streams.read_runs("export_episodes", shards.calls_of_shard(calls, shard), part):
             steps = len(run.leaves[0])
-            opens = np.isin(np.arange(done, done + steps), ends)
-            opens |= False if run.first is None else run.first
-            for start, stop in itertools.pairwise(sorted({0, *np.flatnonzero(opens), steps})):
+            opens = np.zeros(steps, bool) if run.first is None else np.array(run.first)
+            opens[ends[slice(*np.searchsorted(ends, [done, done + steps]))] - done] = True
+            for start, stop in itertools.pairwise(
+                sorted({0, *np.flatnonzero(opens).tolist(), steps})
+            ):
                 if opens[start] and pending:
-                    yield schema.structure.unflatten(streams.concatenated(pending))
+                    yield _joined(schema, pending)
                     pending = []
-                    calls.check_state("export_episodes", state)  # not donated meanwhile
-                pending.append(streams.slice_leaves(run.leaves, start, stop))
+                pending.append([x[start:stop] for x in run.leaves])
             done += steps
+            calls.check_state("export_episodes", state)  # not donated meanwhile
         if pending:
-            yield schema.structure.unflatten(streams.concatenated(pending))
+            yield _joined(schema, pending)
+
+
+def _joined(schema: Schema, runs: list[list[np.ndarray]]) -> PyTree:
+    return schema.structure.unflatten(map(np.concatenate, zip(*runs, strict=True)))
 
 
 def export_minari(

@@ -1,7 +1,9 @@
 """What is particular to Minari: finding a dataset, its spaces, and our other fields in `infos`."""
 
+import contextlib
 import json
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,8 @@ import numpy as np
 
 from jaxreplay.io import streams, trees
 from jaxreplay.io.datasets.columns import problem
-from jaxreplay.io.datasets.tables import Options
+from jaxreplay.io.datasets.findings import Findings
+from jaxreplay.io.datasets.options import Options
 from jaxreplay.records import PyTree, Transition
 from jaxreplay.validation.optional import require
 
@@ -43,6 +46,11 @@ def at_path(path: Path) -> Any:
             except (ValueError, LookupError, AssertionError) as error:
                 raise problem(f"'{data}'", f"Minari cannot open the dataset: {error!r}") from error
     return None
+
+
+def is_episode(episode: Any) -> bool:
+    minari = sys.modules.get("minari")
+    return minari is not None and isinstance(episode, minari.EpisodeData)
 
 
 def episodes(dataset: Any) -> Iterator[Any]:
@@ -88,20 +96,38 @@ def episode_buffer(steps: Transition) -> Any:
     )
 
 
-def restorer(dataset: Any, options: Options) -> Callable[[Any], Any]:
+def restorer(dataset: Any, options: Options, findings: Findings) -> Callable[[Any], Any]:
     """A function that gives an episode back the fields that `export_minari` put in its infos."""
-    note = dataset.storage.metadata.get(METADATA_KEY)
-    if note is None or options.extras or options.columns:
+    metadata = dataset.storage.metadata
+    notes = _notes(metadata)
+    exact = json.loads(notes[0]) if notes[0] and len(set(notes)) == 1 else None
+    if options.ignores("infos") or not (exact or "combined_datasets" in metadata):
         return lambda episode: episode
-    note = json.loads(note)
+    first_names: list[list[str]] = []
 
-    def restore(episode: Any) -> Transition:
-        infos = {k: episode.infos[k][1:].astype(jnp.dtype(x)) for k, x in note["infos"].items()}
-        try:
-            others = trees.filled(note["structure"], infos.values())
-        except trees.UnknownClass:
-            others = {name: infos.pop(name, None) for name in _OTHER_FIELDS[1:]}
-            others["extras"] = {name.removeprefix("extras."): x for name, x in infos.items()}
+    def restore(episode: Any) -> Any:
+        names = list(exact["infos"]) if exact else _our_names(episode.infos or {})
+        if options.extras or options.columns:
+            if left_out := [x for x in names if f"infos/{x}" not in options.extras]:
+                findings.note(
+                    f"left out the exported infos {left_out}, because of columns= or extras=. "
+                    "Without those they are restored."
+                )
+            return episode
+        first_names[:] = first_names or [names]
+        if names != first_names[0]:
+            raise problem(
+                f"episode {episode.id} of {dataset.id!r}",
+                f"the exported infos are {names}, but {first_names[0]} in the first. Load the "
+                "datasets apart, or leave those out with columns={'infos': None}.",
+            )
+        if not (exact or names):
+            return episode
+        if not exact:
+            findings.note(
+                f"restored the infos {names} by their names alone, because the datasets that "
+                "were combined are gone or differ. Their nesting and dtypes may have changed."
+            )
         return Transition(
             streams.slice_leaves(episode.observations, 0, -1),
             episode.actions,
@@ -109,10 +135,36 @@ def restorer(dataset: Any, options: Options) -> Callable[[Any], Any]:
             episode.terminations,
             episode.truncations,
             streams.slice_leaves(episode.observations, 1, None),
-            **others,
+            **_restored({name: episode.infos[name][1:] for name in names}, exact),
         )
 
     return restore
+
+
+def _notes(metadata: Mapping[str, Any], seen: tuple[str, ...] = ()) -> list[str | None]:
+    """What `export_minari` noted, for each dataset in this one. Combining keeps only their ids."""
+    notes: list[str | None] = []
+    for name in metadata.get("combined_datasets", ()) if METADATA_KEY not in metadata else ():
+        file = require("minari.storage", "datasets").get_dataset_path(name) / "data/metadata.json"
+        is_there = file.is_file() and name not in seen
+        notes += _notes(json.loads(file.read_bytes()), (*seen, name)) if is_there else [None]
+    return notes or [metadata.get(METADATA_KEY)]
+
+
+def _our_names(infos: Mapping[str, Any]) -> list[str]:
+    names = sorted(x for x in infos if x.split(".")[0] in _OTHER_FIELDS)
+    return [] if names == ["active"] else names  # An env's own infos may have that one.
+
+
+def _restored(infos: dict[str, np.ndarray], note: Any) -> dict[str, PyTree]:
+    if note is not None:
+        infos = {name: x.astype(jnp.dtype(note["infos"][name])) for name, x in infos.items()}
+        with contextlib.suppress(trees.UnknownClass):
+            return dict(trees.filled(note["structure"], infos.values()))
+    others: dict[str, PyTree] = {name: infos.pop(name, None) for name in _OTHER_FIELDS}
+    if infos:
+        others["extras"] = {name.removeprefix("extras."): x for name, x in infos.items()}
+    return others
 
 
 def _widened(dtype: Any) -> np.dtype:

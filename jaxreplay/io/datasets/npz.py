@@ -104,6 +104,13 @@ class _Member:
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         shape, dtype, fortran, offset = self._header
+        if dtype.hasobject:
+            name = self._info.filename.removesuffix(".npy")
+            raise problem(
+                self._label,
+                f"{name!r} holds pickled objects, which could run code and are not loaded. Pass "
+                "dict(np.load(path, allow_pickle=True)) if you trust the file.",
+            )
         if fortran:
             return self._whole[rows]
         start, stop, _ = rows.indices(shape[0])

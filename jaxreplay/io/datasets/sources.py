@@ -13,19 +13,24 @@ from typing import IO, Any
 import jax
 import numpy as np
 
-from jaxreplay.io import streams
-from jaxreplay.io.datasets import minari_format, npz
-from jaxreplay.io.datasets.columns import Column, problem, read, require_length
-from jaxreplay.io.datasets.tables import Block, Findings, Options, Table
+from jaxreplay.io.datasets import minari_format, npz, records, steps, vault
+from jaxreplay.io.datasets.blocks import Block, joined
+from jaxreplay.io.datasets.columns import by_column, node_at, problem
+from jaxreplay.io.datasets.findings import Findings
+from jaxreplay.io.datasets.options import Options
+from jaxreplay.io.datasets.roles import NAMES
+from jaxreplay.io.datasets.tables import Origin, Table
 from jaxreplay.records import Trajectory, Transition
 from jaxreplay.validation.optional import require
 
 Source = Callable[[Findings], Iterator[Block]]
 
 _KINDS = (
-    "an HDF5 or .npz file, a folder of .npz episodes, a Minari dataset or its id, a dict of "
-    "columns, or an iterable of episodes"
+    "an HDF5 or .npz file or a folder of them, a Minari dataset or its id, a Vault's folder, a "
+    "dict of columns, or an iterable of episodes"
 )
+_GROUP_FORMATS = {"data/demo_": "robomimic", "traj_": "maniskill"}
+"""The formats that are known by the path of their episodes' groups, without the number."""
 
 
 @contextlib.contextmanager
@@ -33,21 +38,32 @@ def opened(source: Any, options: Options) -> Iterator[Source]:
     if isinstance(source, str | os.PathLike):
         source = _at_path(source)
     minari = sys.modules.get("minari")
-    if minari is not None and isinstance(source, minari.MinariDataset):
-        yield functools.partial(_minari, source, options)
-    elif isinstance(source, Path):
-        yield functools.partial(_files, source, options)
-    elif isinstance(source, Mapping):
-        yield Table("the dict", source, options, episode=False, exact=False).blocks
-    elif isinstance(source, Transition | Trajectory):
-        yield functools.partial(_episodes, [source], options)
-    elif isinstance(source, list | tuple):
-        yield functools.partial(_episodes, source, options)
-    elif isinstance(source, Iterable):
-        with tempfile.TemporaryFile() as file:
-            yield _Spool(functools.partial(_episodes, source, options), file)
-    else:
-        raise TypeError(f"load_dataset: source is a {type(source).__name__}, but must be {_KINDS}.")
+    with contextlib.ExitStack() as stack:
+        once = False
+        if minari is not None and isinstance(source, minari.MinariDataset):
+            read = functools.partial(_minari, source)
+        elif isinstance(source, Path) and vault.structure_at(source) is not None:
+            arrays, length = stack.enter_context(vault.opened(source))
+            origin = Origin(f"'{source}'", format="vault", run_length=length)
+            read = functools.partial(_table, origin, arrays)
+        elif isinstance(source, Path):
+            read = functools.partial(_files, source)
+        elif isinstance(source, Mapping):
+            read = functools.partial(_tables_in, Origin("the dict"), source)
+            once = _has_rlds_steps(source)
+        elif isinstance(source, Transition | Trajectory):
+            read = functools.partial(_episodes, [source])
+        elif isinstance(source, Iterable):
+            read = functools.partial(_episodes, source)
+            once = not isinstance(source, list | tuple) or any(map(_has_rlds_steps, source[:1]))
+        else:
+            kind = type(source).__name__
+            raise TypeError(f"load_dataset: source is a {kind}, but must be {_KINDS}.")
+
+        def blocks(findings: Findings) -> Iterator[Block]:
+            return joined(read(options, findings))
+
+        yield _Spool(blocks, stack.enter_context(tempfile.TemporaryFile())) if once else blocks
 
 
 def _at_path(name: str | os.PathLike[str]) -> Any:
@@ -57,29 +73,40 @@ def _at_path(name: str | os.PathLike[str]) -> Any:
         if isinstance(name, str) and re.fullmatch(r"[\w-]+(/[\w-]+)*-v\d+", name):
             return minari_format.by_id(name)
         raise FileNotFoundError(f"load_dataset: there is no '{path}'. Pass {_KINDS}.")
-    return minari_format.at_path(path) or path
+    return path if vault.structure_at(path) is not None else minari_format.at_path(path) or path
 
 
 def _files(path: Path, options: Options, findings: Findings) -> Iterator[Block]:
-    files = [path]
-    if path.is_dir():
-        files = [x for x in path.iterdir() if x.suffix.lower() == ".npz" and x.name[0] != "."]
-        if not files:
-            raise FileNotFoundError(f"load_dataset: '{path}' has no .npz files. Pass {_KINDS}.")
-    for file in sorted(files, key=_natural):
-        with _table_in(file) as table:
+    for file in _files_in(path) if path.is_dir() else [path]:
+        origin = Origin(f"'{file}'", episode=file != path and file.suffix.lower() == ".npz")
+        with _arrays_in(file) as arrays:
             try:
-                yield from Table(f"'{file}'", table, options, file != path, False).blocks(findings)
+                yield from _tables_in(origin, arrays, options, findings)
             except (OSError, KeyError, RuntimeError) as error:  # as h5py reports a broken header
-                raise problem(f"'{file}'", f"the file is damaged: {error}") from error
+                raise problem(origin.label, f"the file is damaged: {error}") from error
 
 
-def _natural(path: Path) -> list[Any]:
+def _files_in(folder: Path) -> list[Path]:
+    """A folder's `.npz` files, or failing those its HDF5 files."""
+    entries = sorted(
+        (x for x in folder.iterdir() if x.name[0] != "."), key=lambda x: _natural(x.name)
+    )
+    for suffixes in ((".npz",), (".hdf5", ".h5")):
+        if files := [x for x in entries if x.suffix.lower() in suffixes]:
+            return files
+    versions = [str(x) for x in entries if vault.structure_at(x) is not None]
+    fix = f"one of the Vault's versions: {versions}" if versions else _KINDS
+    raise FileNotFoundError(
+        f"load_dataset: '{folder}' has no .npz files or HDF5 files. Pass {fix}."
+    )
+
+
+def _natural(name: str) -> list[Any]:
     """Sorts episode 2 before episode 10."""
-    return [int(x) if i % 2 else x for i, x in enumerate(re.split(r"(\d+)", path.name))]
+    return [int(x) if i % 2 else x for i, x in enumerate(re.split(r"(\d+)", name))]
 
 
-def _table_in(path: Path) -> contextlib.AbstractContextManager[Any]:
+def _arrays_in(path: Path) -> contextlib.AbstractContextManager[Any]:
     with path.open("rb") as file:
         if file.read(2) == b"PK" or path.suffix.lower() == ".npz":
             return npz.opened(path)
@@ -91,8 +118,79 @@ def _table_in(path: Path) -> contextlib.AbstractContextManager[Any]:
         raise problem(f"'{path}'", text) from error
 
 
+def _tables_in(
+    origin: Origin, arrays: Mapping[str, Any], options: Options, findings: Findings
+) -> Iterator[Block]:
+    """Reads flat columns, RLDS's `steps`, or a group per episode."""
+    if _has_rlds_steps(arrays):
+        rows = arrays["steps"]
+        rows = rows if isinstance(rows, Mapping) else by_column(list(rows)) or {}
+        if rows:
+            yield from _table(origin._replace(episode=True), rows, options, findings)
+        return
+    if _has_actions(arrays, options) or not (found := _episode_groups(origin, arrays, options)):
+        yield from _table(origin, arrays, options, findings)
+        return
+    prefix, parent, keys = found
+    for key in keys:
+        path = f"{prefix}{key}"
+        known = _GROUP_FORMATS.get(path.rstrip("0123456789"))
+        group = dict(parent[key])
+        if known == "maniskill" and not {"terminated", "truncated"} & group.keys():
+            known = None  # Others name their groups so too.
+        episode = Origin(f"{path!r} of {origin.label}", episode=True, format=known)
+        yield from _table(episode, group, options, findings)
+
+
+def _has_rlds_steps(episode: Any) -> bool:
+    if not isinstance(episode, Mapping) or not episode.keys().isdisjoint(NAMES["action"]):
+        return False
+    rows = episode.get("steps")
+    return isinstance(rows, Iterable) and not hasattr(rows, "shape")
+
+
+def _has_actions(group: Any, options: Options) -> bool:
+    if not isinstance(group, Mapping):
+        return False
+    if name := options.columns.get("action"):
+        return node_at(group, name) is not None
+    return any(str(key).lower() in NAMES["action"] for key in group)
+
+
+def _episode_groups(
+    origin: Origin, root: Mapping[str, Any], options: Options
+) -> tuple[str, Mapping[Any, Any], list[Any]] | None:
+    """The path of the group whose numbered groups are episodes, that group, and their keys."""
+
+    def numbered(group: Any) -> list[Any]:
+        keys = [x for x in group if re.search(r"\d", str(x))] if isinstance(group, Mapping) else []
+        if not any(_has_actions(group[key], options) for key in keys):
+            return []
+        keys = [key for key in keys if isinstance(group[key], Mapping)]
+        return sorted(keys, key=lambda key: _natural(str(key)))
+
+    if keys := numbered(root):
+        return "", root, keys
+    found = [(f"{key}/", group, keys) for key, group in root.items() if (keys := numbered(group))]
+    if len(found) > 1:
+        raise problem(
+            origin.label,
+            f"both {found[0][0]!r} and {found[1][0]!r} hold episodes. Pass one of those groups, "
+            f"such as h5py.File(path)[{found[0][0][:-1]!r}].",
+        )
+    return found[0] if found else None
+
+
+def _table(
+    origin: Origin, arrays: Mapping[str, Any], options: Options, findings: Findings
+) -> Iterator[Block]:
+    findings.unmet -= {name for name in findings.unmet if node_at(arrays, name) is not None}
+    return steps.blocks_of(Table(origin, arrays, options, findings), findings)
+
+
 def _minari(dataset: Any, options: Options, findings: Findings) -> Iterator[Block]:
-    restore = minari_format.restorer(dataset, options)
+    findings.formats.add("minari")
+    restore = minari_format.restorer(dataset, options, findings)
     yield from _episodes(map(restore, minari_format.episodes(dataset)), options, findings)
 
 
@@ -101,47 +199,18 @@ def _episodes(episodes: Iterable[Any], options: Options, findings: Findings) -> 
         label = f"episode {number}"
         if isinstance(episode, Transition | Trajectory):
             findings.discounts |= episode.env_discount is not None
-            yield from _records(label, episode)
+            yield from records.blocks_of(label, episode)
             continue
-        table = episode._asdict() if hasattr(episode, "_asdict") else episode
-        table = table if isinstance(table, Mapping) else getattr(table, "__dict__", None)
-        if table is None:
+        arrays = episode._asdict() if hasattr(episode, "_asdict") else episode
+        arrays = arrays if isinstance(arrays, Mapping) else getattr(arrays, "__dict__", None)
+        if arrays is None:
             raise TypeError(
                 f"load_dataset: {label} is a {type(episode).__name__}, but must be a dict of "
                 "columns, or an rp.Transition with leaves [T, ...]."
             )
-        exact = not isinstance(episode, Mapping)
-        yield from Table(label, table, options, True, exact).blocks(findings)
-
-
-def _records(label: str, episode: Transition | Trajectory) -> Iterator[Block]:
-    """Our own records, which are taken as they are."""
-    valid = marked = None
-    if isinstance(episode, Trajectory):
-        valid, marked, episode = episode.valid, episode.first, episode.transitions()
-    table = jax.tree.map_with_path(
-        lambda path, x: Column(label, jax.tree_util.keystr(path), x), episode
-    )
-    if table.terminated.shape:
-        shape = (table.terminated.length, *table.terminated.shape)
-        raise problem(
-            label,
-            f"terminated has shape {shape}, but must have only a time axis. "
-            "Pass each env's steps apart, as jax.tree.map(lambda x: x[:, env], steps) gives them.",
-        )
-    require_length(label, table, table.reward)
-    steps = read(table, 0, table.reward.length)
-    steps = steps.replace(terminated=table.terminated.flags(), truncated=table.truncated.flags())
-    first = np.zeros_like(steps.terminated) if marked is None else np.array(marked, bool)
-    if valid is not None:
-        steps, first = jax.tree.map(lambda x: x[np.asarray(valid, bool)], (steps, first))
-    first[:1] = True
-    first[1:] |= (steps.terminated | steps.truncated)[:-1]
-    for obs, next_obs in zip(*map(jax.tree.leaves, (steps.obs, steps.next_obs)), strict=True):
-        first[1:] |= streams.rows_differ(obs[1:], next_obs[:-1].astype(obs.dtype, copy=False))
-    length = streams.chunk_length(sum(x.row_bytes for x in jax.tree.leaves(table)))
-    for start in range(0, len(first), length):
-        yield Block(label, *streams.slice_leaves((steps, first), start, start + length))
+        known = "minari" if minari_format.is_episode(episode) else None
+        origin = Origin(label, True, not isinstance(episode, Mapping), known)
+        yield from _tables_in(origin, arrays, options, findings)
 
 
 class _Spool:

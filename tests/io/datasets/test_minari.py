@@ -9,15 +9,11 @@ import pytest
 
 import jaxreplay as rp
 from tests import helpers
+from tests.io.datasets import writers
+from tests.io.datasets.reading import advice, read, read_with_findings
 from tests.io.scene import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is set to None")
-
-
-@pytest.fixture(autouse=True)
-def root(tmp_path, monkeypatch):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "jeux de données"))
-    return tmp_path / "jeux de données"
 
 
 def recorded(name, limit):
@@ -98,3 +94,52 @@ def test_a_dataset_that_is_absent_or_truncated(root):
     file.write_bytes(file.read_bytes()[:3000])
     with pytest.raises(ValueError, match="Minari cannot read an episode"):
         rp.load_dataset("test/recorded-v0")
+
+
+def one_episode(**changes):
+    flags = {"terminations": np.arange(3) == 2, "truncations": np.zeros(3, bool)}
+    seen = np.zeros((4, 2), np.float32)
+    return [{"observations": seen, "actions": seen[1:], "rewards": np.ones(3)} | flags | changes]
+
+
+def test_text_in_an_observation_is_left_out_and_named():
+    space = gym.spaces.Dict(mission=gym.spaces.Text(9), n=gym.spaces.Discrete(9))
+    tables = one_episode(observations={"mission": ["go"] * 4, "n": np.arange(4)})
+    dataset = writers.as_minari(tables, None, observation_space=space)
+    with pytest.warns(UserWarning, match="left out 'observations/mission', which is text"):
+        (episode,) = rp.export_episodes(*rp.load_dataset(dataset))
+    assert_same(episode.next_obs, {"n": np.int32([1, 2, 3])})
+
+
+def test_infos_go_with_either_observation():
+    dataset = writers.as_minari(one_episode(infos={"success": np.arange(4) == 3}), None)
+    name = "infos/success"
+    for extras, expected in [([name], 0), ({name: "obs"}, 0), ({name: "next_obs"}, 1)]:
+        (episode,) = rp.export_episodes(*rp.load_dataset(dataset, extras=extras))
+        assert episode.extras[name].tolist() == [0, 0, expected]
+
+
+def test_exported_extras_outlast_combining():
+    extras = {"z": (helpers.column([1, 2, 3], jnp.bfloat16),)}
+    steps = helpers.episode(range(4), end="terminated")
+    buffer = rp.Buffer(3)
+    state = helpers.filled(buffer, steps.replace(extras=extras))
+    parts = [rp.export_minari(f"part{i}-v0", buffer, state) for i in range(2)]
+    both = minari.combine_datasets(parts, "both-v0")
+    twice = np.array([1, 2, 3] * 2)
+    assert_same(read(both).extras, {"z": (twice.astype(jnp.bfloat16),)})
+
+    found, findings = read_with_findings(both, columns={"done": None})
+    assert found.extras is None
+    assert "left out the exported infos ['extras.z.0']" in next(iter(findings.notes))
+
+    plain = rp.export_minari("plain-v0", buffer, helpers.filled(buffer, steps))
+    mixed = minari.combine_datasets([parts[0], plain], "mixed-v0")
+    with pytest.raises(ValueError, match=r"the exported infos are \[\], but") as error:
+        read(mixed)
+    assert len(read(mixed, **advice(error.value)[0]).obs) == 6
+
+    minari.delete_dataset("part0-v0")
+    found, findings = read_with_findings(both)
+    assert_same(found.extras, {"z.0": np.float32(twice)})
+    assert "by their names alone" in next(iter(findings.notes))

@@ -1,0 +1,121 @@
+"""What the first pass over a dataset learns, and how its episodes are dealt to envs."""
+
+import functools
+import heapq
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.buffer import Buffer
+from jaxreplay.io import streams
+from jaxreplay.io.datasets.blocks import Block
+from jaxreplay.io.datasets.columns import problem
+from jaxreplay.io.datasets.findings import Findings
+from jaxreplay.records import PyTree, Transition
+from jaxreplay.storage.layout import Layout
+from jaxreplay.validation.casting import cast_losslessly
+from jaxreplay.validation.records import record_leaves
+from jaxreplay.validation.schema import Leaf, Schema
+
+_WHERE = "load_dataset"
+
+
+class Plan:
+    """The records' form, each episode's env, and the room that an env needs."""
+
+    def __init__(self, draft: Buffer, example: Transition | None) -> None:
+        self._draft, self._told = draft, example is not None
+        self._schema = None if example is None else Schema.of(example)
+        self.total = 0
+        self._firsts: list[np.ndarray] = []
+        """The number of each episode's first step."""
+        self._wholes: list[np.ndarray] = []
+        """For each episode, how many observations before it share no frames with the last."""
+        self._whole = 0
+
+    def count(self, block: Block) -> None:
+        if self._schema is None:
+            self._schema = Schema.of(jax.tree.map(lambda x: x[0], block.steps))
+        schema, leaves = self._schema, self.conformed(block)
+        whole = np.zeros_like(block.first)
+        splits = Layout.of(schema, 1, self._draft.frame_stack).splits
+        for i, j, split in zip(schema.under("obs"), schema.under("next_obs"), splits, strict=True):
+            if split.depth > 1:
+                stacks: Any = (split.frames(leaves[k], whole.shape) for k in (i, j))  # type: ignore[arg-type]
+                whole |= streams.rows_differ(*map(np.asarray, split.overlap(*stacks)))
+        firsts, counts = np.flatnonzero(block.first), block.first.astype(int) + whole
+        self._firsts.append(self.total + firsts)
+        self._wholes.append(self._whole + (np.cumsum(counts) - counts)[firsts])
+        self.total, self._whole = self.total + len(counts), self._whole + int(counts.sum())
+
+    def conformed(self, block: Block) -> list[np.ndarray]:
+        """The block's leaves, in the shapes and dtypes to be stored."""
+        assert self._schema is not None
+        schema, steps = self._schema, block.steps
+        if not schema.under("env_discount"):
+            steps = steps.replace(env_discount=None)
+        values = record_leaves(f"{_WHERE}: in {block.label}", schema, steps)
+        return [self._cast(block.label, *pair) for pair in zip(schema.leaves, values, strict=True)]
+
+    def _cast(self, label: str, leaf: Leaf, x: PyTree) -> np.ndarray:
+        shape = x.shape[1:] if isinstance(x, np.ndarray) else type(x).__name__
+        if isinstance(shape, str) or [n for n in shape if n != 1] != [
+            n for n in leaf.shape if n != 1
+        ]:
+            other = "the example" if self._told else "the first episode"
+            raise problem(
+                label, f"record{leaf.path} has shape {shape} per step, but {leaf.shape} in {other}."
+            )
+        x = x.reshape(len(x), *leaf.shape)
+        if x.dtype == leaf.dtype:
+            return x
+        if self._told and jnp.issubdtype(leaf.dtype, jnp.floating):
+            return x.astype(leaf.dtype)
+        fix = "Pass an example= with a dtype that holds it."
+        return cast_losslessly(f"{_WHERE}: in {label}, record{leaf.path}", x, leaf.dtype, fix)
+
+    def finish(self, findings: Findings) -> Schema:
+        if self._schema is None or not self.total:
+            raise ValueError(f"{_WHERE}: the dataset has no complete steps. Check the source.")
+        if findings.discounts and not self._schema.under("env_discount"):
+            raise ValueError(
+                f"{_WHERE}: the dataset has discounts, but the example or first episode has no "
+                "env_discount. Add one, or ignore them with columns={'discount': None}."
+            )
+        if not (findings.discounts or self._told):
+            self._schema = Schema.of(self._schema.example().replace(env_discount=None))
+        return self._schema
+
+    @functools.cached_property
+    def _starts(self) -> np.ndarray:
+        return np.concatenate(self._firsts)
+
+    @functools.cached_property
+    def _envs(self) -> np.ndarray:
+        """The env of each episode: whichever has the fewest steps so far."""
+        lengths, count = np.diff(self._starts, append=self.total), self._draft.num_envs
+        if count == 1:
+            return np.zeros(len(lengths), np.int32)
+        heap = list(range(count))  # Each entry is steps * count + env.
+        taken = (heapq.heapreplace(heap, heap[0] + x) for x in (lengths * count).tolist())
+        return (np.fromiter(taken, np.int64, len(lengths)) % count).astype(np.int32)
+
+    def envs_of(self, start: int, stop: int) -> np.ndarray:
+        """The env of each step in a range."""
+        return self._envs[np.searchsorted(self._starts, np.arange(start, stop), "right") - 1]
+
+    def sizes(self) -> dict[str, Any]:
+        """The settings of a buffer that just holds every step."""
+        most, whole = (
+            int(np.bincount(self._envs, np.diff(before, append=total)).max())
+            for before, total in (
+                (self._starts, self.total),
+                (np.concatenate(self._wholes), self._whole),
+            )
+        )
+        return {
+            "capacity": max(most, self._draft.view.starts.length) * self._draft.num_envs,
+            "mean_episode_length": max(100 * most // whole / 100, 0.5),
+        }

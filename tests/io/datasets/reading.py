@@ -1,0 +1,34 @@
+"""`load_dataset`'s first pass alone, which compiles nothing, and the advice in its errors."""
+
+import ast
+import re
+
+import numpy as np
+
+from jaxreplay.io import streams
+from jaxreplay.io.datasets import sources
+from jaxreplay.io.datasets.findings import Findings
+from jaxreplay.io.datasets.options import Options
+
+
+def read_with_findings(source, **arguments):
+    findings = Findings()
+    with sources.opened(source, Options(**arguments)) as blocks:
+        steps, first = streams.concatenated([block[1:] for block in blocks(findings)])
+    findings.raise_doubts()
+    np.testing.assert_array_equal(first, np.append(True, (steps.terminated | steps.truncated)[:-1]))
+    return steps if findings.discounts else steps.replace(env_discount=None), findings
+
+
+def read(source, **arguments):
+    return read_with_findings(source, **arguments)[0]
+
+
+def pairs(steps):
+    return list(zip(steps.obs.tolist(), steps.next_obs.tolist(), strict=True))
+
+
+def advice(error):
+    """Each argument that an error spells out in full, as keywords."""
+    found = re.findall(r"(\w+)=(\{[^{}]*[^.]\}|'[\w-]+')", str(error))
+    return [{name: ast.literal_eval(value)} for name, value in found]
