@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxreplay.io import streams
 from jaxreplay.io.datasets import formats
-from jaxreplay.io.datasets.columns import leaves, problem
+from jaxreplay.io.datasets.columns import Column, leaves, problem
 from jaxreplay.io.datasets.ends import Ends, later, marked_rows
 from jaxreplay.io.datasets.findings import Findings
 from jaxreplay.io.datasets.roles import FLAGS
@@ -13,6 +13,10 @@ from jaxreplay.io.datasets.tables import Table
 _FIRST_ROW = (
     "Pass first_row='step' if an episode's row 0 is a step, or first_row='reset' if it holds only "
     "the first observation."
+)
+_DREAMER_V3 = (
+    "Pass format='dreamerv3' if each action is in the row of the observation before it, but each "
+    "reward in that of the one after it."
 )
 
 
@@ -93,11 +97,12 @@ def _require_placeholders(table: Table, ends: Ends, findings: Findings) -> None:
     if "action" in entry.arriving:
         blank = _blank_rows(table)
         marked = marked_rows(table, "first")
+        fix = f"{_FIRST_ROW} {_DREAMER_V3}" if "first" in table.found else _FIRST_ROW
         if (odd := np.flatnonzero(first & ~blank & (True if marked is None else marked))).size:
             raise problem(
                 table.label,
                 f"row {odd[0]} begins an episode and should hold only its first observation, but "
-                f"{action.name!r} or the reward is not 0 there. {_FIRST_ROW}",
+                f"{action.name!r} or the reward is not 0 there. {fix}",
             )
         if not table.markers:
             _require_one_episode(table, blank)
@@ -116,7 +121,7 @@ def _require_one_episode(table: Table, blank: np.ndarray) -> None:
     """For DrQ-v2's form, of which only a blank row is the sign."""
     action = leaves(table.found["action"])[0]
     stored = table.arrays[table.names.get("discount", action.name)]
-    if action.dtype.kind != "f" and len(getattr(stored, "shape", np.shape([]))) < 2:
+    if len(getattr(stored, "shape", [0])) < 2 and _is_discrete(action):
         raise problem(
             table.label,
             f"row 0 could be a step whose {action.name!r} is 0, or only the first observation. "
@@ -131,11 +136,17 @@ def _require_one_episode(table: Table, blank: np.ndarray) -> None:
         )
 
 
+def _is_discrete(action: Column) -> bool:
+    """Whether 0 is a likely action, and so no sign of a placeholder."""
+    return action.dtype.kind != "f" or (not action.shape and not (action.scalars() % 1).any())
+
+
 def _note_final_rewards(table: Table, ends: Ends, findings: Findings) -> None:
     if not _blank_rows(table, ("reward",))[~ends.is_step].all():
         findings.note(
             "left out the rewards in the last rows of episodes, which in RLDS hold only a final "
-            "observation. If those rows are steps, pass final_obs='missing'; if not, 'stored'."
+            "observation. If those rows are steps, pass final_obs='missing'; if not, 'stored'. "
+            + _DREAMER_V3
         )
 
 

@@ -147,7 +147,10 @@ def _flags(
         terminated = stops
 
     if limit is None and only_done:
-        findings.done_after.update(_lengths_to_done(table, terminated, closing, is_step))
+        if "terminated" in entry.plays_on:
+            _note_failed_rollout(table, terminated, findings)
+        else:
+            findings.done_after.update(_ages(terminated | closing | ~is_step)[terminated].tolist())
     elif limit is not None and limit < math.inf:
         resets = _resets(terminated, truncated, entry.plays_on) | closing | ~is_step
         late = (_ages(resets) % limit == 0) & is_step
@@ -172,16 +175,15 @@ def _ages(resets: np.ndarray) -> np.ndarray:
     return number - np.maximum.accumulate(np.where(later(resets), number - 1, 0))
 
 
-def _lengths_to_done(
-    table: Table, done: np.ndarray, closing: np.ndarray, is_step: np.ndarray
-) -> list[int]:
-    """The lengths of the episodes whose `done` could be a time limit."""
-    if "terminated" not in table.format.plays_on:
-        return list(_ages(done | closing | ~is_step)[done].tolist())
-    # Here a `done` is a success, which is rewarded, or else the end of the recording.
+def _note_failed_rollout(table: Table, done: np.ndarray, findings: Findings) -> None:
+    """robomimic's `done` is a success, whose reward is 1, or else the end of the recording."""
     reward = table.found.get("reward")
-    rewarded = reward is None or (reward.read(table.rows - 1, table.rows) > 0).any()
-    return [table.rows] if done[-1] and not rewarded else []
+    if done[-1] and (reward is None or (reward.read(table.rows - 1, table.rows) < 1).all()):
+        findings.note(
+            "every 'done' was read as a termination, but an episode ends in one without the reward "
+            "of a success. If a time limit ended it, pass time_limit= with the env's most steps "
+            "per episode; if not, time_limit=math.inf."
+        )
 
 
 def _doubt_discounted_dones(

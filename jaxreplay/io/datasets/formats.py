@@ -48,7 +48,8 @@ class Format:
         done: What `done` means with no other flag. "unknown" is a termination, unless a discount or
             the time limit says otherwise. "end" is a time limit, unless the discount is 0.
         ends_are_done: Whether each marked end was a `done` of the env.
-        other_columns_are_obs: Whether the observation is a dict of the columns with no role.
+        other_columns_are_obs: Whether the observation is a dict of the columns with no role. One
+            with a usual name is preferred, unless `format=` was given.
     """
 
     name: str
@@ -89,7 +90,7 @@ def _has_step_flags(table: Outline) -> bool:
 
 def _is_bare_episode(table: Outline) -> bool:
     whole = table.episode or not table.roles & FLAGS
-    return whole and table.only_rows and table.has("action", "reward", "discount")
+    return whole and table.only_rows and table.roles >= {"reward", "discount"}
 
 
 def _could_be_ogbench(table: Outline) -> bool:
@@ -133,8 +134,7 @@ FORMATS = (
     Format(
         "dreamer",
         lambda x: (
-            _has_step_flags(x)
-            or (_is_bare_episode(x) and x.has("image") and x.lacks("observation"))
+            _has_step_flags(x) or (_is_bare_episode(x) and x.has("image") and "obs" not in x.roles)
         ),
         _STEP_FLAGS,
         _ENDS[1:],

@@ -13,7 +13,7 @@ from typing import IO, Any
 import jax
 import numpy as np
 
-from jaxreplay.io.datasets import minari_format, npz, records, steps, vault
+from jaxreplay.io.datasets import dreamer_chunks, minari_format, npz, records, steps, vault
 from jaxreplay.io.datasets.blocks import Block, joined
 from jaxreplay.io.datasets.columns import by_column, node_at, problem
 from jaxreplay.io.datasets.findings import Findings
@@ -81,7 +81,8 @@ def _files(path: Path, options: Options, findings: Findings) -> Iterator[Block]:
         origin = Origin(f"'{file}'", episode=file != path and file.suffix.lower() == ".npz")
         with _arrays_in(file) as arrays:
             try:
-                yield from _tables_in(origin, arrays, options, findings)
+                written = dreamer_chunks.written_rows(file, arrays)
+                yield from _tables_in(origin, written, options, findings)
             except (OSError, KeyError, RuntimeError) as error:  # as h5py reports a broken header
                 raise problem(origin.label, f"the file is damaged: {error}") from error
 
@@ -93,7 +94,7 @@ def _files_in(folder: Path) -> list[Path]:
     )
     for suffixes in ((".npz",), (".hdf5", ".h5")):
         if files := [x for x in entries if x.suffix.lower() in suffixes]:
-            return files
+            return dreamer_chunks.without_superseded(files)
     versions = [str(x) for x in entries if vault.structure_at(x) is not None]
     fix = f"one of the Vault's versions: {versions}" if versions else _KINDS
     raise FileNotFoundError(

@@ -110,7 +110,8 @@ class Table:
             if role not in chosen and role not in self.names and name in keys:
                 self.names[role] = name
                 self.found[role] = self._column(role)
-        if entry.other_columns_are_obs and "obs" not in chosen:
+        has_obs = "obs" in chosen or ("obs" in self.found and self.options.format is None)
+        if entry.other_columns_are_obs and not has_obs:
             self.names.pop("obs", None)
             others = keys - {*self.names.values(), *entry.columns.values(), *self.options.extras}
             group = {x: self.arrays[x] for x in sorted(others) if not entry.leaves_unread(x)}

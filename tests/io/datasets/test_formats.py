@@ -79,7 +79,7 @@ def test_a_lost_marker_gives_the_right_steps_or_a_refusal(tmp_path, writer, mark
             assert re.match("load_dataset: in .*([Pp]ass|Name it)", str(error))
             if rename not in (None, "x") and repr(new) not in str(error):
                 # Another question came first. Its answer must lead to this one.
-                answer = advice(error)[-1 if writer is writers.drq else 0]
+                answer = advice(error)[1 if writer is writers.drq else 0]
                 with pytest.raises(ValueError, match=repr(new)):
                     read(saved(data, tmp_path / str(seed), tables), **answer)
         else:
@@ -139,7 +139,7 @@ def test_a_sparse_reward_in_rlds_is_not_shifted(source, arguments):
     assert (pairs(steps), steps.terminated.tolist()) == ([(5, 6), (6, 7), (7, 8)], [0, 0, 1])
 
 
-@pytest.mark.parametrize("action", [[5, 6, 7], [0, 1, 1], [0.5, 1, 1]])
+@pytest.mark.parametrize("action", [[5, 6, 7], [0, 1, 1], [0.0, 1, 1], [0.5, 1, 1]])
 @pytest.mark.parametrize("names", [("action", "reward", "discount"), ("acts", "rews", "discounts")])
 def test_nor_is_any_sparse_episode_with_a_discount(action, names):
     episode = {"observation": [5, 6, 7]} | dict(
@@ -183,6 +183,41 @@ def test_one_formats_names_with_anothers_rows_are_refused():
         with pytest.raises(ValueError, match=f"first_row='{first_row}'"):
             read(tables)
         assert_same(read(tables, first_row=first_row), steps)
+
+
+def test_drqs_rows_are_known_under_any_usual_names():
+    data = written(writers.drq)
+    assert_same(read([{f"{k}s": x for k, x in table.items()} for table in data.tables]), data.steps)
+
+
+def test_dreamers_observation_is_a_column_with_a_usual_name_unless_the_format_is_named():
+    data = written(writers.dreamer_v2)
+    tables = [table | {"state": table["image"]} for table in data.tables]
+    image = data.steps.obs["image"]
+    assert_same(read(tables).obs, image)
+    assert_same(read(tables, format="dreamer").obs, {"image": image, "state": image})
+
+
+def test_dreamerv3s_rows_without_its_ids_are_met_with_its_name():
+    data = written(writers.dreamer_v3)
+    tables = [{k: x for k, x in table.items() if k != "stepid"} for table in data.tables]
+    with pytest.raises(ValueError, match="format='dreamerv3' if") as error:
+        read(tables)
+    assert_same(read(tables, **advice(error.value)[-1]), data.steps)
+
+    tables = [{k.replace("image", "observation"): x for k, x in y.items()} for y in tables]
+    (note,) = read_with_findings(tables)[1].notes
+    assert_same(read(tables, **advice(note)[-1]).reward, data.steps.reward)
+
+
+def test_dreamerv3s_unfinished_chunks_give_each_written_step_once(tmp_path):
+    data = written(writers.dreamer_v3)
+    for number, count in [(1, 2), (1, 4), (2, 5)]:
+        rows = streams.concatenated(data.tables[:count] if number == 1 else data.tables[4:])
+        length = len(rows["action"])
+        padded = {k: np.concatenate([x, np.ones_like(x[:3])]) for k, x in rows.items()}
+        np.savez(tmp_path / f"20230101T00000{number}F5-{number:022}-{0:022}-{length}.npz", **padded)
+    assert_same(read(tmp_path), data.steps)
 
 
 def test_ogbenchs_masks_are_discounts_and_its_trajectories_go_on():
@@ -237,14 +272,16 @@ def test_robomimic_plays_on_after_a_success_with_no_next_obs(tmp_path):
     )
 
 
-def test_robomimics_done_at_the_end_of_failed_rollouts_is_reported(tmp_path):
+@pytest.mark.parametrize("rewards", [{"rewards": [0, 0]}, {"rewards": [0.1, 0.3]}, {}])
+def test_robomimics_done_at_the_end_of_a_failed_rollout_is_reported(tmp_path, rewards):
     table = {"obs": [0, 1], "next_obs": [1, 2], "actions": [0, 0], "dones": [0, 1]}
     save = writers.as_groups("data/demo_")
-    assert not read_with_findings(save([table | {"rewards": [0, 1]}] * 2, tmp_path))[1].done_after
-    path = save([table | {"rewards": [0, 0]}] * 2, tmp_path)
-    (warning,) = read_with_findings(path)[1].warnings(4)
-    assert "pass time_limit=2" in warning
-    assert not read(path, time_limit=2).terminated.any()
+    solved = save([table | {"rewards": [0, 1]}] * 2, tmp_path)
+    assert not list(read_with_findings(solved)[1].warnings(4))
+    path = save([table | rewards], tmp_path)
+    (warning,) = read_with_findings(path)[1].warnings(2)
+    assert "pass time_limit=" in warning
+    assert read(path, time_limit=2).truncated.tolist() == [0, 1]
 
 
 def test_maniskill_plays_on_after_a_success(tmp_path):

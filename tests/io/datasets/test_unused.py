@@ -44,6 +44,12 @@ MARKERS = [
         OPEN,
         NO_LIMIT,
     ),
+    *each("new_traj restart isfirststep episodeStarted", FIRST, TERMINALS, OPEN, NO_LIMIT),
+    *each("trial run_id episode_uid game", NUMBER, TERMINALS, OPEN, NO_LIMIT),
+    *each("current_step stepidx step_of_episode", AGE, TERMINALS, OPEN, NO_LIMIT),
+    *each("cutoff interrupted", STEPS.truncated, TERMINALS, OPEN, NO_LIMIT),
+    *each("endofepisode laststep", ENDS, TERMINALS, OPEN, NO_LIMIT),
+    *each("obs_ obs_after final_obs", STEPS.next_obs, TERMINALS, STEPS, NO_LIMIT),
     *each("episode_index", NUMBER, {}, CUT, {"first_row": "step"}),
     *each("t step timestep frame_index elapsed_steps", AGE, TERMINALS, OPEN, NO_LIMIT),
     *each("time_outs is_truncated truncs time_limit", STEPS.truncated, TERMINALS, OPEN, NO_LIMIT),
@@ -60,7 +66,7 @@ MARKERS = [
         STEPS,
     ),
     *each("bootstrap_mask", 1.0 * ~STEPS.terminated, {"terminals": ENDS} | NEXT, STEPS),
-    *each("masks alive", ~STEPS.terminated, NEXT, STEPS),
+    *each("masks alive pcont", ~STEPS.terminated, NEXT, STEPS),
     *each(
         "obs2 new_obs nextObs obs_tp1 next/observation", STEPS.next_obs, TERMINALS, STEPS, NO_LIMIT
     ),
