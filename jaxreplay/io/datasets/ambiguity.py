@@ -1,11 +1,11 @@
-"""Refuses a table that could be read in two ways, and names the argument that settles it."""
+"""Refuses or warns if a table could be read in two ways, and names the argument that settles it."""
 
 import numpy as np
 
 from jaxreplay.io import streams
 from jaxreplay.io.datasets import formats
-from jaxreplay.io.datasets.columns import Column, leaves, problem
-from jaxreplay.io.datasets.ends import Ends, later, marked_rows
+from jaxreplay.io.datasets.columns import Column, leaves, named, problem, require_length
+from jaxreplay.io.datasets.ends import Ends, earlier, later, marked_rows
 from jaxreplay.io.datasets.findings import Findings
 from jaxreplay.io.datasets.roles import FLAGS
 from jaxreplay.io.datasets.tables import Table
@@ -17,6 +17,14 @@ _FIRST_ROW = (
 _DREAMER_V3 = (
     "Pass format='dreamerv3' if each action is in the row of the observation before it, but each "
     "reward in that of the one after it."
+)
+_BLANK_FIRST_ROWS = (
+    "read every row as a step, but each episode's first has no action or reward, as if it held "
+    f"only the first observation. {_FIRST_ROW}"
+)
+_BLANK_LAST_ROWS = (
+    "read every row as a step, but each episode's last has no action or reward. Pass "
+    "format='rlds' if it holds only the final observation, or final_obs='missing' if it is a step."
 )
 
 
@@ -35,7 +43,11 @@ def require_one_reading(table: Table, ends: Ends, findings: Findings) -> None:
             _require_known_first_row(table)
         elif options.format is None and entry.final_rows:
             _require_placeholders(table, ends, findings)
-    if entry.name == "rlds" and entry.final_rows and options.final_obs is None:
+    if entry.is_loose and table.outline.only_rows and not entry.final_rows:
+        _note_blank_rows(table, ends, findings)
+    if entry.name == "ogbench":
+        _require_terminals_match_valids(table)
+    elif entry.final_rows and "reward" not in entry.arriving and options.final_obs is None:
         _note_final_rewards(table, ends, findings)
     if "next_obs" in table.found:
         return
@@ -79,15 +91,53 @@ def _require_known_first_row(table: Table) -> None:
         )
 
 
+def _require_terminals_match_valids(table: Table) -> None:
+    """OGBench's compact `terminals` are set in each trajectory's last two rows, and no others."""
+    if "not_last" not in table.found or "terminals" not in table.outline.keys:
+        return
+    valids, terminals = table.found["not_last"], named(table.label, table.arrays, "terminals")
+    require_length(table.label, terminals, valids)
+    invalid = ~valids.flags()
+    if (odd := np.flatnonzero(terminals.flags() & ~invalid & ~earlier(invalid))).size:
+        raise problem(
+            table.label,
+            f"'terminals' is set in row {odd[0]}, but {valids.name!r} marks no end there. Pass "
+            "format='d4rl' if 'terminals' are terminations, or columns={'terminals': None} if "
+            f"{valids.name!r} is right.",
+        )
+
+
+def _are_blank(rows: np.ndarray) -> np.ndarray:
+    """Which are all zero or NaN, as writers leave a row that has no step."""
+    return np.asarray(((rows == 0) | (rows != rows)).all(tuple(range(1, rows.ndim))))
+
+
 def _blank_rows(table: Table, roles: tuple[str, ...] = ("action", "reward")) -> np.ndarray:
-    """Where all are zero or NaN, as writers leave a row that has no step."""
     blank = np.ones(table.rows, bool)
     for column in (x for role in roles for x in leaves(table.found.get(role))):
         length = streams.chunk_length(column.row_bytes)
         for start in range(0, table.rows, length):
-            x = column.read(start, start + length)
-            blank[start : start + length] &= ((x == 0) | (x != x)).all(tuple(range(1, x.ndim)))
+            blank[start : start + length] &= _are_blank(column.read(start, start + length))
     return blank
+
+
+def _note_blank_rows(table: Table, ends: Ends, findings: Findings) -> None:
+    """Warns, and no more, since a policy too may begin or end each episode by standing still."""
+    action, last = leaves(table.found["action"])[0], ~ends.continues
+    flagged = ends.terminated | ends.truncated | (ends.closing & table.origin.episode)
+    signs = {}  # One row alone is no evidence: time_limit= cuts it off a padded episode.
+    if table.options.first_row is None:
+        signs[_BLANK_FIRST_ROWS] = later(last, True) & ~last
+    if table.options.final_obs is None:
+        signs[_BLANK_LAST_ROWS] = last & flagged & ~earlier(last)
+    for warning, rows in signs.items():
+        if findings.hunches.get(warning, True) and rows.any():
+            row = int(rows.argmax())
+            holds = _are_blank(action.read(row, row + 1)).all() and not _is_discrete(action)
+            if not holds or not (blank := _blank_rows(table))[rows].all():
+                findings.hunches[warning] = False
+            elif not blank.all():
+                findings.hunches[warning] = True
 
 
 def _require_placeholders(table: Table, ends: Ends, findings: Findings) -> None:
@@ -144,9 +194,9 @@ def _is_discrete(action: Column) -> bool:
 def _note_final_rewards(table: Table, ends: Ends, findings: Findings) -> None:
     if not _blank_rows(table, ("reward",))[~ends.is_step].all():
         findings.note(
-            "left out the rewards in the last rows of episodes, which in RLDS hold only a final "
-            "observation. If those rows are steps, pass final_obs='missing'; if not, 'stored'. "
-            + _DREAMER_V3
+            "left out the rewards in the last rows of episodes, which were taken to hold only a "
+            "final observation. If those rows are steps, pass final_obs='missing'; if not, "
+            f"'stored'. {_DREAMER_V3}"
         )
 
 

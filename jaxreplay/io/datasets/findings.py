@@ -31,6 +31,8 @@ class Findings:
     """The lengths of episodes whose only flag was a `done`."""
     notes: dict[str, None] = dataclasses.field(default_factory=dict)
     """Further warnings, each once."""
+    hunches: dict[str, bool] = dataclasses.field(default_factory=dict)
+    """Warnings that one table can dispel, and whether each still stands."""
     doubts: dict[str, Doubt] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(Doubt)
     )
@@ -51,6 +53,7 @@ class Findings:
     def warnings(self, total: int) -> Iterator[str]:
         """The warnings for a dataset of which `total` steps were read."""
         yield from self.notes
+        yield from (warning for warning, stands in self.hunches.items() if stands)
         if self.dropped:
             yield (
                 f"dropped {self.dropped:,} of {total + self.dropped:,} steps, because a time "

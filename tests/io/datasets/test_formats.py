@@ -37,7 +37,8 @@ def test_random_episodes_are_read_back(tmp_path, monkeypatch, writer, seed):
     named = {"format": data.format} if seed % 2 else {}
     steps, findings = read_with_findings(saved(data, tmp_path), **data.arguments | named)
     assert_same(steps, data.steps)
-    assert (findings.formats, findings.notes) == ({data.format}, {})
+    assert findings.formats == {data.format}
+    assert all(x.startswith("dropped") for x in findings.warnings(1))
 
 
 def test_each_format_has_a_writer_and_a_row_in_the_manual():
@@ -159,6 +160,34 @@ def test_rlds_whose_last_rows_are_steps_says_how_to_keep_their_rewards():
     assert not findings.notes
 
 
+def test_so_do_step_types_whose_last_rows_are_steps():
+    table = V_D4RL | {"action": [1] * 6, "discount": [1, 1, 0] * 2}
+    (note,) = read_with_findings(table, first_row="step")[1].notes
+    steps = read(table, first_row="step", **advice(note)[0])
+    assert steps.reward.tolist() == steps.terminated.tolist() == [0, 0, 1] * 2
+
+
+@pytest.mark.parametrize("fill", [0, np.nan])
+@pytest.mark.parametrize(("pad", "choice"), [(writers.before, 1), (writers.after, 0)])
+def test_placeholder_rows_under_d4rls_names_are_reported(pad, choice, fill):
+    episodes = writers.random_episodes(0)
+    tables = [
+        {"observations": x.seen, "actions": pad(x.action, fill), "rewards": pad(x.reward, fill)}
+        | {"terminals": writers.before(x.terminated), "timeouts": writers.before(x.truncated)}
+        | {"is_first": writers.before(np.zeros_like(x.last), True)}
+        for x in episodes
+    ]
+
+    def hunches(source, **arguments):
+        return [x for x in read_with_findings(source, **arguments)[1].warnings(1) if "row" in x]
+
+    (warning,) = hunches(tables)
+    assert hunches(tables, time_limit=writers.LIMIT) == [warning]
+    assert_same(read(tables, **advice(warning)[choice]), writers.all_steps(episodes))
+    assert not hunches(tables, **advice(warning)[1 - choice])
+    assert not hunches([*tables, tables[0] | {"actions": np.ones_like(tables[0]["actions"])}])
+
+
 def test_one_formats_names_with_anothers_rows_are_refused():
     episodes = writers.random_episodes(0)
     expected = writers.all_steps(episodes)
@@ -247,6 +276,29 @@ def test_ogbenchs_own_files_need_no_rewards():
         read(regular)
     as_ogbench, as_d4rl = (read(regular, **x) for x in advice(error.value))
     assert as_ogbench.truncated.tolist() == as_d4rl.terminated.tolist() == table["terminals"]
+
+
+def test_terminals_that_ogbenchs_valids_do_not_confirm_are_named():
+    table = {"observations": [0, 1, 10, 11], "actions": [0] * 4, "rewards": [0] * 4}
+    table |= {"terminals": [0, 1, 0, 1], "valids": [1] * 4}
+    with pytest.raises(ValueError, match="'terminals' is set in row 1, but 'valids'") as error:
+        read(table)
+    as_d4rl, as_ogbench = (read(table, **x, time_limit=math.inf) for x in advice(error.value))
+    assert as_d4rl.terminated.tolist() == table["terminals"]
+    assert pairs(as_ogbench) == [(0, 1), (1, 10), (10, 11)]
+
+
+def test_maniskill_without_observations_can_use_the_envs_states(tmp_path):
+    data = written(writers.maniskill)
+    path = saved(data, tmp_path)
+    with h5py.File(path, "a") as file:
+        for group in (x for name, x in file.items() if name != "mask"):
+            del group["obs"]
+            group.create_group("obs")
+    with pytest.raises(ValueError, match=r"hold no numbers.*'env_states'.*columns=\{'obs'"):
+        read(path)
+    steps = read(path, columns={"obs": "env_states"})
+    assert_same(steps.next_obs, {"actors": {"cube": data.steps.next_obs / 2}})
 
 
 def test_stable_baselines_experts_are_not_joined():
