@@ -1,8 +1,8 @@
 """Time to import and export datasets, as envs multiply and episodes shorten, and peak memory.
 
-The contenders of each table take turns, and their compilations are included. The last table imports
-an Atari dataset whose frames are noise, in a fresh process. Peak memory is the most resident memory
-above that of the process with its libraries imported. It needs Linux, and about 8 GB of disk.
+The contenders of each row take turns. The last table imports an Atari dataset whose frames are
+noise, in a fresh process. Peak memory is the most resident memory above that of the process with
+its libraries imported. It needs Linux, and about 8 GB of disk.
 """
 
 from __future__ import annotations
@@ -25,8 +25,7 @@ import numpy as np
 import jaxreplay as rp
 from benchmarks.timing import Contender, race
 
-CASES = ((1, 50), (64, 50), (8192, 50), (1, 1), (64, 1), (8192, 1))
-"""Envs, and steps per episode."""
+ENVS = (1, 64, 8192)
 FRAME = (84, 84)
 EPISODE = 1000
 
@@ -58,33 +57,34 @@ def export(buffer: rp.Buffer, state: rp.State) -> int:
 
 
 def report(title: str, contenders: dict[str, Contender], rounds: int) -> None:
-    print(f"\n| {title} | Time per step | Over the first row |\n|---|---|---|")
-    for name, x in race(contenders, rounds).items():
-        print(f"| {name} | {x['us']:.2f} µs | {x['ratio']:.2f} times |", flush=True)
+    """One row: the first contender's time per step, and the others' over it."""
+    first, *others = race(contenders, rounds).values()
+    ratios = " | ".join(f"{x['ratio']:.2f} times" for x in others)
+    print(f"| {title} | {first['us']:.2f} µs | {ratios} |", flush=True)
 
 
-def compare(steps: int, rounds: int) -> None:
-    tables = {length: walks(steps, length) for length in {length for _, length in CASES}}
-    names = {case: "{:,} envs, episodes of {}".format(*case) for case in CASES}
-    for title, compiling in (("Import, compiling", True), ("Import, compiled", False)):
-        contenders = {
-            name: functools.partial(load, tables[length], envs, compiling)
-            for (envs, length), name in names.items()
-        }
+def compare_envs(steps: int, rounds: int) -> None:
+    print("| Work | Time per step, 1 env |", *(f"{envs:,} envs |" for envs in ENVS[1:]))
+    print("|---" * (len(ENVS) + 1) + "|")
+    for length, compiling in ((50, True), (50, False), (1, True), (1, False)):
+        table = walks(steps, length)
+        contenders = {str(x): functools.partial(load, table, x, compiling) for x in ENVS}
+        title = f"Import of {length}-step episodes, {'with' if compiling else 'without'} compiling"
         report(title, contenders, rounds)
+    table = walks(steps, 50)
     contenders = {
-        name: functools.partial(export, *rp.load_dataset(tables[n], num_envs=envs, progress=False))
-        for (envs, n), name in names.items()
+        str(x): functools.partial(export, *rp.load_dataset(table, num_envs=x, progress=False))
+        for x in ENVS
     }
-    report("Export, compiled", contenders, rounds)
+    report("Export of 50-step episodes", contenders, rounds)
 
-    contenders = {}
-    for length in (1000, 50, 1):
-        table = walks(min(steps, 2000 * length), length)
-        starts = range(0, len(table["rewards"]), length)
-        episodes = [{name: x[t : t + length] for name, x in table.items()} for t in starts]
-        contenders[f"episodes of {length}"] = functools.partial(load, episodes, 1, False)
-    report("Import of a list of dicts, compiled", contenders, rounds)
+
+def report_separate_episodes(rounds: int) -> None:
+    """Each dict, file or group is checked apart, which single steps show best."""
+    table = walks(2000, 1)
+    episodes = [{name: x[t : t + 1] for name, x in table.items()} for t in range(2000)]
+    (x,) = race({"list": functools.partial(load, episodes, 1, False)}, rounds).values()
+    print(f"\nA list of dicts takes {x['us'] / 1000:.2f} ms for each episode.")
 
 
 def write_atari(path: Path, count: int) -> None:
@@ -152,7 +152,8 @@ def main() -> None:
         print(json.dumps(measure_atari(args.measure)))
         return
     if args.steps:
-        compare(args.steps, args.rounds)
+        compare_envs(args.steps, args.rounds)
+        report_separate_episodes(args.rounds)
     if args.gigabytes:
         report_atari(args.gigabytes)
 

@@ -215,7 +215,7 @@ def test_exported_episodes_come_back_bit_for_bit(monkeypatch):
     assert_same(list(rp.export_episodes(*back)), episodes)
 
 
-def test_case_24_the_export_of_a_full_ring():
+def test_the_export_of_a_full_ring():
     buffer = rp.Buffer(4)
     state = helpers.filled(buffer, helpers.column([0, 1]), helpers.column([2, 3]))
     assert [x.tolist() for x in rp.export_episodes(buffer, state)] == [[0, 1, 2, 3]]
