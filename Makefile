@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 JOBS ?= auto
 export UV_COMPILE_BYTECODE = 1
 
-.PHONY: demo test test-all lint docs package learn bench accelerators compile-tpu compile-gpu card clean
+.PHONY: demo test test-all lint docs package learn bench accelerators tpu-compiler compile-tpu compile-gpu card clean
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m jaxreplay.examples.dqn
@@ -38,8 +38,10 @@ bench: $(VENV)/.bench $(addprefix $(VENV)/.,$(PEERS))
 # The real TPU and GPU compilers, which need no device. Each has an environment of its own.
 accelerators: compile-tpu compile-gpu
 
-compile-tpu:
+tpu-compiler:
 	$(MAKE) UV_COMPILE_BYTECODE=0 VENV=$(VENV)-tpu $(addprefix $(VENV)-tpu/.,bench examples jax-tpu)
+
+compile-tpu: tpu-compiler
 	$(VENV)-tpu/bin/python -m benchmarks.accelerators v5e v6e $(ARGS)
 
 compile-gpu:

@@ -36,16 +36,15 @@ def _plain(steps: rp.Transition) -> dict[str, Any]:
     return {"obs": steps.obs, "action": steps.action, "reward": steps.reward, "done": done}
 
 
-def ours(workload: Workload, task: Task, mesh: Any = None) -> Replay:
+def ours(workload: Workload, task: Task, mesh: Any = None, compression: Any = None) -> Replay:
     steps: Any = stream(workload)
     view: Any = rp.Sequences(task.length) if task.length else rp.NStep(task.n, GAMMA)
     stack = rp.FrameStack(workload.depth) if workload.depth else None
     if task.plain:
         steps, view, stack = _plain(steps), rp.Items(), None
     sampler: Any = rp.Prioritized(ALPHA, BETA) if task.prioritized else rp.Uniform()
-    buffer = rp.Buffer(
-        workload.capacity, workload.envs, view=view, sampler=sampler, frame_stack=stack
-    )
+    storing = {"frame_stack": stack, "compression": compression}
+    buffer = rp.Buffer(workload.capacity, workload.envs, view=view, sampler=sampler, **storing)
     buffer = buffer if mesh is None else buffer.shard(mesh, "envs")
     example = jax.tree.map(lambda x: x[0, 0], steps)
 

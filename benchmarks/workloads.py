@@ -22,6 +22,8 @@ class Workload:
     pixels: bool = False
     depth: int | None = None
     """Frames stacked on the first axis."""
+    game: str | None = None
+    """An Atari game whose frames take the place of noise."""
 
     @property
     def steps_per_env(self) -> int:
@@ -57,6 +59,15 @@ SEQUENCES = Task("sequences", length=64)
 PLAIN = Task("plain records", plain=True)
 
 
+def _screens(game: str, steps: int, num_envs: int) -> np.ndarray:
+    from jaxreplay.examples.common import make_envs  # It needs the `examples` extra.
+
+    envs, rng = make_envs(f"ALE/{game}-v5", num_envs), np.random.default_rng(0)
+    envs.reset(seed=0)
+    actions = rng.integers(envs.single_action_space.n, size=(steps, num_envs))
+    return np.stack([envs.step(action)[0][:, -1].copy() for action in actions])
+
+
 @functools.lru_cache(maxsize=1)
 def stream(workload: Workload) -> rp.Transition:
     """`[period, envs, ...]` NumPy steps, whose first continues from the last."""
@@ -65,7 +76,8 @@ def stream(workload: Workload) -> rp.Transition:
     frame = workload.obs[1:] if workload.depth else workload.obs
     size = (workload.period + depth, workload.envs, *frame)
     if workload.pixels:
-        frames = rng.integers(0, 256, size, np.uint8)
+        game = workload.game
+        frames = _screens(game, *size[:2]) if game else rng.integers(0, 256, size, np.uint8)
         action = rng.integers(0, 6, shape, np.int32)
     else:
         frames = rng.standard_normal(size, np.float32)

@@ -47,11 +47,16 @@ class Case(NamedTuple):
 
 
 class Record(NamedTuple):
-    """An example, and how its observation is stacked."""
+    """An example, and how its observation is stored."""
 
     name: str
     example: Any
     frame_stack: Any = None
+    compression: Any = None
+
+    @property
+    def storing(self) -> dict[str, Any]:
+        return {"frame_stack": self.frame_stack, "compression": self.compression}
 
 
 def transition(obs: Any, action: Any = None, **extras: Any) -> rp.Transition:
@@ -70,11 +75,15 @@ def pixels(*shape: int) -> ShapeDtypeStruct:
 
 VECTOR = Record("vector", transition(floats(17), floats(6)))
 ATARI = Record("Atari", transition(pixels(4, 84, 84)), rp.FrameStack(4))
+COMPRESSED = ATARI._replace(name="Atari, compressed", compression=rp.ChangedTiles(8))
 STACKED = Record("(3, 4, 30)", transition(floats(3, 4, 30)), rp.FrameStack(3))
 ODD_RECORDS = (
     Record("(84, 84, 4)", transition(pixels(84, 84, 4)), rp.FrameStack(4, axis=-1)),
     Record("(64, 64, 9)", transition(pixels(64, 64, 9)), rp.FrameStack(3, axis=-1)),
     Record("(10, 10, 4) bool", transition(ShapeDtypeStruct((10, 10, 4), bool))),
+    Record("(64, 64, 3), compressed", transition(pixels(64, 64, 3)), None, rp.ChangedTiles(4)),
+    Record("float32[8268], compressed", transition(floats(8268)), None, rp.ChangedTiles(4)),
+    Record("a mask of 4,672", transition(floats(17), mask=ShapeDtypeStruct((4672,), bool))),
     Record("wide extras", transition(floats(17), latent=floats(32, 32), logits=floats(362))),
     Record(
         "a full row", transition(floats(4), floats(30), a=floats(31), b=floats(32), c=floats(9))
@@ -95,7 +104,7 @@ def of_width(dtype: str, width: int) -> Record:
 
 def capacity_for(record: Record, mode: str) -> int:
     """Steps that fill `STATE_BYTES` of each device, in no round number."""
-    probe = rp.Buffer(2**20, ENVS, frame_stack=record.frame_stack)
+    probe = rp.Buffer(2**20, ENVS, **record.storing)
     steps = STATE_BYTES * probe.capacity // probe.nbytes(record.example)
     return {"vmap": steps // 3, "sharded": steps * 4}.get(mode, steps)
 
@@ -117,7 +126,7 @@ def buffer_case(record: Record, view: Any, sampler: Any, call: str, mode: str) -
             ENVS,
             view=view,
             sampler=sampler,
-            frame_stack=record.frame_stack,
+            **record.storing,
         )
         state = jax.eval_shape(lambda: buffer.init(record.example))
         buffer = buffer.shard(mesh, AXIS) if mode == "sharded" else buffer
@@ -242,6 +251,7 @@ def checks(full: bool, turn: int) -> Iterator[Case]:
     for mode in modes():
         yield buffer_case(ATARI, rp.NStep(3), prioritized, "all", mode)
         yield queue_case(ATARI, mode)
+        yield buffer_case(COMPRESSED, rp.NStep(3), prioritized, "all", mode)
     for view, sampler in zip(VIEWS, itertools.cycle((prioritized, uniform))):
         for mode in modes():
             yield buffer_case(STACKED, view, sampler, BRIEF_STEP, mode)

@@ -80,6 +80,21 @@ def running_sum(x: Array) -> Array:
     return reduce_axis(zero_unless(jnp.tri(len(x), dtype=bool), x[None]), lax.add)
 
 
+def count_before(mask: Array) -> tuple[Array, Array]:
+    """How many entries before each are true along the last axis, and how many in all.
+
+    It counts bits in words, which a CPU does several times faster than a cumulative sum.
+    """
+    *lead, length = mask.shape
+    bit = (np.uint32(1) << np.arange(32, dtype=np.uint32)).reshape((1,) * mask.ndim + (32,))
+    groups = jnp.pad(mask, [(0, 0)] * len(lead) + [(0, -length % 32)]).reshape(*lead, -1, 32)
+    words = reduce_axis(groups.astype(jnp.uint32) * bit, lax.bitwise_or)
+    counts = lax.population_count(words).astype(jnp.int32)
+    ends = lax.cumsum(counts, axis=len(lead))
+    within = lax.population_count(words[..., None] & (bit - np.uint32(1))).astype(jnp.int32)
+    return ((ends - counts)[..., None] + within).reshape(*lead, -1)[..., :length], ends[..., -1]
+
+
 def running_product(x: Array, axis: int) -> Array:
     """The cumulative product. A short one is unrolled, so that it needs no kernel of its own."""
     if x.shape[axis] > _UNROLLED:

@@ -10,8 +10,12 @@ from flax import struct
 from jax import Array, lax
 
 from jaxreplay.backend.bits import zero_unless
-from jaxreplay.backend.ordering import stack_columns
-from jaxreplay.backend.reductions import count
+from jaxreplay.backend.ordering import (
+    materialize_on_accelerator,
+    prevent_fusion_on_cpu,
+    stack_columns,
+)
+from jaxreplay.backend.reductions import count, count_before
 from jaxreplay.records import POSITION_MASK
 from jaxreplay.storage.compression import MARK_WORDS, TilePlan
 from jaxreplay.storage.frames import Frames, NewFrames
@@ -47,36 +51,35 @@ class TiledFrames(struct.PyTreeNode, Frames):
         )
 
     def read(self, env: Array, slot: Array, mask: Array | None) -> Array:
-        pointers = self.pointers.read(env, slot, mask).astype(jnp.int32)
-        return self._frames_at(env, self._mark(env, slot).end, pointers)
+        return self._frames_at(env, self._mark(env, slot).end, self._pointers(env, slot, mask))
 
     def write(self, new: NewFrames) -> Self:
         plan, env, length = self.plan, new.env, new.steps.length
-        old, old_pointers = self._mark(env, new.newest), self.pointers.read(env, new.newest)
-        old_pointers = old_pointers.astype(jnp.int32)
+        old, old_pointers = self._mark(env, new.newest), self._pointers(env, new.newest)
         changes = self._find_changes(new, self._frames_at(env, old.end, old_pointers))
 
-        # From here on, the first axis has each env's frames in order: `[F, M, ...]`.
+        # From here on, the second axis has each env's frames in order: `[M, F, ...]`.
         changed, added = _in_order(changes), _in_order(new.added)
         cost = zero_unless(added, jnp.maximum(count(changed, axis=-1), plan.costs.least))
-        clock = old.clock[None] + lax.cumsum(cost, axis=0)
+        clock = old.clock[:, None] + lax.cumsum(cost, axis=1)
         # The clock starts on a multiple, so an env's first frame is whole.
         whole = cost > (cost - clock) & (plan.interval - 1)
         wanted = (changed | whole[..., None]) & added[..., None]
 
         # Places in the ring of tiles count from `old.end`.
-        within = lax.cumsum(wanted.astype(jnp.int32), axis=2)
-        end = lax.cumsum(within[..., -1], axis=0)
-        place = (end - within[..., -1])[..., None] + within - 1
-        latest = lax.cummax(jnp.where(wanted, place, -old_pointers[None]), axis=0)
-        pointers = (end[..., None] - latest).astype(plan.costs.pointer_dtype)
-        if (most := len(wanted) * plan.costs.tiles) > plan.slots:
-            wanted &= end[-1][None, :, None] - place <= plan.slots
-        slot = advance(old.end[None, :, None], place, plan.slots, most)
-        marks = _Mark(clock & POSITION_MASK, advance(old.end[None], end, plan.slots, most))
+        before, written = count_before(wanted)
+        end = lax.cumsum(written, axis=1)
+        new_place, old_place = (end - written)[..., None] + before, -jnp.maximum(old_pointers, 1)
+        place = prevent_fusion_on_cpu(jnp.where(wanted, new_place, old_place[:, None]))
+        pointers = (end[..., None] - lax.cummax(place, axis=1)).astype(plan.costs.pointer_dtype)
+        wanted, most = place >= 0, place[0].size
+        if most > plan.slots:
+            wanted &= end[:, -1:, None] - place <= plan.slots
+        slot = advance(old.end[:, None, None], place, plan.slots, most)
+        marks = _Mark(clock & POSITION_MASK, advance(old.end[:, None], end, plan.slots, most))
 
         def by_run(x: Array) -> list[Array]:
-            x = x.reshape(length, -1, *x.shape[1:]).swapaxes(1, 2)
+            x = x.reshape(len(env), length, -1, *x.shape[2:]).swapaxes(0, 1)
             return list(lax.split(x, [run.slot.shape[2] for run in new.runs], axis=2))
 
         def per_frame(rows: Array) -> list[SlotWrite]:
@@ -100,7 +103,10 @@ class TiledFrames(struct.PyTreeNode, Frames):
         return (self._mark(env, newest).clock - self._mark(env, slot).clock) & POSITION_MASK
 
     def _mark(self, env: Array, slot: Array) -> _Mark:
-        return _Mark(*jnp.unstack(self.marks.read(env, slot), axis=-1))
+        return _Mark(*jnp.unstack(materialize_on_accelerator(self.marks.read(env, slot)), axis=-1))
+
+    def _pointers(self, env: Array, slot: Array, mask: Array | None = None) -> Array:
+        return materialize_on_accelerator(self.pointers.read(env, slot, mask)).astype(jnp.int32)
 
     def _frames_at(self, env: Array, end: Array, pointers: Array) -> Array:
         slot = wrap(end[..., None] - pointers, self.plan.slots)
@@ -122,6 +128,6 @@ class TiledFrames(struct.PyTreeNode, Frames):
 
 
 def _in_order(runs: Sequence[Array]) -> Array:
-    """Joins runs of `[T, M, k, ...]` into `[F, M, ...]`."""
-    joined = jnp.concatenate(runs, axis=2).swapaxes(1, 2)
-    return joined.reshape(-1, *joined.shape[2:])
+    """Joins runs of `[T, M, k, ...]` into `[M, F, ...]`."""
+    joined = jnp.concatenate(runs, axis=2).swapaxes(0, 1)
+    return joined.reshape(len(joined), -1, *joined.shape[3:])

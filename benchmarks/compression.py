@@ -1,0 +1,116 @@
+"""`ChangedTiles` on real observations: the memory that it saves, and the time that it costs."""
+
+import argparse
+import dataclasses
+import math
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+import jax
+import numpy as np
+
+import jaxreplay as rp
+from benchmarks import device, workloads
+from benchmarks.loops import Loops
+from benchmarks.timing import race
+from jaxreplay.examples import common, dqn
+
+GAMES = "Breakout Qbert Pong MsPacman SpaceInvaders Asterix Seaquest Freeway Enduro BeamRider"
+ENVS, BLOCK = 8, 25
+PLAIN = rp.Buffer(1_000_000, ENVS, frame_stack=rp.FrameStack(4))
+
+
+def random_play(envs: Any, steps: int) -> Iterator[Any]:
+    """Yields an example, and then blocks with `steps` valid steps in each env."""
+    with rp.Collector(envs, rp.random_policy(envs.single_action_space), seed=0) as collector:
+        yield collector.example(None)
+        played = np.zeros(envs.num_envs, int)
+        while played.min() < steps:
+            block = collector.collect(None, BLOCK)
+            played += np.asarray(block.valid).sum(axis=0)
+            yield block
+
+
+def filled(buffer: rp.Buffer, envs: Any, steps: int) -> tuple[Any, rp.State]:
+    blocks = random_play(envs, steps)
+    state = buffer.init(example := next(blocks))
+    for block in blocks:
+        state = buffer.extend(state, block)
+    return example, state
+
+
+def atari(game: str) -> Any:
+    return common.make_envs(f"ALE/{game}-v5", ENVS)
+
+
+def games(steps: int = 2_500) -> None:
+    """The ratio that each game reaches, and the memory of a million steps at that ratio."""
+    print("| Env | Ratio reached | 1,000,000 steps | Times smaller |\n|---|---|---|---|")
+    probe = dataclasses.replace(PLAIN, capacity=ENVS * steps, compression=rp.ChangedTiles(1))
+    savings = []
+    for game in GAMES.split():
+        example, state = filled(probe, atari(game), steps)
+        ratio = probe.describe(state).ratios[".obs"]
+        size = dataclasses.replace(PLAIN, compression=rp.ChangedTiles(ratio)).nbytes(example)
+        savings.append(PLAIN.nbytes(example) / size)
+        print(f"| {game} | {ratio:.1f} | {size / 1e9:.2f} GB | {savings[-1]:.1f} |", flush=True)
+    print(f"Plain: {PLAIN.nbytes(example) / 1e9:.2f} GB. Median: {np.median(savings):.1f} times.")
+
+
+def cameras(steps: int = 500) -> None:
+    """An env whose picture turns with the car. It needs Box2D."""
+    probe = rp.Buffer(2 * steps, 2, compression=rp.ChangedTiles(1))
+    _, state = filled(probe, gym.make_vec("CarRacing-v3", 2), steps)
+    print(f"CarRacing-v3 reaches {probe.describe(state).ratios['.obs']:.2f}")
+
+
+def million() -> None:
+    """Really holds 1,000,000 steps of Breakout."""
+    buffer = dataclasses.replace(PLAIN, compression=rp.ChangedTiles(10))
+    _, state = filled(buffer, atari("Breakout"), buffer.steps_per_env)
+    with warnings.catch_warnings(action="error"):
+        buffer.check(state)
+    summary = buffer.describe(state)
+    print(f"{summary.size:,} steps in {summary.nbytes / 1e9:.2f} GB, ratios {summary.ratios}")
+
+
+def cycle() -> None:
+    """The speed benchmark's Atari cycle, on Breakout's frames."""
+    workload = dataclasses.replace(workloads.ATARI, game="Breakout")
+    for task in (workloads.ONE_STEP, workloads.THREE_STEP, workloads.PRIORITIZED):
+        plain, small = (
+            Loops(device.ours(workload, task, compression=x), workload)
+            for x in (None, rp.ChangedTiles(8))
+        )
+        for work in ("cycle", "add", "sample"):
+            times = race({"plain": plain.scanned(work), "compressed": small.scanned(work)})
+            us = " and ".join(f"{x['us']:.0f}" for x in times.values())
+            print(f"{task.name}, {work}: {us} us, {times['compressed']['ratio']:.2f} times")
+
+
+def training(rounds: int = 3) -> None:
+    """`dqn` on Breakout, in turns with and without `--compress`. The best time of each counts."""
+    steps, best = dqn.ATARI.warm_up + 1024, {"plain": math.inf, "compressed": math.inf}
+    for _ in range(rounds):
+        for name in best:
+            flags = ["--compress"] * (name == "compressed")
+            start = time.perf_counter()
+            dqn.main(["--env", "ALE/Breakout-v5", "--steps", str(steps), *flags])
+            best[name] = min(best[name], time.perf_counter() - start)
+    print(best)
+
+
+def main() -> None:
+    parts = {x.__name__: x for x in (games, cameras, million, cycle, training)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    for name in parser.parse_args().parts:
+        print(f"{name}, with jax {jax.__version__}")
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()
