@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import warnings
 from typing import Any, Literal
 
 import jax
@@ -13,6 +14,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxreplay.backend.tracing import is_eager
+from jaxreplay.backend.transfers import moved_to
 from jaxreplay.core import nonempty
 from jaxreplay.core.base import BufferOrQueue
 from jaxreplay.core.calls import Calls, check_view, check_view_fits
@@ -20,8 +22,9 @@ from jaxreplay.core.mesh_axis import MeshAxis
 from jaxreplay.core.on_device import OnDevice
 from jaxreplay.core.operations import Operations, Request
 from jaxreplay.core.state import State
+from jaxreplay.inspection.advice import advice
 from jaxreplay.inspection.describe import summarize
-from jaxreplay.inspection.faults import raise_faults, warn_of_early_leavers
+from jaxreplay.inspection.faults import raise_faults
 from jaxreplay.inspection.holdout import split_held_steps
 from jaxreplay.inspection.stats import read_priorities, stats_of
 from jaxreplay.inspection.summary import Summary
@@ -374,6 +377,8 @@ class Buffer(BufferOrQueue):
             arguments.check_index("offset", name, arguments.index_from_host("offset", name, index))
             for name, index in (("a", a), ("b", b))
         )
+        if (home := self._calls.home) is not None and is_eager():
+            a, b = moved_to(home.device, (a, b))
         a, b = arguments.check_index_pair("offset", a, b)
         return ((b.position - a.position) << 1) >> 1  # the sign, modulo 2**31
 
@@ -404,11 +409,15 @@ class Buffer(BufferOrQueue):
         return split_held_steps(self._calls, state, key, fraction, by)
 
     def check(self, state: State) -> None:
-        """*Host.* Raises `ValueError` if a traced call left something out; warns if steps left
-        early. It also takes the batched states of `vmap` and `pmap`."""
+        """*Host.* Raises `ValueError` if a traced call left something out.
+
+        It warns if most steps do not follow the step before, or if the buffer stays well short of
+        its capacity. It also takes the batched states of `vmap` and `pmap`.
+        """
         with self._calls.apart_from_learner():
             raise_faults(state)
-            warn_of_early_leavers(self._calls, state)
+            for problem in advice(self._calls, state):
+                warnings.warn(f"check: {problem}", stacklevel=2)
 
     def describe(self, state: State) -> Summary:
         """*Host.* Returns a summary that prints as text, and as HTML in a notebook."""
@@ -466,7 +475,7 @@ class Buffer(BufferOrQueue):
 
     def _layout(self, example: PyTree) -> Layout:
         settings = self.frame_stack, self.mean_episode_length, self.compression
-        to_draw = self.view.starts.length + self.skip_oldest
+        to_draw = self._calls.operations.steps_to_draw
         layout = Layout.of(Schema.of(example), self.steps_per_env, *settings, sure_steps=to_draw)
         check_view("init", self.view, layout)
         return layout

@@ -1,5 +1,7 @@
 """Drives a real buffer and the list model with the same random calls, and compares them."""
 
+import warnings
+
 import jax
 import numpy as np
 import pytest
@@ -108,10 +110,8 @@ class Twin:
         for call in calls:
             getattr(self, call)()
             self.compare()
-        self.buffer.check(self.state) if not self.warns() else None
-
-    def warns(self):
-        return bool(np.array(self.state.store.cursor.left_early).any())
+        with warnings.catch_warnings(action="ignore"):  # Many of these streams deserve advice.
+            self.buffer.check(self.state)
 
     def block(self, length, ids, given, masked=True):
         """Steps for `ids`, told to the model one at a time. Masked rows hold other envs' steps."""

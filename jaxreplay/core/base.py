@@ -80,6 +80,11 @@ class BufferOrQueue(abc.ABC):
         self._calls.check_state("clear", state)
         return self._calls.clear(state)
 
+    def clear_faults(self, state: State) -> State:
+        """Resets the counts that `check` reports. The steps stay."""
+        self._calls.check_state("clear_faults", state)
+        return nonempty.carried_over(state, self._calls.clear_faults(state))
+
     @abc.abstractmethod
     def _make_calls(self) -> Calls: ...
 

@@ -230,6 +230,10 @@ class Calls:
     def clear(self, state: State) -> State:
         return self.require_own("clear", state).clear(state)
 
+    @jitted_donating
+    def clear_faults(self, state: State) -> State:
+        return self.require_own("clear_faults", state).clear_faults(state)
+
     def _placed_operations(self) -> Operations | ShardedOperations:
         if self.mesh_axis is None:
             return self.operations

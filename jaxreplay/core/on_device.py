@@ -51,11 +51,14 @@ class OnDevice:
         """Raises unless a call with this state would run on the device."""
         self.require_runs_here(where)
         cursors = state.store.cursors
-        if is_eager() and isinstance(cursors, jax.Array) and cursors.devices() != {self.device}:
+        if not is_eager() or isinstance(cursors, jax.ShapeDtypeStruct):
+            return
+        # JAX would move a state that is not committed to the default device.
+        if not (getattr(cursors, "committed", False) and cursors.devices() == {self.device}):
             raise ValueError(
-                f"{where}: this state is on {cursors.device}, but the buffer lives on "
-                f"{self.device}. Use its init(), or move the state with jax.device_put(state, "
-                "device)."
+                f"{where}: this state is not committed to {self.device}, where the buffer lives. "
+                "Use its init(), or state = jax.device_put(state, device), which copies nothing "
+                "that is there already."
             )
 
     def deliver(self, where: str, rows: PyTree) -> PyTree:

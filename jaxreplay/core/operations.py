@@ -31,7 +31,7 @@ from jaxreplay.storage.steps import Steps, locate, reads_made
 from jaxreplay.storage.store import Store
 from jaxreplay.validation.contracts import Contract
 from jaxreplay.validation.records import AddArguments
-from jaxreplay.views import View
+from jaxreplay.views import Episodes, View
 
 Reader = Callable[[Sampler, Pool, Index, Steps], PyTree]
 """Gives arrays of the index's shape, for calls that look into a buffer. It must be hashable."""
@@ -65,6 +65,13 @@ class Operations:
     @functools.cached_property
     def settings(self) -> StateSettings:
         return StateSettings.of(self.view, self.sampler, self.skip_oldest, self.is_queue)
+
+    @property
+    def steps_to_draw(self) -> int:
+        """How many steps an env must hold, so that the view can be drawn at one of them."""
+        rule = self.view.starts
+        span = 2 * self.view.max_length if isinstance(self.view, Episodes) else rule.length
+        return span + rule.stride - 1 + self.skip_oldest
 
     def pool(self, state: State, axis_name: Any = None) -> Pool:
         """What the buffer's own sampler sees."""
@@ -223,6 +230,9 @@ class Operations:
         counts = self.sizes(state).sum().astype(jnp.int32), ready.astype(jnp.int32)
         size, ready = counts if axis_name is None else lax.psum(counts, axis_name)
         return ready > 0 if min_size is None else (size >= min_size) & (ready > 0)
+
+    def clear_faults(self, state: State) -> State:
+        return state.replace(store=state.store.without_faults())
 
     def clear(self, state: State) -> State:
         starts = None if state.starts is None else state.starts.cleared()

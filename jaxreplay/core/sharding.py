@@ -223,5 +223,8 @@ class ShardedOperations:
         local = functools.partial(self.one_device.can_sample, axis_name=self._axis)
         return self._on_each_shard(local, state, (min_size,), (P(),), P())
 
+    def clear_faults(self, state: State) -> State:
+        return self._on_each_shard(self.one_device.clear_faults, state, (), (), self._along(0))
+
     def clear(self, state: State) -> State:
         return self._on_each_shard(self.one_device.clear, state, (), (), self._along(0))

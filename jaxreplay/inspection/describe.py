@@ -8,7 +8,7 @@ from jaxreplay.backend.memory import total_bytes
 from jaxreplay.core.calls import Calls
 from jaxreplay.core.state import State
 from jaxreplay.inspection.faults import count_faults
-from jaxreplay.inspection.ratios import tile_use
+from jaxreplay.inspection.frame_use import FrameUse
 from jaxreplay.inspection.summary import Summary
 from jaxreplay.inspection.survey import OPEN, TERMINATED, TRUNCATED, Survey, survey
 from jaxreplay.validation.schema import Leaf
@@ -68,8 +68,10 @@ def _priorities(steps: Survey) -> dict[str, Any]:
 
 
 def _ratios(calls: Calls, state: State) -> dict[str, float]:
-    leaves, uses = state.store.layout.schema.leaves, tile_use("describe", calls, state)
-    return {leaves[i].path: ratio for i, use in uses.items() if (ratio := use.ratio())}
+    layout = state.store.layout
+    if not layout.tile_plans or not (use := FrameUse.of("describe", calls, state)).frames.any():
+        return {}
+    return {layout.schema.leaves[i].path: use.ratio(i) for i in use.tiles}
 
 
 def _memory(state: State) -> dict[str, int]:

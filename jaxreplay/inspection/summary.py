@@ -44,7 +44,7 @@ class Summary:
         naive_nbytes: What one array per leaf would take, with `obs` and `next_obs` stored whole.
         ratios: By leaf, how many times the compressed frames that are held have shrunk.
         left_early: Steps that left because the reserve or the room for compressed frames ran out.
-            Counted since `init`.
+            Counted since `init` or `clear_faults`.
         faults: What traced calls left out, by cause. Empty if `check` would not raise.
 
     Example:
@@ -175,7 +175,7 @@ def _memory(summary: Summary) -> Iterator[_Row]:
 
 
 def _problems(summary: Summary) -> Iterator[_Row]:
-    advice = " steps; check() gives the setting to pass" if summary.left_early else ""
+    advice = " steps; check() says if that matters" if summary.left_early else ""
     yield _Row("left early", f"{summary.left_early:,}{advice}")
     for name, number in summary.faults.items():
         yield _Row("fault", f"{number:,} {FAULTS[name]}")

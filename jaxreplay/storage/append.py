@@ -103,6 +103,8 @@ def append(store: Store, new: CheckedSteps) -> tuple[Store, AppendResult]:
         if new.first is not None:
             restarts = new.first if new.unshared else restarts | new.first
         boundaries = _find_boundaries(steps, old, restarts, flags[0] | flags[1])
+        unexpected = boundaries.cut if new.first is None else boundaries.cut & ~new.first
+        lead = old.mismatch_lead + 2 * count(unexpected, axis=0) - steps.total
         header_flags = rows.HeaderFlags(
             steps.valid, flags[0], flags[1], boundaries.first, unshared.whole_next_obs
         )
@@ -115,6 +117,7 @@ def append(store: Store, new: CheckedSteps) -> tuple[Store, AppendResult]:
             episode=steps.at_last(boundaries.episode, old.episode),
             running=steps.at_last((~boundaries.ended).astype(jnp.int32), old.running),
             cuts=saturating_add(old.cuts, count(boundaries.cut, axis=0)),
+            mismatch_lead=jnp.clip(lead, -(2**30), 2**30),
         )
 
     store = _write_rows(store, env, steps, cursor.slot, header, leaves)

@@ -30,6 +30,8 @@ class Cursor(NamedTuple):
     """Episodes that ended with no flag."""
     left_early: Array
     """Steps that left because the frame reserve, or the room for tiles, ran out."""
+    mismatch_lead: Array
+    """Steps whose `obs` unexpectedly differed from the last `next_obs`, less all other steps."""
 
     @classmethod
     def unpack(cls, table: Array) -> "Cursor":

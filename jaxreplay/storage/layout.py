@@ -35,7 +35,8 @@ class Layout:
         compressions: The `ChangedTiles`, or None, of each.
         frames: Slots in each env's ring of frames.
         mean_episode_length: A setting that gives this many.
-        sure_steps: Compression never makes an env hold fewer steps than this.
+        sure_steps: Compression never makes an env hold fewer steps than this, if their stacks
+            overlap. It always leaves one.
     """
 
     schema: Schema
@@ -118,7 +119,7 @@ class Layout:
     @functools.cached_property
     def tile_plans(self) -> dict[int, TilePlan]:
         """By leaf number, for the leaves of `obs` that are compressed."""
-        sure = 2 * self.depth * self.sure_steps
+        sure = (self.depth + 1) * self.sure_steps + self.depth
         return {
             i: TilePlan.of(self.schema.leaves[i].path, self.packings[i], x.ratio, self.frames, sure)
             for i, x in zip(self.schema.under("obs"), self.compressions, strict=True)

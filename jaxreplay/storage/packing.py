@@ -73,6 +73,8 @@ class Packing:
         """`[..., size]` as `[..., width]`."""
         if self.per_word == self.tile == 1:
             return bits
+        if self.element == np.bool_:  # NumPy can view any byte as a bool.
+            bits = jnp.minimum(bits, np.uint8(1))
         lead, shape = bits.shape[:-1], (self._bands, self.per_word, self.columns)
         lines = _padded(bits, math.prod(shape)).reshape(*lead, *shape).astype(self.dtype)
         words = reduce_axis(lines << self._shifts(lines.ndim), lax.bitwise_or, axis=-2)

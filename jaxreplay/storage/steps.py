@@ -239,16 +239,15 @@ def _unpacked(store: Store, leaf: int, frames: Array) -> Array:
     return store.layout.packings[store.layout.schema.under("obs")[leaf]].unpack(frames)
 
 
-def tiles_since(steps: Steps) -> dict[int, tuple[Array, Array]]:
-    """For each compressed leaf, by number: the frames after each step's first, and their tiles."""
+def frames_and_tiles_since(steps: Steps) -> tuple[Array, dict[int, Array]]:
+    """The frames after each step's first, and the tiles that each compressed leaf's count for."""
     store, cursor, layout = steps._store, steps._cursor, steps._store.layout
-    later, found = rows.frames_since(layout, steps._row, cursor.frame, "obs"), {}
+    later, tiles = rows.frames_since(layout, steps._row, cursor.frame, "obs"), {}
     for leaf, number in enumerate(layout.schema.under("obs")):
         if isinstance(frames := store.frames[leaf], TiledFrames):
             slots = oldest_and_newest_slot(store, leaf, cursor.frame_slot, later)
-            count = later + layout.splits[leaf].depth - 1
-            found[number] = count, frames.tiles_since(steps._env, *slots)
-    return found
+            tiles[number] = frames.tiles_since(steps._env, *slots)
+    return later + layout.depth - 1, tiles
 
 
 def slots(steps: Steps) -> tuple[Array, Array]:

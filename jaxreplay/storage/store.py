@@ -106,6 +106,12 @@ class Store(struct.PyTreeNode):
         column = jnp.array([[x == name for x in _IN_TABLE]])
         return self.replace(faults=saturating_add(self.faults, jnp.where(column, more[:, None], 0)))
 
+    def without_faults(self) -> "Store":
+        """Zeroes all that `check` goes by."""
+        zero = jnp.zeros_like(self.bad_priorities)
+        store = self.with_cursor(left_early=zero, mismatch_lead=zero)
+        return store.replace(faults=jnp.zeros_like(self.faults), bad_priorities=zero)
+
     def cleared(self) -> "Store":
         """Drops every step. Positions go on, which makes every earlier index stale."""
         zero = jnp.zeros_like(self.cursor.size)

@@ -125,12 +125,13 @@ def check_index(where: str, name: str, index: Index) -> Index:
 def check_index_pair(where: str, index: Index, other: Index) -> tuple[Index, Index]:
     """Returns the two, broadcast to one shape."""
     try:
-        env, position, *others = jnp.broadcast_arrays(*jax.tree.leaves((index, other)))
+        np.broadcast_shapes(index.shape, other.shape)
     except ValueError as error:
         raise ValueError(
             f"{where}: indices of shapes {index.shape} and {other.shape} do not broadcast. "
             "Add an axis, as in index[:, None]."
         ) from error
+    env, position, *others = jnp.broadcast_arrays(*jax.tree.leaves((index, other)))
     return Index(env, position), Index(*others)
 
 

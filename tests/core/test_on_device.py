@@ -58,6 +58,7 @@ def test_arguments_come_from_the_learner_and_batches_go_there(host, kind):
         plain = PLAIN.write(plain, expected.index, {"reward": expected.data.obs})
     later = buffer.future(state, KEY, batch.index)
     rows = batch, later, buffer.read(state, later), buffer.priorities(state, later)
+    assert (buffer.offset(batch.index, buffer.newest(state)[0]) >= 0).all()
     wanted = jax.device_put(jnp.zeros((3, 8)), learner).sharding
     assert all(x.sharding == wanted for x in jax.tree.leaves(rows))
     assert devices_of((state, buffer.read_all(state), buffer.stats(state))) == {host}
@@ -170,8 +171,12 @@ def test_mistakes_are_named(host):
         PLAIN.on(host, 0)
     with pytest.raises(ValueError, match="either sharded or on one device"):
         rp.Buffer(8, 2).on(host).shard(sharding.mesh, "data")
-    with pytest.raises(ValueError, match=r"this state is on .* but the buffer lives on"):
-        PLAIN.on(host).extend(PLAIN.init(EXAMPLE), STEPS)
+    with jax.default_device(host):
+        uncommitted = PLAIN.init(EXAMPLE)
+    for state in (PLAIN.init(EXAMPLE), jax.device_get(PLAIN.init(EXAMPLE)), uncommitted):
+        with pytest.raises(ValueError, match=r"not committed to .*jax.device_put\(state"):
+            PLAIN.on(host).extend(state, STEPS)
+        assert devices_of(PLAIN.on(host).extend(jax.device_put(state, host), STEPS)) == {host}
     buffer = PLAIN.on(host, sharding)
     for size in (8, (2, 3)):
         with pytest.raises(ValueError, match="cannot split"):

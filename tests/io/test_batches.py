@@ -41,6 +41,8 @@ def test_the_states_of_nested_vmaps_keep_their_axes(tmp_path):
     _, restored = rp.load(tmp_path)
     assert not any(x.committed for x in jax.tree.leaves(restored))  # so pmap takes them too
     assert_same(*map(jax.jit(jax.vmap(jax.vmap(trained))), (restored, states)))
+    rp.save(tmp_path, BUFFER, jax.device_get(states), background=True).result()
+    assert_same(rp.load(tmp_path)[1], restored)
 
     with pytest.raises(ValueError, match=r"batch of states.* before shard"):
         rp.load(tmp_path, BUFFER.shard(Mesh(jax.devices()[:2], ("envs",)), "envs"))

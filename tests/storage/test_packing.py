@@ -23,6 +23,13 @@ def test_bools_of_every_size_come_back_and_can_be_written():
         assert not got[3].any()
 
 
+def test_any_byte_that_is_viewed_as_a_bool_sets_one_bit():
+    mask = np.zeros((1, 1, 64), np.uint8)
+    mask[..., 0] = 255
+    found = rp.Buffer(4).read(filled(rp.Buffer(4), mask.view(bool)), at(0)).data
+    assert np.flatnonzero(found).tolist() == [0]
+
+
 def test_a_stack_of_boards_and_a_mask_take_an_eighth():
     def example(dtype):
         board, mask = np.zeros((19, 19, 16), dtype), np.zeros(362, dtype)

@@ -133,7 +133,7 @@ def test_an_empty_block_changes_nothing():
 def test_a_short_reserve_warns_with_a_setting_that_cures_it():
     unrelated = episode(range(201)).replace(next_obs=-column(range(200), np.float32) - 1)
     buffer = rp.Buffer(100)
-    state = filled(buffer, unrelated)
+    state = filled(buffer, unrelated, first=True)
     kept = held(buffer, state)
     assert len(kept.obs) < 100 and kept.next_obs == [-x - 1 for x in kept.obs]
     with pytest.warns(UserWarning, match="mean_episode_length=1 "):

@@ -91,8 +91,8 @@ def load(
         warnings.warn(
             f"load: dropped the oldest {held - kept:,} of {held:,} saved steps, "
             f"and kept the newest {kept:,}. To keep all, use a capacity of "
-            f"{int(saved.ranges.size.max()) * buffer.num_envs:,} and the saved frame_stack, "
-            "compression and mean_episode_length.",
+            f"{int(saved.ranges.size.max()) * buffer.num_envs:,} and the saved frame_stack "
+            "and mean_episode_length, with no compression or with the saved one and view.",
             stacklevel=2,
         )
     return buffer, state

@@ -129,7 +129,9 @@ def _copied(state: State) -> State:
     """A copy that no donation reaches, on the host so that it takes no accelerator memory."""
     host = host_device()
 
-    def copy(x: jax.Array) -> jax.Array:
+    def copy(x: Any) -> Any:
+        if not isinstance(x, jax.Array):
+            return x.copy()
         # Between CPU devices, a transfer may share the memory.
         on_cpu = all(device.platform == "cpu" for device in x.devices())
         return x.copy() if on_cpu or host is None else jax.device_put(x, host)

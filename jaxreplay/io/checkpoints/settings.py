@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.buffer import Buffer
+from jaxreplay.core.base import calls_of
 from jaxreplay.io import trees
 from jaxreplay.queue import Queue
 from jaxreplay.records import PyTree
@@ -34,9 +35,10 @@ def describe(buffer: Buffer | Queue, layout: Layout) -> dict[str, Any]:
         return settings
     # A buffer also serves a state that keeps its frames in another way, and then that way counts.
     storing = buffer.frame_stack, buffer.mean_episode_length, buffer.compression
-    if not _makes(layout, *storing):
+    to_draw = calls_of("save", buffer).operations.steps_to_draw
+    if not _makes(layout, *storing, to_draw):
         obs = layout.schema.example().obs if layout.schema.episodic else None
-        stacks, tiles = (_like(obs, x) for x in (layout.stacks, layout.compressions))
+        stacks, tiles = (_like(obs, x) for x in (layout.stacks, _as_roomy(layout, to_draw)))
         storing = stacks, layout.mean_episode_length, tiles
     frame_stack, length, compression = storing
     return settings | {
@@ -49,12 +51,23 @@ def describe(buffer: Buffer | Queue, layout: Layout) -> dict[str, Any]:
     }
 
 
-def _makes(layout: Layout, frame_stack: PyTree, length: float | None, compression: PyTree) -> bool:
-    storing = frame_stack, length, compression
+def _makes(layout: Layout, *settings: Any) -> bool:
     try:
-        return Layout.of(layout.schema, layout.capacity, *storing, layout.sure_steps) == layout
+        return Layout.of(layout.schema, layout.capacity, *settings) == layout
     except ValueError:  # These settings do not fit its records.
         return False
+
+
+def _as_roomy(layout: Layout, sure_steps: int) -> tuple[ChangedTiles | None, ...]:
+    """The compressions, but with lower ratios where the state had more room for another view."""
+    if layout.sure_steps <= sure_steps:
+        return layout.compressions
+    found: list[ChangedTiles | None] = []
+    for number, asked in zip(layout.schema.under("obs"), layout.compressions, strict=True):
+        plan = layout.tile_plans.get(number)
+        ratio = plan.costs.ratio_at((plan.room + 1) / layout.frames) if plan else 0
+        found.append(ChangedTiles(min(ratio, asked.ratio)) if asked and ratio >= 1 else None)
+    return tuple(found)
 
 
 def _like(obs: PyTree, per_leaf: tuple[Any, ...]) -> PyTree:

@@ -1,0 +1,96 @@
+"""`check` names causes, warns only where it matters, and `clear_faults` resets it."""
+
+import dataclasses
+import re
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+
+import jaxreplay as rp
+from tests.helpers import at, episode, filled
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+def advice(buffer, state):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        buffer.check(state)
+    assert all(x.filename == __file__ for x in caught)
+    return [str(x.message) for x in caught]
+
+
+def episodes(steps, length):
+    """Each starts from a new observation."""
+    time = np.arange(steps, dtype=np.float32)[:, None]
+    obs, ends = time + time // length, time % length == length - 1
+    return episode(range(steps + 1)).replace(obs=obs, next_obs=obs + 1, terminated=ends)
+
+
+def normalised_twice(steps=300):
+    return episode(range(steps + 1)).replace(obs=np.arange(steps, dtype=np.float32)[:, None] + 0.01)
+
+
+@pytest.mark.parametrize("length", [None, 1])
+def test_an_obs_that_differs_from_the_last_next_obs_is_named(length):
+    buffer = rp.Buffer(100, view=rp.NStep(3), mean_episode_length=length)
+    state = filled(buffer, normalised_twice())
+    (message,) = advice(buffer, state)
+    assert "obs differs from the last next_obs" in message and "normaliser" in message
+    state = buffer.extend(buffer.clear_faults(state), episodes(300, 50))
+    assert not advice(buffer, state)
+
+
+def test_unrelated_steps_that_were_declared_get_no_warning():
+    steps, buffer = normalised_twice(), rp.Buffer(100, view=rp.NStep(3), mean_episode_length=1)
+    assert not advice(buffer, filled(buffer, steps, first=True))
+    assert not advice(buffer, filled(buffer, steps.replace(truncated=~steps.truncated)))
+    buffer = dataclasses.replace(buffer, view=rp.Items())
+    assert not advice(buffer, filled(buffer, steps))
+    assert advice(rp.Buffer(1000), filled(rp.Buffer(1000), steps))
+
+
+def test_resets_with_no_flag_now_and_then_get_no_warning():
+    steps, buffer = episodes(300, 3), rp.Buffer(1000)
+    assert not advice(buffer, filled(buffer, steps.replace(terminated=steps.truncated)))
+
+
+def test_a_small_shortfall_gets_no_warning():
+    buffer = rp.Buffer(8000)
+    state = filled(buffer, episodes(20_000, 22))
+    assert buffer.size(state) == 8000 - 109
+    assert not advice(buffer, state)
+
+
+def test_a_large_shortfall_is_measured_and_its_advice_fills_the_buffer():
+    buffer, steps = rp.Buffer(8000), episodes(20_000, 5)
+    state = filled(buffer, steps)
+    (message,) = advice(buffer, state)
+    assert f"is {8000 - buffer.size(state):,} steps (14%) short of its capacity of 8,000" in message
+    state = buffer.clear(state)
+    assert not advice(buffer, state)
+    assert advice(buffer, buffer.extend(state, steps)) == [message]
+    length = int(re.search(r"mean_episode_length=(\d+)", message)[1])
+    buffer = rp.Buffer(8000, mean_episode_length=length)
+    assert length >= 3 and buffer.size(filled(buffer, steps)) == 8000
+
+
+def test_a_buffer_that_has_filled_again_gets_no_warning():
+    buffer = rp.Buffer(1000)
+    assert not advice(buffer, filled(buffer, episodes(2000, 2), episodes(2000, 100)))
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_clear_faults_resets_the_counts_and_keeps_the_steps(sharded):
+    buffer = rp.Buffer(8, 2, sampler=rp.Prioritized())
+    buffer = buffer.shard(Mesh(jax.devices()[:2], "x"), "x") if sharded else buffer
+    state = filled(buffer, np.arange(6).reshape(3, 2))
+    state = jax.jit(buffer.add)(state, np.arange(2), env_ids=np.array([5, 7]))
+    state = buffer.update_priorities(state, at(0, 1), np.array([np.nan, 2]))
+    with pytest.raises(ValueError, match=r"2 steps were left out.*1 priorities.*clear_faults"):
+        buffer.check(state)
+    state = jax.jit(buffer.clear_faults)(state)
+    assert not advice(buffer, state) and buffer.stats(state)["faults"] == 0
+    assert buffer.size(state) == 6 and buffer.priorities(state, at(1))[0] == pytest.approx(2)
