@@ -8,6 +8,7 @@ from jaxreplay.inspection.in_place import assert_in_place
 from jaxreplay.inspection.summary import Summary
 from jaxreplay.io import export_episodes, export_minari, load, load_dataset, save
 from jaxreplay.onpolicy import flatten, gae, minibatches, nstep_returns
+from jaxreplay.policies.uniform import random_policy
 from jaxreplay.queue import Queue
 from jaxreplay.records import Batch, Index, NStepTransition, Trajectory, Transition
 from jaxreplay.samplers import Prioritized, Uniform
@@ -51,5 +52,6 @@ __all__ = [
     "minibatches",
     "mix",
     "nstep_returns",
+    "random_policy",
     "save",
 ]

@@ -7,18 +7,22 @@ import contextlib
 import math
 import queue
 import threading
+import time
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.host.collector import Collector
+from jaxreplay.host.collector import Collector, stepper_of
 from jaxreplay.host.episodes import Episode
+from jaxreplay.host.snapshots import snapshot
+from jaxreplay.host.steppers.base import Cancelled
 from jaxreplay.records import PyTree, Trajectory, Transition
 from jaxreplay.validation.settings import check_int
+
+_PATIENCE = 3.0
+"""Seconds that `close` waits for a step of the user's own code to end."""
 
 
 class Delivery(NamedTuple):
@@ -47,12 +51,6 @@ class Delivery(NamedTuple):
     episodes: list[Episode]
     num_steps: int
     version: int
-
-
-@jax.jit
-def _snapshot(params: PyTree) -> PyTree:
-    """A copy, so that the learner may donate or mutate its own."""
-    return jax.tree.map(jnp.copy, params)
 
 
 class Actors:
@@ -111,9 +109,10 @@ class Actors:
                 "number, or None for no limit."
             )
         self._ratio, self._min_steps = samples_per_insert, min_steps
-        self._published = (_snapshot(params), 0)
+        self._steppers = [stepper_of(collector) for collector in self._collectors]
+        self._publish(params, version=0)
         # This checks each policy here, where the error is easiest to read.
-        self._example, *_ = [c.example(self._published[0]) for c in self._collectors]
+        self._example, *_ = map(Collector.example, self._collectors, self._published[0])
         bounds = np.cumsum([0, *(c.num_envs for c in self._collectors)])
         self.num_envs = int(bounds[-1])
         self.num_steps = 0
@@ -136,19 +135,26 @@ class Actors:
         ]
         # A thread that is inside XLA when Python exits aborts the process.
         atexit.register(self.close)
-        for thread in self._threads:
+        for stepper, thread in zip(self._steppers, self._threads, strict=True):
+            stepper.claim.exclusive = True
             thread.start()
+
+    def _publish(self, params: PyTree, version: int) -> None:
+        copies = {jit: snapshot(params, jit, version) for jit in {s.jit for s in self._steppers}}
+        self._published: tuple[list[PyTree], int] = [copies[s.jit] for s in self._steppers], version
 
     def _act(self, actor: int, first_env: int, num_steps: int) -> None:
         collector = self._collectors[actor]
         try:
             while self._places[actor].acquire() and not self._stopping.is_set():
                 (params, version), before = self._published, collector.num_steps
-                steps = collector.collect(params, num_steps)
+                steps = collector.collect(params[actor], num_steps)
                 env_ids = first_env + np.arange(collector.num_envs, dtype=np.int32)
                 episodes = [e._replace(env=first_env + e.env) for e in collector.episodes]
                 count = collector.num_steps - before
                 self._line.put((actor, Delivery(steps, env_ids, episodes, count, version)))
+        except Cancelled:
+            pass
         except BaseException as error:
             error.add_note(f"Raised in actor {actor}.")
             self._error = self._error or error
@@ -166,7 +172,7 @@ class Actors:
 
     def set_params(self, params: PyTree) -> None:
         """Gives the actors a copy of `params`, which each uses from its next turn on."""
-        self._published = (_snapshot(params), self._published[1] + 1)
+        self._publish(params, self._published[1] + 1)
 
     def get(self, timeout: float | None = None) -> Delivery:
         """The oldest delivery. Waits for one, or raises `TimeoutError` after `timeout` seconds."""
@@ -217,20 +223,42 @@ class Actors:
         self.num_samples += num_samples
 
     def close(self) -> None:
-        """Lets each actor finish its turn, drops what is waiting, and closes the collectors."""
+        """Stops each actor after its step, drops what is waiting, and closes the collectors.
+
+        An actor whose env has not answered after 3 seconds is left behind, with a warning.
+        """
+        if self._closed:
+            return
         self._closed = True
         self._stop()
-        for thread in self._threads:
-            thread.join()
+        for stepper in self._steppers:
+            stepper.cancelled = True
+        deadline = time.monotonic() + _PATIENCE
+        hung = [actor for actor in range(len(self._threads)) if not self._join(actor, deadline)]
         atexit.unregister(self.close)
         self._line = queue.SimpleQueue()
         with contextlib.ExitStack() as stack:  # All of them, even if one raises.
-            for collector in self._collectors:
-                stack.callback(collector.close)
+            for actor, collector in enumerate(self._collectors):
+                self._steppers[actor].claim.exclusive = actor in hung
+                stack.callback(
+                    self._steppers[actor].source.abort if actor in hung else collector.close
+                )
+        if hung:
+            message = f"Actors {hung} hang in a step. They are left behind, and their envs open."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         if self._error is not None and not self._error_raised:
             self._error_raised = True
             message = f"An actor raised {self._error!r} after the last delivery that was taken."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def _join(self, actor: int, deadline: float) -> bool:
+        """Waits for an actor's thread, and returns whether it ended. XLA is always waited for."""
+        thread, stepper = self._threads[actor], self._steppers[actor]
+        while thread.is_alive():
+            if time.monotonic() > deadline and (stepper.in_env or not stepper.jit):
+                return False
+            thread.join(0.05)
+        return True
 
     def __enter__(self) -> Self:
         return self

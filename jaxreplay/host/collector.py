@@ -5,25 +5,31 @@ from __future__ import annotations
 import functools
 import itertools
 import types
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
 import numpy as np
 
+from jaxreplay.host.claims import Claim
 from jaxreplay.host.envs import adapt
 from jaxreplay.host.episodes import Episode
 from jaxreplay.host.infos import InfoKeys
+from jaxreplay.host.keys import following_seed
 from jaxreplay.host.placement import Placement
 from jaxreplay.host.spaces import Channels
-from jaxreplay.host.steppers import StepperSettings, make_stepper
+from jaxreplay.host.steppers import Stepper, StepperSettings, make_stepper
 from jaxreplay.records import PyTree, Trajectory, Transition
+from jaxreplay.validation.describing import describe
 from jaxreplay.validation.optional import require
 from jaxreplay.validation.settings import check_int
 
+_STATE_KEYS = {"num_steps", "num_episodes", "seed", "fixed_seed"}
+
 
 class Collector:
-    """Steps envs with a jitted policy, and hands their steps to the device. *Host.*
+    """Steps envs with a policy, and hands their steps to the device. *Host.*
 
     It resets the envs when it is built, and works out how they reset themselves. If an env or
     the policy raises, or the user interrupts, that call's steps are dropped and the next call
@@ -33,7 +39,8 @@ class Collector:
         envs: A Gymnasium vector env; a pool with `send` and `recv`; or one Gymnasium, dm_env or
             PettingZoo parallel env, or a list of them.
         policy: `policy(params, obs, key) -> (action, extras)`, with leaves `[N, ...]`. With
-            `carry`, `policy(params, carry, obs, key) -> (action, extras, carry)`.
+            `carry`, `policy(params, carry, obs, key) -> (action, extras, carry)`. `params` is
+            a pytree of arrays, and may hold NNX and Equinox modules.
         seed: Seeds the policy's keys, and env `i` with `seed + i`. `None` is unpredictable.
         critic: `critic(params, obs) -> value`, or with `critic_carry`,
             `critic(params, carry, obs) -> (value, carry)`. It runs while the envs step, and fills
@@ -41,11 +48,17 @@ class Collector:
         carry: The policy's state at an episode's start: leaves `[N, ...]`, or `[1, ...]` for all
             envs. The one that went into each step is stored as `extras["carry"]`.
         critic_carry: The same for the critic, stored as `extras["critic_carry"]`.
-        device: Where the steps go: a `jax.Device`, or `NamedSharding(mesh, P(axis))` to split the
-            envs over a mesh axis. If that spans processes, each passes its own envs, and the
+        device: Where the steps go: a `jax.Device`; a list of `D` devices, for leaves of
+            `[D, T, N / D, ...]` as `pmap` takes them; or `NamedSharding(mesh, P(axis))` to split
+            the envs over a mesh axis. If that spans processes, each passes its own envs, and the
             result is a global array.
-        info_keys: Keys of each step's info to store in `extras`. For keys that a reset's info
-            lacks, pass a dict of the values to store when they are missing.
+        info_keys: Keys of each step's info to store in `extras`. That info came with `next_obs`,
+            not with `obs`. For keys that a reset's info lacks, pass a dict of the values to store
+            when they are missing.
+        obs_info_keys: Keys of the info, such as `"action_mask"`, that are part of the observation.
+            That becomes `{"observation": obs, key: info[key]}`, for the policy and for storing.
+            A dict gives the values for infos that lack them.
+        jit: `False` calls the policy and the critic as they are, on NumPy observations.
         channels: `"first"` or `"last"` moves the channels of image observations there.
         progress: `True` shows a progress bar; a number is its total of env steps.
 
@@ -80,15 +93,18 @@ class Collector:
         critic_carry: PyTree = None,
         device: Any = None,
         info_keys: InfoKeys = (),
+        obs_info_keys: InfoKeys = (),
+        jit: bool = True,
         channels: Channels = None,
         progress: bool | int = False,
     ):
-        self._source = adapt(envs, channels)
+        self._source = adapt(envs, channels, obs_info_keys)
         self.num_envs: int = self._source.num_envs
         self.agents = self._source.agents
         self._placement = Placement(device, self.num_envs)
-        settings = StepperSettings(policy, critic, carry, critic_carry, info_keys)
-        self._stepper = make_stepper(self._source, settings, seed, self._placement.first_env)
+        settings = StepperSettings(policy, critic, carry, critic_carry, info_keys, jit)
+        first_env = self._placement.first_env
+        self._stepper = make_stepper(self._source, Claim(envs), settings, seed, first_env)
         self.num_steps = 0
         self.num_episodes = 0
         self.episodes: list[Episode] = []
@@ -98,6 +114,15 @@ class Collector:
         if progress:
             total = None if progress is True else progress
             self._bar = require("tqdm.auto", "progress").tqdm(total=total, unit="step")
+
+    @property
+    def policy(self) -> Callable[..., Any]:
+        """The policy. One that you assign is traced anew, and stores its extras like the first."""
+        return self._stepper.policy.main.function
+
+    @policy.setter
+    def policy(self, policy: Callable[..., Any]) -> None:
+        self._stepper.policy.replace(policy)
 
     @property
     def obs(self) -> PyTree:
@@ -110,6 +135,9 @@ class Collector:
     def example(self, params: PyTree) -> Transition:
         """Zeros like one step of one env, for `Buffer.init`. No env is stepped.
 
+        With `jit=False` it calls the policy, and the first step takes that action if it has the
+        same `params`.
+
         Example:
             >>> import gymnasium
             >>> push_left = lambda params, obs, key: (jnp.zeros(len(obs), int), None)
@@ -118,8 +146,16 @@ class Collector:
         """
         return self._placement.locally(self._stepper.rows, params).example()
 
-    def collect(self, params: PyTree, num_steps: int) -> Trajectory:
+    def collect(
+        self, params: PyTree, num_steps: int, *, policy: Callable[..., Any] | None = None
+    ) -> Trajectory:
         """Steps each env `num_steps` times, from where the last call stopped.
+
+        Args:
+            params: The parameters of the policy and the critic.
+            num_steps: `T`.
+            policy: Another policy for this call, as for a warm-up. Extras that it lacks are zeros.
+                If it takes no carry, the carry stands still.
 
         Returns:
             A `Trajectory` of `[num_steps, N, ...]`. A step that only reset an env is not `valid`.
@@ -128,14 +164,21 @@ class Collector:
         """
         if type(num_steps) is not int or num_steps < 1:  # The full check shows at one step a call.
             num_steps = check_int("collect", "num_steps", num_steps)
-        return self._collect(params, num_steps, time_axis=True)
+        return self._collect(params, num_steps, policy, time_axis=True)
 
-    def steps(self, params: PyTree, max_steps: int | None = None) -> Iterator[Trajectory]:
+    def steps(
+        self,
+        params: PyTree,
+        max_steps: int | None = None,
+        *,
+        policy: Callable[..., Any] | None = None,
+    ) -> Iterator[Trajectory]:
         """Yields one step of all envs at a time, with leaves `[N, ...]`, ready for `Buffer.add`.
 
         Args:
             params: The policy's parameters, or a function that returns the latest ones.
             max_steps: How many times to yield. `None` goes on for ever.
+            policy: As for `collect`.
         """
         if max_steps is not None:
             check_int("steps", "max_steps", max_steps, minimum=0)
@@ -144,12 +187,14 @@ class Collector:
             isinstance(params, functools.partial) and not isinstance(params, jax.tree_util.Partial)
         )
         turns = itertools.count() if max_steps is None else range(max_steps)
-        return (self._collect(params() if latest else params, 1, time_axis=False) for _ in turns)
+        return (
+            self._collect(params() if latest else params, 1, policy, time_axis=False) for _ in turns
+        )
 
-    def _collect(self, params: PyTree, num_steps: int, time_axis: bool) -> Trajectory:
+    def _collect(self, params: PyTree, num_steps: int, policy: Any, time_axis: bool) -> Trajectory:
         self._check_open()
         placement, stepper = self._placement, self._stepper
-        block, count, episodes, infos = placement.locally(stepper.run, params, num_steps)
+        block, count, episodes, infos = placement.locally(self._run, params, num_steps, policy)
         try:
             steps = placement.trajectory(stepper.rows(params), block, time_axis)
             if self._bar is not None:
@@ -161,6 +206,10 @@ class Collector:
         self.num_steps += count
         self.num_episodes += len(episodes)
         return steps
+
+    def _run(self, params: PyTree, num_steps: int, policy: Any) -> tuple[Any, ...]:
+        self._stepper.bind(params, policy)
+        return self._stepper.run(num_steps)
 
     def _show_progress(self, num_steps: int, episodes: list[Episode]) -> None:
         bar: Any = self._bar
@@ -179,6 +228,69 @@ class Collector:
         self._stepper.reset(seed)
         self.episodes, self.infos = [], []
 
+    def get_state(self) -> dict[str, int | None]:
+        """What `set_state` needs to resume this run: a dict of numbers, fit for JSON.
+
+        It holds the counts, and under `"seed"` a seed that the run has not used. It does not hold
+        the envs' open episodes.
+
+        Example:
+            >>> import gymnasium, json
+            >>> def make():
+            ...     envs = gymnasium.make_vec("CartPole-v1", 2)
+            ...     return rp.Collector(envs, rp.random_policy(envs.single_action_space), seed=0)
+            >>> before, after = make(), make()
+            >>> _ = before.collect(None, 4)
+            >>> after.set_state(json.loads(json.dumps(before.get_state())))
+            >>> after.num_steps
+            8
+        """
+        return {
+            "num_steps": self.num_steps,
+            "num_episodes": self.num_episodes,
+            "seed": following_seed(self._stepper.seed),
+            "fixed_seed": self._source.fixed_seed(),
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Resumes from `get_state`: the counts go on, and new episodes begin with new seeds.
+
+        envpool, dm_env and an asynchronous pool cannot be seeded again. Build those, and their
+        collector, with `seed=state["seed"]`; it warns if they have the saved run's seed.
+
+        Example:
+            >>> import gymnasium
+            >>> env = gymnasium.make("CartPole-v1")
+            >>> collector = rp.Collector(env, rp.random_policy(env.action_space), seed=0)
+            >>> collector.set_state(collector.get_state() | {"num_steps": 100})
+            >>> bool(collector.collect(None, 1).first[0, 0]), collector.num_steps
+            (True, 101)
+        """
+        self._check_open()
+        if not isinstance(state, Mapping) or state.keys() != _STATE_KEYS:
+            raise TypeError(
+                f"set_state: state is {describe(state)}, but must be what get_state() returned: "
+                f"a dict with keys {sorted(_STATE_KEYS)}."
+            )
+        num_steps, num_episodes, seed = (
+            check_int("set_state", f"state[{key!r}]", state[key], minimum=0)
+            for key in ("num_steps", "num_episodes", "seed")
+        )
+        self._stepper.resume(seed)
+        is_new, fixed_seed = self.num_steps == 0, self._source.fixed_seed()
+        self.num_steps, self.num_episodes = num_steps, num_episodes
+        self.episodes, self.infos = [], []
+        if self._bar is not None:
+            self._show_progress(num_steps - self._bar.n, [])
+        if is_new and fixed_seed is not None and fixed_seed == state["fixed_seed"]:
+            warnings.warn(
+                "set_state: these envs cannot be seeded again, and have the seed of the saved run, "
+                "so their episodes will begin as its did. Build the envs and the collector with "
+                "seed=state['seed'].",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
     def close(self) -> None:
         """Closes the envs and the progress bar. Closing again does nothing."""
         if not self._closed:
@@ -196,3 +308,8 @@ class Collector:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+
+def stepper_of(collector: Collector) -> Stepper:
+    """Returns a collector's loop, for `Actors` to watch and stop."""
+    return collector._stepper  # noqa: SLF001

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreplay.host.envs.base import StepResult
-from jaxreplay.host.infos import step_info
+from jaxreplay.host.infos import env_info
 
 
 class Episode(NamedTuple):
@@ -57,7 +57,8 @@ class EpisodeTally:
                 self.num_steps -= 1
             elif env not in self._partial:
                 total = returns.item(env) if returns.ndim == 1 else returns[env].copy()
-                info = step_info(step.info, row, len(step.valid)) if step.info else {}
+                if (info := step.final_infos.get(row)) is None:
+                    info = env_info(step.info, row, len(step.valid)) if step.info else {}
                 ended.append(Episode(total, lengths.item(env), env, info))
             if self._partial and (step.terminated[row] or step.truncated[row]):
                 self._partial.discard(env)

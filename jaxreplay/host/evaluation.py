@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreplay.host.claims import Claim
 from jaxreplay.host.envs import adapt
 from jaxreplay.host.episodes import Episode
+from jaxreplay.host.infos import InfoKeys
 from jaxreplay.host.spaces import Channels
 from jaxreplay.host.steppers import StepperSettings, make_stepper
 from jaxreplay.records import PyTree
@@ -19,7 +21,7 @@ class Evaluation(NamedTuple):
     """The `E` episodes that `evaluate` ran, env by env.
 
     Attributes:
-        returns: `[E]`, or `[E, agents]`. The plain sum of each one's rewards.
+        returns: `[E]`, or `[E, ...]` for agents or objectives. The plain sum of each one's rewards.
         lengths: `[E]`. Their numbers of steps.
         infos: The info of each one's last step.
 
@@ -43,15 +45,19 @@ def evaluate(
     seed: int | None = None,
     carry: PyTree = None,
     channels: Channels = None,
+    obs_info_keys: InfoKeys = (),
+    jit: bool = True,
 ) -> Evaluation:
     """Resets `envs` and runs a policy in them for `num_episodes` episodes. *Host.*
 
     Each env's share of the episodes is fixed beforehand, since taking the first to end would
-    favour short ones. So every env needs episodes that end. The envs are left open.
+    favour short ones. So every env needs episodes that end. The envs are left open. The policy
+    is traced anew at each call, so it never acts on values that have since changed.
 
     Args:
-        envs: Anything that `Collector` takes, but not the envs that one is using.
-        policy: As for `Collector`, and so are `seed`, `carry` and `channels`.
+        envs: Anything that `Collector` takes. If one is using them, it loses its open episodes.
+        policy: As for `Collector`, and so are `seed`, `carry`, `channels`, `obs_info_keys` and
+            `jit`.
         params: The policy's parameters.
         num_episodes: How many episodes to run, over all envs.
 
@@ -63,12 +69,16 @@ def evaluate(
         (10,)
     """
     check_int("evaluate", "num_episodes", num_episodes)
-    source = adapt(envs, channels)
-    stepper = make_stepper(source, StepperSettings(policy, carry=carry), seed, first_env=0)
+    source, settings = (
+        adapt(envs, channels, obs_info_keys),
+        StepperSettings(policy, carry=carry, jit=jit),
+    )
+    stepper = make_stepper(source, Claim(envs), settings, seed, first_env=0)
+    stepper.bind(params)
     shares = [len(range(env, num_episodes, source.num_envs)) for env in range(source.num_envs)]
     episodes: list[Episode] = []
     while len(episodes) < num_episodes:
-        _, _, ended, _ = stepper.run(params, 1)
+        _, _, ended, _ = stepper.run(1)
         for episode in ended:
             if shares[episode.env]:
                 shares[episode.env] -= 1

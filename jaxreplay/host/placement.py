@@ -22,24 +22,29 @@ _PACKED_BYTES = 2**18
 class Placement:
     """Puts leaves `[N, ...]` and `[T, N, ...]` on a device, or splits their envs over several.
 
+    A list of `D` devices gives `[D, N / D, ...]` and `[D, T, N / D, ...]`.
+
     Attributes:
         first_env: Where this process's envs begin among those of all processes.
     """
 
     def __init__(self, device: Any, num_envs: int):
+        self._parts = 0
+        if isinstance(device, list | tuple | np.ndarray):
+            self._parts, device = len(device), _one_part_each(list(device), num_envs)
         self._sharded = isinstance(device, NamedSharding)
         if isinstance(device, Sharding) and not self._sharded and device.num_devices == 1:
             (device,) = device.device_set
         self._targets = (device, device)
         self._shared = False
         self.first_env = 0
-        if self._sharded:
+        if self._sharded and not self._parts:
             self._split(device, num_envs)
-        elif device is not None and not isinstance(device, jax.Device):
+        elif not (device is None or self._parts or isinstance(device, jax.Device)):
             kind = "another kind of Sharding" if isinstance(device, Sharding) else repr(device)
             raise TypeError(
                 f"Collector: device is {kind}, but must be a jax.Device, such as "
-                "jax.devices()[0], or NamedSharding(mesh, PartitionSpec(axis_name))."
+                "jax.devices()[0], a list of them, or NamedSharding(mesh, PartitionSpec(axis_name))."
             )
 
     def _split(self, sharding: NamedSharding, num_envs: int) -> None:
@@ -87,6 +92,9 @@ class Placement:
     def put(self, leaves: Leaves, time_axis: bool) -> list[Any]:
         """Transfers arrays that nobody writes again."""
         target = self._targets[time_axis]
+        if self._parts:
+            axis = int(time_axis)
+            leaves = [np.stack(np.split(leaf, self._parts, axis)) for leaf in leaves]
         if self._shared:
             return [jax.make_array_from_process_local_data(target, leaf) for leaf in leaves]
         return list(jax.device_put(leaves, target))
@@ -97,6 +105,24 @@ class Placement:
             return call(params, *args)
         with jax.set_mesh(Mesh(np.empty((), object), ())):  # The user's may span processes.
             return call(jax.tree.map_with_path(_local_copy, params), *args)
+
+
+def _one_part_each(devices: list[Any], num_envs: int) -> NamedSharding:
+    """The sharding of `pmap`'s arguments."""
+    is_local = [
+        isinstance(x, jax.Device) and x.process_index == jax.process_index() for x in devices
+    ]
+    if not (devices and all(is_local)) or len(set(devices)) < len(devices):
+        raise TypeError(
+            f"Collector: device is {devices}, but a list must hold devices of this process, each "
+            "once, such as jax.local_devices()."
+        )
+    if num_envs % len(devices):
+        raise ValueError(
+            f"Collector: {num_envs} envs cannot be split evenly over {len(devices)} devices. "
+            f"Use a multiple of {len(devices)} envs."
+        )
+    return NamedSharding(Mesh(devices, ("devices",)), PartitionSpec("devices"))
 
 
 def _local_copy(path: Any, leaf: Any) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxreplay.records import PyTree
 from jaxreplay.validation.casting import cast_losslessly
+from jaxreplay.validation.describing import describe
 
 Channels: TypeAlias = Literal["first", "last"] | None
 Leaves: TypeAlias = list[np.ndarray]
@@ -35,6 +36,11 @@ def space_specs(space: Any, name: str) -> PyTree:
         return tuple(space_specs(part, f"{name}[{i}]") for i, part in enumerate(space))
     if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         return Spec(tuple(space.shape or ()), np.dtype(space.dtype))
+    if type(space).__module__.startswith("gym."):
+        raise TypeError(
+            f"Collector: {name} is a space of the old `gym` package, but must be Gymnasium's. Wrap "
+            "the env in Shimmy's GymV26CompatibilityV0, or GymV21CompatibilityV0 for an older gym."
+        )
     raise TypeError(
         f"Collector: {name} is {space!r}, but only Box, Discrete, MultiDiscrete and MultiBinary "
         "spaces, and Dicts and Tuples of them, have the fixed shapes that JAX needs. "
@@ -131,17 +137,6 @@ def _parts(specs: PyTree, value: Any, name: str) -> list[Any]:
             "Give it the structure of the space."
         )
     return [leaf for key in keys for leaf in _parts(specs[key], value[key], f"{name}[{key!r}]")]
-
-
-def describe(value: Any) -> str:
-    """A few words on the outermost structure of `value`, for an error."""
-    if isinstance(value, Mapping):
-        return f"a dict with keys {list(value)}"
-    if isinstance(value, tuple | list):
-        return f"a {type(value).__name__} of {len(value)}"
-    if hasattr(value, "shape"):
-        return f"an array of shape {value.shape}"
-    return "None" if value is None else f"a {type(value).__name__}"
 
 
 def _is_image(spec: Spec) -> bool:

@@ -5,17 +5,25 @@ from __future__ import annotations
 from typing import Any
 
 from jaxreplay.host.envs.agents import ParallelEnv
+from jaxreplay.host.envs.answers import wrapper_chain
 from jaxreplay.host.envs.base import EnvSource
+from jaxreplay.host.envs.info_observations import InfoObservations
 from jaxreplay.host.envs.pool import AsyncPool
 from jaxreplay.host.envs.single import DmEnv, GymnasiumEnv, SingleEnv, SingleEnvs
 from jaxreplay.host.envs.vector import VectorEnvs
+from jaxreplay.host.infos import InfoKeys
 from jaxreplay.host.spaces import Channels
 from jaxreplay.validation.settings import check_choice
 
 
-def adapt(envs: Any, channels: Channels) -> EnvSource:
+def adapt(envs: Any, channels: Channels, obs_info_keys: InfoKeys) -> EnvSource:
     """Recognises `envs` by its methods, so that no optional library has to be imported."""
     check_choice("Collector", "channels", channels, ("first", "last", None))
+    source = _adapt_batch(envs, channels)
+    return InfoObservations(source, obs_info_keys) if obs_info_keys else source
+
+
+def _adapt_batch(envs: Any, channels: Channels) -> EnvSource:
     if _is_pool(envs):
         return AsyncPool(envs, channels)
     if _is_vector(envs):
@@ -43,23 +51,47 @@ def _is_vector(envs: Any) -> bool:
 
 
 def _adapt_single(env: Any) -> SingleEnv:
+    import gymnasium
+
     if _is_vector(env) or _is_pool(env):
         raise TypeError(
             "Collector: a list must hold single envs, but this one holds a vector env. "
             "Pass the vector env itself, or give each one a Collector of its own."
         )
-    if hasattr(env, "agent_iter"):
+    if hasattr(env, "step_async") and hasattr(env, "num_envs"):
         raise TypeError(
-            "Collector: this is a turn-based PettingZoo env, but only parallel ones have steps "
-            "of one shape. Build it with parallel_env(), or pettingzoo.utils.aec_to_parallel."
+            f"Collector: envs is a {type(env).__name__}, a VecEnv as in Stable-Baselines3, which "
+            "has other conventions than Gymnasium. Pass gymnasium.make_vec(env_id, num_envs), or "
+            "the list of single envs, which a DummyVecEnv has as .envs."
         )
+    _refuse_turns(env)
     if hasattr(env, "possible_agents"):
         return ParallelEnv(env)
-    if hasattr(env, "observation_spec"):
+    # Shimmy's Gymnasium envs pass on the attributes of the dm_env inside them.
+    if hasattr(env, "observation_spec") and not isinstance(env, gymnasium.Env):
         return DmEnv(env)
     if hasattr(env, "observation_space"):
         return GymnasiumEnv(env)
     raise TypeError(
         f"Collector: envs is {env!r}, but must be a Gymnasium, dm_env or PettingZoo env, a list "
         "of them, a vector env or a pool. Build one with gymnasium.make_vec(env_id, num_envs)."
+    )
+
+
+def _refuse_turns(env: Any) -> None:
+    """A step here is one move of every active agent, and only those agents' rewards count."""
+    names = [type(layer).__name__ for layer in wrapper_chain(env)]
+    if not (hasattr(env, "agent_iter") or "turn_based_aec_to_parallel_wrapper" in names):
+        return
+    if getattr(env, "metadata", {}).get("is_parallelizable"):
+        raise TypeError(
+            "Collector: this PettingZoo env takes one agent's action at a step, but the collector "
+            "needs them all at once. Build it with parallel_env(), or wrap its env() in "
+            "pettingzoo.utils.aec_to_parallel."
+        )
+    raise TypeError(
+        "Collector: this is a turn-based PettingZoo game, in which a player's reward comes on "
+        "another's move, so no step would hold both. Make it a Gymnasium env in which a step is "
+        "your move and the replies: copy OnePlayer from the manual, under 'Multi-agent envs: "
+        "Turn-based games'."
     )

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreplay.host.envs.answers import check_step_result, read_flag
 from jaxreplay.host.envs.single import Outcome, SingleEnv
 from jaxreplay.host.spaces import SpaceLayout, Spec, convert, space_specs
 from jaxreplay.records import PyTree
@@ -111,22 +112,24 @@ class ParallelEnv(SingleEnv):
         actions = {agent: self._actions.pick(leaves, self._row[agent]) for agent in self.env.agents}
         if self._choices:
             self._check_choices(actions)
-        observations, rewards, terminations, truncations, infos = self.env.step(actions)
-        died = active & self._column(terminations, bool)
+        result = check_step_result(self.env.step(actions))
+        observations, rewards, terminations, truncations, infos = result
+        died = active & self._flags(terminations, "terminations")
+        cut = active & ~died & self._flags(truncations, "truncations")
         ended = not self.env.agents
         # While any agent was only cut short, the episode's last observation keeps its value.
-        truncated = ended and bool((active & ~died & self._column(truncations, bool)).any())
+        truncated = ended and bool(cut.any())
         return Outcome(
             self._observe(observations, infos),
-            self._column(rewards, float),
+            np.array([np.squeeze(rewards.get(agent, 0)) for agent in self.agents], float),
             ended and not truncated,
             truncated,
             _copy(infos),
             (active & ~died, active),
         )
 
-    def _column(self, values: Mapping[Any, Any], dtype: type) -> np.ndarray:
-        return np.array([np.squeeze(values.get(agent, 0)) for agent in self.agents], dtype)
+    def _flags(self, values: Mapping[Any, Any], name: str) -> np.ndarray:
+        return np.array([read_flag(values.get(agent, False), name) for agent in self.agents])
 
     def _split(self, obs: Any) -> tuple[Any, Any]:
         """An agent's observation, or its specs, apart from the action mask in it."""
@@ -172,6 +175,11 @@ class ParallelEnv(SingleEnv):
                 return self.env.state()
             except NotImplementedError:
                 self._has_state = False
+            except TypeError:
+                # Rock-paper-scissors hides the method behind data of the same name.
+                self._has_state = callable(getattr(self.env, "unwrapped", self.env).state)
+                if self._has_state:
+                    raise
         return None
 
     def _check_choices(self, actions: dict[Any, Any]) -> None:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import abc
+import types
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreplay.host.infos import EnvInfos
 from jaxreplay.host.spaces import Leaves, SpaceLayout
+
+NO_INFOS: EnvInfos = types.MappingProxyType({})
 
 
 class ResetResult(NamedTuple):
@@ -28,6 +32,8 @@ class StepResult(NamedTuple):
         valid: False where the env ignored the action and reset itself.
         info: A vector env's dict of arrays, or a list of one dict per env.
         optional: The values of the source's `optional_fields`.
+        final_infos: The infos that go with `next_obs`, for envs whose part of `info` does not.
+        reset_infos: The same for `obs`.
     """
 
     obs: Leaves
@@ -40,6 +46,8 @@ class StepResult(NamedTuple):
     info: Any
     optional: tuple[np.ndarray, ...] = ()
     ids: np.ndarray | None = None
+    final_infos: EnvInfos = NO_INFOS
+    reset_infos: EnvInfos = NO_INFOS
 
 
 class EnvSource(abc.ABC):
@@ -71,8 +79,16 @@ class EnvSource(abc.ABC):
     def close(self) -> None:
         """Releases the envs."""
 
-    def check_reset(self) -> None:  # noqa: B027
-        """Raises, and changes nothing, if the envs cannot be reset now."""
+    def abort(self) -> None:  # noqa: B027
+        """Ends a step that hangs on another thread, if that can be done."""
+
+    def can_reset(self) -> bool:
+        """Whether `reset` may be called now."""
+        return True
+
+    def fixed_seed(self) -> int | None:
+        """For envs that `reset` cannot seed again, a number that stands for the seed they have."""
+        return None
 
     def recover(self) -> ResetResult:
         """Something to act on after an error, which may have left a step half done."""

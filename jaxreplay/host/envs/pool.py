@@ -9,11 +9,13 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxreplay.host.envs.autoreset import Autoreset, autoreset_mode
 from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult
-from jaxreplay.host.envs.vector import Autoreset
 from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, space_specs
+from jaxreplay.policies.bounds import action_bounds
 
 
 class AsyncPool(EnvSource):
@@ -36,23 +38,35 @@ class AsyncPool(EnvSource):
         )
         self.action = SpaceLayout(space_specs(_single(envs, "action_space"), "action"), "action")
         self.optional_fields = {}
-        self._autoreset = Autoreset(envs, self.obs, self.num_envs)
-        self._wrapped = not hasattr(envs, "send")
+        bounds = jax.tree.leaves(action_bounds("Collector", _single(envs, "action_space")))
+        self._choices = [(i, x.low, x.high) for i, x in enumerate(bounds) if x.dtype.kind in "iu"]
+        mode = autoreset_mode(envs, default="NextStep")
+        self._autoreset = Autoreset(envs, mode, self.obs, self.num_envs, reward_shape=())
+        # A wrapper that only forwards `send` would be passed by.
+        self._wrapped = envs is not base and not hasattr(type(envs), "send")
+        if self._wrapped and self._is_envpool and self.batch_size < self.num_envs:
+            raise TypeError(
+                f"Collector: this asynchronous envpool is wrapped in {type(envs).__name__}, whose "
+                "step cannot say which envs its actions are for. Pass envs.unwrapped, or build "
+                "the pool with batch_size equal to num_envs."
+            )
+        self._fixed_seed = sizes.get("seed")
         self._takes_ids = not self._wrapped and len(inspect.signature(envs.send).parameters) > 1
         self._ids = np.arange(self.num_envs, dtype=np.int32)
         self._sent = False
 
-    def check_reset(self) -> None:
+    def can_reset(self) -> bool:
         # ALE would mix the steps under way into the new episodes, and then crash the process.
-        if getattr(self._base, "_jaxreplay_under_way", False):
-            raise RuntimeError(
-                "Collector: this asynchronous pool has steps under way, so it cannot be reset "
-                "again. Build a new pool, or one whose batch_size equals its num_envs."
-            )
+        return not getattr(self._base, "_jaxreplay_under_way", False)
+
+    def fixed_seed(self) -> int | None:
+        return self._fixed_seed if isinstance(self._fixed_seed, int) else None
 
     def reset(self, seed: int | None) -> ResetResult:
         # The mark is on the pool, which may outlive this collector and be given to another.
         self._base._jaxreplay_under_way = self.batch_size < self.num_envs  # noqa: SLF001
+        if not (self._is_envpool or self.can_reset()):
+            self._fixed_seed = seed
         with _interrupts_held():
             if self._sent:
                 self._receive()
@@ -62,6 +76,13 @@ class AsyncPool(EnvSource):
         return self._latest
 
     def step(self, action: Leaves) -> StepResult:
+        for i, low, high in self._choices:  # Native code would hang on it, or read out of bounds.
+            if (outside := (action[i] < low) | (action[i] > high)).any():
+                raise ValueError(
+                    f"Collector: the policy's {self.action.names[i]} is {action[i][outside][0]}, "
+                    f"but the envs take {low} to {high}. Give the policy as many choices as "
+                    "envs.single_action_space has."
+                )
         actions = self.action.for_env(action)
         with _interrupts_held():
             if self._wrapped:

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import abc
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxreplay.host.envs.answers import (
+    check_step_result,
+    read_flag,
+    read_reward,
+    reset_result,
+    reward_shape,
+)
 from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult
-from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, Spec, convert, space_specs
+from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, Spec, space_specs
 from jaxreplay.records import PyTree
 
 
@@ -32,6 +40,7 @@ class SingleEnv(abc.ABC):
     action_specs: PyTree
     reward_shape: tuple[int, ...] = ()
     agents: tuple[Any, ...] | None = None
+    takes_seed = True
 
     def __init__(self, env: Any):
         self.env = env
@@ -53,19 +62,23 @@ class GymnasiumEnv(SingleEnv):
         super().__init__(env)
         self.obs_specs = space_specs(env.observation_space, "obs")
         self.action_specs = space_specs(env.action_space, "action")
+        self.reward_shape = tuple(size for size in reward_shape(env, ()) if size != 1)
 
     def reset(self, seed: int | None) -> tuple[PyTree, dict[Any, Any]]:
-        obs, info = self.env.reset(seed=seed)
+        obs, info = reset_result(self.env, seed)
         return obs, dict(info)
 
     def step(self, action: PyTree) -> Outcome:
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward, terminated, truncated, info = check_step_result(self.env.step(action))
+        flags = read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
         # Continuous-control envs often compute a reward of shape (1,) from their action.
-        return Outcome(obs, np.squeeze(reward), bool(terminated), bool(truncated), dict(info))
+        return Outcome(obs, np.squeeze(reward), *flags, dict(info))
 
 
 class DmEnv(SingleEnv):
     """A `dm_env.Environment`. It has no infos, and takes its seed when it is built."""
+
+    takes_seed = False
 
     def __init__(self, env: Any):
         super().__init__(env)
@@ -115,6 +128,7 @@ class SingleEnvs(EnvSource):
         self.num_envs = self.batch_size = len(envs)
         self.reward_shape, self.agents = envs[0].reward_shape, envs[0].agents
         self.optional_fields = envs[0].optional_fields
+        self._first_starts: list[int] = []
 
     def reset(self, seed: int | None) -> ResetResult:
         results = [e.reset(None if seed is None else seed + i) for i, e in enumerate(self._envs)]
@@ -128,21 +142,29 @@ class SingleEnvs(EnvSource):
                     )
         self.obs = SpaceLayout(first.obs_specs, "obs", self._channels)
         self.action = SpaceLayout(first.action_specs, "action")
-        return ResetResult(
-            _stack([self.obs.read(obs) for obs, _ in results]), [i for _, i in results]
-        )
+        obs = _stack([self.obs.read(obs) for obs, _ in results])
+        if not first.takes_seed and len(self._first_starts) < 2:
+            self._first_starts.append(zlib.crc32(b"".join(leaf.tobytes() for leaf in obs)))
+        return ResetResult(obs, [info for _, info in results])
+
+    def fixed_seed(self) -> int | None:
+        starts = self._first_starts  # If two are the same, no seed decides how episodes begin.
+        return starts[0] if starts and starts[1:] != starts[:1] else None
 
     def step(self, action: Leaves) -> StepResult:
         actions = jax.tree.leaves(self.action.for_env(action))
         outcomes, rewards, next_obs, obs = [], [], [], []
+        reset_infos = {}
         for i, env in enumerate(self._envs):
             outcome = env.step(self.action.treedef.unflatten([leaf[i] for leaf in actions]))
             outcomes.append(outcome)
             # Copy first: the reset may write into the same arrays.
-            rewards.append(convert(outcome.reward, self.reward_shape, np.dtype(float), "reward"))
+            rewards.append(read_reward(outcome.reward, (), self.reward_shape).copy())
             next_obs.append(self.obs.read(outcome.obs))
-            ended = outcome.terminated or outcome.truncated
-            obs.append(self.obs.read(env.reset(None)[0]) if ended else next_obs[-1])
+            obs.append(next_obs[-1])
+            if outcome.terminated or outcome.truncated:
+                first, reset_infos[i] = env.reset(None)
+                obs[-1] = self.obs.read(first)
         terminated = np.array([outcome.terminated for outcome in outcomes])
         truncated = np.array([outcome.truncated for outcome in outcomes])
         done = terminated | truncated
@@ -157,6 +179,7 @@ class SingleEnvs(EnvSource):
             np.ones(self.num_envs, bool),
             [outcome.info for outcome in outcomes],
             tuple(_stack([outcome.optional for outcome in outcomes])),
+            reset_infos=reset_infos,
         )
 
     def close(self) -> None:

@@ -1,133 +1,24 @@
-"""Gymnasium vector envs, in each autoreset mode."""
+"""Gymnasium vector envs: sync, async or native."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import multiprocessing
-import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from jaxreplay.host.envs.answers import reset_result, reward_shape
+from jaxreplay.host.envs.autoreset import Autoreset, autoreset_mode
 from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult
-from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, convert, space_specs
+from jaxreplay.host.envs.final_infos import reset_entries
+from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, space_specs
 
 _PATIENCE = 2.0
 """Seconds to wait for worker processes to finish a step that was interrupted."""
-
-_SUSPICIOUS = 4
-"""How many episodes must end on the next one's first observation before that is a warning."""
-
-
-class Autoreset:
-    """Turns what a vector env returns into `StepResult`s, whenever it is that its envs reset."""
-
-    def __init__(self, envs: Any, obs: SpaceLayout, num_envs: int):
-        from gymnasium.vector import AutoresetMode
-
-        # The attribute comes first because instances of one class may share their metadata.
-        mode = getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", None)
-        mode = mode or getattr(envs, "metadata", {}).get("autoreset_mode", "NextStep")
-        self.mode = AutoresetMode(mode).name
-        self._envs, self._obs = envs, obs
-        self._ended = np.zeros(num_envs, bool)
-        self._game: np.ndarray | None = None
-        self._repeats = 0
-
-    def start(self, obs: Any, info: Any, ids: np.ndarray | None = None) -> ResetResult:
-        """Takes what `reset` returned. A pool's other envs will answer with a reset later."""
-        rows = slice(None) if ids is None else ids
-        self._ended = np.ones_like(self._ended)
-        self._ended[rows] = False
-        self._game = None
-        if _is_ale(self._envs):
-            self._game = np.full(self._ended.shape, -1, np.int64)
-            self._game[rows] = _game_start(info)
-        return ResetResult(self._obs.read(obs, self._ended[rows].shape), info, ids)
-
-    def step(self, result: tuple[Any, ...], ids: np.ndarray | None = None) -> StepResult:
-        """Takes what `step` or `recv` returned, for all envs or for those of `ids`."""
-        raw_obs, reward, terminated, truncated, info = result
-        batch = self._ended.shape if ids is None else ids.shape
-        obs = next_obs = self._obs.read(raw_obs, batch)
-        if not getattr(reward, "shape", 0) == batch == getattr(terminated, "shape", 0):
-            reward = convert(reward, batch, np.dtype(float), "reward")
-            terminated = convert(terminated, batch, np.dtype(bool), "terminated")
-        done = np.logical_or(terminated, truncated)
-        if ids is None:
-            resetting = self._ended
-        else:
-            resetting, self._ended[ids] = self._ended[ids], done & (self.mode == "NEXT_STEP")
-
-        ended = done
-        if self._game is not None:
-            # With `life_loss_info`, ALE sets `terminated` yet plays on. Its counters tell.
-            rows, game = slice(None) if ids is None else ids, _game_start(info)
-            new_game = game != self._game[rows]
-            self._game[rows] = game
-            resetting, ended = resetting & new_game, done & new_game
-
-        if self.mode == "NEXT_STEP":
-            if ids is None:
-                self._ended = done
-        elif ended.any():
-            if self.mode == "SAME_STEP":
-                next_obs = self._with_final_obs(obs, ended, info)
-            else:
-                # The reset may clear the very arrays that the step returned.
-                reward, terminated, truncated = map(np.copy, (reward, terminated, truncated))
-                obs = self._reset_some(next_obs, ended)
-        restarts, valid = done | resetting, ~resetting
-        return StepResult(
-            obs, next_obs, reward, terminated, truncated, restarts, valid, info, (), ids
-        )
-
-    def _with_final_obs(self, obs: Leaves, ended: np.ndarray, info: Any) -> Leaves:
-        if "final_obs" not in info:
-            raise ValueError(
-                "Collector: the env's autoreset mode is SAME_STEP and an episode ended, but its "
-                "info has no 'final_obs'. Remove the wrapper that drops it, or use NEXT_STEP."
-            )
-        next_obs = [leaf.copy() for leaf in obs]
-        for i in ended.nonzero()[0]:
-            for leaf, final in zip(next_obs, self._obs.read(info["final_obs"][i]), strict=True):
-                leaf[i] = final
-            if self._repeats < _SUSPICIOUS:
-                self._watch_for_overwrites([x[i] for x in next_obs], [x[i] for x in obs])
-        return next_obs
-
-    def _watch_for_overwrites(self, final: Leaves, first: Leaves) -> None:
-        """Warns if a worker process overwrites final observations, where none can be copied."""
-        if not any(x.ndim for x in final) or not all(map(np.array_equal, final, first)):
-            self._repeats = _SUSPICIOUS
-            return
-        self._repeats += 1
-        if self._repeats == _SUSPICIOUS:
-            warnings.warn(
-                "Collector: every final observation so far equals the next episode's first. If "
-                "the env reuses its observation array, SAME_STEP mode has overwritten them: use "
-                "NEXT_STEP, or make the env return a copy.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-
-    def _reset_some(self, next_obs: Leaves, ended: np.ndarray) -> Leaves:
-        raw_obs, _ = self._envs.reset(options={"reset_mask": ended.copy()})
-        obs = self._obs.read(raw_obs, ended.shape)
-        # A wrapper that keeps statistics or adds noise may show the other envs differently now.
-        for leaf, before in zip(obs, next_obs, strict=True):
-            leaf[~ended] = before[~ended]
-        return obs
-
-
-def _is_ale(envs: Any) -> bool:
-    return hasattr(getattr(envs, "unwrapped", envs), "ale")
-
-
-def _game_start(info: Any) -> np.ndarray:
-    """The emulator frame at which each env's present game began."""
-    return np.asarray(info["frame_number"] - info["episode_frame_number"])
 
 
 class _CopyFinalObs:
@@ -147,23 +38,23 @@ class _CopyFinalObs:
 
 
 class VectorEnvs(EnvSource):
-    """A `gymnasium.vector.VectorEnv`: sync, async or native."""
+    """A `gymnasium.vector.VectorEnv`."""
 
     def __init__(self, envs: Any, channels: Channels):
         from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-        self._envs = envs
+        self._envs, self._base = envs, getattr(envs, "unwrapped", None)
         self.num_envs = self.batch_size = envs.num_envs
         self.obs = SpaceLayout(space_specs(envs.single_observation_space, "obs"), "obs", channels)
         self.action = SpaceLayout(space_specs(envs.single_action_space, "action"), "action")
         self.optional_fields = {}
-        self._autoreset = Autoreset(envs, self.obs, self.num_envs)
+        self._mode = autoreset_mode(envs, default=None)
+        self.reward_shape = reward_shape(envs, (self.num_envs,))
+        self._autoreset = Autoreset(envs, self._mode, self.obs, self.num_envs, self.reward_shape)
         self._stepping = False
-        base = getattr(envs, "unwrapped", None)
-        self._workers: Any = base if isinstance(base, AsyncVectorEnv) else None
-        at_risk = isinstance(base, SyncVectorEnv) and self._autoreset.mode == "SAME_STEP"
-        self._members = envs.unwrapped.envs if at_risk else []
-        self._keepers = [_CopyFinalObs(env) for env in self._members]
+        self._workers: Any = self._base if isinstance(self._base, AsyncVectorEnv) else None
+        at_risk = isinstance(self._base, SyncVectorEnv) and self._mode == "SAME_STEP"
+        self._keepers = [_CopyFinalObs(env) for env in envs.unwrapped.envs] if at_risk else []
 
     def reset(self, seed: int | None) -> ResetResult:
         if self._stepping and not self._settle_workers():
@@ -171,15 +62,20 @@ class VectorEnvs(EnvSource):
                 "Collector: a worker process of this AsyncVectorEnv ended with the last error, "
                 "so its env is gone. Close the collector and build new envs."
             )
+        if self._mode == "NEXT_STEP":
+            self._drop_pending_autoresets()
         self._stepping = False
-        return self._autoreset.start(*self._envs.reset(seed=seed))
+        return self._autoreset.start(*reset_result(self._envs, seed))
 
     def step(self, action: Leaves) -> StepResult:
         self._stepping = True
         actions = self.action.for_env(action)
-        result = self._step_keeping_final(actions) if self._keepers else self._envs.step(actions)
+        if self._mode == "SAME_STEP":
+            result, resets = self._step_watching_resets(actions)
+        else:
+            result, resets = self._envs.step(actions), None
         self._stepping = False
-        return self._autoreset.step(result)
+        return self._autoreset.step(result, None, resets)
 
     def close(self) -> None:
         if self._stepping and self._workers is not None:
@@ -187,13 +83,43 @@ class VectorEnvs(EnvSource):
             self._workers.close(terminate=True)
         self._envs.close()
 
-    def _step_keeping_final(self, actions: Any) -> Any:
-        base = self._envs.unwrapped
-        try:
-            base.envs = self._keepers
-            return self._envs.step(actions)
-        finally:
-            base.envs = self._members
+    def abort(self) -> None:
+        for process in getattr(self._workers, "processes", ()):
+            process.kill()
+
+    def _step_watching_resets(self, actions: Any) -> tuple[Any, Any]:
+        """Steps. Also returns the resets' infos, as they were before any vector wrapper's."""
+        base: Any = self._base
+        is_wrapped = base is not None and base is not self._envs
+        resets: dict[int, Any] = {}
+
+        def watched(step: Any, actions: Any) -> Any:
+            *_, terminated, truncated, info = result = step(actions)
+            resets.update(reset_entries(info, np.logical_or(terminated, truncated)))
+            return result
+
+        stand_ins: dict[str, Any] = {"envs": self._keepers} if self._keepers else {}
+        if is_wrapped:
+            stand_ins["step"] = functools.partial(watched, base.step)
+        with _attributes_replaced(base, stand_ins):
+            return self._envs.step(actions), resets if is_wrapped else None
+
+    def _drop_pending_autoresets(self) -> None:
+        """Two of Gymnasium's envs keep a due autoreset across `reset`, and so lose a step."""
+        workers = self._workers
+        if (self._base is not None) and hasattr(self._base, "func_env"):  # Its JAX envs.
+            self._base.prev_done = np.zeros(self.num_envs, bool)
+        elif workers is not None and not workers.shared_memory:
+            # Only a step clears a worker's flag, so take one in which `step` does nothing.
+            obs, actions = (
+                copy.deepcopy(space).sample()
+                for space in (workers.single_observation_space, workers.action_space)
+            )
+            idle = obs, np.zeros(self.reward_shape)[()], False, False, {}  # type: ignore[var-annotated]
+            self._stepping = True
+            workers.call("__setattr__", "step", functools.partial(next, iter([idle])))
+            workers.step(actions)
+            workers.call("__delattr__", "step")
 
     def _settle_workers(self) -> bool:
         """Discards the answers to an interrupted step. Returns whether all workers live."""
@@ -210,3 +136,16 @@ class VectorEnvs(EnvSource):
             while pipe.poll():
                 pipe.recv()
         return True
+
+
+@contextlib.contextmanager
+def _attributes_replaced(env: Any, stand_ins: dict[str, Any]) -> Iterator[None]:
+    attributes = vars(env) if stand_ins else {}
+    originals = {name: attributes[name] for name in stand_ins if name in attributes}
+    try:
+        attributes.update(stand_ins)
+        yield
+    finally:
+        attributes.update(originals)
+        for name in stand_ins.keys() - originals.keys():
+            attributes.pop(name, None)

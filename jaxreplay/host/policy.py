@@ -1,0 +1,206 @@
+"""The policy and the critic on a batch of host observations, with their carries."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreplay.host.carries import Carry
+from jaxreplay.host.runners import Runner, Step
+from jaxreplay.host.spaces import Leaves, SpaceLayout
+from jaxreplay.policies.calling import call_critic, call_policy, check_function, takes_carry
+from jaxreplay.policies.outputs import check_carry, leaves_like, one_env_zeros
+from jaxreplay.policies.uniform import RandomPolicy
+from jaxreplay.records import PyTree
+from jaxreplay.validation.casting import cast_losslessly
+from jaxreplay.validation.describing import describe
+
+_MOST_OTHER_POLICIES = 8
+
+Inputs = Callable[[], tuple[Leaves, np.ndarray | None, np.ndarray]]
+"""Gives the next step's observations, the ids of their envs, and its key's bits."""
+
+
+class Policy:
+    """Calls the collector's policy, or another, and fits what it returns to the first one's.
+
+    Attributes:
+        main: The runner of the collector's own policy.
+    """
+
+    def __init__(
+        self, policy: Any, runner: type[Runner], obs: SpaceLayout, action: SpaceLayout, carry: Carry
+    ):
+        self._obs, self._action, self.carry = obs, action, carry
+        self.main = runner("policy", policy, self._act)
+        self._others: list[Runner] = []
+        self._examples: tuple[PyTree, PyTree] | None = None
+        self._dtypes: list[tuple[str, np.dtype]] = []
+        self._casts = False
+
+    def replace(self, policy: Any) -> None:
+        """Makes `policy` the collector's own."""
+        self.main = type(self.main)("policy", policy, self._act)
+
+    def examples(self, params: PyTree, inputs: Inputs) -> tuple[PyTree, PyTree]:
+        """Checks what the policy returns. Gives one env's action and extras."""
+        if self._examples is None:
+            self.main.rehearse(params, _with_carry(self.carry, inputs))
+        assert self._examples is not None
+        return self._examples
+
+    def bind(self, params: PyTree, inputs: Inputs, other: Any) -> None:
+        """Chooses the `params` for the steps to come, and the policy unless `other` is None."""
+        runner = self.main if other is None else self._runner_of(other)
+        self._step: Step = runner.bind(params, _with_carry(self.carry, inputs))
+
+    def start(self, obs: Leaves, ids: np.ndarray | None, bits: np.ndarray) -> Any:
+        """Dispatches the policy. The host is free until it hands the result to `finish`."""
+        carry = self.carry.leaves if ids is None else self.carry.get(ids)
+        return self._step(carry, obs, bits), carry, ids
+
+    def finish(self, started: Any) -> tuple[Leaves, Leaves]:
+        """The action's leaves; and all that is stored: action, extras, and the incoming carry."""
+        outputs, carry, ids = started
+        if len(outputs) > 1:
+            for leaf in outputs:  # So that an accelerator is waited for once.
+                if type(leaf) is not np.ndarray:
+                    leaf.copy_to_host_async()
+        stored = list(map(np.asarray, outputs))
+        action = stored[: len(self._action.specs)]
+        if self._casts:
+            stored[: len(self._dtypes)] = map(_cast, stored, self._dtypes)
+        if carry:
+            self.carry.set(ids, stored[-len(carry) :])
+            stored[-len(carry) :] = carry
+        return action, stored
+
+    def _runner_of(self, policy: Any) -> Runner:
+        for runner in self._others:
+            # These are built anew for each call, as in `policy=agent.explore`.
+            by_value = isinstance(policy, types.MethodType | RandomPolicy)
+            if runner.function is policy or (by_value and policy == runner.function):
+                return runner
+        check_function("collect", "policy", policy)
+        body = self._act if takes_carry(policy) else self._act_without_carry
+        runner = type(self.main)("policy", policy, body)
+        self._others = [runner, *self._others][:_MOST_OTHER_POLICIES]
+        return runner
+
+    def _act(
+        self, runner: Runner, params: PyTree, carry: Leaves, obs: Leaves, key: Any
+    ) -> list[Any]:
+        given, seen = self.carry.treedef.unflatten(carry), self._obs.treedef.unflatten(obs)
+        action, extras, new = call_policy("Collector", runner.function, params, given, seen, key)
+        new = jax.tree.map(runner.as_array, new)
+        check_carry("Collector", "carry", given, new)
+        return [*self._fitted(runner, action, extras, len(obs[0])), *jax.tree.leaves(new)]
+
+    def _act_without_carry(
+        self, runner: Runner, params: PyTree, carry: Leaves, obs: Leaves, key: Any
+    ) -> list[Any]:
+        seen = self._obs.treedef.unflatten(obs)
+        action, extras, _ = call_policy("Collector", runner.function, params, None, seen, key)
+        return [*self._fitted(runner, action, extras, len(obs[0])), *carry]
+
+    def _fitted(self, runner: Runner, action: PyTree, extras: PyTree, batch_size: int) -> list[Any]:
+        """The leaves to store. The first call decides which those are."""
+        actions = self._action_leaves(runner, action, batch_size)
+        extras = jax.tree.map(runner.as_array, extras)
+        if self._examples is None:
+            tree = self._action.treedef.unflatten(actions)
+            examples = {
+                name: one_env_zeros("Collector", name, part, batch_size)
+                for name, part in (("action", tree), ("extras", extras))
+            }
+            self._dtypes = [
+                (name + jax.tree_util.keystr(path), leaf.dtype)
+                for name, example in examples.items()
+                for path, leaf in jax.tree.leaves_with_path(example)
+            ]
+            self._examples = examples["action"], examples["extras"]
+        leaves = actions + leaves_like("Collector", "extras", self._examples[1], extras, batch_size)
+        if any(x.dtype != dtype for x, (_, dtype) in zip(leaves, self._dtypes, strict=True)):
+            self._casts = True
+        return leaves
+
+    def _action_leaves(self, runner: Runner, action: PyTree, batch_size: int) -> list[Any]:
+        layout, leaves = self._action, []
+        for name, spec, part in zip(layout.names, layout.specs, layout.parts(action), strict=True):
+            shape = (batch_size, *spec.shape)
+            leaf = part if part is None or isinstance(part, dict) else runner.as_array(part)
+            if getattr(leaf, "shape", None) != shape:
+                fix = "Reshape it in the policy."
+                if isinstance(runner.function, RandomPolicy):
+                    fix = "Give random_policy one env's space, such as envs.single_action_space."
+                raise ValueError(
+                    f"Collector: the policy's {name} is {describe(leaf)}, but the envs take "
+                    f"{shape}: {batch_size} envs of {spec.shape}. {fix}"
+                )
+            if spec.dtype.kind != "f" and leaf.dtype.kind not in "biu":
+                raise TypeError(
+                    f"Collector: the policy's {name} has dtype {leaf.dtype}, but the envs take "
+                    f"{spec.dtype}. Return the chosen action, not logits or a float."
+                )
+            leaves.append(leaf)
+        return leaves
+
+
+class Critic:
+    """Starts the critic on a batch of observations, without waiting for it."""
+
+    def __init__(self, critic: Any, runner: type[Runner], obs: SpaceLayout, carry: Carry):
+        self.runner = runner("critic", critic, self._value)
+        self._obs, self.carry = obs, carry
+        self._example: list[PyTree] = []
+
+    def example(self, params: PyTree, inputs: Inputs) -> PyTree:
+        """Checks what the critic returns. Gives one env's value."""
+        if not self._example:
+            self.runner.rehearse(params, _with_carry(self.carry, inputs))
+        return self._example[0]
+
+    def bind(self, params: PyTree, inputs: Inputs) -> None:
+        """Chooses the `params` for the steps to come."""
+        self._step: Step = self.runner.bind(params, _with_carry(self.carry, inputs))
+
+    def __call__(
+        self, obs: Leaves, ids: np.ndarray | None, bits: np.ndarray
+    ) -> tuple[list[Any], list[Any]]:
+        """The leaves of the value and of the next carry, which is not yet kept."""
+        outputs = self._step(self.carry.get(ids), obs, bits)
+        split = len(outputs) - len(self.carry.leaves)
+        return outputs[:split], outputs[split:]
+
+    def _value(
+        self, runner: Runner, params: PyTree, carry: Leaves, obs: Leaves, key: Any
+    ) -> list[Any]:
+        given, seen = self.carry.treedef.unflatten(carry), self._obs.treedef.unflatten(obs)
+        result = call_critic("Collector", runner.function, params, given, seen)
+        value, new = jax.tree.map(runner.as_array, result)
+        check_carry("Collector", "critic_carry", given, new)
+        name, batch_size = "the critic's value", len(obs[0])
+        if not self._example:
+            self._example.append(one_env_zeros("Collector", name, value, batch_size))
+        values = leaves_like("Collector", name, self._example[0], value, batch_size)
+        return [*values, *jax.tree.leaves(new)]
+
+
+def _with_carry(carry: Carry, inputs: Inputs) -> Callable[[], tuple[Any, ...]]:
+    def arguments() -> tuple[Any, ...]:
+        obs, ids, bits = inputs()
+        return carry.get(ids), obs, bits
+
+    return arguments
+
+
+def _cast(leaf: np.ndarray, column: tuple[str, np.dtype]) -> np.ndarray:
+    name, dtype = column
+    if leaf.dtype == dtype or dtype.kind not in "biu":
+        return leaf
+    fix = "That is what the first policy returned at its first step: make it return a wider dtype."
+    return cast_losslessly(f"Collector: the policy's {name}", leaf, dtype, fix)

@@ -1,0 +1,239 @@
+"""What the loops share: resets, keys, carries, and the layout of a row."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxreplay.host.blocks import BlockLayout
+from jaxreplay.host.carries import Carry
+from jaxreplay.host.claims import Claim
+from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult
+from jaxreplay.host.episodes import Episode, EpisodeTally
+from jaxreplay.host.infos import InfoColumns, InfoKeys
+from jaxreplay.host.keys import KeyStream, following_seed
+from jaxreplay.host.policy import Critic, Policy
+from jaxreplay.host.runners import Jitted, Unjitted
+from jaxreplay.host.spaces import Leaves
+from jaxreplay.records import PyTree, Trajectory
+from jaxreplay.validation.describing import describe
+from jaxreplay.validation.settings import check_choice, check_int
+
+
+class StepperSettings(NamedTuple):
+    """The arguments of `Collector` that say what to compute at each step."""
+
+    policy: Any
+    critic: Any = None
+    carry: PyTree = None
+    critic_carry: PyTree = None
+    info_keys: InfoKeys = ()
+    jit: bool = True
+
+
+class Cancelled(Exception):
+    """Ends the call under way, once another thread has set `Stepper.cancelled`."""
+
+
+class Stepper(abc.ABC):
+    """Steps envs with a policy, and fills a block of rows.
+
+    A row lists what is known before the envs step (`obs`, `first`, what the policy stores, the
+    critic's carry), then their answer, then the critic's `value` and `next_value`.
+
+    Attributes:
+        seed: The latest seed that the envs and the keys were given.
+        in_env: The envs are stepping, which may never end.
+        cancelled: Set by another thread, to have no further step taken.
+    """
+
+    def __init__(
+        self,
+        source: EnvSource,
+        claim: Claim,
+        settings: StepperSettings,
+        seed: int | None,
+        first_env: int,
+    ):
+        if settings.critic is None and settings.critic_carry is not None:
+            raise ValueError("Collector: critic_carry is given, but no critic. Pass critic= too.")
+        check_choice("Collector", "jit", settings.jit, (True, False))
+        self.source, self.claim, self._first_env = source, claim, first_env
+        self.jit, self.in_env, self.cancelled = settings.jit, False, False
+        self._carries = (
+            Carry(settings.carry, source.num_envs, "carry"),
+            Carry(settings.critic_carry, source.num_envs, "critic_carry"),
+        )
+        self.seed: int | None = None
+        self._keys = KeyStream(None, first_env)
+        start = self.reset(seed)
+        runner = Jitted if settings.jit else Unjitted
+        self.policy = Policy(settings.policy, runner, source.obs, source.action, self._carries[0])
+        self._critic = None
+        if settings.critic is not None:
+            self._critic = Critic(settings.critic, runner, source.obs, self._carries[1])
+        self._infos = InfoColumns(
+            "info_keys", settings.info_keys, start.info, source.batch_size, source.agents
+        )
+        self._stores_infos = bool(settings.info_keys)
+        self._rows: BlockLayout | None = None
+
+    def reset(self, seed: int | None) -> ResetResult:
+        """Starts new episodes. A seed also restarts the policy's keys."""
+        if seed is not None:
+            seed = check_int("Collector", "seed", seed, minimum=0)
+        if not self.source.can_reset():
+            raise RuntimeError(
+                "Collector: this asynchronous pool has steps under way, so it cannot be reset "
+                "again. Build a new pool, or one whose batch_size equals its num_envs."
+            )
+        self.claim.take()
+        self._broken = True
+        start = self.source.reset(None if seed is None else seed + self._first_env)
+        if seed is not None:
+            self.seed, self._keys = seed, KeyStream(seed, self._first_env)
+        self._begin(start, fresh=True)
+        return start
+
+    def resume(self, seed: int) -> None:
+        """Like `reset`, but a pool that cannot be reset plays on, with its episodes cut."""
+        if self.source.can_reset():
+            self.reset(seed)
+        else:
+            self.seed, self._keys = seed, KeyStream(seed, self._first_env)
+            self._broken |= self._tally.num_steps > 0
+
+    def _begin(self, start: ResetResult, fresh: bool) -> None:
+        self._obs, self._ids = start.obs, start.ids
+        self._first = np.ones(self.source.num_envs, bool)
+        self._tally = EpisodeTally(self.source.num_envs, self.source.reward_shape, fresh)
+        for carry in self._carries:
+            carry.restart(self._first)
+        self._broken = False
+
+    def recover(self) -> None:
+        """Cuts every env's episode after an error, or if someone else has stepped the envs."""
+        if self.claim.lost:
+            # They may have been seeded as well, each time with the same seed.
+            self.reset(following_seed(self.seed))
+        elif self._broken:
+            start = self.source.recover()
+            self._begin(start, fresh=start.ids is None)
+
+    def abandon(self) -> None:
+        """Says that the last result was lost."""
+        self._broken = True
+
+    def rows(self, params: PyTree) -> BlockLayout:
+        """The layout of a block. The first call checks the policy and the critic."""
+        if self._rows is None:
+            self.recover()
+            self._rows = self._lay_out(params)
+        return self._rows
+
+    def _lay_out(self, params: PyTree) -> BlockLayout:
+        source, rows, flag = self.source, BlockLayout(self.source.num_envs), np.zeros((), bool)
+        obs = source.obs.treedef.unflatten([leaf[0, ...] for leaf in self._obs])
+        action, extras = self.policy.examples(params, self._next_inputs)
+        names = {"obs": rows.add(obs), "first": rows.add(flag), "action": rows.add(action)}
+        extras = rows.add(extras)
+        added = [rows.add(carry.examples()) for carry in self._carries]
+        names["next_obs"] = rows.add(obs)
+        names["reward"] = rows.add(np.zeros(source.reward_shape))
+        names |= {name: rows.add(flag) for name in ("terminated", "truncated", "valid")}
+        names |= {name: rows.add(example) for name, example in source.optional_fields.items()}
+        added += [rows.add({key: example}) for key, example in self._infos.examples().items()]
+        self._value_columns: list[list[str]] = [[], []]
+        if self._critic is not None:
+            value = self._critic.example(params, self._next_inputs)
+            added += [rows.add({name: value}) for name in ("value", "next_value")]
+            self._value_columns = [jax.tree.leaves(columns) for columns in added[-2:]]
+        rows.finish(Trajectory(**names, extras=_merge_extras(extras, added)))
+        return rows
+
+    def _next_inputs(self) -> tuple[Leaves, np.ndarray | None, np.ndarray]:
+        return self._obs, self._ids, self._keys.peek()
+
+    def bind(self, params: PyTree, policy: Any = None) -> None:
+        """Says what `run` acts with: `params`, and the collector's policy unless one is given."""
+        if self._rows is None:
+            try:
+                self.rows(params)
+            except Exception as error:
+                if policy is not None:
+                    error.add_note(
+                        "The collector's own policy decides what a step holds, so it was given "
+                        "these params too. Call collector.example(params) with its own first."
+                    )
+                raise
+        self.policy.bind(params, self._next_inputs, policy)
+        if self._critic is not None:
+            self._critic.bind(params, self._next_inputs)
+
+    def run(self, num_steps: int) -> tuple[np.ndarray, int, list[Episode], Any]:
+        """A new block of `num_steps` rows, its count of valid steps, its episodes and its infos."""
+        assert self._rows is not None
+        block = self._rows.empty(num_steps)
+        if self._broken or self.claim.lost:
+            self.recover()
+        episodes: list[Episode] = []
+        infos: list[Any] = []
+        before = self._tally.num_steps
+        self._broken = True
+        self._fill(block, episodes, infos)
+        self._broken = False
+        return block, self._tally.num_steps - before, episodes, infos
+
+    @abc.abstractmethod
+    def latest_obs(self) -> Leaves:
+        """Each env's newest observation, `[N, ...]`. Nobody writes these arrays again."""
+
+    @abc.abstractmethod
+    def _fill(self, block: np.ndarray, episodes: list[Any], infos: Any) -> None:
+        """Writes the rows, and appends the episodes that end and the infos that come."""
+
+    def _step_envs(self, action: Leaves) -> StepResult:
+        self.in_env = True
+        try:
+            step = self.source.step(action)
+        finally:
+            self.in_env = False
+        if self.cancelled:
+            raise Cancelled
+        return step
+
+    def _result_columns(self, step: StepResult) -> tuple[np.ndarray, ...]:
+        return (
+            *step.next_obs,
+            step.reward,
+            step.terminated,
+            step.truncated,
+            step.valid,
+            *step.optional,
+            *(self._infos.read(step.info, step.final_infos) if self._stores_infos else ()),
+        )
+
+
+def _merge_extras(extras: PyTree, added: list[dict[str, Any]]) -> PyTree:
+    """The policy's extras, with those that the collector adds."""
+    additions = [item for part in added for item in part.items()]
+    if not additions:
+        return extras
+    if not isinstance(extras, Mapping) and jax.tree.leaves(extras):
+        raise TypeError(
+            f"Collector: the policy's extras are {describe(extras)}, but must be a dict or None "
+            f"for {[key for key, _ in additions]} to be added. Return {{'name': extras}}."
+        )
+    merged = dict(extras) if isinstance(extras, Mapping) else {}
+    for key, names in additions:
+        if key in merged:
+            raise ValueError(
+                f"Collector: extras[{key!r}] would be filled twice: the policy, the carries, the "
+                "critic and info_keys all share one dict. Use another name in the policy."
+            )
+        merged[key] = names
+    return merged

@@ -1,0 +1,1 @@
+"""Calling and checking a user's policy and critic, wherever the envs run."""

@@ -1,0 +1,69 @@
+"""Checks of the extras, values and carries that a policy or a critic returns."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.dtypes import canonicalize_dtype
+from jax.tree_util import keystr
+
+from jaxreplay.records import PyTree
+
+
+def one_env_zeros(where: str, name: str, tree: PyTree, batch_size: int) -> PyTree:
+    """Zeros for one env, like the leaves `[batch_size, ...]` of `tree`."""
+
+    def example(path: Any, leaf: Any) -> np.ndarray:
+        place = name + keystr(path)
+        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            raise TypeError(
+                f"{where}: {place} is a PRNG key, but only numbers can be stored. "
+                "Return jax.random.key_data(key)."
+            )
+        if leaf.shape[:1] != (batch_size,):
+            raise ValueError(
+                f"{where}: {place} has shape {leaf.shape}, but needs a first axis of "
+                f"{batch_size} envs. The function is called on a batch: jax.vmap one that is "
+                "written for a single env, and broadcast a value that all envs share."
+            )
+        return np.zeros(leaf.shape[1:], canonicalize_dtype(leaf.dtype))
+
+    return jax.tree.map_with_path(example, tree)
+
+
+def leaves_like(where: str, name: str, example: PyTree, tree: PyTree, batch_size: int) -> list[Any]:
+    """The leaves of `tree` in the order of one env's `example`, with zeros for those it lacks."""
+    given = {keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    stored = {keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(example)}
+    for path, leaf in given.items():
+        if path not in stored:
+            raise ValueError(
+                f"{where}: {name}{path} is new, but the steps have room only for "
+                f"{[name + path for path in stored]}, which the first policy returned. Leave it "
+                "out, or have that policy return it too."
+            )
+        if leaf.shape != (shape := (batch_size, *stored[path].shape)):
+            raise ValueError(
+                f"{where}: {name}{path} has shape {leaf.shape}, but had {shape} at first. "
+                "Return the same shape at every step."
+            )
+    return [
+        given[path] if path in given else np.zeros((batch_size, *zero.shape), zero.dtype)
+        for path, zero in stored.items()
+    ]
+
+
+def check_carry(where: str, name: str, given: PyTree, returned: PyTree) -> None:
+    """Raises unless a network returns a state like the one that it was given."""
+    (olds, expected), (news, came) = jax.tree.flatten_with_path(given), jax.tree.flatten(returned)
+    if came != expected:
+        raise TypeError(
+            f"{where}: the {name} came back as {came}, but went in as {expected}. "
+            "Return the same structure."
+        )
+    for (path, old), new in zip(olds, news, strict=True):
+        if (old.shape, old.dtype) != (new.shape, canonicalize_dtype(new.dtype)):
+            raise ValueError(
+                f"{where}: {name}{keystr(path)} came back as {new.dtype}{list(new.shape)}, but "
+                f"went in as {old.dtype}{list(old.shape)}. Make {name}= match what is returned."
+            )

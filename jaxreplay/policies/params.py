@@ -1,0 +1,94 @@
+"""Passing any library's network through `jit` as `params`.
+
+Neither Equinox nor NNX is imported: if `params` holds one of their modules, the user has done so.
+"""
+
+import inspect
+import itertools
+import sys
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxreplay.records import PyTree
+
+_ARRAYS = (Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+
+
+class StaticParams(NamedTuple):
+    """The part of `params` that is compiled into a function. It hashes and compares by value."""
+
+    treedef: Any
+    leaves: tuple[tuple[int, type, Any], ...] = ()
+    """The place, type and value of each leaf that is not traced. The type tells 1 from True."""
+
+    def merge(self, traced: list[Any]) -> PyTree:
+        """The whole of `params` again."""
+        leaves = list(traced)
+        for place, _, leaf in self.leaves:
+            leaves.insert(place, leaf)
+        return self.treedef.unflatten(leaves)
+
+
+def split_params(where: str, params: PyTree) -> tuple[list[Any], StaticParams]:
+    """Separates the leaves to trace from the rest.
+
+    Arrays are traced. So are Python numbers, except in an Equinox module, whose layers branch on
+    theirs. An object that could change unseen after it was compiled in is refused.
+    """
+    leaves, treedef = jax.tree.flatten(params)
+    if all(isinstance(leaf, _ARRAYS) for leaf in leaves):
+        return leaves, StaticParams(treedef)
+    traced, static = [], []
+    for place, (leaf, in_module) in enumerate(zip(leaves, _in_equinox_module(params), strict=True)):
+        if isinstance(leaf, _ARRAYS) or (isinstance(leaf, int | float | complex) and not in_module):
+            traced.append(leaf)
+        elif type(leaf).__hash__ and (in_module or isinstance(leaf, str) or _is_function(leaf)):
+            static.append((place, type(leaf), leaf))
+        else:
+            path, _ = jax.tree.leaves_with_path(params)[place]
+            raise TypeError(
+                f"{where}: params{jax.tree_util.keystr(path)} is a {type(leaf).__name__}, but a "
+                "jitted policy takes a pytree of arrays, or an NNX or Equinox module. Pass its "
+                "arrays, or set jit=False to have the policy called as it is."
+            )
+    return traced, StaticParams(treedef, tuple(static))
+
+
+def _is_function(leaf: Any) -> bool:
+    return inspect.isroutine(leaf) or type(leaf).__module__.startswith("jax")
+
+
+def _in_equinox_module(params: PyTree) -> list[bool]:
+    """A flag for each leaf."""
+    if "equinox" not in sys.modules:
+        return [False] * len(jax.tree.leaves(params))
+    module = sys.modules["equinox"].Module
+    nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, module))
+    return [isinstance(node, module) for node in nodes for _ in jax.tree.leaves(node)]
+
+
+def with_fresh_rngs(params: PyTree, key: Array) -> PyTree:
+    """Mixes `key` into each NNX random stream in `params`.
+
+    A stream counts its draws, but that count is lost with the copy of the module that `jit` makes.
+    """
+    if "flax.nnx" not in sys.modules:
+        return params
+    stream_key, numbers = sys.modules["flax.nnx"].RngKey, itertools.count()
+
+    def mix(own: Array) -> Array:
+        if own.ndim:
+            return jax.vmap(mix)(own)
+        # The number parts two layers that shared one stream, and now have a copy each.
+        for word in (*jax.random.key_data(key), next(numbers)):
+            own = jax.random.fold_in(own, word)
+        return own
+
+    return jax.tree.map(
+        lambda node: jax.tree.map(mix, node) if isinstance(node, stream_key) else node,
+        params,
+        is_leaf=lambda node: isinstance(node, stream_key),
+    )
