@@ -11,7 +11,7 @@ NAMES = """
     Actors Batch Buffer Collector Delivery Episode Episodes Evaluation FrameStack Index Items NStep
     NStepTransition Prioritized Queue Sequences State Summary Trajectory Transition Uniform
     assert_in_place custom evaluate export_episodes export_minari flatten gae hindsight load
-    load_dataset minibatches mix nstep_returns save
+    load_dataset minibatches mix nstep_returns random_policy save
 """
 CUSTOM = "AddedSteps BatchProbabilities Draw Pool Sampler Slots Starts Steps View"
 

@@ -53,8 +53,8 @@ class BlockLayout:
         self.treedef: Any = jax.tree.structure(names)
         self.can_unpack = all(dtype.kind in "biuf" for dtype, _ in self._columns)
         fields: Any = self.dtype.fields
-        columns = tuple((*self._columns[int(name)], fields[name][1]) for name in self._names)
-        self.unpack = _unpacker(columns)
+        self._places = tuple((*self._columns[int(name)], fields[name][1]) for name in self._names)
+        self._unpackers: dict[Any, Callable[..., Any]] = {}
 
     def example(self) -> Transition:
         """Zeros for one step of one env."""
@@ -70,17 +70,25 @@ class BlockLayout:
         """The trajectory's leaves `[T, N, ...]`."""
         return [np.ascontiguousarray(block[name]) for name in self._names]
 
-    def words(self, block: np.ndarray) -> np.ndarray:
-        """The block as `[T, words]`, which `unpack` turns into leaves on the device."""
-        return np.ndarray((len(block), self.dtype.itemsize // _WORD.itemsize), _WORD, block)
+    def unpacked(self, block: np.ndarray, time_axis: bool, device: Any) -> list[jax.Array]:
+        """The same leaves on a device, by one transfer. Without `time_axis`, those of one row."""
+        if (unpack := self._unpackers.get(device)) is None:
+            unpack = self._unpackers[device] = _unpacker(self._places, device)
+        words = self.dtype.itemsize // _WORD.itemsize
+        # `jit` moves a NumPy argument several times quicker than `device_put` does.
+        return unpack(np.ndarray((len(block), words) if time_axis else words, _WORD, block))
 
 
 @functools.lru_cache(maxsize=64)
-def _unpacker(columns: tuple[tuple[np.dtype, tuple[int, ...], int], ...]) -> Callable[..., Any]:
+def _unpacker(
+    columns: tuple[tuple[np.dtype, tuple[int, ...], int], ...], device: Any
+) -> Callable[..., Any]:
     def unpack(words: jax.Array) -> list[jax.Array]:
         return [_unpack_column(words, *column) for column in columns]
 
-    return jax.jit(unpack)
+    if device is None:
+        return jax.jit(unpack)
+    return jax.jit(unpack, in_shardings=jax.sharding.SingleDeviceSharding(device))
 
 
 def _unpack_column(

@@ -13,7 +13,7 @@ class Carry:
     """A recurrent state `[N, ...]`. With `initial=None` it has no leaves."""
 
     def __init__(self, initial: PyTree, num_envs: int, name: str):
-        self.name = name
+        self.name, self.is_given = name, initial is not None
         with_paths, treedef = jax.tree.flatten_with_path(initial)
         self.treedef: Any = treedef
         self._initial = []

@@ -69,10 +69,8 @@ def evaluate(
         (10,)
     """
     check_int("evaluate", "num_episodes", num_episodes)
-    source, settings = (
-        adapt(envs, channels, obs_info_keys),
-        StepperSettings(policy, carry=carry, jit=jit),
-    )
+    source = adapt(envs, channels, obs_info_keys)
+    settings = StepperSettings(policy, carry=carry, jit=jit)
     stepper = make_stepper(source, Claim(envs), settings, seed, first_env=0)
     stepper.bind(params)
     shares = [len(range(env, num_episodes, source.num_envs)) for env in range(source.num_envs)]

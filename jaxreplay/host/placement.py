@@ -44,7 +44,7 @@ class Placement:
             kind = "another kind of Sharding" if isinstance(device, Sharding) else repr(device)
             raise TypeError(
                 f"Collector: device is {kind}, but must be a jax.Device, such as "
-                "jax.devices()[0], a list of them, or NamedSharding(mesh, PartitionSpec(axis_name))."
+                "jax.devices()[0], a list of them, or NamedSharding(mesh, PartitionSpec(axis))."
             )
 
     def _split(self, sharding: NamedSharding, num_envs: int) -> None:
@@ -81,8 +81,7 @@ class Placement:
     def trajectory(self, rows: BlockLayout, block: np.ndarray, time_axis: bool) -> Trajectory:
         """A block's steps on the device; without `time_axis`, its only step."""
         if block.nbytes <= _PACKED_BYTES and rows.can_unpack and not self._sharded:
-            words: Any = rows.words(block) if time_axis else rows.words(block)[0]
-            leaves = rows.unpack(jax.device_put(words, self._targets[0]))
+            leaves = rows.unpacked(block, time_axis, self._targets[0])
         else:
             leaves = rows.leaves(block)
             leaves = self.put(leaves if time_axis else [leaf[0] for leaf in leaves], time_axis)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxreplay.host.carries import Carry
 from jaxreplay.host.runners import Runner, Step
 from jaxreplay.host.spaces import Leaves, SpaceLayout
-from jaxreplay.policies.calling import call_critic, call_policy, check_function, takes_carry
+from jaxreplay.policies.calling import call_critic, call_policy, check_signature, takes_carry
 from jaxreplay.policies.outputs import check_carry, leaves_like, one_env_zeros
 from jaxreplay.policies.uniform import RandomPolicy
 from jaxreplay.records import PyTree
@@ -35,6 +35,7 @@ class Policy:
     def __init__(
         self, policy: Any, runner: type[Runner], obs: SpaceLayout, action: SpaceLayout, carry: Carry
     ):
+        check_signature("Collector", "policy", policy, carry.is_given)
         self._obs, self._action, self.carry = obs, action, carry
         self.main = runner("policy", policy, self._act)
         self._others: list[Runner] = []
@@ -44,7 +45,7 @@ class Policy:
 
     def replace(self, policy: Any) -> None:
         """Makes `policy` the collector's own."""
-        self.main = type(self.main)("policy", policy, self._act)
+        self.main, self._others = self._new_runner("Collector", policy), []
 
     def examples(self, params: PyTree, inputs: Inputs) -> tuple[PyTree, PyTree]:
         """Checks what the policy returns. Gives one env's action and extras."""
@@ -85,11 +86,15 @@ class Policy:
             by_value = isinstance(policy, types.MethodType | RandomPolicy)
             if runner.function is policy or (by_value and policy == runner.function):
                 return runner
-        check_function("collect", "policy", policy)
-        body = self._act if takes_carry(policy) else self._act_without_carry
-        runner = type(self.main)("policy", policy, body)
+        runner = self._new_runner("collect", policy)
         self._others = [runner, *self._others][:_MOST_OTHER_POLICIES]
         return runner
+
+    def _new_runner(self, where: str, policy: Any) -> Runner:
+        with_carry = takes_carry(where, policy, self.carry.is_given)
+        return type(self.main)(
+            "policy", policy, self._act if with_carry else self._act_without_carry
+        )
 
     def _act(
         self, runner: Runner, params: PyTree, carry: Leaves, obs: Leaves, key: Any
@@ -154,6 +159,7 @@ class Critic:
     """Starts the critic on a batch of observations, without waiting for it."""
 
     def __init__(self, critic: Any, runner: type[Runner], obs: SpaceLayout, carry: Carry):
+        check_signature("Collector", "critic", critic, carry.is_given)
         self.runner = runner("critic", critic, self._value)
         self._obs, self.carry = obs, carry
         self._example: list[PyTree] = []

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.host.spaces import Leaves
-from jaxreplay.policies.calling import check_function
 from jaxreplay.policies.params import StaticParams, split_params, with_fresh_rngs
 from jaxreplay.policies.tracing import jit_checked
 from jaxreplay.records import PyTree
@@ -23,12 +22,13 @@ Step: TypeAlias = Callable[[Leaves, Leaves, np.ndarray], list[Any]]
 
 _MOST_COMPILATIONS = 8
 
+_key_from_bits = jax.jit(jax.random.wrap_key_data)
+
 
 class Runner(abc.ABC):
     """Runs one function. Nothing is shared between runners, since any function may have changed."""
 
     def __init__(self, who: str, function: Any, body: Body):
-        check_function("Collector", who, function)
         self.who, self.function, self._body = who, function, body
 
     @abc.abstractmethod
@@ -110,7 +110,7 @@ class Unjitted(Runner):
             if len(now) == len(arguments) and all(map(_is_same, now, arguments)):
                 return outputs
         copies = ([leaf.copy() for leaf in leaves] for leaves in (carry, obs))
-        return self._body(self, params, *copies, jax.random.wrap_key_data(jax.device_put(bits)))
+        return self._body(self, params, *copies, _key_from_bits(bits))
 
 
 def _is_same(first: Any, second: Any) -> bool:

@@ -1,13 +1,14 @@
 """Merging a rollout's leading axes, in order or as a shuffled epoch."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxreplay.backend.meshes import replicated
-from jaxreplay.records import PyTree, Trajectory
+from jaxreplay.records import PyTree, Trajectory, Transition
 from jaxreplay.validation.settings import check_int
 
 
@@ -56,7 +57,8 @@ def minibatches(
         batch_size: `B`, in items, or in chunks with `chunk_length`.
         batch_axes: How many leading axes to shuffle over: 2 for `[T, N]`, 3 for `[T, N, agents]`.
             A leaf with fewer axes is broadcast, as an env's flags are over its agents. So is an
-            axis of size 1 after the first: pass a state that agents share as `state[:, :, None]`.
+            axis of size 1 after the first, and the `"state"` in a collector's multi-agent
+            observation. Pass any other array that agents share as `x[:, :, None]`.
         chunk_length: For recurrent policies: shuffle runs of this many steps, and drop the last
             `T % chunk_length`. Time is one of the `batch_axes`: the first, or the second if
             `tree` holds a `Trajectory` that is not `time_major`.
@@ -147,7 +149,7 @@ def _epoch_shape(items: int, count: int | None, size: int | None, what: str) -> 
 def _aligned(place: str, tree: PyTree, batch_axes: int) -> tuple[PyTree, tuple[int, ...]]:
     """`tree` with at least `batch_axes` axes on each leaf, and the shape they broadcast to."""
     check_int(place, "batch_axes", batch_axes)
-    tree = jax.tree.map(jnp.asarray, tree)
+    tree = _with_agent_axes(jax.tree.map(jnp.asarray, tree), batch_axes)
     shapes = {jax.tree_util.keystr(path): x.shape for path, x in jax.tree.leaves_with_path(tree)}
     most = max(map(len, shapes.values()), default=0)
     if most < batch_axes:
@@ -172,3 +174,35 @@ def _aligned(place: str, tree: PyTree, batch_axes: int) -> tuple[PyTree, tuple[i
         shape.append(size)
     padded = jax.tree.map(lambda x: x.reshape(x.shape + (1,) * (batch_axes - x.ndim)), tree)
     return padded, tuple(shape)
+
+
+def _with_agent_axes(tree: PyTree, batch_axes: int) -> PyTree:
+    """Gives the `"state"` of each multi-agent observation an agent axis of size 1."""
+
+    def visit(node: Any) -> Any:
+        if not isinstance(node, Trajectory | Transition):
+            return _with_shared_state(node, batch_axes, in_record=False)
+        obs, next_obs = (_with_shared_state(x, batch_axes, True) for x in (node.obs, node.next_obs))
+        return node.replace(obs=obs, next_obs=next_obs)
+
+    return jax.tree.map(
+        visit, tree, is_leaf=lambda x: isinstance(x, Trajectory | Transition) or _has_state(x)
+    )
+
+
+def _has_state(obs: Any) -> bool:
+    return isinstance(obs, Mapping) and {"observation", "active", "state"} <= obs.keys()
+
+
+def _with_shared_state(obs: Any, batch_axes: int, in_record: bool) -> Any:
+    if not (_has_state(obs) and getattr(obs["active"], "ndim", 0) == batch_axes > 1):
+        return obs
+    axis = batch_axes - 1
+    # A dict of the user's own may hold a state that they have repeated for each agent.
+    agent_sizes = (1,) if in_record else (1, obs["active"].shape[axis])
+
+    def expand(x: jax.Array) -> jax.Array:
+        has_agent_axis = x.ndim > batch_axes and x.shape[axis] in agent_sizes
+        return x if has_agent_axis or x.ndim <= axis else jnp.expand_dims(x, axis)
+
+    return {**obs, "state": jax.tree.map(expand, obs["state"])}

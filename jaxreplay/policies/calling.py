@@ -7,20 +7,46 @@ from typing import Any
 from jaxreplay.records import PyTree
 from jaxreplay.validation.describing import describe
 
+_MANY = 99
+"""Only `*args` takes so many, and says nothing of a carry."""
 
-def check_function(where: str, who: str, function: Any) -> None:
-    """Raises unless the policy or critic that `who` names can be called."""
+
+def _check_callable(where: str, who: str, function: Any) -> None:
     if not callable(function):
         raise TypeError(f"{where}: the {who} is {describe(function)}, but must be a function.")
 
 
-def takes_carry(policy: Callable[..., Any]) -> bool:
-    """Whether a policy needs more arguments than `(params, obs, key)`."""
-    try:
-        inspect.signature(policy).bind(None, None, None)
-    except TypeError:
-        return True
+def takes_carry(where: str, policy: Any, has_carry: bool) -> bool:
+    """Whether to pass the carry: there is one, and the policy is not `(params, obs, key)`."""
+    _check_callable(where, "policy", policy)
+    if has_carry:
+        return not _accepts(policy, 3, unwrap=True) or _accepts(policy, _MANY, unwrap=True)
+    check_signature(where, "policy", policy, has_carry=False)
     return False
+
+
+def check_signature(where: str, who: str, function: Any, has_carry: bool) -> None:
+    """Raises unless the policy or critic that `who` names takes the arguments that it will get."""
+    _check_callable(where, who, function)
+    names = ["params", *["carry"] * has_carry, "obs", *["key"] * (who == "policy")]
+    if not _accepts(function, len(names)):
+        option = "carry=" if who == "policy" else "critic_carry="
+        raise TypeError(
+            f"{where}: the {who} takes {inspect.signature(function)}, but with"
+            f"{'' if has_carry else 'out'} {option} it is called as {who}({', '.join(names)}). "
+            f"Give it those arguments, or {'leave out' if has_carry else 'pass'} {option}."
+        )
+
+
+def _accepts(function: Any, num_arguments: int, unwrap: bool = False) -> bool:
+    """`unwrap` looks through decorators, which is a guess: they may add arguments."""
+    try:
+        inspect.signature(function, follow_wrapped=unwrap).bind(*[None] * num_arguments)
+    except TypeError:
+        return False
+    except ValueError:  # Native code may have no signature.
+        pass
+    return True
 
 
 def call_policy(

@@ -1,5 +1,6 @@
 """Checks of the extras, values and carries that a policy or a critic returns."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ from jax.dtypes import canonicalize_dtype
 from jax.tree_util import keystr
 
 from jaxreplay.records import PyTree
+from jaxreplay.validation.describing import describe
 
 
 def one_env_zeros(where: str, name: str, tree: PyTree, batch_size: int) -> PyTree:
@@ -67,3 +69,24 @@ def check_carry(where: str, name: str, given: PyTree, returned: PyTree) -> None:
                 f"{where}: {name}{keystr(path)} came back as {new.dtype}{list(new.shape)}, but "
                 f"went in as {old.dtype}{list(old.shape)}. Make {name}= match what is returned."
             )
+
+
+def merge_extras(where: str, extras: PyTree, added: list[dict[str, Any]]) -> PyTree:
+    """The policy's extras, with the entries of each dict in `added`."""
+    additions = [item for part in added for item in part.items()]
+    if not additions:
+        return extras
+    if not isinstance(extras, Mapping) and jax.tree.leaves(extras):
+        raise TypeError(
+            f"{where}: the policy's extras are {describe(extras)}, but must be a dict or None "
+            f"for {[key for key, _ in additions]} to be added. Return {{'name': extras}}."
+        )
+    merged = dict(extras) if isinstance(extras, Mapping) else {}
+    for key, names in additions:
+        if key in merged:
+            raise ValueError(
+                f"{where}: extras[{key!r}] would be filled twice: the policy, the carries, the "
+                "critic and info_keys all share one dict. Use another name in the policy."
+            )
+        merged[key] = names
+    return merged

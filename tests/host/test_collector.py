@@ -147,7 +147,7 @@ def test_64_bit_leaves_are_kept_when_jax_has_them():
     assert steps.extras.tolist() == [extras.tolist()] * 2
 
 
-def test_the_policy_is_traced_once_for_collecting_and_evaluating():
+def test_the_policy_is_traced_only_when_it_is_first_checked():
     traces = []
 
     def policy(params, obs, key):
@@ -155,11 +155,12 @@ def test_the_policy_is_traced_once_for_collecting_and_evaluating():
         return first_action(params, obs, key)
 
     collector = Collector(counters(), policy)
-    collector.example(jnp.zeros(3))
-    collector.collect(jnp.zeros(3), 6)
-    collector.collect(jnp.ones(3), 1)
-    evaluate(counters(), policy, jnp.ones(3), 2)
-    assert traces == [jax.random.key(0).dtype]
+    collector.example((jnp.zeros(3), 1.0))
+    assert set(traces) == {jax.random.key(0).dtype}
+    traces.clear()
+    collector.collect((jnp.zeros(3), 0.5), 6)
+    collector.collect((jnp.ones(3), 0.1), 1)
+    assert traces == []
 
 
 def test_modules_serve_as_params_and_objects_that_hold_arrays_as_policies():

@@ -32,10 +32,7 @@ def reset_result(env: Any, seed: int | None) -> tuple[Any, Any]:
         )
     result = env.reset(seed=seed)
     is_pair = isinstance(result, tuple | list) and len(result) == 2
-    if not (
-        (is_pair and isinstance(result[1], dict | list))
-        or (is_pair and hasattr(result[1], "items"))
-    ):
+    if not (is_pair and (isinstance(result[1], list) or hasattr(result[1], "items"))):
         raise TypeError(
             f"Collector: the env's reset returned {describe(result)}, but must return "
             f"(obs, info). Return `obs, {{}}`. {_OLD_GYM}"

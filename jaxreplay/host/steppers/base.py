@@ -19,6 +19,7 @@ from jaxreplay.host.keys import KeyStream, following_seed
 from jaxreplay.host.policy import Critic, Policy
 from jaxreplay.host.runners import Jitted, Unjitted
 from jaxreplay.host.spaces import Leaves
+from jaxreplay.policies.outputs import merge_extras
 from jaxreplay.records import PyTree, Trajectory
 from jaxreplay.validation.describing import describe
 from jaxreplay.validation.settings import check_choice, check_int
@@ -152,7 +153,7 @@ class Stepper(abc.ABC):
             value = self._critic.example(params, self._next_inputs)
             added += [rows.add({name: value}) for name in ("value", "next_value")]
             self._value_columns = [jax.tree.leaves(columns) for columns in added[-2:]]
-        rows.finish(Trajectory(**names, extras=_merge_extras(extras, added)))
+        rows.finish(Trajectory(**names, extras=merge_extras("Collector", extras, added)))
         return rows
 
     def _next_inputs(self) -> tuple[Leaves, np.ndarray | None, np.ndarray]:
@@ -216,24 +217,3 @@ class Stepper(abc.ABC):
             *step.optional,
             *(self._infos.read(step.info, step.final_infos) if self._stores_infos else ()),
         )
-
-
-def _merge_extras(extras: PyTree, added: list[dict[str, Any]]) -> PyTree:
-    """The policy's extras, with those that the collector adds."""
-    additions = [item for part in added for item in part.items()]
-    if not additions:
-        return extras
-    if not isinstance(extras, Mapping) and jax.tree.leaves(extras):
-        raise TypeError(
-            f"Collector: the policy's extras are {describe(extras)}, but must be a dict or None "
-            f"for {[key for key, _ in additions]} to be added. Return {{'name': extras}}."
-        )
-    merged = dict(extras) if isinstance(extras, Mapping) else {}
-    for key, names in additions:
-        if key in merged:
-            raise ValueError(
-                f"Collector: extras[{key!r}] would be filled twice: the policy, the carries, the "
-                "critic and info_keys all share one dict. Use another name in the policy."
-            )
-        merged[key] = names
-    return merged
