@@ -88,7 +88,7 @@ def _unpacker(
 
     if device is None:
         return jax.jit(unpack)
-    return jax.jit(unpack, in_shardings=jax.sharding.SingleDeviceSharding(device))
+    return jax.jit(unpack, in_shardings=jax.sharding.make_single_device_sharding(device))
 
 
 def _unpack_column(

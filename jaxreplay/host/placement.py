@@ -83,8 +83,8 @@ class Placement:
         if block.nbytes <= _PACKED_BYTES and rows.can_unpack and not self._sharded:
             leaves = rows.unpacked(block, time_axis, self._targets[0])
         else:
-            leaves = rows.leaves(block)
-            leaves = self.put(leaves if time_axis else [leaf[0] for leaf in leaves], time_axis)
+            columns = rows.leaves(block)
+            leaves = self.put(columns if time_axis else [x[0] for x in columns], time_axis)
         trajectory: Trajectory = rows.treedef.unflatten(leaves)
         return trajectory
 

@@ -137,7 +137,7 @@ class Policy:
         layout, leaves = self._action, []
         for name, spec, part in zip(layout.names, layout.specs, layout.parts(action), strict=True):
             shape = (batch_size, *spec.shape)
-            leaf = part if part is None or isinstance(part, dict) else runner.as_array(part)
+            leaf: Any = part if part is None or isinstance(part, dict) else runner.as_array(part)
             if getattr(leaf, "shape", None) != shape:
                 fix = "Reshape it in the policy."
                 if isinstance(runner.function, RandomPolicy):

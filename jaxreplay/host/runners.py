@@ -87,10 +87,8 @@ class Unjitted(Runner):
     def rehearse(self, params: PyTree, inputs: Callable[[], tuple[Any, ...]]) -> None:
         # The result serves the step that follows, so a scripted policy loses none of its moves.
         carry, obs, bits = inputs()
-        self._rehearsed = (
-            [obs, bits, *jax.tree.leaves(params)],
-            self._step(params, carry, obs, bits),
-        )
+        outputs = self._step(params, carry, obs, bits)  # It may advance a stream in `params`.
+        self._rehearsed = [obs, bits, *jax.tree.leaves(params)], outputs
 
     def as_array(self, leaf: Any) -> Any:
         if isinstance(leaf, jax.Array):
@@ -109,8 +107,8 @@ class Unjitted(Runner):
             now = [obs, bits, *jax.tree.leaves(params)]
             if len(now) == len(arguments) and all(map(_is_same, now, arguments)):
                 return outputs
-        copies = ([leaf.copy() for leaf in leaves] for leaves in (carry, obs))
-        return self._body(self, params, *copies, _key_from_bits(bits))
+        carry, obs = ([leaf.copy() for leaf in leaves] for leaves in (carry, obs))
+        return self._body(self, params, carry, obs, _key_from_bits(bits))
 
 
 def _is_same(first: Any, second: Any) -> bool:

@@ -57,6 +57,7 @@ def leaves_like(where: str, name: str, example: PyTree, tree: PyTree, batch_size
 
 def check_carry(where: str, name: str, given: PyTree, returned: PyTree) -> None:
     """Raises unless a network returns a state like the one that it was given."""
+    came: Any
     (olds, expected), (news, came) = jax.tree.flatten_with_path(given), jax.tree.flatten(returned)
     if came != expected:
         raise TypeError(

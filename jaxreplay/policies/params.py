@@ -6,6 +6,7 @@ Neither Equinox nor NNX is imported: if `params` holds one of their modules, the
 import inspect
 import itertools
 import sys
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,9 @@ import numpy as np
 from jax import Array
 
 from jaxreplay.records import PyTree
+
+UNJITTED = "pass jit=False to Collector or evaluate"
+"""The advice for a policy that cannot be jitted."""
 
 _ARRAYS = (Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
@@ -45,20 +49,22 @@ def split_params(where: str, params: PyTree) -> tuple[list[Any], StaticParams]:
     for place, (leaf, in_module) in enumerate(zip(leaves, _in_equinox_module(params), strict=True)):
         if isinstance(leaf, _ARRAYS) or (isinstance(leaf, int | float | complex) and not in_module):
             traced.append(leaf)
-        elif type(leaf).__hash__ and (in_module or isinstance(leaf, str) or _is_function(leaf)):
+        elif isinstance(leaf, Hashable) and (in_module or _is_constant(leaf)):
             static.append((place, type(leaf), leaf))
         else:
             path, _ = jax.tree.leaves_with_path(params)[place]
             raise TypeError(
                 f"{where}: params{jax.tree_util.keystr(path)} is a {type(leaf).__name__}, but a "
                 "jitted policy takes a pytree of arrays, or an NNX or Equinox module. Pass its "
-                "arrays, or set jit=False to have the policy called as it is."
+                f"arrays, or {UNJITTED}."
             )
     return traced, StaticParams(treedef, tuple(static))
 
 
-def _is_function(leaf: Any) -> bool:
-    return inspect.isroutine(leaf) or type(leaf).__module__.startswith("jax")
+def _is_constant(leaf: Any) -> bool:
+    """A string or a function, of which JAX has several kinds."""
+    is_function = inspect.isroutine(leaf) or type(leaf).__module__.startswith("jax")
+    return is_function or isinstance(leaf, str)
 
 
 def _in_equinox_module(params: PyTree) -> list[bool]:

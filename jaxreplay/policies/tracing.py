@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxreplay.policies.generators import generator_states
+from jaxreplay.policies.params import UNJITTED
 from jaxreplay.records import PyTree
 
 
@@ -25,16 +26,14 @@ def jit_checked(
     before = generator_states(function, params)
     jitted = jax.jit(body)
     with tracing_explained(where, who):
-        first = second = jitted.trace(*args).jaxpr
-    with contextlib.suppress(AssertionError):  # As from `chex.assert_max_traces`.
-        second = jax.jit(lambda *args: body(*args)).trace(*args).jaxpr
-    if generator_states(function, params) != before or not _same_program(first, second):
+        first = jitted.trace(*args).jaxpr
+    if generator_states(function, params) != before or not _traces_alike(first, body, args):
         name = getattr(function, "__qualname__", type(function).__name__)
         warnings.warn(
             f"{where}: the {who} ({name}) draws random numbers on the host, or uses another value "
             "that changes from call to call. It is jitted, so one such value is now frozen for "
-            "every step. Draw from a policy's `key` with jax.random, and pass changing values in "
-            "params; or set jit=False. For uniform actions there is rp.random_policy.",
+            "every step. Draw from a policy's `key` with jax.random (rp.random_policy does, for "
+            f"uniform actions), and pass changing values in params; or {UNJITTED}.",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -50,19 +49,26 @@ def tracing_explained(where: str, who: str) -> Iterator[None]:
         if type(error).__name__ == "TraceContextError":
             raise TypeError(
                 f"{where}: the {who} is jitted, but changes an NNX module that it closes over, as "
-                "Rngs and Dropout do. Pass the module as params, or set jit=False."
+                f"Rngs and Dropout do. Pass the module as params, or {UNJITTED}."
             ) from error
         from_jax = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
         if from_jax or re.search("Tracer|traced array", str(error)):
             raise TypeError(
                 f"{where}: the {who} is jitted, but gives its arguments to NumPy, PyTorch or a "
-                "Python `if`, which cannot take traced arrays. Write it with jax.numpy, or set "
-                "jit=False to have it called as it is, on NumPy observations."
+                "Python `if`, which cannot take traced arrays. Write it with jax.numpy, or "
+                f"{UNJITTED}, which then call it as it is, on NumPy observations."
             ) from error
         raise
 
 
-def _same_program(first: Any, second: Any) -> bool:
+def _traces_alike(first: Any, body: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+    """Whether tracing `body` again gives the program `first`."""
+    try:
+        second = jax.jit(lambda *args: body(*args)).trace(*args).jaxpr
+    except AssertionError:  # As from `chex.assert_max_traces`.
+        return True
+    except Exception:  # It worked before, so it keeps state, such as a key that it splits.
+        return False
     # Callbacks and custom derivatives are printed with their addresses.
     texts = [re.sub(r"0x[0-9a-f]+", "", str(jaxpr)) for jaxpr in (first, second)]
     return texts[0] == texts[1] and all(map(_same_constant, first.consts, second.consts))
@@ -71,6 +77,8 @@ def _same_program(first: Any, second: Any) -> bool:
 def _same_constant(first: Any, second: Any) -> bool:
     if first is second:
         return True
+    if isinstance(second, jax.core.Tracer):  # The first trace left it behind.
+        return False
     if jax.dtypes.issubdtype(first.dtype, jax.dtypes.prng_key):
         first, second = jax.random.key_data(first), jax.random.key_data(second)
     return np.asarray(first).tobytes() == np.asarray(second).tobytes()

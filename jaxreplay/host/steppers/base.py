@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +20,6 @@ from jaxreplay.host.runners import Jitted, Unjitted
 from jaxreplay.host.spaces import Leaves
 from jaxreplay.policies.outputs import merge_extras
 from jaxreplay.records import PyTree, Trajectory
-from jaxreplay.validation.describing import describe
 from jaxreplay.validation.settings import check_choice, check_int
 
 
