@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from jaxreplay.host import Actors, Collector
+from jaxreplay.host import Actors, Collector, evaluate
 from tests.host.envs import Counter, counters, first_action
+from tests.processes import run_together
 
 PATIENCE = 60
 
@@ -176,3 +177,37 @@ def test_a_shared_collector_or_a_wrong_policy_starts_no_thread():
         Actors([Collector(Clocks(), first_action)] * 2, None, 4)
     with pytest.raises(TypeError, match="action, extras"):
         Actors([Collector(Clocks(), lambda params, obs, key: obs)], None, 4)
+
+
+def test_a_hung_env_is_left_behind_and_the_others_are_closed(monkeypatch):
+    monkeypatch.setattr("jaxreplay.host.actors._PATIENCE", 0.1)
+    hung, other = Counter(), Counter()
+    entered, release = threading.Event(), threading.Event()
+
+    def hang(action):
+        entered.set()
+        release.wait()
+        return Counter.step(hung, action)
+
+    hung.step = hang
+    collectors = [Collector(hung, first_action), Collector(other, first_action)]
+    with pytest.warns(RuntimeWarning, match=r"Actors \[0\] hang"), Actors(collectors, None, 1):
+        assert entered.wait(PATIENCE)
+        with pytest.raises(RuntimeError, match="being stepped by Actors"):
+            evaluate(other, first_action, None, 1)
+        while other.calls < 2:  # Then its actor is waiting at the full queue.
+            release.wait(0.01)
+    assert (hung.closed, other.closed) == (False, True)
+    release.set()
+    for thread in threading.enumerate():
+        if thread.name.startswith("jaxreplay-actor"):
+            thread.join(PATIENCE)
+    assert hung.calls == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["thread", "process"])
+def test_a_program_with_a_hung_env_exits(where):
+    (output,) = run_together(["-m", "tests.host.hung_actor", where])
+    assert "left the block" in output
+    assert "Traceback" not in output

@@ -9,7 +9,7 @@ import pytest
 
 import jaxreplay.host
 from jaxreplay.host import Collector
-from tests.host.envs import MODES, counters, counting, joined
+from tests.host.envs import MODES, assert_untorn, coin, counters, counting, joined
 from tests.host.test_pools import Shuffled
 
 
@@ -58,3 +58,22 @@ def test_an_interrupt_at_any_line(kind):
         assert (chunk.extras["seen"] == chunk.obs).all(), line
         assert (chunk.extras["carry"] == 0)[chunk.first].all(), line
     assert line > 100
+
+
+def test_an_interrupt_while_keys_are_drawn_loses_only_that_call(monkeypatch):
+    class Interrupted(np.random.Generator):
+        draws = itertools.count()
+
+        def integers(self, *args, **options):
+            if next(self.draws) == 1:
+                raise KeyboardInterrupt
+            return super().integers(*args, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(np.random, "default_rng", lambda seed: Interrupted(np.random.PCG64(seed)))
+        collector = Collector(counters(), coin, seed=0)
+    with pytest.raises(KeyboardInterrupt):
+        collector.collect(None, 1000)
+    steps = collector.collect(None, 1000)
+    assert 0.45 < steps.action.mean() < 0.55
+    assert_untorn(steps)

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from ale_py.vector_env import AtariVectorEnv
+from gymnasium.wrappers.vector import TransformReward
 
 from jaxreplay.host import Collector, evaluate
 from tests.host.envs import (
@@ -25,7 +26,7 @@ from tests.host.envs import (
 class Shuffled:
     """Eight `Counter`s, of which a random three answer each time."""
 
-    num_envs, batch_size = 8, 3
+    num_envs, batch_size, autoreset_mode = 8, 3, "NextStep"
     observation_space, action_space = Counter.observation_space, Counter.action_space
 
     def __init__(self):
@@ -205,3 +206,29 @@ def test_envpool_equals_lone_envs(batch_size):
     assert (steps.truncated & ~steps.terminated).any()
     for env in range(8):
         assert_replays(of_env(steps, env), Lone(make(num_envs=1, seed=5 + env)))
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+def test_a_wrapped_envpool_is_refused_if_it_is_asynchronous():
+    envpool = pytest.importorskip("envpool")
+
+    def make(batch_size):
+        pool = envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=batch_size, seed=0)
+        return TransformReward(pool, lambda reward: 2 * reward)
+
+    envs = make(2)
+    with pytest.raises(TypeError, match=r"wrapped in TransformReward.*envs\.unwrapped"):
+        Collector(envs, coin)
+    for usable, reward in (envs.unwrapped, 1), (make(4), 2):
+        steps = joined(Collector(usable, coin, seed=0).collect(None, 40))
+        assert steps.terminated.any()
+        assert (steps.reward[steps.valid] == reward).all()
+
+
+@pytest.mark.parametrize("wrap", [lambda envs: envs, lambda envs: TransformReward(envs, abs)])
+def test_an_action_out_of_range_never_reaches_ale(wrap):
+    with Collector(wrap(breakout(1)), lambda action, obs, key: (action[None], None)) as collector:
+        for action in 4, -1:
+            with pytest.raises(ValueError, match=f"action is {action}, but the envs take 0 to 3"):
+                collector.collect(np.int32(action), 1)
+        assert collector.collect(np.int32(3), 2).valid.all()

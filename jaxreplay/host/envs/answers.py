@@ -83,11 +83,12 @@ def read_reward(value: Any, batch: tuple[int, ...], shape: tuple[int, ...]) -> n
     return convert(value, batch + shape, np.dtype(float), "reward")
 
 
-def reward_shape(env: Any, batch: tuple[int, ...]) -> tuple[int, ...]:
+def reward_shape(env: Any, batch: tuple[int, ...], seed: int | None) -> tuple[int, ...]:
     """The shape of one env's reward: that of its `reward_space`, as MO-Gymnasium has, or `()`.
 
     A wrapper such as `LinearReward` may change the shape without saying so. Then one trial step
-    settles it, before the reset that begins the first episode.
+    settles it, before the reset that begins the first episode. It is seeded, as wrappers that
+    keep statistics remember it.
     """
     wrapped = False
     for layer in wrapper_chain(env):
@@ -95,9 +96,10 @@ def reward_shape(env: Any, batch: tuple[int, ...]) -> tuple[int, ...]:
         if shape := getattr(space, "shape", None):
             if not wrapped:
                 return tuple(shape)
-            reset_result(env, seed=None)
-            action = copy.deepcopy(env.action_space).sample()
-            return np.shape(check_step_result(env.step(action))[1])[len(batch) :]
+            reset_result(env, seed)
+            actions = copy.deepcopy(env.action_space)
+            actions.seed(0)
+            return np.shape(check_step_result(env.step(actions.sample()))[1])[len(batch) :]
         if space is not None:
             break
         wrapped |= type(layer).__module__ != "gymnasium.wrappers.common"

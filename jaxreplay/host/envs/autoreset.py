@@ -18,16 +18,17 @@ _SUSPICIOUS = 4
 """How many episodes must end on the next one's first observation before that is a warning."""
 
 
-def autoreset_mode(envs: Any, default: str | None) -> str:
-    """The name of the `AutoresetMode` that `envs` declare. With no `default`, they must."""
+def autoreset_mode(envs: Any) -> str:
+    """The name of the `AutoresetMode` that `envs` must declare."""
     from gymnasium.vector import AutoresetMode
 
     # The attribute comes first because instances of one class may share their metadata.
     mode = getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", None)
-    mode = mode or getattr(envs, "metadata", {}).get("autoreset_mode", default)
-    if mode is None:
+    mode = mode or getattr(envs, "metadata", {}).get("autoreset_mode")
+    if not any(mode in (known, known.value) for known in AutoresetMode):
+        declared = "no autoreset mode" if mode is None else f"the unknown autoreset mode {mode!r}"
         raise ValueError(
-            f"Collector: this {type(envs).__name__} declares no autoreset mode, so its final "
+            f"Collector: this {type(envs).__name__} declares {declared}, so its final "
             f"observations cannot be told from its first ones. Set {_mode_attribute(envs)} to "
             "'NextStep' if the step after an episode's last only resets the env; to 'SameStep' if "
             "the last step returns the next episode's first observation, and the final one in "

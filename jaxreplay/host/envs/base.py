@@ -51,7 +51,7 @@ class StepResult(NamedTuple):
 
 
 class EnvSource(abc.ABC):
-    """A batch of envs that reset themselves. The layouts are known after the first `reset`.
+    """A batch of envs that reset themselves. Their shapes are known after the first `reset`.
 
     Attributes:
         batch_size: How many envs answer each step: fewer than `num_envs` in an asynchronous pool.

@@ -23,7 +23,6 @@ class InfoObservations(EnvSource):
         self._source, self._keys = source, [keys] if isinstance(keys, str) else keys
         self.num_envs, self.batch_size = source.num_envs, source.batch_size
         self.agents, self.optional_fields = source.agents, source.optional_fields
-        self.reward_shape = source.reward_shape
         self._columns: InfoColumns | None = None
 
     def reset(self, seed: int | None) -> ResetResult:
@@ -62,7 +61,7 @@ class InfoObservations(EnvSource):
 
     def _lay_out(self, info: Any) -> None:
         inner, keys = self._source.obs, self._keys
-        self.action = self._source.action
+        self.action, self.reward_shape = self._source.action, self._source.reward_shape
         places = inner.treedef.unflatten(range(len(inner.specs)))
         places = {"observation": places} if self.agents is None else places
         if self.agents is not None and "action_mask" in places and "action_mask" in keys:

@@ -40,7 +40,7 @@ class AsyncPool(EnvSource):
         self.optional_fields = {}
         bounds = jax.tree.leaves(action_bounds("Collector", _single(envs, "action_space")))
         self._choices = [(i, x.low, x.high) for i, x in enumerate(bounds) if x.dtype.kind in "iu"]
-        mode = autoreset_mode(envs, default="NextStep")
+        mode = "NEXT_STEP" if self._is_envpool else autoreset_mode(envs)
         self._autoreset = Autoreset(envs, mode, self.obs, self.num_envs, reward_shape=())
         # A wrapper that only forwards `send` would be passed by.
         self._wrapped = envs is not base and not hasattr(type(envs), "send")

@@ -62,9 +62,12 @@ class GymnasiumEnv(SingleEnv):
         super().__init__(env)
         self.obs_specs = space_specs(env.observation_space, "obs")
         self.action_specs = space_specs(env.action_space, "action")
-        self.reward_shape = tuple(size for size in reward_shape(env, ()) if size != 1)
+        self._is_new = True
 
     def reset(self, seed: int | None) -> tuple[PyTree, dict[Any, Any]]:
+        if self._is_new:
+            self.reward_shape = tuple(n for n in reward_shape(self.env, (), seed) if n != 1)
+            self._is_new = False
         obs, info = reset_result(self.env, seed)
         return obs, dict(info)
 
@@ -126,8 +129,7 @@ class SingleEnvs(EnvSource):
     def __init__(self, envs: list[SingleEnv], channels: Channels):
         self._envs, self._channels = envs, channels
         self.num_envs = self.batch_size = len(envs)
-        self.reward_shape, self.agents = envs[0].reward_shape, envs[0].agents
-        self.optional_fields = envs[0].optional_fields
+        self.agents, self.optional_fields = envs[0].agents, envs[0].optional_fields
         self._first_starts: list[int] = []
 
     def reset(self, seed: int | None) -> ResetResult:
@@ -142,6 +144,7 @@ class SingleEnvs(EnvSource):
                     )
         self.obs = SpaceLayout(first.obs_specs, "obs", self._channels)
         self.action = SpaceLayout(first.action_specs, "action")
+        self.reward_shape = first.reward_shape
         obs = _stack([self.obs.read(obs) for obs, _ in results])
         if not first.takes_seed and len(self._first_starts) < 2:
             self._first_starts.append(zlib.crc32(b"".join(leaf.tobytes() for leaf in obs)))

@@ -48,10 +48,8 @@ class VectorEnvs(EnvSource):
         self.obs = SpaceLayout(space_specs(envs.single_observation_space, "obs"), "obs", channels)
         self.action = SpaceLayout(space_specs(envs.single_action_space, "action"), "action")
         self.optional_fields = {}
-        self._mode = autoreset_mode(envs, default=None)
-        self.reward_shape = reward_shape(envs, (self.num_envs,))
-        self._autoreset = Autoreset(envs, self._mode, self.obs, self.num_envs, self.reward_shape)
-        self._stepping = False
+        self._mode = autoreset_mode(envs)
+        self._is_new, self._stepping = True, False
         self._workers: Any = self._base if isinstance(self._base, AsyncVectorEnv) else None
         at_risk = isinstance(self._base, SyncVectorEnv) and self._mode == "SAME_STEP"
         self._keepers = [_CopyFinalObs(env) for env in envs.unwrapped.envs] if at_risk else []
@@ -62,6 +60,10 @@ class VectorEnvs(EnvSource):
                 "Collector: a worker process of this AsyncVectorEnv ended with the last error, "
                 "so its env is gone. Close the collector and build new envs."
             )
+        if self._is_new:
+            self.reward_shape = shape = reward_shape(self._envs, (self.num_envs,), seed)
+            self._autoreset = Autoreset(self._envs, self._mode, self.obs, self.num_envs, shape)
+            self._is_new = False
         if self._mode == "NEXT_STEP":
             self._drop_pending_autoresets()
         self._stepping = False

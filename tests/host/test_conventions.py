@@ -1,0 +1,278 @@
+"""Envs with conventions of their own are read rightly, or refused with advice that works."""
+
+import functools
+
+import gymnasium as gym
+import jax
+import jax.numpy as jnp
+import mo_gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics
+from mo_gymnasium import wrappers as mo_wrappers
+from mo_gymnasium.wrappers.vector import MORecordEpisodeStatistics, MOSyncVectorEnv
+
+import jaxreplay as rp
+from tests.host.envs import (
+    MODES,
+    Counter,
+    assert_replays,
+    assert_untorn,
+    coin,
+    counters,
+    first_action,
+    joined,
+    of_env,
+)
+
+
+def test_a_vector_env_of_jax_arrays_equals_a_plain_loop():
+    collector = rp.Collector(gym.make_vec("phys2d/CartPole-v1", 4), first_action, seed=0)
+    steps = jax.device_get(collector.collect(None, 14))
+    assert len(collector.episodes) == 4
+    envs = gym.make_vec("phys2d/CartPole-v1", 4)
+    obs, ended = envs.reset(seed=0)[0], np.zeros(4, bool)
+    for t in range(14):
+        np.testing.assert_array_equal(steps.obs[t], obs)
+        np.testing.assert_array_equal(steps.valid[t], ~ended)
+        obs, reward, ended, *_ = envs.step(steps.action[t])
+        np.testing.assert_equal(
+            (steps.next_obs[t], steps.reward[t], steps.terminated[t]),
+            jax.device_get((obs, reward, ended)),
+        )
+    while not collector.collect(None, 1).terminated.any():
+        pass
+    collector.reset()  # With an autoreset due.
+    step = collector.collect(None, 1)
+    assert (step.next_obs[..., 1] < step.obs[..., 1] - 0.15).all()  # Each cart was pushed.
+
+
+def test_a_single_env_of_jax_arrays_equals_a_plain_loop():
+    steps = rp.Collector(gym.make("phys2d/CartPole-v1"), first_action, seed=0).collect(None, 14)
+    assert steps.terminated.any()
+    as_numpy = gym.wrappers.TransformObservation(gym.make("phys2d/CartPole-v1"), np.asarray, None)
+    assert_replays(of_env(steps, 0), as_numpy, seed=0)
+
+
+class ResetsAtOnce(VectorEnv):
+    """Counts 0, 1, 2, 3 and starts again in that same step, but does not say so."""
+
+    num_envs, gives_final_obs = 1, False
+    single_observation_space, single_action_space = spaces.Discrete(4), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.count = np.zeros(1, int)
+        return self.count, {}
+
+    def step(self, actions):
+        final = self.count + 1
+        self.count = final % 3
+        info = {"final_obs": final} if self.gives_final_obs else {}
+        return self.count, np.ones(1), np.zeros(1, bool), final == 3, info
+
+
+class PoolThatResetsAtOnce(ResetsAtOnce):
+    observation_space, action_space = spaces.Discrete(4), spaces.Discrete(2)
+
+    def send(self, actions):
+        self.answer = self.step(actions)
+
+    def recv(self):
+        return self.answer
+
+
+@pytest.mark.parametrize("kind", [ResetsAtOnce, PoolThatResetsAtOnce])
+def test_an_env_that_does_not_say_how_it_resets_is_refused_until_it_does(kind):
+    envs = kind()
+    with pytest.raises(ValueError, match=r"ResetsAtOnce declares no .*unwrapped.autoreset_mode"):
+        rp.Collector(envs, first_action)
+    envs.unwrapped.autoreset_mode = "same"
+    with pytest.raises(ValueError, match="unknown autoreset mode 'same'"):
+        rp.Collector(envs, first_action)
+    envs.unwrapped.autoreset_mode = "SameStep"
+    with pytest.raises(ValueError, match="no 'final_obs'"):
+        rp.Collector(envs, first_action).collect(None, 5)
+    envs.gives_final_obs = True
+    own = of_env(rp.Collector(envs, first_action).collect(None, 5), 0)
+    assert (own.obs.tolist(), own.next_obs.tolist()) == ([0, 1, 2, 0, 1], [1, 2, 3, 1, 2])
+    envs.unwrapped.autoreset_mode = "NextStep"
+    with pytest.raises(ValueError, match="'SameStep'"):
+        rp.Collector(envs, first_action).collect(None, 5)
+
+
+class Costly(VectorWrapper):
+    def step(self, actions):
+        *answer, info = self.env.step(actions)
+        return *answer, info | {"cost": np.full(self.num_envs, 7.0)}
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+@pytest.mark.parametrize("mode", MODES)
+def test_what_vector_wrappers_put_in_the_info_is_kept_on_a_last_step(mode, as_list):
+    envs = RecordEpisodeStatistics(Costly(counters(mode, lengths=(3, 2))))
+    envs = DictInfoToList(envs) if as_list else envs
+    collector = rp.Collector(envs, first_action, info_keys={"cost": 0.0, "step": -1})
+    own = of_env(collector.collect(None, 5), 0)
+    assert own.extras["cost"][:4].tolist() == [7, 7, 7, 7]
+    assert own.extras["step"][:4].tolist() == [1, 2, 3, 1]
+    assert own.next_obs[:4, 2].tolist() == [1, 2, 3, 1]
+    info = next(episode.info for episode in collector.episodes if episode.env == 0)
+    assert (info["cost"], info["score"]) == (7, 0.5)
+    assert (info["episode"]["r"], info["episode"]["l"]) == (6, 3)
+
+
+def treasure():
+    return mo_gymnasium.make("deep-sea-treasure-v0")
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [treasure(), treasure()],
+        lambda: MOSyncVectorEnv([treasure] * 2),
+        lambda: MORecordEpisodeStatistics(MOSyncVectorEnv([treasure] * 2)),
+    ],
+)
+def test_vector_rewards_reach_the_buffer(make):
+    def dive(params, obs, key):
+        return jnp.ones(len(obs), int), None
+
+    collector = rp.Collector(make(), dive, seed=0)
+    buffer = rp.Buffer(16, num_envs=2)
+    state = buffer.extend(buffer.init(collector.example(None)), collector.collect(None, 3))
+    treasure_and_time = np.float32([0.7, -1])
+    assert (buffer.sample(state, jax.random.key(0), 4).data.reward == treasure_and_time).all()
+    np.testing.assert_array_equal(collector.episodes[0].return_, treasure_and_time)
+    assert rp.evaluate(make(), dive, None, 3).returns.shape == (3, 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+def test_a_wrapper_may_make_a_vector_reward_a_scalar_and_a_seed_still_fixes_the_run():
+    def run():
+        env = mo_wrappers.LinearReward(mo_gymnasium.make("mo-mountaincar-v0"), np.array([1, 0, 0]))
+        env = gym.wrappers.NormalizeObservation(env)
+        return rp.Collector(env, first_action, seed=0).collect(None, 3)
+
+    first, second = run(), run()
+    assert first.reward.tolist() == [[-1]] * 3
+    np.testing.assert_array_equal(first.obs, second.obs)
+
+
+def test_a_vector_reward_that_is_not_declared_is_refused_until_it_is():
+    env = gym.wrappers.TransformReward(Counter(), lambda _: np.array([1, 10]))
+    with pytest.raises(ValueError, match=r"env.reward_space = Box\(-np.inf, np.inf, \(2,\)\)"):
+        rp.Collector(env, first_action).collect(None, 1)
+    env.reward_space = spaces.Box(-np.inf, np.inf, (2,))
+    assert rp.Collector(env, first_action).collect(None, 1).reward.tolist() == [[[1, 10]]]
+
+
+@pytest.mark.parametrize("kind", [*MODES, "list", "wrapped"])
+def test_evaluating_on_a_collectors_envs_tears_no_step(kind):
+    envs = counters(AutoresetMode.NEXT_STEP if kind == "wrapped" else kind, lengths=(5, 7))
+    collector = rp.Collector(envs, coin, seed=0)
+    before = collector.collect(None, 2)
+    rp.evaluate(VectorWrapper(envs) if kind == "wrapped" else envs, coin, None, 2, seed=0)
+    after = collector.collect(None, 8)
+    assert after.first[0].all()
+    assert_untorn(joined(before, after))
+    assert [episode.length for episode in collector.episodes] == [5, 7]
+
+
+def test_evaluating_with_one_seed_does_not_make_the_collector_repeat_itself():
+    envs = gym.make_vec("CartPole-v1", 2)
+    collector, starts = rp.Collector(envs, first_action, seed=0), set()
+    for _ in range(3):
+        starts.add(np.asarray(collector.collect(None, 1).obs).tobytes())
+        rp.evaluate(envs, first_action, None, 2, seed=0)
+    assert len(starts) == 3
+
+
+def test_workers_without_shared_memory_forget_a_due_autoreset():
+    envs = AsyncVectorEnv([functools.partial(Counter, 0, 2)], shared_memory=False, context="spawn")
+    with rp.Collector(envs, first_action) as collector:
+        assert collector.collect(None, 2).truncated[-1].all()
+        for _ in range(2):  # With one due, and with none.
+            collector.reset()
+            steps = collector.collect(None, 1)
+            assert (steps.next_obs - steps.obs).tolist() == [[[0, 0, 1]]]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_shimmys_dm_control_is_a_gymnasium_env(monkeypatch):
+    monkeypatch.setenv("MUJOCO_GL", "disable")
+    suite, shimmy = pytest.importorskip("dm_control.suite"), pytest.importorskip("shimmy")
+
+    def make():
+        env = suite.load("cartpole", "balance", {"time_limit": 0.05})
+        return shimmy.DmControlCompatibilityV0(env)
+
+    env = make()
+    steps = rp.Collector(env, rp.random_policy(env.action_space), seed=0).collect(None, 12)
+    assert steps.truncated.sum() == 2
+    narrow = functools.partial(jax.tree.map, np.float32)
+    assert_replays(of_env(steps, 0), gym.wrappers.TransformObservation(make(), narrow, None), 0)
+
+
+class Baselines:
+    """What a `DummyVecEnv` of Stable-Baselines3 shows, without PyTorch."""
+
+    def __init__(self, makers):
+        self.envs, self.num_envs = [make() for make in makers], len(makers)
+        self.observation_space, self.action_space = Counter.observation_space, Counter.action_space
+        self.step_async = self.step_wait = None
+
+
+@pytest.mark.parametrize("real", [False, True])
+def test_a_stable_baselines_vec_env_is_refused_with_advice_that_works(real):
+    module = "stable_baselines3.common.vec_env"
+    envs = (pytest.importorskip(module).DummyVecEnv if real else Baselines)([Counter])
+    with pytest.raises(TypeError, match=r"Stable-Baselines3.* as \.envs"):
+        rp.Collector(envs, first_action)
+    assert_untorn(rp.Collector(envs.envs, first_action).collect(None, 5))
+
+
+def answering(kind, change):
+    """`Counter`s whose `step` returns `change(*answer)`."""
+    envs = Counter() if kind == "single" else counters()
+    step = envs.step
+    envs.step = lambda action: change(*step(action))
+    return envs
+
+
+@pytest.mark.parametrize("kind", ["single", "vector"])
+def test_a_step_of_four_values_is_refused_with_advice_that_works(kind):
+    def old(obs, reward, terminated, truncated, info):
+        return obs, reward, terminated | truncated, info
+
+    def new(*answer):
+        return convert_to_terminated_truncated_step_api(old(*answer), kind == "vector")
+
+    with pytest.raises(TypeError, match=r"tuple of 4.*convert_to_terminated_truncated_step_api"):
+        rp.Collector(answering(kind, old), first_action).collect(None, 1)
+    assert_untorn(rp.Collector(answering(kind, new), first_action).collect(None, 7))
+
+
+@pytest.mark.parametrize("kind", ["single", "vector"])
+@pytest.mark.parametrize("flag", [2, 3])
+def test_a_flag_that_is_nan_is_refused_and_one_of_floats_is_read(kind, flag):
+    def times(factor):
+        return lambda *answer: (*answer[:flag], answer[flag] * factor, *answer[flag + 1 :])
+
+    name = "terminated" if flag == 2 else "truncated"
+    with pytest.raises(ValueError, match=f"the env's {name} is .*nan"):
+        rp.Collector(answering(kind, times(np.nan)), first_action).collect(None, 1)
+    steps = rp.Collector(answering(kind, times(1.0)), first_action).collect(None, 8)
+    assert getattr(steps, name).any()
+    assert_untorn(steps)
+
+
+@pytest.mark.parametrize("reset", [lambda: np.zeros(3), lambda seed=None: np.zeros(3)])
+def test_an_old_reset_is_refused(reset):
+    env = Counter()
+    env.reset = reset
+    with pytest.raises(TypeError, match=r"the env's reset .*\(obs, info\)"):
+        rp.Collector(env, first_action)
