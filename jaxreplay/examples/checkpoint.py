@@ -1,5 +1,6 @@
 """Saving a training run, its buffer included, and resuming it."""
 
+import json
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,14 @@ from jaxreplay.examples.networks import Learner
 from jaxreplay.validation.optional import require
 
 
-def save(folder: Path, buffer: rp.Buffer, state: Any, learner: Learner, progress: Progress) -> None:
+def save(
+    folder: Path,
+    collector: rp.Collector,
+    buffer: rp.Buffer,
+    state: Any,
+    learner: Learner,
+    progress: Progress,
+) -> None:
     """Saves the run as of its latest validation.
 
     Each of the two parts is replaced atomically. A run that is killed between them resumes with
@@ -21,19 +29,25 @@ def save(folder: Path, buffer: rp.Buffer, state: Any, learner: Learner, progress
     """
     rp.save(folder / "buffer", buffer, state)
     leaves = jax.tree.leaves((learner, progress.best))
-    np.savez(folder / "partial.npz", *leaves, curve=progress.curve, env=progress.args.env)
+    np.savez(
+        folder / "partial.npz",
+        *leaves,
+        curve=progress.curve,
+        env=progress.args.env,
+        collector=json.dumps(collector.get_state()),
+    )
     (folder / "partial.npz").replace(folder / "learner.npz")
 
 
 def resume(
-    folder: Path, buffer: rp.Buffer, learner: Learner, progress: Progress
-) -> tuple[Any, Learner, int]:
-    """The saved buffer state, learner and step count; `None, learner, 0` if there are none."""
+    folder: Path, collector: rp.Collector, buffer: rp.Buffer, learner: Learner, progress: Progress
+) -> tuple[Any, Learner]:
+    """Resumes the collector, and returns the saved buffer state and learner, or `None, learner`."""
     # Better to hear of a missing library or a bad folder now than at the first save.
     require("orbax.checkpoint", "checkpoint")
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / "learner.npz").exists():
-        return None, learner, 0
+        return None, learner
     if not zipfile.is_zipfile(folder / "learner.npz"):
         raise SystemExit(f"{folder / 'learner.npz'} is damaged. Remove it to start again.")
     with np.load(folder / "learner.npz") as saved:
@@ -45,8 +59,12 @@ def resume(
         like, tree = jax.tree.flatten((learner, learner.net))
         leaves = jax.device_put([saved[f"arr_{i}"] for i in range(len(like))])
         progress.curve = [(int(steps), score) for steps, score in saved["curve"].tolist()]
+        if "collector" in saved:
+            collector.set_state(json.loads(saved["collector"].item()))
+        else:  # Version 0.1 saved only the count of steps.
+            collector.set_state(collector.get_state() | {"num_steps": progress.curve[-1][0]})
     learner, progress.best = jax.tree.unflatten(tree, leaves)
     buffer, state = rp.load(folder / "buffer", buffer)
-    steps = progress.curve[-1][0]
+    steps = collector.num_steps
     progress.bar.write(f"Resumed at step {steps}, with {buffer.size(state)} steps of replay.")
-    return state, learner, steps
+    return state, learner

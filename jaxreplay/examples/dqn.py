@@ -118,25 +118,25 @@ def main(argv: common.Argv = None) -> common.Result:
     learner = make_learner(envs, settings, init_key)
     buffer = make_buffer(settings, atari, args.prioritized)
     progress = common.Progress(args, greedy, every=settings.validate_every)
-    state, start = None, 0
-    if args.checkpoint:
-        state, learner, start = checkpoint.resume(args.checkpoint, buffer, learner, progress)
 
-    with rp.Collector(envs, policy, seed=common.env_seed(args) + start) as collector:
+    with rp.Collector(envs, policy, seed=common.env_seed(args)) as collector:
+        state, folder = None, args.checkpoint
+        if folder:
+            state, learner = checkpoint.resume(folder, collector, buffer, learner, progress)
         if state is None:
             state = buffer.init(collector.example((learner.net, 1.0)))
-        steps, saved = start, len(progress.curve)
+        steps, saved = collector.num_steps, len(progress.curve)
         while True:
             done = progress.done(steps, learner.net)
-            if args.checkpoint and len(progress.curve) > saved:
-                checkpoint.save(args.checkpoint, buffer, state, learner, progress)
+            if folder and len(progress.curve) > saved:
+                checkpoint.save(folder, collector, buffer, state, learner, progress)
                 saved = len(progress.curve)
             if done:
                 return progress.finish()
             epsilon = max(0.05, 1 - steps / settings.explore_steps)
             rollout = collector.collect((learner.net, epsilon), settings.rollout)
             state = buffer.extend(state, rollout)
-            steps = start + collector.num_steps
+            steps = collector.num_steps
             if steps >= settings.warm_up:
                 beta = min(1.0, 0.4 + 0.6 * steps / args.steps) if args.prioritized else None
                 round_key = jax.random.fold_in(key, steps)

@@ -44,10 +44,6 @@ class Team(nnx.Module):
         return self.critic(jnp.concatenate([own, state], axis=-1))[..., 0]
 
 
-def random_policy(_: None, obs: Obs, key: jax.Array) -> tuple[jax.Array, None]:
-    return jax.random.categorical(key, jnp.log(obs["action_mask"])), None
-
-
 def make_envs(name: str) -> list[Any]:
     """`name` is without its version, which depends on the release of mpe2."""
     modules = require("mpe2.all_modules", "multiagent").mpe_environments
@@ -67,7 +63,8 @@ def main(argv: common.Argv = None) -> common.Result:
     envs, score = make_envs(args.env), partial(mean_return, make_envs(args.env))
     progress = common.Progress(args, None, every=4096, score=partial(score, exploit))
     ppo.train(envs, partial(Team, envs[0]), progress)
-    return progress.finish(baseline=progress.test(None, partial(score, random_policy)))
+    uniform = rp.random_policy(envs[0].action_space)
+    return progress.finish(baseline=progress.test(None, partial(score, uniform)))
 
 
 if __name__ == "__main__":

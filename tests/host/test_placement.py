@@ -1,6 +1,7 @@
 """Steps land on the device, or the shards, that were asked for."""
 
 import contextlib
+import functools
 
 import chex
 import jax
@@ -9,8 +10,9 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxreplay import Buffer
 from jaxreplay.host import Collector
-from tests.host.envs import counters, first_action
+from tests.host.envs import counters, first_action, joined
 from tests.processes import run_pair
 
 LENGTHS = (2, 3, 4, 5)
@@ -56,3 +58,33 @@ def test_a_sharding_that_does_not_fit_is_refused(spec, message):
 @pytest.mark.slow
 def test_each_process_steps_its_own_envs():
     run_pair("tests.host.two_processes")
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], [3, 1]])
+def test_a_list_of_devices_gives_each_its_part_ready_for_pmap(order):
+    devices, lengths, params = [jax.devices()[i] for i in order], 2 * LENGTHS, np.ones((3, 2))
+    share = len(lengths) // len(devices)
+    whole = joined(Collector(counters(lengths=lengths), linear, seed=0).collect(params, 6))
+    collector = Collector(counters(lengths=lengths), linear, seed=0, device=devices)
+    steps = collector.collect(params, 6)
+    for leaf, expected in zip(jax.tree.leaves(steps), jax.tree.leaves(whole), strict=True):
+        parts = {shard.device: shard.data for shard in leaf.addressable_shards}
+        for i, device in enumerate(devices):
+            np.testing.assert_array_equal(parts[device][0], expected[:, i * share :][:, :share])
+    assert collector.obs.shape == (len(devices), share, 3)
+
+    buffer, example = Buffer(16 * share, num_envs=share), collector.example(params)
+    pmap = functools.partial(jax.pmap, devices=devices)
+    state = pmap(lambda _: buffer.init(example))(np.zeros(len(devices)))
+    step = next(collector.steps(params))
+    with jax.transfer_guard("disallow"):
+        state = pmap(buffer.add)(pmap(buffer.extend)(state, steps), step)
+    assert np.sum(pmap(buffer.size)(state)) == collector.num_steps
+
+
+@pytest.mark.parametrize(
+    ("order", "message"), [([0, 1, 2], "multiple of 3"), ([0, 0], "each once"), ([], "must hold")]
+)
+def test_a_list_of_devices_that_does_not_fit_is_refused(order, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Collector(counters(), first_action, device=[jax.devices()[i] for i in order])
