@@ -30,9 +30,12 @@ def loss(net: ActorCritic, steps: rp.Trajectory) -> jax.Array:
     ratio = jnp.exp(log_prob - steps.extras["log_prob"]).clip(max=1)
     steps = steps.replace(reward=steps.reward * REWARD_SCALE)
     advantage, _ = rp.gae(steps, value, net.value(steps.next_obs), gamma=GAMMA, lam=ratio)
-    advantage, target = jax.lax.stop_gradient((ratio * advantage, value + ratio * advantage))
+    # The ratio must weigh the mean that is subtracted too. Otherwise each update also pushes the
+    # policy away from the actors' older one, and it swings from one action to the other.
+    weight = ratio * standardize(advantage, steps.valid)
+    weight, target = jax.lax.stop_gradient((weight, value + ratio * advantage))
 
-    gain = standardize(advantage, steps.valid) * log_prob + ENTROPY * choice.entropy()
+    gain = weight * log_prob + ENTROPY * choice.entropy()
     return masked_mean((value - target) ** 2 - gain, steps.valid)
 
 
@@ -56,9 +59,8 @@ def main(argv: common.Argv = None) -> common.Result:
     pools = [common.make_envs(args.env, ENVS_PER_ACTOR) for _ in range(ACTORS)]
     shape, space = pools[0].single_observation_space.shape, pools[0].single_action_space
     rate = optax.linear_schedule(RATE, 0, args.steps // (UNROLL * BATCH_ENVS) + 1)
-    # The actors' lag already delays the gradients. Momentum on top makes the policy swing.
     build = partial(ActorCritic, shape, space)
-    learner = Learner.create(build, jax.random.key(args.seed), rate, momentum=0)
+    learner = Learner.create(build, jax.random.key(args.seed), rate)
     collectors = [
         rp.Collector(envs, explore, seed=common.env_seed(args) + i * ENVS_PER_ACTOR)
         for i, envs in enumerate(pools)

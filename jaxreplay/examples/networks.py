@@ -170,17 +170,10 @@ class Learner(struct.PyTreeNode):
 
     @classmethod
     def create(
-        cls,
-        build: Callable[[nnx.Rngs], Any],
-        key: jax.Array,
-        rate: Any,
-        tau: float = 0.01,
-        momentum: float = 0.9,
+        cls, build: Callable[[nnx.Rngs], Any], key: jax.Array, rate: Any, tau: float = 0.01
     ) -> Learner:
         """Starts from the network `build(rngs)`. `rate` is a learning rate or a schedule."""
-        optimizer = optax.chain(
-            optax.clip_by_global_norm(10), optax.adam(rate, b1=momentum, eps=1e-5)
-        )
+        optimizer = optax.chain(optax.clip_by_global_norm(10), optax.adam(rate, eps=1e-5))
 
         @jax.jit
         def start(key: jax.Array) -> Learner:

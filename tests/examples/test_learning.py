@@ -2,9 +2,16 @@
 
 import threading
 
+import chex
+import gymnasium as gym
+import jax
+import numpy as np
 import pytest
+from flax import nnx
 
+import jaxreplay as rp
 from jaxreplay.examples import acer, anakin, common, dqn, impala, mappo, offline, pixels, ppo, sac
+from jaxreplay.examples.networks import ActorCritic
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -41,6 +48,7 @@ def test_dqn_learns_and_resumes_with_its_replay(tmp_path, capsys):
     after = dqn.main([*options, "--steps", str(steps + 1)])
     assert f"Resumed at step {steps}, with {steps} steps of replay." in capsys.readouterr().out
     assert after.curve[:-1] == before.curve
+    assert steps < after.curve[-1][0] <= steps + dqn.Settings().num_envs * dqn.Settings().rollout
     assert after.curve[-1][1] > LEARNED  # One round from scratch would not get there.
     with pytest.raises(SystemExit, match="holds a run on CartPole-v1"):
         dqn.main([*options, "--env", "Acrobot-v1"])
@@ -76,6 +84,22 @@ def test_impala_learns_and_leaves_no_thread():
     result = impala.main(["--stop-at", str(LEARNED)])
     assert result.curve[-1][1] >= LEARNED
     assert not [thread for thread in threading.enumerate() if "actor" in thread.name]
+
+
+def test_impalas_policy_gradient_ignores_an_offset_in_the_advantages_of_an_older_policy():
+    rng, ends = np.random.default_rng(0), np.ones((8, 4), bool)
+    obs, draw = rng.normal(size=(8, 4, 3)), (rng.random((8, 4)) < 0.8).astype(int)
+    extras = {"draw": draw, "log_prob": np.log(np.where(draw, 0.8, 0.2))}
+    net = ActorCritic((3,), gym.spaces.Discrete(2), nnx.Rngs(0))
+
+    @jax.jit
+    def gradient(reward):
+        steps = rp.Trajectory(obs, draw, reward, ends, ~ends, obs, extras, valid=ends)
+        return jax.tree.leaves(jax.grad(impala.loss)(net, steps).actor)
+
+    reward = rng.normal(size=(8, 4))
+    assert abs(gradient(reward)[-1]).max() > 1e-3
+    chex.assert_trees_all_close(gradient(reward + 100), gradient(reward), atol=1e-5)
 
 
 def test_mappo_trains_agents_of_different_sizes_and_reports_a_random_policy(capsys):
