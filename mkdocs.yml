@@ -20,6 +20,7 @@ nav:
       - Datasets: datasets.md
   - Envs:
       - Collecting: collector.md
+      - Writing a policy: policies.md
       - Pure-JAX envs: jax-envs.md
       - Multi-agent envs: multi-agent.md
       - Background actors: actors.md

@@ -89,7 +89,8 @@ def cpu_targets() -> Iterator[Target]:
     for workload in BOTH:
         over = _ratio(workload, "1-step", "sample", peer="bare gather", invert=True)
         yield f"Uniform sampling's time over a bare gather's: {workload}", "≤", 1.5, over
-    for steps, peer, goal in (("128", "bare loop", 0.85), ("1", "flashbax loop", 1.5)):
+    collecting = ("128", "bare loop", 0.85), ("1", "bare loop", 0.5), ("1", "flashbax loop", 1.5)
+    for steps, peer, goal in collecting:
         over = _ratio("16 CartPole envs", f"{steps} a call", "collect", peer=peer)
         yield f"Collect and store, {steps} a call: speed over a {peer}", "≥", goal, over
     for work in ("add", "sample"):

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxreplay.host.collector import Collector, stepper_of
 from jaxreplay.host.episodes import Episode
-from jaxreplay.host.snapshots import snapshot
+from jaxreplay.host.snapshots import deep_copy, device_copy
 from jaxreplay.host.steppers.base import Cancelled
 from jaxreplay.records import PyTree, Trajectory, Transition
 from jaxreplay.validation.settings import check_int
@@ -140,8 +140,12 @@ class Actors:
             thread.start()
 
     def _publish(self, params: PyTree, version: int) -> None:
-        copies = {jit: snapshot(params, jit, version) for jit in {s.jit for s in self._steppers}}
-        self._published: tuple[list[PyTree], int] = [copies[s.jit] for s in self._steppers], version
+        shared = device_copy(params) if any(s.jit for s in self._steppers) else None
+        copies = [  # A policy that is not jitted may change its own.
+            shared if stepper.jit else deep_copy(params, version * len(self._steppers) + actor)
+            for actor, stepper in enumerate(self._steppers)
+        ]
+        self._published: tuple[list[PyTree], int] = copies, version
 
     def _act(self, actor: int, first_env: int, num_steps: int) -> None:
         collector = self._collectors[actor]
