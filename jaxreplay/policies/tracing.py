@@ -52,11 +52,13 @@ def tracing_explained(where: str, who: str) -> Iterator[None]:
                 f"Rngs and Dropout do. Pass the module as params, or {UNJITTED}."
             ) from error
         from_jax = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
-        if from_jax or re.search("Tracer|traced array", str(error)):
+        cause = str(error).partition("\n")[0]
+        # An operation between a traced array and None is an ordinary mistake.
+        if from_jax or (re.search("Tracer|traced array", cause) and "NoneType" not in cause):
             raise TypeError(
-                f"{where}: the {who} is jitted, but gives its arguments to NumPy, PyTorch or a "
-                "Python `if`, which cannot take traced arrays. Write it with jax.numpy, or "
-                f"{UNJITTED}, which then call it as it is, on NumPy observations."
+                f"{where}: the {who} is jitted, but fails on traced arrays, as NumPy, PyTorch and "
+                f"a Python `if` do. Write it with jax.numpy, or {UNJITTED}, which then call it "
+                f"as it is, on NumPy observations. It raised: {cause}"
             ) from error
         raise
 

@@ -50,6 +50,13 @@ def test_a_vector_env_of_jax_arrays_equals_a_plain_loop():
     assert (step.next_obs[..., 1] < step.obs[..., 1] - 0.15).all()  # Each cart was pushed.
 
 
+def test_gymnasiums_jax_pendulum_needs_no_declared_mode():
+    envs = gym.make_vec("phys2d/Pendulum-v0", 2, max_episode_steps=3)
+    steps = rp.Collector(envs, rp.random_policy(envs.single_action_space), seed=0).collect(None, 8)
+    assert steps.truncated[:, 0].tolist() == [False, False, True, False] * 2
+    assert steps.valid[:, 0].tolist() == [True, True, True, False] * 2
+
+
 def test_a_single_env_of_jax_arrays_equals_a_plain_loop():
     steps = rp.Collector(gym.make("phys2d/CartPole-v1"), first_action, seed=0).collect(None, 14)
     assert steps.terminated.any()

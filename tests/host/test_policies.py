@@ -305,6 +305,14 @@ def test_a_policy_that_cannot_be_traced_is_refused_with_advice_that_works(choose
     np.testing.assert_array_equal(steps.action, [choose(x) for x in np.asarray(steps.obs)])
 
 
+def test_a_warm_up_without_params_is_told_that_the_main_policy_needs_them():
+    collector = rp.Collector(cartpoles(), lambda params, obs, key: ((obs @ params) > 0, None))
+    with pytest.raises(TypeError, match=r"(?s)^unsupported operand.*collector\.example"):
+        collector.collect(None, 1, policy=coin)
+    collector.example(jnp.zeros(4))
+    assert collector.collect(None, 1, policy=coin).valid.all()
+
+
 def test_a_closed_over_nnx_module_that_draws_is_refused():
     net = Noisy()
     with pytest.raises(TypeError, match="Pass the module as params"):

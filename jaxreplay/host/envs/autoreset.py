@@ -24,6 +24,7 @@ def autoreset_mode(envs: Any) -> str:
 
     # The attribute comes first because instances of one class may share their metadata.
     mode = getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", None)
+    mode = mode or (AutoresetMode.NEXT_STEP if is_functional(envs) else None)
     mode = mode or getattr(envs, "metadata", {}).get("autoreset_mode")
     if not any(mode in (known, known.value) for known in AutoresetMode):
         declared = "no autoreset mode" if mode is None else f"the unknown autoreset mode {mode!r}"
@@ -159,6 +160,11 @@ class Autoreset:
         for leaf, before in zip(obs, next_obs, strict=True):
             leaf[~ended] = before[~ended]
         return obs, split_infos(info, ended)
+
+
+def is_functional(envs: Any) -> bool:
+    """Whether these are Gymnasium's own JAX envs, not all of which declare their mode."""
+    return hasattr(getattr(envs, "unwrapped", envs), "func_env")
 
 
 def _is_ale(envs: Any) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxreplay.host.envs.answers import reset_result, reward_shape
-from jaxreplay.host.envs.autoreset import Autoreset, autoreset_mode
+from jaxreplay.host.envs.autoreset import Autoreset, autoreset_mode, is_functional
 from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult
 from jaxreplay.host.envs.final_infos import reset_entries
 from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, space_specs
@@ -109,8 +109,8 @@ class VectorEnvs(EnvSource):
     def _drop_pending_autoresets(self) -> None:
         """Two of Gymnasium's envs keep a due autoreset across `reset`, and so lose a step."""
         workers = self._workers
-        if (self._base is not None) and hasattr(self._base, "func_env"):  # Its JAX envs.
-            self._base.prev_done = np.zeros(self.num_envs, bool)
+        if is_functional(self._envs):
+            self._envs.unwrapped.prev_done = np.zeros(self.num_envs, bool)
         elif workers is not None and not workers.shared_memory:
             # Only a step clears a worker's flag, so take one in which `step` does nothing.
             obs, actions = (
