@@ -2,8 +2,6 @@
 
 import argparse
 import dataclasses
-import math
-import time
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +13,7 @@ import numpy as np
 import jaxreplay as rp
 from benchmarks import device, workloads
 from benchmarks.loops import Loops
-from benchmarks.timing import race
+from benchmarks.timing import Contender, race
 from jaxreplay.examples import common, dqn
 
 GAMES = "Breakout Qbert Pong MsPacman SpaceInvaders Asterix Seaquest Freeway Enduro BeamRider"
@@ -91,16 +89,30 @@ def cycle() -> None:
             print(f"{task.name}, {work}: {us} us, {times['compressed']['ratio']:.2f} times")
 
 
-def training(rounds: int = 3) -> None:
-    """`dqn` on Breakout, in turns with and without `--compress`. The best time of each counts."""
-    steps, best = dqn.ATARI.warm_up + 1024, {"plain": math.inf, "compressed": math.inf}
-    for _ in range(rounds):
-        for name in best:
-            flags = ["--compress"] * (name == "compressed")
-            start = time.perf_counter()
-            dqn.main(["--env", "ALE/Breakout-v5", "--steps", str(steps), *flags])
-            best[name] = min(best[name], time.perf_counter() - start)
-    print(best)
+def training() -> None:
+    """Rounds of the `dqn` example on Breakout: collecting, adding and learning."""
+    settings, key = dqn.ATARI, jax.random.key(0)
+
+    def contender(ratio: float | None) -> Contender:
+        envs, buffer = atari("Breakout"), dqn.make_buffer(settings, True, False, ratio)
+        collector, learner = rp.Collector(envs, dqn.policy), dqn.make_learner(envs, settings, key)
+        state = buffer.init(collector.example((learner.net, 1.0)))
+
+        def one_round() -> int:
+            nonlocal state, learner
+            state = buffer.extend(state, collector.collect((learner.net, 1.0), settings.rollout))
+            round_key = jax.random.fold_in(key, collector.num_steps)
+            state, learner = dqn.learn(settings, buffer, state, learner, round_key, None)
+            jax.block_until_ready(learner)
+            return settings.rollout * settings.num_envs
+
+        return one_round
+
+    contenders = {"plain": contender(None), "compressed": contender(6)}
+    for _ in range(3):
+        times = race(contenders)
+        rates = " and ".join(f"{1e6 / x['us']:.1f}" for x in times.values())
+        print(f"{rates} steps a second, {times['compressed']['ratio']:.3f} times as long")
 
 
 def main() -> None:

@@ -40,6 +40,7 @@ class Goal(NamedTuple):
 GOALS = {
     "dqn": Goal("dqn", "CartPole-v1", 475, seeds=5, needed=4),
     "dqn-prioritized": Goal("dqn --prioritized", "CartPole-v1", 475),
+    "dqn-host-buffer": Goal("dqn --host-buffer", "CartPole-v1", 475),
     "offline": Goal("offline", "CartPole-v1", 475),
     "acer": Goal("acer", "CartPole-v1", 475),
     "impala": Goal("impala", "CartPole-v1", 475),
@@ -63,6 +64,8 @@ def run_once(command: str, seed: int) -> dict[str, Any]:
     example = importlib.import_module(f"jaxreplay.examples.{name}")
     if name == "anakin":
         jax.config.update("jax_num_cpu_devices", example.CPU_DEVICES)
+    if "--host-buffer" in argv:  # The storage on one, and the learner on the other.
+        jax.config.update("jax_num_cpu_devices", 2)
     result = example.main([*argv, "--seed", str(seed)])
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     return {

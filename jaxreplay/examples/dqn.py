@@ -88,18 +88,32 @@ def learn(
     return jax.lax.scan(update, (state, learner), jax.random.split(key, settings.updates))[0]
 
 
+@jax.jit
+def learn_from(learner: Learner, batches: rp.Batch) -> tuple[Learner, jax.Array]:
+    """One round on `(K, B)` rows that a buffer in the host's memory sent, and their TD errors."""
+
+    def update(learner: Learner, batch: rp.Batch) -> tuple[Learner, jax.Array]:
+        grads, error = gradient(learner, batch)
+        return learner.apply(grads), error
+
+    return jax.lax.scan(update, learner, batches)
+
+
 def make_learner(envs: Any, settings: Settings, key: jax.Array) -> Learner:
     shape, actions = envs.single_observation_space.shape, int(envs.single_action_space.n)
     return Learner.create(partial(Network, shape, actions), key, settings.rate, settings.tau)
 
 
-def make_buffer(settings: Settings, atari: bool, prioritized: bool) -> rp.Buffer:
+def make_buffer(
+    settings: Settings, atari: bool, prioritized: bool, ratio: float | None = None
+) -> rp.Buffer:
     return rp.Buffer(
         settings.capacity,
         num_envs=settings.num_envs,
         view=settings.view,
         sampler=rp.Prioritized(alpha=0.6) if prioritized else rp.Uniform(),
         frame_stack=rp.FrameStack(4) if atari else None,
+        compression=None if ratio is None else rp.ChangedTiles(ratio),
         mean_episode_length=None if atari else 10,
     )
 
@@ -108,39 +122,63 @@ def main(argv: common.Argv = None) -> common.Result:
     options = common.parser(__doc__, "CartPole-v1", None)
     options.add_argument("--prioritized", action="store_true", help="draw by TD error")
     options.add_argument("--checkpoint", type=Path, metavar="DIR", help="save to and resume from")
+    options.add_argument(
+        "--compress", type=float, nargs="?", const=6, metavar="RATIO", help="shrink Atari frames"
+    )
+    options.add_argument("--host-buffer", action="store_true", help="keep replay in host memory")
     args = options.parse_args(argv)
     atari = common.is_atari(args.env)
+    if args.compress is not None and not (atari and args.compress >= 1):
+        options.error("--compress needs an Atari --env, and a RATIO of at least 1")
     settings = ATARI if atari else Settings()
     args.steps = args.steps or settings.steps
 
     envs = common.make_envs(args.env, settings.num_envs, gym.spaces.Discrete)
     key, init_key = jax.random.split(jax.random.key(args.seed))
     learner = make_learner(envs, settings, init_key)
-    buffer = make_buffer(settings, atari, args.prioritized)
+    buffer = make_buffer(settings, atari, args.prioritized, args.compress)
+    host: Any = None
+    batches: Any = None
+    if args.host_buffer:
+        host = jax.devices("cpu")[-1]
+        buffer, key = buffer.on(host, batches_to=jax.devices()[0]), jax.device_put(key, host)
     progress = common.Progress(args, greedy, every=settings.validate_every)
 
-    with rp.Collector(envs, policy, seed=common.env_seed(args)) as collector:
+    with rp.Collector(envs, policy, seed=common.env_seed(args), device=host) as collector:
         state, folder = None, args.checkpoint
         if folder:
             state, learner = checkpoint.resume(folder, collector, buffer, learner, progress)
         if state is None:
             state = buffer.init(collector.example((learner.net, 1.0)))
-        steps, saved = collector.num_steps, len(progress.curve)
+        steps, validations = collector.num_steps, len(progress.curve)
         while True:
             done = progress.done(steps, learner.net)
-            if folder and len(progress.curve) > saved:
-                checkpoint.save(folder, collector, buffer, state, learner, progress)
-                saved = len(progress.curve)
+            if len(progress.curve) > validations:
+                buffer.check(state)
+                if folder:
+                    checkpoint.save(folder, collector, buffer, state, learner, progress)
+                validations = len(progress.curve)
             if done:
                 return progress.finish()
             epsilon = max(0.05, 1 - steps / settings.explore_steps)
             rollout = collector.collect((learner.net, epsilon), settings.rollout)
             state = buffer.extend(state, rollout)
             steps = collector.num_steps
-            if steps >= settings.warm_up:
-                beta = min(1.0, 0.4 + 0.6 * steps / args.steps) if args.prioritized else None
-                round_key = jax.random.fold_in(key, steps)
+            if steps < settings.warm_up:
+                continue
+            beta = min(1.0, 0.4 + 0.6 * steps / args.steps) if args.prioritized else None
+            round_key = jax.random.fold_in(key, steps)
+            if not args.host_buffer:
                 state, learner = learn(settings, buffer, state, learner, round_key, beta)
+                continue
+            # The next round's batches are drawn and sent while the learner works on these.
+            drawn = batches
+            if drawn is not None:
+                learner, errors = learn_from(learner, drawn)
+            shape = settings.updates, settings.batch_size
+            batches = buffer.sample(state, round_key, shape, beta=beta)
+            if drawn is not None and args.prioritized:
+                state = buffer.update_priorities(state, drawn.index, errors)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ def test_progress_tests_the_best_network_on_seeds_of_its_own():
         (pixels, "--env CartPole-v1", "not an Atari game"),
         (mappo, "--env CartPole-v1", "none of: .*simple_spread"),
         (dqn, "--steps 0", "2"),
+        (dqn, "--compress", "2"),
     ],
 )
 def test_a_bad_option_is_named(example, options, message):

@@ -58,6 +58,25 @@ def test_dqn_learns_and_resumes_with_its_replay(tmp_path, capsys):
 
 
 @pytest.mark.slow
+def test_dqn_learns_from_a_buffer_on_another_device(monkeypatch):
+    host, learner = jax.devices()[-1], jax.devices()[0]
+    learn_from, sample, rounds = dqn.learn_from, rp.Buffer.sample, []
+
+    def watched_sample(buffer, state, *args, **options):
+        assert {x.device for x in jax.tree.leaves(state)} == {host}
+        return sample(buffer, state, *args, **options)
+
+    def watched_learning(*args):
+        rounds.append({x.device for x in jax.tree.leaves(args) if isinstance(x, jax.Array)})
+        return learn_from(*args)
+
+    monkeypatch.setattr(rp.Buffer, "sample", watched_sample)
+    monkeypatch.setattr(dqn, "learn_from", watched_learning)
+    assert dqn.main(["--host-buffer", "--prioritized", "--steps", "5000"]).score > LEARNED
+    assert len(rounds) > 20 and all(devices == {learner} for devices in rounds)
+
+
+@pytest.mark.slow
 def test_dqn_trains_a_conv_net_on_stacked_atari_frames(monkeypatch):
     monkeypatch.setattr(
         dqn, "ATARI", dqn.ATARI._replace(capacity=256, warm_up=1, updates=1, batch_size=2)
@@ -71,9 +90,9 @@ def test_dqn_trains_a_conv_net_on_stacked_atari_frames(monkeypatch):
 
     monkeypatch.setattr(dqn, "learn", spy)
     monkeypatch.setattr(common, "mean_return", lambda *args, **options: 0.0)  # Games are long.
-    dqn.main(["--env", "ALE/Pong-v5", "--steps", "64"])
+    dqn.main(["--env", "ALE/Pong-v5", "--steps", "64", "--compress"])
     ((buffer, before, after),) = rounds
-    assert buffer.frame_stack.depth == 4
+    assert buffer.frame_stack.depth == 4 and buffer.compression == rp.ChangedTiles(6)
     assert before.shape == (8, 8, 4, 32)
     assert 0 < abs(after[...] - before[...]).max() < 1e-3
 
