@@ -7,7 +7,7 @@ from jaxreplay.io.datasets import formats
 from jaxreplay.io.datasets.columns import Column, leaves, named, problem, require_length
 from jaxreplay.io.datasets.ends import Ends, earlier, later, marked_rows
 from jaxreplay.io.datasets.findings import Findings
-from jaxreplay.io.datasets.roles import FLAGS
+from jaxreplay.io.datasets.roles import FLAGS, NAMES
 from jaxreplay.io.datasets.tables import Table
 
 _FIRST_ROW = (
@@ -51,15 +51,21 @@ def require_one_reading(table: Table, ends: Ends, findings: Findings) -> None:
         _note_final_rewards(table, ends, findings)
     if "next_obs" in table.found:
         return
+    one_episode = table.origin.episode and not ends.resets[:-1].any()
     if table.has_finals or table.markers:
         _require_marked(table, ends)
-    elif not table.origin.episode and options.time_limit is None and options.final_obs != "stored":
+    elif not one_episode and options.time_limit is None and options.final_obs != "stored":
         _require_time_limits(table, ends)
 
 
 def _require_marked(table: Table, ends: Ends) -> None:
     """Raises if a flag ends an episode where the table's rows or markers do not."""
-    if not (unmarked := ends.resets & ~ends.closing).any():
+    resets, options = ends.resets, table.options
+    named_by = table.origin.format or options.format or options.final_obs or options.time_limit
+    if table.format.name == "maniskill" and not named_by:
+        # Others use its names. Its own time limit stays set for as long as the env plays on.
+        resets = ends.truncated & ~earlier(ends.truncated)
+    if not (unmarked := resets & ~ends.closing).any():
         return
     found, row = table.found, int(unmarked.argmax())
     roles = ("terminated", "done", "discount") if ends.terminated[row] else ("truncated", "done")
@@ -156,6 +162,8 @@ def _require_placeholders(table: Table, ends: Ends, findings: Findings) -> None:
             )
         if not table.markers:
             _require_one_episode(table, blank)
+        elif entry.name == "dreamer":
+            _doubt_dreamers_rows(table, ends, blank, findings)
     elif entry.name == "rlds":
         blank, doubt = _blank_rows(table), findings.doubts["rows are as Dreamer's"]
         doubt.confirmed |= not blank[~ends.is_step].all()
@@ -165,6 +173,19 @@ def _require_placeholders(table: Table, ends: Ends, findings: Findings) -> None:
             f"{action.name!r} and the reward are 0 in each episode's first row, as Dreamer writes "
             f"them, and not in its last, as RLDS does. {_FIRST_ROW}",
         )
+
+
+def _doubt_dreamers_rows(table: Table, ends: Ends, blank: np.ndarray, findings: Findings) -> None:
+    """RLDS has the same flags, and its first steps too may have no action or reward."""
+    doubt = findings.doubts["rows are as RLDS's"]
+    doubt.confirmed = True
+    if table.names.get("obs", "").lower() not in NAMES["obs"]:
+        doubt.dispelled |= not blank[~ends.is_step].all()
+    doubt.error = doubt.error or problem(
+        table.label,
+        "each episode's first row could be a step whose action and reward are 0, as in RLDS, or "
+        f"hold only the first observation, as in Dreamer's files. {_FIRST_ROW}",
+    )
 
 
 def _require_one_episode(table: Table, blank: np.ndarray) -> None:
@@ -177,7 +198,10 @@ def _require_one_episode(table: Table, blank: np.ndarray) -> None:
             f"row 0 could be a step whose {action.name!r} is 0, or only the first observation. "
             f"{_FIRST_ROW}",
         )
-    if not table.origin.episode and (odd := np.flatnonzero(blank[1:])).size:
+    odd = np.flatnonzero(blank[1:])
+    lengths = np.diff(odd, prepend=-1, append=table.rows - 1)
+    evenly_spaced = not np.ptp(lengths) and lengths[0] > 1
+    if odd.size and (not table.origin.episode or (evenly_spaced and not _is_discrete(action))):
         raise problem(
             table.label,
             f"row {odd[0] + 1} has no action or reward, like row 0, so it may begin an episode, "

@@ -1,5 +1,6 @@
 """The arrays of a table, found by name and read a few rows at a time."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay.io.datasets.marker_names import FLAG_KINDS, kind_of
 from jaxreplay.records import PyTree
 from jaxreplay.validation.casting import cast_host_value
 
@@ -19,12 +21,21 @@ def problem(label: str, text: str) -> ValueError:
 
 def as_array(label: str, name: str, node: Any) -> Any:
     """`node` if it can be sliced like a NumPy array, and otherwise a conversion."""
+    if _holds_objects(node):
+        with contextlib.suppress(ValueError):
+            if is_numeric((numbers := np.asarray(node.tolist())).dtype):
+                return numbers
     if isinstance(getattr(node, "dtype", None), np.dtype) and hasattr(node, "shape"):
         return node
     try:
         return np.asarray(node)
     except ValueError as error:
         raise problem(label, f"the rows of {name!r} differ in shape.") from error
+
+
+def _holds_objects(node: Any) -> bool:
+    """Whether it is an array of Python objects that is in memory already."""
+    return hasattr(node, "tolist") and getattr(getattr(node, "dtype", None), "kind", "") == "O"
 
 
 @functools.cache
@@ -53,7 +64,8 @@ class Column:
         """Reads `[n, 1]` as `[n]`."""
         self.shape = () if self.shape == (1,) else self.shape
 
-    def _stored(self, start: int, stop: int) -> np.ndarray:
+    def stored(self, start: int, stop: int) -> np.ndarray:
+        """Rows, as the file has them."""
         try:
             return np.asarray(self._array[start:stop])
         except OSError as error:
@@ -61,7 +73,7 @@ class Column:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Rows, narrowed as JAX does."""
-        values = self._stored(start, stop)
+        values = self.stored(start, stop)
         if values.dtype != self.dtype:
             values = values.astype(values.dtype.newbyteorder("="), copy=False)
             where = f"load_dataset: in {self.label}"
@@ -70,13 +82,13 @@ class Column:
 
     def scalars(self) -> np.ndarray:
         """All rows, as `[n]` in the file's dtype."""
-        if self.shape not in ((), (1,)):
+        if math.prod(self.shape) != 1:
             raise problem(
                 self.label,
                 f"{self.name!r} has rows of shape {self.shape}, but must have one flag per row. "
                 "If the first axis counts episodes, pass them as a list of dicts.",
             )
-        return self._stored(0, self.length).reshape(-1)
+        return self.stored(0, self.length).reshape(-1)
 
     def among(self, allowed: tuple[int, ...], rule: str) -> np.ndarray:
         """All rows, as `[n]`. It raises if one is not `allowed`."""
@@ -100,7 +112,7 @@ def node_at(table: Mapping[str, Any], name: str) -> Any:
         return table[name]
     node: Any = table
     for key in name.split("/"):
-        node = by_column(node)
+        node = by_column(list(node) if isinstance(node, tuple) else node)
         if not isinstance(node, Mapping) or key not in node:
             return None
         node = node[key]
@@ -108,13 +120,26 @@ def node_at(table: Mapping[str, Any], name: str) -> Any:
 
 
 def by_column(node: Any) -> Any:
-    """Turns a list with a dict per step into a dict of lists. Anything else passes."""
-    if not (isinstance(node, list) and node and all(isinstance(row, Mapping) for row in node)):
+    """Turns a list or an array with a dict per step into a dict of lists. Anything else passes."""
+    rows = np.ravel(node).tolist() if _holds_objects(node) else node
+    if _holds_objects(node) and not node.shape and isinstance(rows[0], Mapping):
+        return rows[0]  # as `np.load` gives a dict back
+    if not isinstance(rows, list) or not all(x is None or isinstance(x, Mapping) for x in rows):
         return node
+    if all(x is None for x in rows):
+        return node
+    rows = [row or {} for row in rows]
     # An env may give a flag only where it is set, as Gym does `TimeLimit.truncated`.
-    flags = {key: False for row in node for key, x in row.items() if isinstance(x, bool | np.bool_)}
-    fills = dict.fromkeys(node[0]) | flags
-    return {key: [row.get(key, fill) for row in node] for key, fill in fills.items()}
+    flags = {key: False for row in rows for key, x in row.items() if _is_flag(key, x)}
+    fills = dict.fromkeys(rows[0]) | flags
+    return {key: [row.get(key, fill) for row in rows] for key, fill in fills.items()}
+
+
+def _is_flag(key: Any, value: Any) -> bool:
+    if isinstance(value, bool | np.bool_):
+        return True
+    is_number = isinstance(value, int | float | np.number)
+    return is_number and kind_of(str(key)) in FLAG_KINDS
 
 
 def named(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxreplay.io.datasets.advice import trusting_mask
 from jaxreplay.io.datasets.columns import Column, problem
 from jaxreplay.io.datasets.findings import Findings
 from jaxreplay.io.datasets.roles import FLAGS
@@ -44,9 +45,20 @@ def restarts(counter: np.ndarray) -> np.ndarray:
     return np.append(counter[1:] <= counter[:-1], True)
 
 
+def skips(counter: np.ndarray) -> np.ndarray:
+    """The rows after which a counter jumps ahead. A clock with no steady stride shows none."""
+    rises = np.diff(counter.astype(np.float64), append=np.nan)
+    if not (ups := np.sort(rises[rises > 0])).size:
+        return np.zeros(len(counter), bool)
+    stride = ups[(len(ups) - 1) // 2]
+    if np.isclose(ups, stride, rtol=1e-3).mean() < 0.5:
+        stride = 1 if ups[0] == 1 else math.inf
+    return np.asarray(rises >= 1.5 * stride)
+
+
 def changes(ids: np.ndarray) -> np.ndarray:
-    """The rows after which an id is another."""
-    return np.append(ids[1:] != ids[:-1], True)
+    """The rows after which an id, of any shape, is another."""
+    return np.append((ids[1:] != ids[:-1]).any(axis=tuple(range(1, ids.ndim))), True)
 
 
 def find_ends(table: Table, findings: Findings) -> Ends:
@@ -97,8 +109,10 @@ def _last_rows_by(role: str, column: Column) -> np.ndarray:
                 "Correct it.",
             )
         return earlier(kind == 0)
-    if role in ("episode", "step"):
-        return (changes if role == "episode" else restarts)(column.scalars())
+    if role == "episode":
+        return changes(column.stored(0, column.length))
+    if role == "step":
+        return np.asarray(restarts(counter := column.scalars()) | skips(counter))
     flags = column.flags()
     return earlier(flags) if role == "first" else flags if role == "last" else ~flags
 
@@ -134,10 +148,12 @@ def _flags(
     only_done = FLAGS & found.keys() == {"done"}
     if entry.ends_are_done and limit is not None and not found.keys() & {*FLAGS, "discount"}:
         only_done, done = True, closing
+    both_chosen = all(table.options.columns.get(role) for role in ("done", "discount"))
+    mask_decides = both_chosen or (only_done and "discount" in found and limit is None)
     if "terminated" in found:
         truncated = truncated | (done & ~terminated)
-    elif entry.done == "end" or (only_done and "discount" in found and limit is None):
-        terminated, only_done = (done | closing) & stops, False
+    elif entry.done == "end" or mask_decides:
+        terminated, only_done = (done | truncated | closing) & stops, False
         truncated = truncated | (done & ~terminated)
         _doubt_discounted_dones(table, done & ~stops, stops, findings)
     elif "done" in found or only_done:
@@ -224,8 +240,8 @@ def _doubt_discounted_flags(
         roles = ("terminated", "done") if terminated[row] else ("truncated", "done", "terminated")
         name = next(found[role].name for role in roles if role in found)
         fix = f"columns={{'discount': None}} if {name!r} is right"
-        if terminated[row] and "truncated" not in found:
-            fix += f", or columns={{'done': {name!r}}} if it marks time limits too"
+        if terminated[row]:
+            fix += f", or columns={trusting_mask(table, discount)} if it marks time limits too"
         end = "a termination" if terminated[row] else "a time limit"
         doubt.error = problem(
             table.label,

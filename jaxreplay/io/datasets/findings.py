@@ -29,6 +29,10 @@ class Findings:
     """Whether a discount said more than the flags do."""
     done_after: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     """The lengths of episodes whose only flag was a `done`."""
+    unfinished: int = 0
+    """The steps so far of the episode in which the last shard stopped."""
+    mask_meanings: dict[str, set[str]] = dataclasses.field(default_factory=dict)
+    """For each unused mask, the harmless meanings that have fitted every table."""
     notes: dict[str, None] = dataclasses.field(default_factory=dict)
     """Further warnings, each once."""
     hunches: dict[str, bool] = dataclasses.field(default_factory=dict)

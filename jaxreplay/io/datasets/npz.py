@@ -46,11 +46,11 @@ def opened(path: Path) -> Iterator[dict[str, Any]]:
                 for group in groups:
                     node = node.setdefault(group, {}) if isinstance(node, dict) else node
                 if isinstance(node, dict):
-                    node[name] = _Member(archive, info, streams)
+                    node[name] = Member(archive, info, streams)
         yield table
 
 
-class _Member:
+class Member:
     """One array. Reading on from the last row that was read is fast."""
 
     def __init__(

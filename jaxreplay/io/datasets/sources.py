@@ -78,7 +78,8 @@ def _at_path(name: str | os.PathLike[str]) -> Any:
 
 def _files(path: Path, options: Options, findings: Findings) -> Iterator[Block]:
     for file in _files_in(path) if path.is_dir() else [path]:
-        origin = Origin(f"'{file}'", episode=file != path and file.suffix.lower() == ".npz")
+        shard = file != path
+        origin = Origin(f"'{file}'", shard and file.suffix.lower() == ".npz", shard=shard)
         with _arrays_in(file) as arrays:
             try:
                 written = dreamer_chunks.written_rows(file, arrays)
@@ -133,13 +134,16 @@ def _tables_in(
         yield from _table(origin, arrays, options, findings)
         return
     prefix, parent, keys = found
+    _note_names(arrays, findings)
+    _require_no_other_episodes(origin, arrays, {f"{prefix}{key}" for key in keys}, options)
     for key in keys:
-        path = f"{prefix}{key}"
+        if options.ignores(path := f"{prefix}{key}"):
+            continue
         known = _GROUP_FORMATS.get(path.rstrip("0123456789"))
         group = dict(parent[key])
         if known == "maniskill" and not {"terminated", "truncated"} & group.keys():
             known = None  # Others name their groups so too.
-        episode = Origin(f"{path!r} of {origin.label}", episode=True, format=known)
+        episode = Origin(f"{path!r} of {origin.label}", episode=True, format=known, shard=not known)
         yield from _table(episode, group, options, findings)
 
 
@@ -182,11 +186,33 @@ def _episode_groups(
     return found[0] if found else None
 
 
+def _require_no_other_episodes(
+    origin: Origin, group: Mapping[Any, Any], read: set[str], options: Options, prefix: str = ""
+) -> None:
+    """Raises for a group that has actions, and whose path is not among those that are `read`."""
+    for key in group:
+        path = f"{prefix}{key}"
+        if path in read or options.ignores(path) or not isinstance(group.get(key), Mapping):
+            continue
+        if _has_actions(group[key], options):
+            raise problem(
+                origin.label,
+                f"{path!r} has actions, but is not among the numbered groups. If it is an episode, "
+                f"pass the groups as a list. If it is not, pass columns={{{path!r}: None}}.",
+            )
+        _require_no_other_episodes(origin, group[key], read, options, f"{path}/")
+
+
 def _table(
     origin: Origin, arrays: Mapping[str, Any], options: Options, findings: Findings
 ) -> Iterator[Block]:
-    findings.unmet -= {name for name in findings.unmet if node_at(arrays, name) is not None}
+    _note_names(arrays, findings)
     return steps.blocks_of(Table(origin, arrays, options, findings), findings)
+
+
+def _note_names(arrays: Mapping[str, Any], findings: Findings) -> None:
+    """Strikes from `findings.unmet` the names that `arrays` has."""
+    findings.unmet -= {name for name in findings.unmet if node_at(arrays, name) is not None}
 
 
 def _minari(dataset: Any, options: Options, findings: Findings) -> Iterator[Block]:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxreplay.io import streams
-from jaxreplay.io.datasets import ambiguity, columns
+from jaxreplay.io.datasets import ambiguity, columns, shards
 from jaxreplay.io.datasets.blocks import Block
 from jaxreplay.io.datasets.columns import leaves, problem
 from jaxreplay.io.datasets.ends import Ends, earlier, find_ends
@@ -23,8 +23,9 @@ def blocks_of(table: Table, findings: Findings) -> Iterator[Block]:
         return
     ends, has_next = find_ends(table, findings), "next_obs" in table.found
     if not has_next:
-        require_nothing_unread(table, ends)
+        require_nothing_unread(table, ends, findings)
         ambiguity.require_one_reading(table, ends, findings)
+    shards.doubt_first_episode(table, ends, findings)
     lost = _steps_with_no_next_obs(table, ends)
     findings.dropped += int(lost.sum())
     kept = ends.is_step & ~lost
@@ -51,7 +52,7 @@ def blocks_of(table: Table, findings: Findings) -> Iterator[Block]:
         if len(first):
             yield Block(table.origin.label, steps, first)
     if has_next:
-        require_nothing_unread(table, ends._replace(closing=ends.closing | breaks))
+        require_nothing_unread(table, ends._replace(closing=ends.closing | breaks), findings)
         ambiguity.require_one_reading(table, ends, findings)
         ambiguity.require_flags_match_breaks(table, ends, breaks)
 

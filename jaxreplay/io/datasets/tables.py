@@ -23,13 +23,15 @@ class Origin(NamedTuple):
     label: str
     """How messages name it."""
     episode: bool = False
-    """Whether it is known to end where an episode does."""
+    """Whether it is taken for one episode, unless its columns show several."""
     exact: bool = False
     """Whether a column of `[n, 1]` integers is known to be meant so."""
     format: str | None = None
     """The format of the file that holds it."""
     run_length: int | None = None
     """The rows of each env, if it holds those of several, one after another."""
+    shard: bool = False
+    """Whether it is one of several files or groups, and so could go on from the one before."""
 
 
 class Table:

@@ -214,6 +214,17 @@ def test_one_formats_names_with_anothers_rows_are_refused():
         assert_same(read(tables, first_row=first_row), steps)
 
 
+@pytest.mark.parametrize(("name", "last_action"), [("obs", 0), ("obs", 1), ("image", 0)])
+def test_rlds_whose_first_steps_are_all_zeros_is_not_taken_for_dreamers(name, last_action):
+    table = {name: [0, 1, 2] * 2, "action": [0, 1, last_action] * 2, "reward": [0, 1, 0] * 2}
+    table |= {"is_first": [1, 0, 0] * 2, "is_last": [0, 0, 1] * 2, "is_terminal": [0, 0, 1] * 2}
+    with pytest.raises(ValueError, match=r"as in RLDS, or .* as in Dreamer's") as error:
+        read(table)
+    as_rlds, as_dreamer = (read(table, **x) for x in advice(error.value))
+    assert as_rlds.action.tolist() == as_rlds.reward.tolist() == [0, 1] * 2
+    assert as_dreamer.action.tolist() == [1, last_action] * 2
+
+
 def test_drqs_rows_are_known_under_any_usual_names():
     data = written(writers.drq)
     assert_same(read([{f"{k}s": x for k, x in table.items()} for table in data.tables]), data.steps)
@@ -372,6 +383,19 @@ def test_a_group_per_episode_of_any_origin(tmp_path):
         del file["all/episode10/actions"]
         with pytest.raises(ValueError, match=r"'episode10' .* there is no column 'actions'"):
             read(file["all"])
+
+
+@pytest.mark.parametrize("name", ["episode_final", "spare/episode"])
+def test_a_group_with_actions_and_no_number_is_named(tmp_path, name):
+    episodes = writers.random_episodes(0)
+    path = writers.as_groups("episode_")(writers.minari_dataset(episodes).tables, tmp_path)
+    with h5py.File(path, "a") as file:
+        file.move(f"episode_{5 * len(episodes) - 5}", name)
+    with pytest.raises(ValueError, match=f"'{name}' has actions") as error:
+        read(path)
+    assert_same(read(path, **advice(error.value)[0]), writers.all_steps(episodes[:-1]))
+    steps = read(path, columns={name: None, "episode_0": None})
+    assert_same(steps, writers.all_steps(episodes[1:-1]))
 
 
 def test_a_vault_is_cut_where_each_envs_rows_end(tmp_path):

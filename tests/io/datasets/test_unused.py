@@ -7,7 +7,7 @@ import pytest
 
 import jaxreplay as rp
 from tests.io.datasets import writers
-from tests.io.datasets.reading import advice, read
+from tests.io.datasets.reading import advice, read, read_with_findings
 from tests.io.scene import assert_same
 
 EPISODES = writers.random_episodes(1)
@@ -65,6 +65,17 @@ MARKERS = [
         {"dones": ENDS} | NEXT,
         STEPS,
     ),
+    *each("done_mask last_step_mask", ENDS, TERMINALS, OPEN, NO_LIMIT),
+    *each("terminal_mask", STEPS.terminated, TIMEOUTS, OPEN),
+    *each("timeout_mask", STEPS.truncated, TERMINALS, OPEN, NO_LIMIT),
+    *each("reset_mask episode_start_mask", FIRST, TERMINALS, OPEN, NO_LIMIT),
+    *each("reset_buf", ENDS, TERMINALS, OPEN, NO_LIMIT),
+    *each("is_episode_end", ENDS.astype(object), TERMINALS, OPEN, NO_LIMIT),
+    *each("ep_done", ENDS[:, None, None], TERMINALS, OPEN, NO_LIMIT),
+    *each("ep_id", NUMBER[:, None, None], TERMINALS, OPEN, NO_LIMIT),
+    *each("episode_uuid", np.uint8(NUMBER[:, None] * np.arange(16)), TERMINALS, OPEN, NO_LIMIT),
+    *each("env_step", np.arange(len(ENDS)) + 4 * NUMBER, TERMINALS, OPEN, NO_LIMIT),
+    *each("time", (np.arange(len(ENDS)) + NUMBER) / 50, TERMINALS, OPEN, NO_LIMIT),
     *each("bootstrap_mask", 1.0 * ~STEPS.terminated, {"terminals": ENDS} | NEXT, STEPS),
     *each("masks alive pcont", ~STEPS.terminated, NEXT, STEPS),
     *each(
@@ -88,7 +99,9 @@ def test_an_unused_marker_is_named_and_the_advice_reads_it(
             read(table, **given)
     *uses, ignore = advice(error.value)
     if len(uses) > 1:
-        kind = "terminated" if values is STEPS.terminated else "done"
+        kind = (
+            "terminated" if values is STEPS.terminated else "first" if values is FIRST else "done"
+        )
         uses = [x for x in uses if kind in x["columns"]]
     assert_same(read(table, **uses[0] | arguments), expected)
     assert_same(read(table, **ignore | NO_LIMIT), read(BARE | others, **NO_LIMIT))
@@ -119,6 +132,10 @@ def test_columns_that_only_sound_like_markers_pass():
         "start_position": rows,
         "max_episode_length": 5,
         "notes": ["text"] * len(rows),
+        "frame": 4 * rows,
+        "time": np.cumsum(np.random.default_rng(0).uniform(1, 3, len(rows))),
+        "path": np.stack([rows, rows], 1),
+        "valid_actions": np.zeros((len(rows), 3), bool),
     }
     assert_same(read(table), OPEN)
 
@@ -133,6 +150,19 @@ def test_columns_that_only_sound_like_markers_pass():
         ("is_padding", ENDS),
         ("agent_dones", np.stack([ENDS, ENDS], 1)),
         ("episode_id", NUMBER.astype(str)),
+        ("episode_end", ENDS.astype(str)),
+        ("episode_end", np.where(ENDS, True, None)),
+        ("episode_end", tuple(ENDS.tolist())),
+        ("episode_end", ENDS[None]),
+        ("episode_ends", 1.0 * np.cumsum(LENGTHS)),
+        ("episode_indices", np.stack([np.flatnonzero(FIRST), np.cumsum(LENGTHS)], 1)),
+        ("end_reason", np.where(ENDS, "fell", "")),
+        ("is_first", np.stack([FIRST, FIRST], 1)),
+        ("agent_dones", 1.0 * np.stack([ENDS, ENDS], 1)),
+        ("masks", np.stack([~ENDS, ~ENDS], 1)),
+        ("timestep", np.stack([AGE, AGE], 1)),
+        ("timestep", AGE.astype(str)),
+        ("timestamp", AGE.astype("M8[s]")),
     ],
 )
 def test_markers_that_no_role_reads_are_named(name, values):
@@ -230,8 +260,10 @@ def test_a_name_to_ignore_must_exist():
         rp.load_dataset(BARE | TERMINALS | TIMEOUTS, columns={"timeoutz": None})
 
 
-def test_a_flag_in_only_some_steps_infos_is_seen():
-    infos = [{"TimeLimit.truncated": True} if x else {} for x in STEPS.truncated]
+@pytest.mark.parametrize(("flag", "unset"), [(True, {}), (1, {}), (True, None)])
+@pytest.mark.parametrize("container", [list, tuple, np.array])
+def test_a_flag_in_only_some_steps_infos_is_seen(container, flag, unset):
+    infos = container([{"TimeLimit.truncated": flag} if x else unset for x in STEPS.truncated])
     table = BARE | NEXT | {"dones": ENDS, "infos": infos}
     with pytest.raises(ValueError, match=r"'infos/TimeLimit\.truncated' may hold them") as error:
         read(table)
@@ -243,3 +275,129 @@ def test_a_pickled_marker_is_not_loaded(tmp_path):
     with pytest.raises(ValueError, match="'episode_id' holds pickled objects"):
         read(path := writers.as_npz([table], tmp_path))
     assert_same(read(dict(np.load(path, allow_pickle=True))), OPEN)
+
+
+@pytest.mark.parametrize(
+    "infos", [[{"timeout": x} for x in STEPS.truncated], {"timeout": STEPS.truncated}]
+)
+def test_pickled_infos_that_could_hold_the_time_limits_are_reported(tmp_path, infos):
+    table = BARE | NEXT | {"dones": ENDS, "infos": np.array(infos)}
+    np.savez(path := tmp_path / "x.npz", **table)
+    (note,) = read_with_findings(path)[1].notes
+    assert not read_with_findings(path, **advice(note)[0])[1].notes
+    with pytest.raises(ValueError, match="'infos/timeout' may hold them"):
+        read(dict(np.load(path, allow_pickle=True)))
+    np.savez(path, **table | TIMEOUTS)
+    assert not read_with_findings(path)[1].notes
+
+
+NEVER = np.zeros_like(ENDS)
+UNSET = {"terminals": NEVER, "timeouts": NEVER}
+BOTH_SET = {"terminals": ENDS} | TIMEOUTS
+MASK = 1.0 * ~STEPS.terminated
+
+
+def apart(table):
+    """A dict for each episode."""
+    return [
+        {name: x[number == NUMBER] for name, x in table.items()} for number in np.unique(NUMBER)
+    ]
+
+
+@pytest.mark.parametrize("form", [dict, apart])
+@pytest.mark.parametrize(
+    ("flags", "name", "values"),
+    [
+        (BOTH_SET, "masks", MASK),
+        (BOTH_SET, "not_done", MASK),
+        (BOTH_SET, "discount", MASK),
+        (BOTH_SET, "is_terminal", STEPS.terminated),
+        (BOTH_SET, "real_done", STEPS.terminated),
+        (BOTH_SET | {"dones": ENDS}, "masks", MASK),
+        (UNSET, "masks", MASK),
+        (UNSET, "is_terminal", STEPS.terminated),
+        (UNSET | {"timeouts": ENDS}, "masks", MASK),
+        ({"terminals": NEVER}, "is_terminal", STEPS.terminated),
+        ({"dones": ENDS}, "done_no_max", STEPS.terminated),
+    ],
+)
+def test_a_column_that_contradicts_the_kind_of_end_is_named(form, flags, name, values):
+    source = form(BARE | NEXT | flags | {name: values})
+    with pytest.raises(ValueError, match=repr(name)) as error:
+        read(source)
+    steps = read(source, **next(x for x in advice(error.value) if name in x["columns"].values()))
+    assert_same(steps.replace(truncated=steps.truncated & ~steps.terminated), STEPS)
+
+
+@pytest.mark.parametrize(
+    ("flags", "name", "values"),
+    [
+        ({"terminals": NEVER}, "is_terminal", ENDS),
+        (BOTH_SET, "mask", np.ones(len(ENDS))),
+        (TERMINALS | TIMEOUTS, "not_done", np.ones(len(ENDS))),
+        ({"terminals": ENDS}, "alive", np.ones(len(ENDS))),
+        ({"dones": NEVER}, "is_done", ENDS),
+        ({"dones": ENDS}, "timeout_mask", ~STEPS.truncated),
+    ],
+)
+def test_so_is_one_that_makes_every_end_the_other_kind(flags, name, values):
+    with pytest.raises(ValueError, match=f"'{name}' may hold them"):
+        read(BARE | NEXT | flags | {name: values})
+
+
+@pytest.mark.parametrize("form", [dict, apart])
+@pytest.mark.parametrize("name", ["masks", "not_done", "done_mask"])
+def test_a_mask_of_both_kinds_of_end_repeats_the_flags(form, name):
+    assert_same(read(form(BARE | NEXT | TERMINALS | TIMEOUTS | {name: ~ENDS})), STEPS)
+
+
+def test_a_mask_must_mean_the_same_in_every_episode():
+    one_limit = np.arange(len(ENDS)) == STEPS.truncated.argmax()
+    with pytest.raises(ValueError, match="'masks' may hold them"):
+        read(apart(BARE | NEXT | TERMINALS | TIMEOUTS | {"masks": MASK * ~one_limit}))
+
+
+@pytest.mark.parametrize(
+    ("flags", "name", "values"),
+    [
+        ({"terminals": ENDS}, "is_terminal", STEPS.terminated),
+        ({"terminals": ENDS}, "masks", MASK),
+        (UNSET | TIMEOUTS, "masks", MASK),
+        (UNSET | TIMEOUTS, "done_mask", MASK),
+    ],
+)
+def test_the_advice_joins_no_episodes_where_there_are_no_next_observations(flags, name, values):
+    with pytest.raises(ValueError, match=repr(name)) as error:
+        read(table := BARE | flags | {name: values})
+    role = "discount" if values is MASK else "terminated"
+    assert_same(read(table, **next(x for x in advice(error.value) if role in x["columns"])), OPEN)
+
+
+def test_torchrls_layout_is_read_by_following_each_errors_advice():
+    flags = {"done": ENDS, "terminated": STEPS.terminated, "truncated": STEPS.truncated}
+    table = {"observation": STEPS.obs, "action": STEPS.action} | dict.fromkeys(flags, NEVER)
+    table["next"] = {"observation": STEPS.next_obs, "reward": STEPS.reward} | flags
+    chosen = {}
+    for name in ("observation", "reward", "terminated"):
+        with pytest.raises(ValueError, match=f"'next/{name}'") as error:
+            read(table, columns=chosen)
+        chosen |= advice(error.value)[0]["columns"]
+    assert_same(read(table, columns=chosen), STEPS)
+
+
+EVERY_THIRD = np.arange(len(ENDS)) % 3 == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "harmless", "marker"),
+    [
+        ("infos/reward_alive", np.ones(len(ENDS)), MASK),
+        ("action_mask", np.ones((len(ENDS), 1)), MASK[:, None]),
+        ("first_contact", EVERY_THIRD, FIRST),
+        ("last_action", EVERY_THIRD, ENDS),
+    ],
+)
+def test_a_name_about_something_else_counts_only_with_a_markers_values(name, harmless, marker):
+    assert_same(read(with_column(BARE | NEXT | TERMINALS, name, harmless)), STEPS)
+    with pytest.raises(ValueError, match=repr(name)):
+        read(with_column(BARE | UNSET | {"timeouts": STEPS.truncated}, name, marker))
