@@ -337,12 +337,17 @@ class Buffer(BufferOrQueue):
         *,
         max_offset: ArrayLike | None = None,
         gamma: ArrayLike | None = None,
+        clip: bool = False,
         local: bool = False,
     ) -> Index:
         """Picks a random step of the same episode, from `index` itself to the last one stored.
 
         It is at most `max_offset` steps on, a scalar or one per row. The offset k is uniform, or
         has a chance proportional to `gamma**k`. An index that is not held comes back unchanged.
+
+        By default, k is drawn among the offsets that fit in the episode. With `clip`, it is drawn
+        as if the episode had no end, and an offset past the last step lands on that step. So with
+        neither `max_offset` nor a `gamma` below 1, `clip` always gives the last step.
         """
         self._calls.check_state("future", state)
         key = arguments.key_from_host("future", key)
@@ -351,7 +356,7 @@ class Buffer(BufferOrQueue):
             max_offset = arguments.integers_from_host("future", "max_offset", max_offset)
         check_range("future", "max_offset", max_offset, 0)
         gamma = arguments.option_from_host("future", "gamma", gamma, 0, 1)
-        later = self._calls.future(state, key, index, max_offset, gamma, local=local)
+        later = self._calls.future(state, key, index, max_offset, gamma, clip=clip, local=local)
         return self._calls.deliver("future", later)
 
     def after(self, state: State, *batches: Batch) -> State:

@@ -72,6 +72,10 @@ def test_the_previous_step_of_the_same_episode(state):
         (3, {"max_offset": 2}, [1] * 3),
         (5, {"gamma": 0.5}, 0.5 ** np.arange(5)),
         (5, {"gamma": 1.0}, [1] * 5),
+        (5, {"gamma": 0.8, "clip": True}, [0.2, 0.16, 0.128, 0.1024, 0.4096]),
+        (17, {"max_offset": 5, "clip": True}, [1, 1, 4]),
+        (3, {"max_offset": 2, "clip": True}, [1] * 3),
+        (17, {"max_offset": 3, "gamma": 0.5, "clip": True}, [8, 4, 2 + 1]),
     ],
 )
 def test_future_offsets(state, start, options, chances):
@@ -79,6 +83,12 @@ def test_future_offsets(state, start, options, chances):
     counts = np.bincount(BUFFER.offset(index, BUFFER.future(state, KEY, index, **options)))
     assert len(counts) == len(chances)
     assert stats.chisquare(counts, np.divide(chances, np.sum(chances)) * 5000).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("options", [{}, {"gamma": 1.0}, {"max_offset": 2**31 - 1}], ids=str)
+def test_an_unbounded_future_is_clipped_to_the_last_stored_step(state, options):
+    later = BUFFER.future(state, KEY, at(3, 9, 17, 25, 35), clip=True, **options)
+    assert later.position.tolist() == [9, 9, 19, 29, 35]
 
 
 def test_future_with_nowhere_to_go(state):

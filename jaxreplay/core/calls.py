@@ -186,7 +186,15 @@ class Calls:
 
     @jitted
     def future(
-        self, state: State, key: Array, index: Index, max_offset: Any, gamma: Any, *, local: bool
+        self,
+        state: State,
+        key: Array,
+        index: Index,
+        max_offset: Any,
+        gamma: Any,
+        *,
+        clip: bool,
+        local: bool,
     ) -> Index:
         operations = self.require_own("future", state)
         state.store.layout.schema.require_episodes("future")
@@ -194,7 +202,7 @@ class Calls:
         index = arguments.check_index("future", "index", index)
         max_offset = arguments.check_integers("future", "max_offset", max_offset)
         arguments.check_options("future", index.shape, max_offset=max_offset, gamma=gamma)
-        return operations.future(state, index, key, max_offset, gamma, local=local)
+        return operations.future(state, index, key, max_offset, gamma, clip=clip, local=local)
 
     @jitted_donating
     def pop(

@@ -184,20 +184,29 @@ class Operations:
         return sampler_hooks.after_update(self.sampler, pool, state, steps, priority)
 
     def future(
-        self, state: State, index: Index, key: Array, most: Any, gamma: Any, *, local: bool = True
+        self,
+        state: State,
+        index: Index,
+        key: Array,
+        most: Any,
+        gamma: Any,
+        *,
+        clip: bool,
+        local: bool = True,
     ) -> Index:
-        reach = locate(state.store, index).remaining()
+        remaining = locate(state.store, index).remaining()
+        reach = jnp.full_like(remaining, POSITION_MASK - 1) if clip else remaining
         if most is not None:
             reach = jnp.clip(jnp.broadcast_to(most, reach.shape), 0, reach)
         words = random_words(key, reach.shape)
-        offset = int_below(words, reach + 1)
+        offset = remaining if clip and most is None else int_below(words, reach + 1)
         if gamma is not None:
             # The inverse of the geometric distribution's CDF, cut off at `reach`.
             log = jnp.log(jnp.asarray(gamma).astype(jnp.float32))
             mass = jnp.expm1((reach + 1).astype(jnp.float32) * log)
             geometric = (jnp.log1p(fraction_from_bits(words[0]) * mass) / log).astype(jnp.int32)
             offset = jnp.where(log < 0, jnp.clip(geometric, 0, reach), offset)
-        return index.shift(offset)
+        return index.shift(jnp.minimum(offset, remaining))
 
     def pop(
         self, state: State, *, length: int, span: int, envs: int, time_major: bool

@@ -182,14 +182,17 @@ class ShardedOperations:
         update = functools.partial(self.one_device.update_priorities, axis_name=self._axis)
         return self._change_rows(update, state, args, local)
 
-    def future(self, state: State, index: Index, key: Array, *args: Any, local: bool) -> Index:
+    def future(
+        self, state: State, index: Index, key: Array, *args: Any, clip: bool, local: bool
+    ) -> Index:
         specs, local = self._row_specs(index, (index, *args), local)
 
         def future(shard: State, key: Array, index: Index, *args: Any) -> Index:
             here = self._renumbered(index, -self._first_env(shard))
             if local:
                 key = key_of_device(key, self._axis)
-            offset = self.one_device.future(shard, here, key, *args).position - index.position
+            later = self.one_device.future(shard, here, key, *args, clip=clip)
+            offset = later.position - index.position
             if not local:
                 return index.shift(lax.psum(offset, self._axis))
             mine = (here.env >= 0) & (here.env < shard.store.num_envs)
