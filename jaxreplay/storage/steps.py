@@ -221,6 +221,12 @@ def reads_made(steps: Steps) -> list[Array]:
     return steps._reads
 
 
+def held_earlier_in_episode(steps: Steps) -> Array:
+    """How many earlier steps of each step's episode are still held, or 0 if it is not held."""
+    earlier = (steps._position - steps.episode) & POSITION_MASK
+    return zero_unless(steps.held, jnp.minimum(earlier, steps._cursor.rank(steps._position)))
+
+
 def whole_observations(steps: Steps) -> tuple[Array, Array]:
     """Whether each step's `obs`, and its `next_obs`, may share no frame with those before it."""
     oldest = steps._cursor.rank(steps._position) == 0

@@ -1,7 +1,9 @@
-"""`hindsight`: relabels a batch with goals that its episodes achieved later."""
+"""`hindsight`: relabels a batch with goals that its episodes achieved."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +17,12 @@ from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import calls_of
 from jaxreplay.core.state import State
 from jaxreplay.records import Batch, Index, NStepTransition, PyTree, Trajectory, Transition
+from jaxreplay.storage.steps import Steps, held_earlier_in_episode
+from jaxreplay.transforms.goal_functions import ACHIEVED_KEY, DESIRED_KEY, GoalFunctions
 from jaxreplay.validation.arguments import check_key
-from jaxreplay.validation.settings import check_range
+from jaxreplay.validation.settings import check_choice, check_range
 from jaxreplay.views import Items, NStep, Sequences, View
 from jaxreplay.views.nstep import fold
-
-GoalFn = Callable[[PyTree, PyTree], Array]
 
 
 def hindsight(
@@ -29,19 +31,25 @@ def hindsight(
     key: Array,
     batch: Batch,
     *,
-    reward_fn: GoalFn,
-    terminated_fn: GoalFn | None = None,
+    reward_fn: Callable[..., ArrayLike],
+    terminated_fn: Callable[..., ArrayLike] | None = None,
+    with_step: bool = False,
+    strategy: Literal["future", "final", "episode"] = "future",
     ratio: ArrayLike = 0.8,
     max_offset: ArrayLike | None = None,
-    achieved_key: str = "achieved_goal",
-    desired_key: str = "desired_goal",
+    achieved_key: str = ACHIEVED_KEY,
+    desired_key: str = DESIRED_KEY,
+    achieved_fn: Callable[[PyTree], PyTree] | None = None,
+    with_goal_fn: Callable[[PyTree, PyTree], PyTree] | None = None,
     view: View | None = None,
     local: bool = False,
 ) -> Batch:
-    """Gives rows a goal that their episode achieved later, and recomputes rewards and endings.
+    """Gives rows a goal that their episode achieved, and recomputes rewards and endings.
+
+    Each function that you pass sees one step or one observation, and must be JAX code.
 
     Args:
-        buffer: It stores `Transition`s with dict observations.
+        buffer: It stores `Transition`s.
         state: The state that `batch` was sampled from.
         key: A PRNG key.
         batch: `[B]` rows of any built-in view. In a sequence, the steps of the start's episode
@@ -49,10 +57,17 @@ def hindsight(
         reward_fn: `reward_fn(achieved, goal)` for one step, with what its `next_obs` achieved.
         terminated_fn: Likewise, whether that ends the episode. A stored termination that it
             denies becomes a truncation. By default, the stored flags stand.
+        with_step: Both functions get a third argument: the stored `Transition`, with its old
+            goal and reward.
+        strategy: The new goal is what the `next_obs` of one stored step of the episode achieved.
+            `"future"`: any from the row's own step on. `"final"`: the last. `"episode"`: any.
         ratio: The chance that a row is relabelled.
-        max_offset: As in `Buffer.future`.
-        achieved_key: The observation's entry for what was achieved.
+        max_offset: For `"future"`, as in `Buffer.future`.
+        achieved_key: A dict observation's entry for what was achieved.
         desired_key: Its entry for the goal.
+        achieved_fn: In place of `achieved_key`: `achieved_fn(obs)` returns what `obs` achieved.
+        with_goal_fn: In place of `desired_key`: `with_goal_fn(obs, goal)` returns `obs` with
+            that goal.
         view: What `sample` was given, if anything. Its `gamma` and `horizon` are kept as they are.
         local: For a sharded buffer: see `Buffer.shard`.
 
@@ -69,19 +84,24 @@ def hindsight(
     """
     data, index = batch.data, batch.index
     view = buffer.view if view is None else view
-    _check(data, view, batch.valid.shape, (achieved_key, desired_key))
+    _check_batch(data, view, batch.valid.shape)
+    _check_strategy(strategy, max_offset)
     check_key("hindsight", key)
     check_range("hindsight", "ratio", ratio, 0, 1)
-    coin, pick = jax.random.split(key)
-    later = buffer.future(state, pick, index, max_offset=max_offset, local=local)
+    functions = GoalFunctions(achieved_key, desired_key, achieved_fn, with_goal_fn, with_step)
 
     def read(index: Index, view: View) -> Batch:
         """Sharded like the batch."""
         rows = buffer.read(state, index, view=view, local=local)
         return meshes.reshard_on_mesh_of(rows, batch.valid, *meshes.spec_of(batch.valid))
 
-    reached = read(later, Items())
-    goal = reached.data.next_obs[achieved_key]
+    coin, pick = jax.random.split(key)
+    earliest = index.shift(-read(index, _HeldEarlier()).data) if strategy == "episode" else index
+    source = buffer.future(
+        state, pick, earliest, max_offset=max_offset, clip=strategy == "final", local=local
+    )
+    reached = read(source, Items())
+    goal = jax.vmap(functions.achieved)(reached.data.next_obs)
     coins = fraction_from_bits(jax.random.bits(coin, index.shape, jnp.uint32))
     chosen = calls_of("hindsight", buffer).deliver("hindsight", coins) < ratio
     chosen &= batch.valid & reached.valid
@@ -89,36 +109,21 @@ def hindsight(
     def relabelled(window: Trajectory, mask: Array) -> Trajectory:
         """`window`, `[B, L]`, with the new goal at the steps in `mask`."""
 
-        def recomputed(name: str, fn: GoalFn, old: Array) -> Array:
-            new = jax.vmap(jax.vmap(fn, (0, None)))(window.next_obs[achieved_key], goal)
-            if new.shape != old.shape:
-                raise ValueError(
-                    f"hindsight: {name} returned shape {new.shape[2:]} for one step, but must "
-                    f"return shape {old.shape[2:]}."
-                )
-            if not jnp.issubdtype(old.dtype, jnp.floating) and jnp.issubdtype(
-                new.dtype, jnp.floating
-            ):
-                raise TypeError(
-                    f"hindsight: {name} returned {new.dtype}, but must fit {old.dtype}."
-                )
-            return _where(mask, new.astype(old.dtype), old)
+        def replaced(old: PyTree, fn: Callable[[PyTree, PyTree], PyTree], inputs: PyTree) -> PyTree:
+            new = jax.vmap(jax.vmap(fn, (0, None)))(inputs, goal)
+            return jax.tree.map(lambda a, b: _where(mask, a, b), new, old)
 
-        def with_new_goal(obs: Any) -> Any:
-            new = jax.tree.map(
-                lambda x, old: _where(mask, x[:, None].astype(old.dtype), old),
-                goal,
-                obs[desired_key],
-            )
-            return type(obs)({**obs, desired_key: new})
+        def recomputed(field: str, fn: Callable[..., ArrayLike]) -> Array:
+            of_step = functools.partial(functions.recompute, field, fn)
+            return replaced(getattr(window, field), of_step, window.transitions())
 
         terminated = window.terminated
         if terminated_fn is not None:
-            terminated = recomputed("terminated_fn", terminated_fn, terminated)
+            terminated = recomputed("terminated", terminated_fn)
         return window.replace(
-            obs=with_new_goal(window.obs),
-            next_obs=with_new_goal(window.next_obs),
-            reward=recomputed("reward_fn", reward_fn, window.reward),
+            obs=replaced(window.obs, functions.with_goal, window.obs),
+            next_obs=replaced(window.next_obs, functions.with_goal, window.next_obs),
+            reward=recomputed("reward", reward_fn),
             terminated=terminated,
             truncated=window.truncated | (window.terminated & ~terminated),
         )
@@ -142,7 +147,24 @@ def hindsight(
     return batch.replace(data=data, valid=valid, weight=zero_unless(valid, batch.weight))
 
 
-def _check(data: Any, view: View, shape: tuple[int, ...], keys: tuple[str, str]) -> None:
+@dataclasses.dataclass(frozen=True)
+class _HeldEarlier(View):
+    """Reads how many earlier steps of the episode are still held."""
+
+    def read(self, steps: Steps) -> tuple[Array, Array]:
+        return held_earlier_in_episode(steps), steps.held
+
+
+def _check_strategy(strategy: str, max_offset: ArrayLike | None) -> None:
+    check_choice("hindsight", "strategy", strategy, ("future", "final", "episode"))
+    if max_offset is not None and strategy != "future":
+        raise ValueError(
+            f"hindsight: max_offset limits only the strategy 'future', but strategy is "
+            f"{strategy!r}. Leave one of them out."
+        )
+
+
+def _check_batch(data: Any, view: View, shape: tuple[int, ...]) -> None:
     if not isinstance(data, Transition | Trajectory | NStepTransition) or len(shape) != 1:
         raise TypeError("hindsight: batch must be [B] rows of transitions, as sample() gives.")
     if getattr(view, "sarsa", None) != (
@@ -151,11 +173,6 @@ def _check(data: Any, view: View, shape: tuple[int, ...], keys: tuple[str, str])
         raise ValueError(
             f"hindsight: the batch holds a {type(data).__name__}, which {view} does not give. "
             "Pass the view= that it was sampled with."
-        )
-    if not isinstance(data.obs, Mapping) or any(key not in data.obs for key in keys):
-        raise ValueError(
-            f"hindsight: obs must be a dict with the entries {keys}, but is "
-            f"{jax.tree.structure(data.obs)}. Name yours with achieved_key= and desired_key=."
         )
 
 
