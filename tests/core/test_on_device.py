@@ -125,7 +125,9 @@ def test_hindsight_takes_a_key_on_either_device(host):
     def relabelled(buffer, key):
         state = filled(buffer, steps)
         batch = buffer.sample(state, key, 8)
-        return rp.hindsight(buffer, state, key, batch, reward_fn=lambda a, b: a - b)
+        return rp.hindsight(
+            buffer, state, key, batch, reward_fn=lambda a, b: a - b, strategy="episode"
+        )
 
     found = relabelled(PLAIN.on(host, jax.devices()[0]), jax.device_put(KEY, host))
     jax.tree.map(np.testing.assert_array_equal, found, relabelled(PLAIN, KEY))

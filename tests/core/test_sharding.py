@@ -296,19 +296,29 @@ def test_weights_without_replacement_when_a_shard_runs_out():
     assert np.mean(batch.weight * batch.data) == pytest.approx(2 / 12)
 
 
-@pytest.mark.parametrize("view", [rp.Items(), rp.NStep(2), rp.Sequences(2)], ids=str)
-def test_hindsight_on_an_explicit_mesh(view):
+@pytest.mark.parametrize(
+    ("view", "strategy", "local"),
+    [
+        (rp.Items(), "episode", False),
+        (rp.Items(), "episode", True),
+        (rp.NStep(2), "future", False),
+        (rp.Sequences(2), "final", False),
+    ],
+    ids=str,
+)
+def test_hindsight_on_an_explicit_mesh(view, strategy, local):
     buffer = rp.Buffer(32, 4, view=view).shard(mesh_of(AxisType.Explicit), "data")
     state = filled(buffer, jax.tree.map(lambda x: np.repeat(x, 4, 1), walk(0, "truncated")))
 
     @jax.jit
     def goals(state):
-        batch = buffer.sample(state, KEY, 8)
-        batch = rp.hindsight(buffer, state, KEY, batch, reward_fn=reached, ratio=1.0)
+        batch, options = buffer.sample(state, KEY, 128), {"strategy": strategy, "local": local}
+        batch = rp.hindsight(buffer, state, KEY, batch, reward_fn=reached, ratio=1.0, **options)
         return batch.data.obs["achieved_goal"], batch.data.obs["desired_goal"]
 
-    here, goal = (np.reshape(np.array(x), (8, -1))[:, 0] for x in goals(state))
-    assert ((here < goal) & (goal <= 6)).all()
+    here, goal = (np.reshape(np.array(x), (128, -1))[:, 0] for x in goals(state))
+    assert set(goal) == ({6} if strategy == "final" else {1, 2, 3, 4, 5, 6})
+    assert (here < goal).all() == (strategy != "episode")
 
 
 def test_a_rollout_on_an_explicit_mesh():

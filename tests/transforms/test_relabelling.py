@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as rp
-from tests.helpers import KEY, episode, filled
+from tests.helpers import KEY, at, episode, filled, quick_for, starting_at
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -24,9 +24,18 @@ def reached(achieved, goal):
     return jnp.all(achieved == goal)
 
 
-def relabelled(view, sampling=(), **options):
+def flat(steps):
+    """With observations of [achieved, goal]."""
+    obs, next_obs = (np.concatenate([*x.values()], -1) for x in (steps.obs, steps.next_obs))
+    return steps.replace(obs=obs, next_obs=next_obs)
+
+
+FLAT = {"achieved_fn": lambda obs: obs[:1], "with_goal_fn": lambda obs, goal: obs.at[1:].set(goal)}
+
+
+def relabelled(view, sampling=(), change=lambda steps: steps, **options):
     buffer = rp.Buffer(16, view=view)
-    state = filled(buffer, walk(0, "terminated"), walk(10, "truncated"))
+    state = filled(buffer, change(walk(0, "terminated")), change(walk(10, "truncated")))
     options = {"reward_fn": lambda a, g: reached(a, g) - 1.0, "terminated_fn": reached} | options
     batch = buffer.sample(state, KEY, 400, **dict(sampling))
     batch = jax.jit(lambda: rp.hindsight(buffer, state, KEY, batch, **options))()
@@ -80,8 +89,117 @@ def test_a_sequence_ends_at_the_new_goal_and_other_episodes_stay():
     np.testing.assert_array_equal(data.terminated, same & (time + 1 == goal[0]))
 
 
-def test_bad_arguments():
-    with pytest.raises(ValueError, match="achieved_key="):
-        relabelled(rp.Items(), achieved_key="reached")
-    with pytest.raises(ValueError, match=r"reward_fn returned shape \(1,\)"):
-        relabelled(rp.Items(), reward_fn=lambda a, g: a - g)
+@pytest.mark.parametrize(
+    ("strategy", "goals"),
+    [
+        ("future", [{4, 5, 6}, {6}, {13, 14, 15, 16}, {22, 23}, {0}]),
+        ("final", [{6}, {6}, {16}, {23}, {0}]),
+        ("episode", [{3, 4, 5, 6}, {3, 4, 5, 6}, {11, 12, 13, 14, 15, 16}, {21, 22, 23}, {0}]),
+    ],
+)
+def test_a_strategy_picks_among_the_held_steps_of_the_episode(strategy, goals):
+    """Two steps are overwritten, the last episode goes on, and the positions wrap around."""
+    buffer, start = rp.Buffer(13), 2**31 - 4
+    unfinished = jax.tree.map(lambda x: x[:3], walk(20, None))
+    state = starting_at(buffer.init(jax.tree.map(lambda x: x[0, 0], unfinished)), start)
+    for steps in walk(0, "terminated"), walk(10, "truncated"), unfinished:
+        state = buffer.extend(state, steps)
+
+    @jax.jit
+    def relabel(state):
+        batch = buffer.read(state, at(*np.repeat([3, 5, 8, 13, 1], 100)).shift(start))
+        return rp.hindsight(
+            buffer, state, KEY, batch, reward_fn=reached, ratio=1.0, strategy=strategy
+        )
+
+    found = np.reshape(relabel(state).data.obs["desired_goal"], (5, 100))
+    assert [set(row.tolist()) for row in found] == goals
+
+
+@pytest.mark.parametrize(
+    "view",
+    quick_for([rp.NStep(3), rp.Items(), rp.Sequences(3, burn_in=1), rp.Episodes(7)], 0),
+    ids=str,
+)
+def test_flat_observations_are_relabelled_as_dicts_are(view):
+    found, expected = relabelled(view, change=flat, **FLAT), relabelled(view)
+    assert 0.1 < np.isin(found.data.obs[..., 1], [0, 99]).mean() < 0.8
+    jax.tree.map(np.testing.assert_array_equal, found, expected.replace(data=flat(expected.data)))
+
+
+def test_a_with_goal_fn_may_assign_to_its_dict():
+    def with_goal(obs, goal):
+        obs["desired_goal"] = goal
+        return obs
+
+    found, expected = relabelled(rp.Items(), with_goal_fn=with_goal), relabelled(rp.Items())
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def costly(steps):
+    return steps.replace(extras={"cost": np.full((6, 1), 0.25, np.float32)})
+
+
+def test_a_reached_goal_pays_less_the_cost_in_the_steps_extras():
+    data = relabelled(
+        rp.Items(),
+        change=costly,
+        ratio=1.0,
+        with_step=True,
+        reward_fn=lambda achieved, goal, step: reached(achieved, goal) - step.extras["cost"],
+        terminated_fn=lambda achieved, goal, step: step.action == 2,
+    ).data
+    _, goal, there = here_goal_there(data)
+    assert set(data.reward) == {0.75, -0.25}
+    np.testing.assert_array_equal(data.reward, np.where(there == goal, 0.75, -0.25))
+    np.testing.assert_array_equal(data.terminated, data.action == 2)
+
+
+def test_each_step_of_a_window_is_passed_as_it_was_stored():
+    def reward_fn(achieved, goal, step):
+        return step.action + 100 * step.next_obs["desired_goal"][0] + step.reward
+
+    options = {"reward_fn": reward_fn, "terminated_fn": None, "with_step": True, "ratio": 1.0}
+    data = relabelled(rp.NStep(2, 1.0), **options).data
+    own = data.action + 9900 - 1
+    np.testing.assert_array_equal(data.reward, np.where(data.steps == 2, 2 * own + 1, own))
+
+
+def whole_numbers(steps):
+    steps = flat(steps)
+    return steps.replace(obs=steps.obs.astype(np.int32), next_obs=steps.next_obs.astype(np.int32))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"achieved_key": "reached"}, "entry 'reached'.*achieved_key="),
+        ({"change": flat}, r"has shape \(2,\).*pass achieved_fn"),
+        ({"change": flat, "achieved_fn": FLAT["achieved_fn"]}, "pass with_goal_fn"),
+        ({**FLAT, "achieved_key": "x"}, "achieved_fn replaces achieved_key"),
+        ({**FLAT, "desired_key": "x"}, "with_goal_fn replaces desired_key"),
+        ({"achieved_fn": lambda obs: None}, "achieved_fn returned None"),
+        ({"achieved_fn": lambda obs: obs["achieved_goal"][0]}, r"achieved goal has shape \(\)"),
+        ({"with_goal_fn": lambda obs, goal: goal}, r"with_goal_fn returned shape \(1,\)"),
+        ({"with_goal_fn": lambda obs, goal: None}, "with_goal_fn returned None"),
+        (
+            {**FLAT, "change": whole_numbers, "with_goal_fn": lambda obs, goal: obs / 2},
+            "with_goal_fn returned float32, but must fit the int32",
+        ),
+        ({"reward_fn": lambda a, g: a - g}, r"reward_fn returned shape \(1,\)"),
+        ({"reward_fn": lambda a, g: np.linalg.norm(a - g)}, "reward_fn must be JAX code"),
+        ({"terminated_fn": lambda a, g: bool(a[0] == g[0])}, "terminated_fn must be JAX code"),
+        ({"terminated_fn": lambda a, g: a[0]}, "terminated_fn returned float32"),
+        (
+            {"reward_fn": lambda a, g, step: 0.0},
+            r"reward_fn must take \(achieved, goal\).*with_step",
+        ),
+        ({"with_step": True}, r"terminated_fn must take \(achieved, goal, step\)"),
+        ({"reward_fn": lambda a, g: len(3)}, "^object of type 'int' has no len"),
+        ({"strategy": "random"}, "strategy must be one of 'future', 'final', 'episode'"),
+        ({"strategy": "final", "max_offset": 3}, "max_offset limits only the strategy 'future'"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        relabelled(rp.Items(), **options)
