@@ -26,6 +26,7 @@ nav:
       - Background actors: actors.md
   - Algorithms:
       - Recipes: recipes.md
+      - Goals: goals.md
       - On-policy: on-policy.md
       - Examples: examples.md
   - Reference:
