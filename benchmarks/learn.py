@@ -29,12 +29,13 @@ class Goal(NamedTuple):
     target: float
     seeds: int = 3
     needed: int = 2
+    control: bool = False  # Its runs must stay below the target instead.
 
     def bar(self, run: dict[str, Any]) -> float:
         return self.target + (run["baseline"] or 0)
 
     def reached(self, runs: list[dict[str, Any]]) -> int:
-        return sum(run["score"] >= self.bar(run) for run in runs)
+        return sum((run["score"] >= self.bar(run)) != self.control for run in runs)
 
 
 GOALS = {
@@ -47,6 +48,8 @@ GOALS = {
     "ppo": Goal("ppo", "CartPole-v1", 475),
     "ppo-pendulum": Goal("ppo --env Pendulum-v1 --steps 80000", "Pendulum-v1", -250),
     "sac": Goal("sac", "Pendulum-v1", -200),
+    "her": Goal("her", "Reach", -10),
+    "her-control": Goal("her --ratio 0", "Reach", -10, needed=3, control=True),
     "mappo": Goal("mappo", "simple_spread", 3),
     "pixels": Goal("pixels", "Breakout, held-out accuracy", 0.15),
     "anakin-mesh": Goal("anakin --mode mesh", "Catch", 0.9),
@@ -97,16 +100,17 @@ def store(name: str, runs: list[dict[str, Any]]) -> None:
 
 
 def draw(results: dict[str, Any]) -> None:
-    """One panel per goal, with anakin's three modes in one."""
+    """One panel per goal, with anakin's modes in one, and her with its control."""
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
     panels: dict[str, list[str]] = {}
     for name in results:
-        panels.setdefault("anakin" if name.startswith("anakin") else name, []).append(name)
+        family = name.split("-")[0]
+        panels.setdefault(family if family in ("anakin", "her") else name, []).append(name)
     figure = Figure(figsize=(11, 7), layout="constrained")
-    *grid, key = figure.subplots(3, 4).flat
+    *grid, key = figure.subplots(len(panels) // 4 + 1, 4).flat
     for axes in [*grid[len(panels) :], key]:
         axes.set_axis_off()
     for axes, (title, names) in zip(grid, panels.items(), strict=False):

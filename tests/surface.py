@@ -6,7 +6,7 @@ import inspect
 from unittest import mock
 
 MODULES = ("", ".custom", ".plots", ".views", ".samplers", ".host", ".io", ".onpolicy")
-EXAMPLES = "acer anakin dqn impala mappo multihost offline pixels ppo sac"
+EXAMPLES = "acer anakin dqn her impala mappo multihost offline pixels ppo sac"
 
 
 def signatures():

@@ -10,7 +10,19 @@ import pytest
 from flax import nnx
 
 import jaxreplay as rp
-from jaxreplay.examples import acer, anakin, common, dqn, impala, mappo, offline, pixels, ppo, sac
+from jaxreplay.examples import (
+    acer,
+    anakin,
+    common,
+    dqn,
+    her,
+    impala,
+    mappo,
+    offline,
+    pixels,
+    ppo,
+    sac,
+)
 from jaxreplay.examples.networks import ActorCritic
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -119,6 +131,21 @@ def test_impalas_policy_gradient_ignores_an_offset_in_the_advantages_of_an_older
     reward = rng.normal(size=(8, 4))
     assert abs(gradient(reward)[-1]).max() > 1e-3
     chex.assert_trees_all_close(gradient(reward + 100), gradient(reward), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_her_learns_only_with_relabelling():
+    # A policy that never gets to the goal scores -50.
+    assert her.main(["--steps", "4000"]).score > -15
+    assert her.main(["--steps", "4000", "--ratio", "0"]).score < -40
+
+
+def test_her_refuses_an_env_whose_reward_is_not_its_own(monkeypatch):
+    her.make_goal_envs("jaxreplay/Reach-v0")[0].close()
+    monkeypatch.setattr(her.Reach, "compute_reward", lambda self, a, g, info: -abs(a - g).sum(-1))
+    for env in "jaxreplay/Reach-v0", "Pendulum-v1":
+        with pytest.raises(SystemExit, match="needs a goal env like Fetch's"):
+            her.main(["--env", env])
 
 
 def test_mappo_trains_agents_of_different_sizes_and_reports_a_random_policy(capsys):
