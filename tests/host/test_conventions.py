@@ -1,6 +1,7 @@
 """Envs with conventions of their own are read rightly, or refused with advice that works."""
 
 import functools
+import itertools
 
 import gymnasium as gym
 import jax
@@ -9,6 +10,7 @@ import mo_gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.envs.phys2d.cartpole import CartPoleFunctional
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics
@@ -29,20 +31,19 @@ from tests.host.envs import (
 )
 
 
-def test_a_vector_env_of_jax_arrays_equals_a_plain_loop():
-    collector = rp.Collector(gym.make_vec("phys2d/CartPole-v1", 4), first_action, seed=0)
-    steps = jax.device_get(collector.collect(None, 14))
-    assert len(collector.episodes) == 4
-    envs = gym.make_vec("phys2d/CartPole-v1", 4)
-    obs, ended = envs.reset(seed=0)[0], np.zeros(4, bool)
-    for t in range(14):
-        np.testing.assert_array_equal(steps.obs[t], obs)
-        np.testing.assert_array_equal(steps.valid[t], ~ended)
-        obs, reward, ended, *_ = envs.step(steps.action[t])
-        np.testing.assert_equal(
-            (steps.next_obs[t], steps.reward[t], steps.terminated[t]),
-            jax.device_get((obs, reward, ended)),
-        )
+@pytest.mark.parametrize("wrapper", [lambda envs: envs, VectorWrapper])
+def test_each_of_gymnasiums_jax_envs_moves_while_another_resets(wrapper):
+    envs = wrapper(gym.make_vec("phys2d/CartPole-v1", 4))
+    collector = rp.Collector(envs, first_action, seed=0)
+    steps = jax.device_get(collector.collect(None, 24))
+    assert (steps.valid.any(1) & ~steps.valid.all(1)).any()
+    rules, obs = CartPoleFunctional(), steps.obs[steps.valid]
+    moved = jax.vmap(lambda state: rules.transition(state, 0, None))(obs)
+    np.testing.assert_allclose(steps.next_obs[steps.valid], moved, atol=1e-5)
+    fell = jax.vmap(lambda state: rules.terminal(state, None))(moved)
+    np.testing.assert_array_equal(steps.terminated[steps.valid], fell)
+    np.testing.assert_array_equal(steps.valid[1:], ~steps.terminated[:-1])
+    assert (abs(steps.obs[steps.first]) <= 0.05).all()
     while not collector.collect(None, 1).terminated.any():
         pass
     collector.reset()  # With an autoreset due.
@@ -67,7 +68,7 @@ def test_a_single_env_of_jax_arrays_equals_a_plain_loop():
 class ResetsAtOnce(VectorEnv):
     """Counts 0, 1, 2, 3 and starts again in that same step, but does not say so."""
 
-    num_envs, gives_final_obs = 1, False
+    num_envs, gives_final_obs, key, reward = 1, False, "final_obs", 1.0
     single_observation_space, single_action_space = spaces.Discrete(4), spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
@@ -77,11 +78,29 @@ class ResetsAtOnce(VectorEnv):
     def step(self, actions):
         final = self.count + 1
         self.count = final % 3
-        info = {"final_obs": final} if self.gives_final_obs else {}
-        return self.count, np.ones(1), np.zeros(1, bool), final == 3, info
+        info = {self.key: final} if self.gives_final_obs else {}
+        return self.count, np.full(1, self.reward), np.zeros(1, bool), final == 3, info
 
 
-class PoolThatResetsAtOnce(ResetsAtOnce):
+class ResetsNext(ResetsAtOnce):
+    """Counts from each of `starts` to 3, and takes one more step to start again."""
+
+    starts, reset_reward = (0,), 0
+
+    def reset(self, *, seed=None, options=None):
+        self.next_starts = itertools.cycle(self.starts)
+        self.count = np.array([next(self.next_starts)])
+        return self.count, {}
+
+    def step(self, actions):
+        resets = self.count == 3
+        self.count = np.array([next(self.next_starts)]) if resets else self.count + 1
+        info = {"final_obs": self.count} if self.gives_final_obs else {}
+        reward = np.where(resets, self.reset_reward, 1.0)
+        return self.count, reward, np.zeros(1, bool), self.count == 3, info
+
+
+class Pool:
     observation_space, action_space = spaces.Discrete(4), spaces.Discrete(2)
 
     def send(self, actions):
@@ -91,23 +110,64 @@ class PoolThatResetsAtOnce(ResetsAtOnce):
         return self.answer
 
 
-@pytest.mark.parametrize("kind", [ResetsAtOnce, PoolThatResetsAtOnce])
-def test_an_env_that_does_not_say_how_it_resets_is_refused_until_it_does(kind):
-    envs = kind()
-    with pytest.raises(ValueError, match=r"ResetsAtOnce declares no .*unwrapped.autoreset_mode"):
-        rp.Collector(envs, first_action)
+@pytest.fixture(params=["vector", "pool"])
+def build(request):
+    def build(kind, **attributes):
+        bases = (kind, Pool) if request.param == "pool" else (kind,)
+        return type(kind.__name__, bases, attributes)()
+
+    return build
+
+
+def moves(envs):
+    own = of_env(rp.Collector(envs, first_action).collect(None, 6), 0)
+    return list(zip(own.obs.tolist(), own.next_obs.tolist(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "evidence"),
+    [
+        ({}, "had a reward of 1"),
+        ({"reward": 0.0}, "returned the observation that it began with"),
+        ({"gives_final_obs": True}, "info..final_obs"),
+        ({"gives_final_obs": True, "key": "final_observation"}, "info..final_observation"),
+    ],
+)
+def test_an_env_that_resets_at_once_is_refused_until_it_says_so(build, attributes, evidence):
+    envs = build(ResetsAtOnce, **attributes)
+    with pytest.raises(ValueError, match=f"ResetsAtOnce .*{evidence}.*unwrapped.autoreset_mode"):
+        moves(envs)
     envs.unwrapped.autoreset_mode = "same"
     with pytest.raises(ValueError, match="unknown autoreset mode 'same'"):
-        rp.Collector(envs, first_action)
-    envs.unwrapped.autoreset_mode = "SameStep"
+        moves(envs)
+    envs.unwrapped.autoreset_mode, envs.gives_final_obs = "SameStep", False
     with pytest.raises(ValueError, match="no 'final_obs'"):
-        rp.Collector(envs, first_action).collect(None, 5)
-    envs.gives_final_obs = True
-    own = of_env(rp.Collector(envs, first_action).collect(None, 5), 0)
-    assert (own.obs.tolist(), own.next_obs.tolist()) == ([0, 1, 2, 0, 1], [1, 2, 3, 1, 2])
+        moves(envs)
+    envs.gives_final_obs, envs.key = True, "final_obs"
+    assert moves(envs) == [(0, 1), (1, 2), (2, 3)] * 2
     envs.unwrapped.autoreset_mode = "NextStep"
     with pytest.raises(ValueError, match="'SameStep'"):
-        rp.Collector(envs, first_action).collect(None, 5)
+        moves(envs)
+
+
+def test_an_env_that_never_resets_and_does_not_say_so_is_refused(build):
+    def step(self, actions):
+        return self.count + 1, np.zeros(1), np.ones(1, bool), np.zeros(1, bool), {}
+
+    with pytest.raises(ValueError, match=r"ended one too.*'Disabled'"):
+        moves(build(ResetsAtOnce, step=step))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("attributes", [{}, {"reset_reward": 5}, {"gives_final_obs": True}])
+def test_an_env_that_shows_that_it_resets_on_the_next_step_need_not_say_so(build, attributes):
+    assert moves(build(ResetsNext, **attributes)) == [(0, 1), (1, 2), (2, 3), (0, 1), (1, 2)]
+
+
+def test_an_env_whose_mode_does_not_show_is_read_in_the_default_one_with_a_warning(build):
+    with pytest.warns(RuntimeWarning, match="declares no autoreset mode") as caught:
+        assert moves(build(ResetsNext, starts=(1, 2, 2))) == [(1, 2), (2, 3), (2, 3), (2, 3)]
+    assert len(caught) == 1
 
 
 class Costly(VectorWrapper):

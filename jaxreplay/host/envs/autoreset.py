@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from jaxreplay.host.envs.answers import check_step_result, read_flags, read_reward
 from jaxreplay.host.envs.base import NO_INFOS, ResetResult, StepResult
 from jaxreplay.host.envs.final_infos import final_infos, split_infos
+from jaxreplay.host.envs.modes import AssumedNextStep, check_no_reset_yet, final_observations
 from jaxreplay.host.infos import EnvInfos
 from jaxreplay.host.spaces import Leaves, SpaceLayout
 
@@ -18,37 +18,20 @@ _SUSPICIOUS = 4
 """How many episodes must end on the next one's first observation before that is a warning."""
 
 
-def autoreset_mode(envs: Any) -> str:
-    """The name of the `AutoresetMode` that `envs` must declare."""
-    from gymnasium.vector import AutoresetMode
-
-    # The attribute comes first because instances of one class may share their metadata.
-    mode = getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", None)
-    mode = mode or (AutoresetMode.NEXT_STEP if is_functional(envs) else None)
-    mode = mode or getattr(envs, "metadata", {}).get("autoreset_mode")
-    if not any(mode in (known, known.value) for known in AutoresetMode):
-        declared = "no autoreset mode" if mode is None else f"the unknown autoreset mode {mode!r}"
-        raise ValueError(
-            f"Collector: this {type(envs).__name__} declares {declared}, so its final "
-            f"observations cannot be told from its first ones. Set {_mode_attribute(envs)} to "
-            "'NextStep' if the step after an episode's last only resets the env; to 'SameStep' if "
-            "the last step returns the next episode's first observation, and the final one in "
-            "info['final_obs']; or to 'Disabled' if it waits for reset(options={'reset_mask': m})."
-        )
-    return AutoresetMode(mode).name
-
-
-def _mode_attribute(envs: Any) -> str:
-    return "envs.unwrapped.autoreset_mode" if hasattr(envs, "unwrapped") else "envs.autoreset_mode"
-
-
 class Autoreset:
     """Turns what a vector env returns into `StepResult`s, whenever it is that its envs reset."""
 
     def __init__(
-        self, envs: Any, mode: str, obs: SpaceLayout, num_envs: int, reward_shape: tuple[int, ...]
+        self,
+        envs: Any,
+        mode: str | None,
+        obs: SpaceLayout,
+        num_envs: int,
+        reward_shape: tuple[int, ...],
     ):
-        self._envs, self._mode, self._obs, self._reward_shape = envs, mode, obs, reward_shape
+        self._envs, self._obs, self._reward_shape = envs, obs, reward_shape
+        self._mode = mode or "NEXT_STEP"
+        self._assumed = None if mode else AssumedNextStep(envs, obs)
         self._ended = np.zeros(num_envs, bool)
         self._game: np.ndarray | None = None
         self._repeats = 0
@@ -62,7 +45,10 @@ class Autoreset:
         if _is_ale(self._envs):
             self._game = np.full(self._ended.shape, -1, np.int64)
             self._game[rows] = _game_start(info)
-        return ResetResult(self._obs.read(obs, self._ended[rows].shape), info, ids)
+        leaves = self._obs.read(obs, self._ended[rows].shape)
+        if self._assumed is not None:
+            self._assumed.start(leaves, ids)
+        return ResetResult(leaves, info, ids)
 
     def step(
         self, result: Any, ids: np.ndarray | None = None, resets: EnvInfos | None = None
@@ -96,12 +82,6 @@ class Autoreset:
         if self._mode == "NEXT_STEP":
             if ids is None:
                 self._ended = done
-            if "final_obs" in info and ended.any():
-                raise ValueError(
-                    "Collector: the env's autoreset mode is NEXT_STEP, but its info has a "
-                    "'final_obs', as only an env that resets in the same step gives. Set "
-                    f"{_mode_attribute(self._envs)} = 'SameStep', or drop that key."
-                )
         elif ended.any():
             if self._mode == "SAME_STEP":
                 next_obs = self._with_final_obs(obs, ended, info)
@@ -112,17 +92,15 @@ class Autoreset:
                 finals = split_infos(info, ended)
                 obs, firsts = self._reset_some(next_obs, ended)
         flags = terminated, truncated, done | resetting, ~resetting
-        return StepResult(obs, next_obs, reward, *flags, info, (), ids, finals, firsts)
+        step = StepResult(obs, next_obs, reward, *flags, info, (), ids, finals, firsts)
+        if self._mode == "NEXT_STEP" and "final_obs" in info:
+            check_no_reset_yet(self._envs, self._obs, step, "final_obs")
+        if self._assumed is not None:
+            self._assumed.check(step)
+        return step
 
     def _with_final_obs(self, obs: Leaves, ended: np.ndarray, info: Any) -> Leaves:
-        if isinstance(info, list):  # As `DictInfoToList` makes it.
-            finals: Any = [own.get("final_obs") for own in info]
-        else:
-            finals = info.get("final_obs", [None] * len(ended))
-        if isinstance(finals, Mapping):  # A whole batch of a Dict space.
-            finals = list(
-                map(self._obs.treedef.unflatten, zip(*self._obs.parts(finals), strict=True))
-            )
+        finals = final_observations(info, "final_obs", len(ended), self._obs)
         next_obs = [leaf.copy() for leaf in obs]
         for i in ended.nonzero()[0]:
             if finals[i] is None:
@@ -160,11 +138,6 @@ class Autoreset:
         for leaf, before in zip(obs, next_obs, strict=True):
             leaf[~ended] = before[~ended]
         return obs, split_infos(info, ended)
-
-
-def is_functional(envs: Any) -> bool:
-    """Whether these are Gymnasium's own JAX envs, not all of which declare their mode."""
-    return hasattr(getattr(envs, "unwrapped", envs), "func_env")
 
 
 def _is_ale(envs: Any) -> bool:

@@ -12,8 +12,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay.host.envs.autoreset import Autoreset, autoreset_mode
+from jaxreplay.host.envs.autoreset import Autoreset
 from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult
+from jaxreplay.host.envs.modes import declared_mode
 from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, space_specs
 from jaxreplay.policies.bounds import action_bounds
 
@@ -40,7 +41,7 @@ class AsyncPool(EnvSource):
         self.optional_fields = {}
         bounds = jax.tree.leaves(action_bounds("Collector", _single(envs, "action_space")))
         self._choices = [(i, x.low, x.high) for i, x in enumerate(bounds) if x.dtype.kind in "iu"]
-        mode = "NEXT_STEP" if self._is_envpool else autoreset_mode(envs)
+        mode = "NEXT_STEP" if self._is_envpool else declared_mode(envs)
         self._autoreset = Autoreset(envs, mode, self.obs, self.num_envs, reward_shape=())
         # A wrapper that only forwards `send` would be passed by.
         self._wrapped = envs is not base and not hasattr(type(envs), "send")

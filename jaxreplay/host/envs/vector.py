@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from jaxreplay.host.envs.answers import reset_result, reward_shape
-from jaxreplay.host.envs.autoreset import Autoreset, autoreset_mode, is_functional
+from jaxreplay.host.envs.autoreset import Autoreset
 from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult
 from jaxreplay.host.envs.final_infos import reset_entries
+from jaxreplay.host.envs.functional import is_functional, step_every_env
+from jaxreplay.host.envs.modes import declared_mode
 from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, space_specs
 
 _PATIENCE = 2.0
@@ -48,7 +50,8 @@ class VectorEnvs(EnvSource):
         self.obs = SpaceLayout(space_specs(envs.single_observation_space, "obs"), "obs", channels)
         self.action = SpaceLayout(space_specs(envs.single_action_space, "action"), "action")
         self.optional_fields = {}
-        self._mode = autoreset_mode(envs)
+        self._mode = declared_mode(envs)
+        self._is_functional = is_functional(envs)
         self._is_new, self._stepping = True, False
         self._workers: Any = self._base if isinstance(self._base, AsyncVectorEnv) else None
         at_risk = isinstance(self._base, SyncVectorEnv) and self._mode == "SAME_STEP"
@@ -74,6 +77,12 @@ class VectorEnvs(EnvSource):
         actions = self.action.for_env(action)
         if self._mode == "SAME_STEP":
             result, resets = self._step_watching_resets(actions)
+        elif self._is_functional:
+            base: Any = self._base
+            with _attributes_replaced(
+                base, {"step": functools.partial(step_every_env, base, base.step)}
+            ):
+                result, resets = self._envs.step(actions), None
         else:
             result, resets = self._envs.step(actions), None
         self._stepping = False
@@ -109,7 +118,7 @@ class VectorEnvs(EnvSource):
     def _drop_pending_autoresets(self) -> None:
         """Two of Gymnasium's envs keep a due autoreset across `reset`, and so lose a step."""
         workers = self._workers
-        if is_functional(self._envs):
+        if self._is_functional:
             self._envs.unwrapped.prev_done = np.zeros(self.num_envs, bool)
         elif workers is not None and not workers.shared_memory:
             # Only a step clears a worker's flag, so take one in which `step` does nothing.
