@@ -11,6 +11,7 @@ from jaxreplay.host.claims import Claim
 from jaxreplay.host.envs import adapt
 from jaxreplay.host.episodes import Episode
 from jaxreplay.host.infos import InfoKeys
+from jaxreplay.host.runners import JittedForFixedParams
 from jaxreplay.host.spaces import Channels
 from jaxreplay.host.steppers import StepperSettings, make_stepper
 from jaxreplay.records import PyTree
@@ -52,7 +53,8 @@ def evaluate(
 
     Each env's share of the episodes is fixed beforehand, since taking the first to end would
     favour short ones. So every env needs episodes that end. The envs are left open. The policy
-    is traced anew at each call, so it never acts on values that have since changed.
+    is traced anew at each call, so it never acts on values that have since changed. If
+    the program is one that an earlier call compiled, it is not compiled again.
 
     Args:
         envs: Anything that `Collector` takes. If one is using them, it loses its open episodes.
@@ -70,7 +72,7 @@ def evaluate(
     """
     check_int("evaluate", "num_episodes", num_episodes)
     source = adapt(envs, channels, obs_info_keys)
-    settings = StepperSettings(policy, carry=carry, jit=jit)
+    settings = StepperSettings(policy, carry=carry, jit=jit, jitted_runner=JittedForFixedParams)
     stepper = make_stepper(source, Claim(envs), settings, seed, first_env=0)
     stepper.bind(params)
     shares = [len(range(env, num_episodes, source.num_envs)) for env in range(source.num_envs)]

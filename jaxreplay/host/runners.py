@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay.host.programs import compiled_for
 from jaxreplay.host.spaces import Leaves
 from jaxreplay.policies.params import StaticParams, split_params, with_fresh_rngs
 from jaxreplay.policies.tracing import jit_checked
@@ -26,7 +27,7 @@ _key_from_bits = jax.jit(jax.random.wrap_key_data)
 
 
 class Runner(abc.ABC):
-    """Runs one function. Nothing is shared between runners, since any function may have changed."""
+    """Runs one function. No trace is shared between runners, as any function may have changed."""
 
     def __init__(self, who: str, function: Any, body: Body):
         self.who, self.function, self._body = who, function, body
@@ -50,21 +51,35 @@ class Jitted(Runner):
     def __init__(self, who: str, function: Any, body: Body):
         super().__init__(who, function, body)
         self._compiled: dict[StaticParams, Any] = {}
+        self._traces_fields = True
 
     def bind(self, params: PyTree, inputs: Callable[[], tuple[Any, ...]]) -> Step:
-        traced, static = split_params("Collector", params)
+        return functools.partial(*self._jitted(params, inputs))
+
+    def rehearse(self, params: PyTree, inputs: Callable[[], tuple[Any, ...]]) -> None:
+        self._jitted(params, inputs)
+
+    def _jitted(
+        self, params: PyTree, inputs: Callable[[], tuple[Any, ...]]
+    ) -> tuple[Any, list[Any]]:
+        """The jitted body, and the leaves of `params` that are its first argument."""
+        traced, static = split_params("Collector", params, self._traces_fields)
         if (step := self._compiled.get(static)) is None:
             body = functools.partial(self._traced_body, static)
-            step = jit_checked(
-                "Collector", self.who, self.function, params, body, traced, *inputs()
-            )
+            try:
+                step = jit_checked(
+                    "Collector", self.who, self.function, params, body, traced, *inputs()
+                )
+            except Exception:
+                if split_params("Collector", params)[1] == static:
+                    raise
+            if step is None:  # An Equinox module branches on a number, or sizes an array by it.
+                self._traces_fields = False
+                return self._jitted(params, inputs)
             if len(self._compiled) == _MOST_COMPILATIONS:
                 del self._compiled[next(iter(self._compiled))]
             self._compiled[static] = step
-        return functools.partial(step, traced)
-
-    def rehearse(self, params: PyTree, inputs: Callable[[], tuple[Any, ...]]) -> None:
-        self.bind(params, inputs)
+        return step, traced
 
     def as_array(self, leaf: Any) -> Any:
         return jnp.asarray(leaf)
@@ -74,6 +89,14 @@ class Jitted(Runner):
     ) -> list[Any]:
         key = jax.random.wrap_key_data(bits)
         return self._body(self, with_fresh_rngs(static.merge(traced), key), carry, obs, key)
+
+
+class JittedForFixedParams(Jitted):
+    """For `params` that are bound once. It reuses an earlier compilation of its program."""
+
+    def bind(self, params: PyTree, inputs: Callable[[], tuple[Any, ...]]) -> Step:
+        step, traced = self._jitted(params, inputs)
+        return functools.partial(compiled_for(step, traced, *inputs()), traced)
 
 
 class Unjitted(Runner):

@@ -36,18 +36,22 @@ class StaticParams(NamedTuple):
         return self.treedef.unflatten(leaves)
 
 
-def split_params(where: str, params: PyTree) -> tuple[list[Any], StaticParams]:
+def split_params(
+    where: str, params: PyTree, trace_fields: bool = False
+) -> tuple[list[Any], StaticParams]:
     """Separates the leaves to trace from the rest.
 
-    Arrays are traced. So are Python numbers, except in an Equinox module, whose layers branch on
-    theirs. An object that could change unseen after it was compiled in is refused.
+    Arrays are traced, and so are Python numbers. An Equinox module's layers may branch on theirs,
+    so its ints and floats are traced only with `trace_fields`, and its bools never. An object
+    that could change unseen after it was compiled in is refused.
     """
     leaves, treedef = jax.tree.flatten(params)
     if all(isinstance(leaf, _ARRAYS) for leaf in leaves):
         return leaves, StaticParams(treedef)
     traced, static = [], []
     for place, (leaf, in_module) in enumerate(zip(leaves, _in_equinox_module(params), strict=True)):
-        if isinstance(leaf, _ARRAYS) or (isinstance(leaf, int | float | complex) and not in_module):
+        is_fixed = in_module and not (trace_fields and type(leaf) in (int, float))
+        if isinstance(leaf, _ARRAYS) or (isinstance(leaf, int | float | complex) and not is_fixed):
             traced.append(leaf)
         elif isinstance(leaf, Hashable) and (in_module or _is_constant(leaf)):
             static.append((place, type(leaf), leaf))

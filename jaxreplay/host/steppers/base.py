@@ -24,7 +24,7 @@ from jaxreplay.validation.settings import check_choice, check_int
 
 
 class StepperSettings(NamedTuple):
-    """The arguments of `Collector` that say what to compute at each step."""
+    """What to compute at each step, and how."""
 
     policy: Any
     critic: Any = None
@@ -32,6 +32,7 @@ class StepperSettings(NamedTuple):
     critic_carry: PyTree = None
     info_keys: InfoKeys = ()
     jit: bool = True
+    jitted_runner: type[Jitted] = Jitted
 
 
 class Cancelled(Exception):
@@ -70,7 +71,7 @@ class Stepper(abc.ABC):
         self.seed: int | None = None
         self._keys = KeyStream(None, first_env)
         start = self.reset(seed)
-        runner = Jitted if settings.jit else Unjitted
+        runner = settings.jitted_runner if settings.jit else Unjitted
         self.policy = Policy(settings.policy, runner, source.obs, source.action, self._carries[0])
         self._critic = None
         if settings.critic is not None:
