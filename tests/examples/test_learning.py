@@ -10,7 +10,19 @@ import pytest
 from flax import nnx
 
 import jaxreplay as rp
-from jaxreplay.examples import acer, anakin, common, dqn, impala, mappo, offline, pixels, ppo, sac
+from jaxreplay.examples import (
+    acer,
+    anakin,
+    common,
+    dqn,
+    her,
+    impala,
+    mappo,
+    offline,
+    pixels,
+    ppo,
+    sac,
+)
 from jaxreplay.examples.networks import ActorCritic
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -58,6 +70,25 @@ def test_dqn_learns_and_resumes_with_its_replay(tmp_path, capsys):
 
 
 @pytest.mark.slow
+def test_dqn_learns_from_a_buffer_on_another_device(monkeypatch):
+    host, learner = jax.devices()[-1], jax.devices()[0]
+    learn_from, sample, rounds = dqn.learn_from, rp.Buffer.sample, []
+
+    def watched_sample(buffer, state, *args, **options):
+        assert {x.device for x in jax.tree.leaves(state)} == {host}
+        return sample(buffer, state, *args, **options)
+
+    def watched_learning(*args):
+        rounds.append({x.device for x in jax.tree.leaves(args) if isinstance(x, jax.Array)})
+        return learn_from(*args)
+
+    monkeypatch.setattr(rp.Buffer, "sample", watched_sample)
+    monkeypatch.setattr(dqn, "learn_from", watched_learning)
+    assert dqn.main(["--host-buffer", "--prioritized", "--steps", "5000"]).score > LEARNED
+    assert len(rounds) > 20 and all(devices == {learner} for devices in rounds)
+
+
+@pytest.mark.slow
 def test_dqn_trains_a_conv_net_on_stacked_atari_frames(monkeypatch):
     monkeypatch.setattr(
         dqn, "ATARI", dqn.ATARI._replace(capacity=256, warm_up=1, updates=1, batch_size=2)
@@ -71,9 +102,9 @@ def test_dqn_trains_a_conv_net_on_stacked_atari_frames(monkeypatch):
 
     monkeypatch.setattr(dqn, "learn", spy)
     monkeypatch.setattr(common, "mean_return", lambda *args, **options: 0.0)  # Games are long.
-    dqn.main(["--env", "ALE/Pong-v5", "--steps", "64"])
+    dqn.main(["--env", "ALE/Pong-v5", "--steps", "64", "--compress"])
     ((buffer, before, after),) = rounds
-    assert buffer.frame_stack.depth == 4
+    assert buffer.frame_stack.depth == 4 and buffer.compression == rp.ChangedTiles(6)
     assert before.shape == (8, 8, 4, 32)
     assert 0 < abs(after[...] - before[...]).max() < 1e-3
 
@@ -100,6 +131,21 @@ def test_impalas_policy_gradient_ignores_an_offset_in_the_advantages_of_an_older
     reward = rng.normal(size=(8, 4))
     assert abs(gradient(reward)[-1]).max() > 1e-3
     chex.assert_trees_all_close(gradient(reward + 100), gradient(reward), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_her_learns_only_with_relabelling():
+    # A policy that never gets to the goal scores -50.
+    assert her.main(["--steps", "4000"]).score > -15
+    assert her.main(["--steps", "4000", "--ratio", "0"]).score < -40
+
+
+def test_her_refuses_an_env_whose_reward_is_not_its_own(monkeypatch):
+    her.make_goal_envs("jaxreplay/Reach-v0")[0].close()
+    monkeypatch.setattr(her.Reach, "compute_reward", lambda self, a, g, info: -abs(a - g).sum(-1))
+    for env in "jaxreplay/Reach-v0", "Pendulum-v1":
+        with pytest.raises(SystemExit, match="needs a goal env like Fetch's"):
+            her.main(["--env", env])
 
 
 def test_mappo_trains_agents_of_different_sizes_and_reports_a_random_policy(capsys):
