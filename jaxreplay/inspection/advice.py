@@ -1,14 +1,17 @@
-"""The warnings of `check`: steps that do not follow each other, and a buffer that stays short."""
+"""The warnings of `check`: NaNs, steps that do not follow each other, and a short buffer."""
 
 import math
 from collections.abc import Iterator
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.core.calls import Calls
 from jaxreplay.core.state import State, host_cursor
 from jaxreplay.inspection.frame_use import FrameUse
+from jaxreplay.inspection.values import oldest_step, scan_values, stored_leaves
+from jaxreplay.storage.cursor import Cursor
 from jaxreplay.storage.layout import Layout
 from jaxreplay.views import Items, NStep
 
@@ -18,6 +21,8 @@ _LEAST_SHORTFALL = 0.05
 """A buffer that lacks less of its capacity than this is not worth a warning."""
 _MARGIN = 0.8
 """Advice keeps to this share of what was seen, since later data will differ."""
+_NEVER_INFINITE = ("action", "reward", "env_discount")
+"""Elsewhere an infinity is often meant, as a masked logit or a ray that hit nothing."""
 
 _MISMATCH = (
     "most steps start a new episode with no flag, because their obs differs from the last "
@@ -32,10 +37,31 @@ _MISMATCH = (
 def advice(calls: Calls, state: State) -> Iterator[str]:
     """Yields what is wrong with how a state, or a batch of them, is being filled."""
     cursor, layout = host_cursor(state), state.store.layout
+    yield from _bad_values(state, cursor)
     if cursor.mismatch_lead.sum() >= _LEAST_MISMATCH_LEAD and not _is_declared(calls, layout):
         yield _MISMATCH  # It also explains any shortfall, and other advice would hide it.
     elif (short := (cursor.left_early > 0) & (cursor.size < layout.capacity)).any():
         yield from _shortfalls(FrameUse.of("check", calls, state), cursor.size, short)
+
+
+def _bad_values(state: State, cursor: Cursor) -> Iterator[str]:
+    schema = state.store.layout.schema
+    floats = [
+        i for i in stored_leaves(schema) if jnp.issubdtype(schema.leaves[i].dtype, jnp.floating)
+    ]
+    for i, found in scan_values(state, floats).items():
+        if any(i in schema.under(field) for field in _NEVER_INFINITE):
+            kind, counts, age = "NaN or infinite", found.not_finite, found.not_finite_age
+        else:
+            kind, counts, age = "NaN", found.nans, found.nan_age
+        if number := counts.sum(dtype=np.int64):
+            place, index = oldest_step(cursor, age)
+            name = f"record{schema.leaves[i].path}" + " (or next_obs)" * (i in schema.under("obs"))
+            yield (
+                f"{name} holds {number:,} {kind} value{'s' if number > 1 else ''}, the oldest at "
+                f"rp.{index}{f' of state {list(place)}' if place else ''}. A loss that uses such "
+                "a value is not finite. Look at that step with read() or plots.timeline()."
+            )
 
 
 def _is_declared(calls: Calls, layout: Layout) -> bool:

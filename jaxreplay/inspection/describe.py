@@ -10,20 +10,27 @@ from jaxreplay.core.state import State
 from jaxreplay.inspection.faults import count_faults
 from jaxreplay.inspection.frame_use import FrameUse
 from jaxreplay.inspection.summary import Summary
-from jaxreplay.inspection.survey import OPEN, TERMINATED, TRUNCATED, Survey, survey
+from jaxreplay.inspection.survey import TERMINATED, TRUNCATED, Survey, survey
+from jaxreplay.inspection.values import Values, oldest_step, scan_values, stored_leaves
+from jaxreplay.records import Index
+from jaxreplay.storage.cursor import Cursor
 from jaxreplay.validation.schema import Leaf
 
 
 def summarize(calls: Calls, state: State, settings: dict[str, Any]) -> Summary:
-    """Describes a state from every step's reward, flags and priority. It reads no observation."""
+    """Describes a state. Only each step's reward, flags and priority come to the host."""
     steps, schema = survey("describe", calls, state), state.store.layout.schema
-    capacity = calls.num_envs * calls.steps_per_env
+    capacity, names = calls.num_envs * calls.steps_per_env, stored_leaves(schema)
     return Summary(
         settings=settings | _placement(calls),
         capacity=capacity,
         size=int(steps.cursor.size.sum()),
         sizes=steps.cursor.size.copy(),
         drawable=int(steps.drawable.sum()),
+        leaves={
+            names[i]: _leaf(schema.leaves[i], found, steps.cursor)
+            for i, found in scan_values(state, list(names)).items()
+        },
         **(_episodes(steps) if schema.episodic else {}),
         **_priorities(steps),
         memory=_memory(state),
@@ -41,16 +48,31 @@ def _placement(calls: Calls) -> dict[str, Any]:
     return {} if calls.mesh_axis is None else {"shards": calls.mesh_axis.size}
 
 
-def _episodes(steps: Survey) -> dict[str, Any]:
-    spans = steps.spans
-    whole = spans.begun & (spans.end != OPEN)
+def _leaf(leaf: Leaf, found: Values, cursor: Cursor) -> dict[str, Any]:
+    low, high = found.low.min().item(), found.high.max().item()
+    not_finite = int(found.not_finite.sum(dtype=np.int64))
     return {
-        "episodes": len(whole),
+        "shape": leaf.shape,
+        "dtype": leaf.dtype,
+        "min": low if low <= high else None,
+        "max": high if low <= high else None,
+        "not_finite": not_finite,
+        "nans": int(found.nans.sum(dtype=np.int64)),
+        "first_not_finite": oldest_step(cursor, found.not_finite_age)[1] if not_finite else None,
+    }
+
+
+def _episodes(steps: Survey) -> dict[str, Any]:
+    spans, table = steps.spans, steps.episode_table()
+    return {
+        "episodes": len(spans.end),
         "terminations": int((spans.end == TERMINATED).sum()),
         "truncations": int((spans.end == TRUNCATED).sum()),
         "cuts": int(steps.cursor.cuts.sum()),
-        "returns": steps.returns()[whole],
-        "lengths": spans.length[whole],
+        "returns": steps.returns,
+        "lengths": table["length"],
+        "episode_table": table,
+        "episode_index": Index(table["env"], table["position"]),
     }
 
 
@@ -77,7 +99,7 @@ def _ratios(calls: Calls, state: State) -> dict[str, float]:
 def _memory(state: State) -> dict[str, int]:
     store, layout, schema = state.store, state.store.layout, state.store.layout.schema
     frames = dict(zip(schema.under("obs"), store.frames, strict=True))
-    elsewhere = {i for name in ("next_obs", "terminated", "truncated") for i in schema.under(name)}
+    flags = schema.under("terminated") + schema.under("truncated")
 
     def leaf_bytes(number: int, leaf: Leaf) -> int:
         if number in layout.tile_plans:
@@ -86,9 +108,9 @@ def _memory(state: State) -> dict[str, int]:
         return store.num_envs * (layout.frames if number in frames else layout.capacity) * row
 
     memory = {
-        leaf.path or "record": leaf_bytes(i, leaf)
-        for i, leaf in enumerate(schema.leaves)
-        if i not in elsewhere
+        name: leaf_bytes(i, schema.leaves[i])
+        for i, name in stored_leaves(schema).items()
+        if i not in flags
     }
     if state.sampler_state is not None:
         memory["priorities"] = total_bytes(state.sampler_state)

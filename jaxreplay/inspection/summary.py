@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreplay.backend.memory import format_bytes
+from jaxreplay.records import Index
 from jaxreplay.storage.cursor import FAULTS
 
 _MOST_LISTED = 8
@@ -26,6 +27,10 @@ class Summary:
         size: Steps held.
         sizes: `[N]`. Steps held by each env.
         drawable: Steps at which the buffer's view can be drawn.
+        leaves: By leaf, such as `".extras['logits']"`, a dict of its `"shape"` and `"dtype"`; the
+            `"min"` and `"max"` of its finite values; how many are `"not_finite"`, and how many of
+            those are `"nans"`; and `"first_not_finite"`, the `Index` of the oldest step with one.
+            What there is none of is `None`. `.obs` covers `next_obs`, and counts a frame once.
         episodes: Episodes that have a step in the buffer, open ones included.
         terminations: Of those, how many ended with `terminated`.
         truncations: How many ended with `truncated` alone.
@@ -33,6 +38,11 @@ class Summary:
         returns: `[E]`, or with the reward's trailing axes. The undiscounted return of each ended
             episode that is held whole, by env, oldest first.
         lengths: `[E]`. Their steps.
+        episode_table: Columns of `[E]` for the same episodes, ready for `pandas.DataFrame`: the
+            `"env"` and `"position"` of the first step, `"length"`, `"age"` (the steps that its env
+            has added since it ended), `"end"` (`"terminated"`, `"truncated"` or `"cut"`) and
+            `"return"`. Of a reward with trailing axes, that is the mean of `"return[0]"` etc.
+        episode_index: `[E]`. Their first steps as an `Index`, for `read` and the plots.
         priorities: The `"min"`, `"median"`, `"p99"` and `"max"` absolute priority of the drawable
             steps. `None` if `alpha` is 0, which keeps no priorities.
         effective_size: `1 / sum(probability**2)`: a uniform buffer of this many steps repeats
@@ -60,12 +70,15 @@ class Summary:
     size: int
     sizes: np.ndarray
     drawable: int
+    leaves: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     episodes: int | None = None
     terminations: int | None = None
     truncations: int | None = None
     cuts: int | None = None
     returns: np.ndarray | None = None
     lengths: np.ndarray | None = None
+    episode_table: dict[str, np.ndarray] | None = None
+    episode_index: Index | None = None
     priorities: dict[str, float] | None = None
     effective_size: float | None = None
     memory: dict[str, int]
@@ -104,17 +117,25 @@ def _as_html(summary: Summary) -> str:
     for title, rows in _sections(summary).items():
         lines.append(f'<tr><th colspan="2" {left}>{title}</th></tr>')
         for name, value, share in rows:
-            bar = "" if share is None else f'<meter value="{share:.3f}"></meter> '
+            bar = "" if share is None else _bar(share)
             cells = html.escape(name), bar + html.escape(value)
             lines.append("<tr>" + "".join(f"<td {left}>{cell}</td>" for cell in cells) + "</tr>")
     # The classes keep Jupyter from reading a name between two $ as mathematics.
     return "\n".join(['<table class="tex2jax_ignore mathjax_ignore">', *lines, "</table>"])
 
 
+def _bar(share: float) -> str:
+    # A <meter> has a light track on any page, which on a dark one looks full. This one is clear.
+    box = "display:inline-block;width:6em;height:0.7em;border:1px solid #888;margin-right:0.6em"
+    fill = f"display:block;height:100%;width:{share:.1%};background-color:#4488cc"
+    return f'<span style="{box}"><span style="{fill}"></span></span>'
+
+
 def _sections(summary: Summary) -> dict[str, list[_Row]]:
     sections = {
         "Settings": [_Row(k, repr(v)) for k, v in summary.settings.items() if v is not None],
         "Steps": list(_steps(summary)),
+        "Data": [_Row(name, _data(leaf)) for name, leaf in summary.leaves.items()],
         "Episodes": list(_episodes(summary)),
         "Priorities": list(_priorities(summary)),
         "Memory": list(_memory(summary)),
@@ -133,6 +154,20 @@ def _steps(summary: Summary) -> Iterator[_Row]:
     elif len(sizes) > 1:
         yield _Row("per env", _spread(sizes))
     yield _Row("can be drawn", f"{summary.drawable:,}")
+
+
+def _data(leaf: dict[str, Any]) -> str:
+    parts = [f"{leaf['dtype']}{list(leaf['shape'])}"]
+    if leaf["min"] is not None:
+        parts.append(f"from {_number(leaf['min'])} to {_number(leaf['max'])}")
+    if leaf["not_finite"]:
+        counts = {"NaN": leaf["nans"], "infinite": leaf["not_finite"] - leaf["nans"]}
+        first = leaf["first_not_finite"]
+        parts.append(
+            " and ".join(f"{number:,} {kind}" for kind, number in counts.items() if number)
+        )
+        parts.append(f"first at env {first.env}, position {first.position}")
+    return ", ".join(parts)
 
 
 def _episodes(summary: Summary) -> Iterator[_Row]:
@@ -177,6 +212,8 @@ def _memory(summary: Summary) -> Iterator[_Row]:
 def _problems(summary: Summary) -> Iterator[_Row]:
     advice = " steps; check() says if that matters" if summary.left_early else ""
     yield _Row("left early", f"{summary.left_early:,}{advice}")
+    if with_nans := [name for name, leaf in summary.leaves.items() if leaf["nans"]]:
+        yield _Row("NaNs", f"in {', '.join(with_nans)}")
     for name, number in summary.faults.items():
         yield _Row("fault", f"{number:,} {FAULTS[name]}")
     if not summary.faults:
@@ -186,7 +223,8 @@ def _problems(summary: Summary) -> Iterator[_Row]:
 def _spread(values: np.ndarray) -> str:
     with np.errstate(invalid="ignore"):
         figures = {"mean": values.mean(), "min": values.min(), "max": values.max()}
-    return ", ".join(
-        f"{name} {x:,.0f}" if 1e3 <= abs(x) < 1e10 else f"{name} {x:.4g}"
-        for name, x in figures.items()
-    )
+    return ", ".join(f"{name} {_number(x)}" for name, x in figures.items())
+
+
+def _number(x: float) -> str:
+    return f"{x:,.0f}" if 1e3 <= abs(x) < 1e10 else f"{x:.4g}"

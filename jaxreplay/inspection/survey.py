@@ -12,7 +12,7 @@ from jaxreplay.core.calls import Calls
 from jaxreplay.core.sampler_hooks import held_slots
 from jaxreplay.core.scanning import scan_steps
 from jaxreplay.core.state import State, host_cursor
-from jaxreplay.records import Index
+from jaxreplay.records import POSITION_MASK, Index
 from jaxreplay.samplers import Sampler
 from jaxreplay.samplers.pool import Pool
 from jaxreplay.storage.steps import Steps
@@ -33,6 +33,11 @@ class EpisodeSpans(NamedTuple):
     """Its first step is held."""
     end: np.ndarray
     """One of `ENDS`, as its number."""
+
+    @property
+    def whole(self) -> np.ndarray:
+        """It has ended, and all its steps are held."""
+        return self.begun & (self.end != OPEN)
 
 
 ENDS = ("terminated", "truncated", "cut", "open")
@@ -70,12 +75,34 @@ class Survey:
         end = np.select(endings, [TERMINATED, TRUNCATED, CUT], OPEN)
         return EpisodeSpans(env, start, last + 1 - start, self.first[env, start], end)
 
+    def index(self, env: Any, rank: Any) -> Index:
+        """The steps at `rank` of `env`, which broadcast."""
+        position = (self.cursor.tail[env] + np.asarray(rank)) & POSITION_MASK
+        return Index(*(x.astype(np.int32) for x in np.broadcast_arrays(env, position)))
+
+    @functools.cached_property
     def returns(self) -> np.ndarray:
-        """`[E, ...]` float64: the sum of each span's rewards."""
+        """`[E, ...]` float64: the sum of the rewards of each episode that is `whole`."""
         assert self.reward is not None
         length = self.spans.length
         with np.errstate(invalid="ignore"):  # Stored infinities may cancel.
-            return np.add.reduceat(self.reward[self.held], np.cumsum(length) - length, dtype=float)
+            sums = np.add.reduceat(self.reward[self.held], np.cumsum(length) - length, dtype=float)
+        return sums[self.spans.whole]
+
+    def episode_table(self) -> dict[str, np.ndarray]:
+        """Columns of `[E]` for the episodes that are `whole`: see `Summary`."""
+        env, start, length, _, end = (x[self.spans.whole] for x in self.spans)
+        returns, parts = self.returns, self.returns.shape[1:]
+        with np.errstate(invalid="ignore"):
+            mean = returns.mean(tuple(range(1, returns.ndim)))
+        return {
+            **vars(self.index(env, start)),
+            "length": length,
+            "age": self.cursor.size[env] - start - length,
+            "end": np.array(ENDS, object)[end],
+            "return": mean,
+            **{f"return{list(part)}": returns[:, *part] for part in np.ndindex(parts) if part},
+        }
 
 
 def survey(where: str, calls: Calls, state: State) -> Survey:

@@ -1,10 +1,24 @@
 """Pictures of what a buffer holds. They need the `plots` extra, and all are *host* calls.
 
-Each takes Matplotlib axes as `ax`, or makes a figure, and returns the axes. Only rewards, flags
-and priorities leave the device, and the few observations that are drawn.
+Each takes Matplotlib axes as `ax`, or makes a figure, and returns the axes. Those with several
+panels take `axes` and return a list. Only rewards, flags and priorities leave the device, and the
+few steps that are drawn.
 """
 
 from jaxreplay.plots.closeups import episode, frames, window
+from jaxreplay.plots.comparisons import envs, returns, top_priorities
 from jaxreplay.plots.overview import ages, priorities, ring
+from jaxreplay.plots.traces import timeline
 
-__all__ = ["ages", "episode", "frames", "priorities", "ring", "window"]
+__all__ = [
+    "ages",
+    "envs",
+    "episode",
+    "frames",
+    "priorities",
+    "returns",
+    "ring",
+    "timeline",
+    "top_priorities",
+    "window",
+]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -12,66 +12,24 @@ from jaxreplay.backend.memory import to_host
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import calls_of
 from jaxreplay.core.state import State
-from jaxreplay.inspection.survey import ENDS, Survey
-from jaxreplay.plots.common import BLUE, GREY, ORANGE, axes, finish, mark_ends, surveyed
-from jaxreplay.records import POSITION_MASK, Index, PyTree
+from jaxreplay.plots.common import BLUE, GREY, ORANGE, finish, mark_ends, panel
+from jaxreplay.plots.place import Place, find_step
+from jaxreplay.records import Index, PyTree
 from jaxreplay.storage.stacks import FRAME_STACK
-from jaxreplay.validation.arguments import check_index, index_from_host
-from jaxreplay.validation.settings import check_int, check_range
+from jaxreplay.validation.arguments import index_from_host
+from jaxreplay.validation.settings import check_int
 from jaxreplay.views import Items, NStep, View
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_NAMED = 6
+_MOST_NAMED, _MOST_POINTS = 6, 4000
 
 
-class _Place(NamedTuple):
-    """A held step, and the episode that it is in."""
-
-    steps: Survey
-    env: int
-    rank: int
-    start: int
-    length: int
-    end: int
-    begun: bool
-
-    def at(self, rank: Any) -> Index:
-        position = (self.steps.cursor.tail[self.env] + np.asarray(rank)) & POSITION_MASK
-        return Index(np.full(position.shape, self.env), position)
-
-    def rewards(self, start: int, stop: int) -> np.ndarray:
-        """`[stop - start, parts]`."""
-        assert self.steps.reward is not None
-        return self.steps.reward[self.env, start:stop].reshape(stop - start, -1)
-
-    @property
-    def title(self) -> str:
-        part = "" if self.begun else "the last "
-        return f"env {self.env}: {part}{self.length:,} steps, {ENDS[self.end]}"
-
-
-def _find(where: str, buffer: Buffer, state: State, index: Index) -> _Place:
-    steps = surveyed(where, buffer, state)
+def _find(where: str, buffer: Buffer, state: State, index: Index) -> Place:
+    place = find_step(where, buffer, state, index)
     state.store.layout.schema.require_episodes(where)
-    index = check_index(where, "index", index_from_host(where, "index", index))
-    if np.prod(index.shape) != 1:
-        raise ValueError(
-            f"{where}: index has shape {index.shape}, but must name one step: pass index[0]."
-        )
-    env, position = (to_host(x).item() for x in (index.env, index.position))
-    check_range(where, "index.env", env, 0, buffer.num_envs - 1)
-    tail, size = int(steps.cursor.tail[env]), int(steps.cursor.size[env])
-    if (rank := (position - tail) & POSITION_MASK) >= size:
-        raise ValueError(
-            f"{where}: env {env} holds {size} steps from position {tail}, and none at {position}. "
-            "Take the index from a new sample(), or from newest()."
-        )
-    spans = steps.spans
-    span = np.flatnonzero((spans.env == env) & (spans.start <= rank))[-1]
-    facts = (x[span].item() for x in (spans.start, spans.length, spans.end, spans.begun))
-    return _Place(steps, env, rank, *facts)
+    return place
 
 
 def _read(buffer: Buffer, state: State, index: Index, view: View) -> Any:
@@ -98,10 +56,11 @@ def episode(buffer: Buffer, state: State, index: Index, *, ax: Axes | None = Non
         >>> plots.episode(buffer, state, buffer.newest(state)[0]).get_title("left")
         'env 0: 4 steps, terminated, return 6'
     """
-    place, ax = _find("plots.episode", buffer, state, index), axes(ax)
+    place, ax = _find("plots.episode", buffer, state, index), panel(ax)
     reward = place.rewards(place.start, place.start + place.length)
     parts = reward.shape[1]
-    lines = ax.plot(reward, drawstyle="steps-mid", marker="." if place.length < 100 else None)
+    marker = "." if place.length < 100 else None
+    lines = ax.plot(*_thinned(reward), drawstyle="steps-mid", marker=marker)
     if 1 < parts <= _MOST_NAMED:
         for part, line in enumerate(lines):
             line.set_label(f"reward {part}")
@@ -111,6 +70,15 @@ def episode(buffer: Buffer, state: State, index: Index, *, ax: Axes | None = Non
     ax.locator_params("x", integer=True)
     total = f"{'mean ' * (parts > 1)}return {reward.sum(0, dtype=float).mean():.4g}"
     return finish(ax, f"{place.title}, {total}", xlabel="step", ylabel="reward")
+
+
+def _thinned(reward: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Times and rewards. Of very many, only the least and the greatest of each stretch."""
+    if len(reward) <= _MOST_POINTS:
+        return np.arange(len(reward)), reward
+    starts = np.linspace(0, len(reward), _MOST_POINTS // 2, endpoint=False).astype(int)
+    extremes = np.stack([f.reduceat(reward, starts) for f in (np.fmin, np.fmax)], axis=1)
+    return starts.repeat(2), extremes.reshape(_MOST_POINTS, -1)
 
 
 def frames(
@@ -130,7 +98,7 @@ def frames(
         index: Any one step of the episode.
         count: The most frames to show.
         image: Turns one observation into `[H, W]` or `[H, W, 3]`. By default, the newest frame of
-            its first leaf that has two or three axes.
+            the leaf whose shorter side is longest, among those of two or three axes.
         ax: Where to draw.
 
     Example:
@@ -158,9 +126,10 @@ def frames(
             "[H, W, 3]. Pass image=, a function from one observation to its picture."
         )
     pictures = pictures.astype(np.float32)
+    pictures[np.isinf(pictures)] = np.nan
     pictures = (pictures - np.nanmin(pictures)) / (np.nanmax(pictures) - np.nanmin(pictures) or 1)
     height, width = pictures.shape[1:3]
-    ax = axes(ax, min(0.9 + 7.6 / len(times) * height / width, 4))
+    ax = panel(ax, min(0.9 + 7.6 / len(times) * height / width, 4))
     for i, picture in enumerate(pictures):
         extent = (i - 0.48, i + 0.48, 0, 0.96 * height / width)
         ax.imshow(picture, "gray", vmin=0, vmax=1, extent=extent, interpolation="nearest")
@@ -173,7 +142,11 @@ def _newest_frame(buffer: Buffer, obs: PyTree) -> np.ndarray:
     leaves = jax.tree.leaves(obs)
     pairs = list(zip(leaves, FRAME_STACK.per_leaf(buffer.frame_stack, obs), strict=True))
     newest = [x if s is None else np.split(x, s.depth, s.axis)[-1].squeeze() for x, s in pairs]
-    frame = next((x for x in newest if x.ndim in (2, 3)), leaves[0])
+    pictures = [_as_picture(x) for x in newest if x.ndim in (2, 3) and x.size]
+    return max(pictures, key=lambda x: (min(x.shape[:2]), x.size), default=leaves[0])
+
+
+def _as_picture(frame: np.ndarray) -> np.ndarray:
     if frame.ndim != 3:
         return frame
     frame = np.moveaxis(frame, 0, -1) if frame.shape[0] < frame.shape[-1] else frame
@@ -220,7 +193,7 @@ def window(
     start = max(place.rank - margin, 0)
     stop = min(place.rank + nstep.n + margin, place.steps.cursor.size[place.env])
     offset, reward = np.arange(start, stop) - place.rank, place.rewards(start, stop).mean(axis=1)
-    inside, ax = (offset >= 0) & (offset < summed), axes(ax)
+    inside, ax = (offset >= 0) & (offset < summed), panel(ax)
     ax.axvspan(-0.5, nstep.n - 0.5, color=ORANGE, alpha=0.15, lw=0, label=f"n = {nstep.n}")
     ax.bar(offset[~inside], reward[~inside], 0.6, color=GREY)
     no_bar = reward == 0

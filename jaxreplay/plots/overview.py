@@ -11,7 +11,17 @@ from jaxreplay.backend.memory import to_host
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.state import State
 from jaxreplay.inspection.survey import EpisodeSpans, Survey
-from jaxreplay.plots.common import BLUE, GREY, ORANGE, PALE, axes, finish, mark_ends, surveyed
+from jaxreplay.plots.common import (
+    BLUE,
+    GREY,
+    ORANGE,
+    PALE,
+    finish,
+    mark_ends,
+    panel,
+    priorities_of,
+    surveyed,
+)
 from jaxreplay.records import POSITION_MASK, Batch
 from jaxreplay.validation.settings import check_range
 
@@ -19,6 +29,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_ENVS, _MOST_EPISODES, _COLUMNS, _BINS = 16, 60, 120, 40
+_LEAST_SPAN = 100
 
 
 def ring(
@@ -48,7 +59,7 @@ def ring(
     check_range("plots.ring", "env_ids", envs, 0, buffer.num_envs - 1)
     capacity, size, head = buffer.steps_per_env, steps.cursor.size, steps.cursor.slot
     oldest = (head - size) % capacity
-    ax = axes(ax, max(1.2 + 0.3 * len(envs), 2.0))
+    ax = panel(ax, max(1.2 + 0.3 * len(envs), 2.0))
 
     if steps.first is None:
         for row, env in enumerate(envs):
@@ -120,18 +131,15 @@ def priorities(buffer: Buffer, state: State, *, ax: Axes | None = None) -> Axes:
         >>> plots.priorities(buffer, state).get_title("left")
         '2 steps can be drawn'
     """
-    steps, sampler = surveyed("plots.priorities", buffer, state), buffer.sampler
-    if steps.priority is None:
-        raise ValueError(
-            f"plots.priorities: {sampler} keeps no priorities. Use rp.Prioritized with an alpha "
-            "above 0, or see what is drawn with plots.ages."
-        )
-    values, ax = steps.priority[steps.drawable].astype(float), axes(ax)
+    steps = surveyed("plots.priorities", buffer, state)
+    values, ax = priorities_of("plots.priorities", buffer, steps), panel(ax)
     positive, title = values[values > 0], f"{len(values):,} steps can be drawn"
     low, high = (positive.min(), positive.max()) if positive.size else (1, 1)
     if zeros := len(values) - len(positive):
         title += f"; the {zeros:,} of priority 0 are in the first bin"
-    edges = np.geomspace(low / 1.5, high * 1.5, _BINS + 1)
+    # A log axis of under two decades gets labels between the powers of ten, which overlap.
+    margin = max(1.5, np.sqrt(_LEAST_SPAN * low / high))
+    edges = np.geomspace(low / margin, high * margin, _BINS + 1)
     values = np.maximum(values, edges[0])
     ax.stairs(_shares(values, edges), edges, fill=True, color=GREY, label="steps")
     if steps.mass is not None:
@@ -168,7 +176,7 @@ def ages(buffer: Buffer, state: State, batch: Batch, *, ax: Axes | None = None) 
     oldest = max(steps.cursor.size.max(), drawn.max(initial=0) + 1)
     width = -(-oldest // _BINS)  # Whole steps, or some bins would hold more ages than others.
     edges = np.arange(0, oldest + width, width)
-    ax = axes(ax)
+    ax = panel(ax)
     held = _shares(steps.cursor.size[env] - 1 - rank, edges)
     ax.stairs(held, edges, fill=True, color=GREY, label="steps")
     ax.stairs(_shares(drawn, edges), edges, color=ORANGE, lw=2, label="draws")

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pandas
 import pytest
 
 import jaxreplay as rp
@@ -24,15 +25,34 @@ def assert_is_the_scene(summary):
     assert summary.effective_size == pytest.approx(MASSES.sum() ** 2 / (MASSES**2).sum())
     assert summary.priorities == pytest.approx({"min": 1, "median": 30.5, "p99": 81, "max": 81})
     assert (summary.left_early, summary.faults) == (0, {})
+    ranges = {name: (leaf["min"], leaf["max"]) for name, leaf in summary.leaves.items()}
+    assert ranges[".obs"] == (0, 310) and ranges[".reward"] == (1, 10)
 
 
 def test_figures_and_text():
     summary = BUFFER.describe(filled())
     assert_is_the_scene(summary)
     assert summary.settings["view"] == BUFFER.view
-    for words in ("18 of 32 (56.2%)", "8  8  0  2", "mean 15, min 15, max 15", "1 since init"):
+    for words in (
+        "18 of 32 (56.2%)",
+        "8  8  0  2",
+        "mean 15, min 15, max 15",
+        "1 since init",
+        "float32[2, 2], from 0 to 310",
+    ):
         assert words in repr(summary)
         assert words in summary._repr_html_()
+
+
+def test_pandas_takes_the_episodes_and_each_has_its_index():
+    state = filled()
+    summary = BUFFER.describe(state)
+    assert pandas.DataFrame(summary.episode_table).to_dict("records") == [
+        {"env": 0, "position": 3, "length": 3, "age": 4, "end": "truncated", "return": 15},
+        {"env": 0, "position": 6, "length": 2, "age": 2, "end": "cut", "return": 15},
+    ]
+    shortest = summary.episode_index[summary.lengths.argmin()]
+    assert BUFFER.read(state, shortest, view=rp.Items()).data.reward == 7
 
 
 def test_in_pieces_and_across_the_wrap_of_positions(monkeypatch):
@@ -54,6 +74,9 @@ def test_empty():
     assert (summary.size, summary.episodes, summary.returns.shape) == (0, 0, (0,))
     assert summary.priorities is summary.effective_size is None
     assert "0 of 32" in repr(summary)
+    assert pandas.DataFrame(summary.episode_table).shape == (0, 6)
+    assert {leaf[end] for leaf in summary.leaves.values() for end in ("min", "max")} == {None}
+    assert "width:0.0%" in summary._repr_html_()
 
 
 def test_memory_adds_up():
@@ -88,7 +111,10 @@ def test_agents_and_early_leavers():
     assert summary.returns.tolist() == [[2, 0]] * summary.size
     assert (summary.terminations, summary.truncations) == (summary.size, 0)
     assert "return[1]" in repr(summary)
-    assert "mean_episode_length" in repr(summary)
+    row = pandas.DataFrame(summary.episode_table).iloc[0]
+    assert row[["return", "return[0]", "return[1]"]].tolist() == [1, 2, 0]
+    assert summary.leaves[".reward"]["not_finite"] == 0
+    assert f"{summary.left_early} steps; check() says" in repr(summary)
 
 
 def test_plain_records_with_names_that_stay_text():
