@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.backend.tiling import bytes_on_tpu
+from jaxreplay.backend.versions import no_mesh
 from jaxreplay.records import PyTree
 
 
@@ -67,5 +68,5 @@ def to_host(array: Any) -> np.ndarray:
 
         return np.array(multihost_utils.process_allgather(array, tiled=True))
     # Through a copy: a host view of the array itself would stop its donation.
-    with jax.set_mesh(None):  # The array may lie outside it.
+    with no_mesh():  # The array may lie outside it.
         return np.array(jnp.copy(array))

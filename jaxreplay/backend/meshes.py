@@ -5,6 +5,8 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxreplay.backend.versions import reshard
+
 
 def spec_of(x: Any) -> tuple[Any, ...]:
     """The Explicit mesh axis that each axis of `x` is split across, or None."""
@@ -20,7 +22,7 @@ def reshard_on_mesh_of(tree: Any, beside: jax.Array, *spec: Any) -> Any:
     if not is_explicitly_sharded(beside):
         return tree
     sharding: Any = (jax.typeof(beside) if isinstance(beside, jax.core.Tracer) else beside).sharding
-    return jax.sharding.reshard(tree, NamedSharding(sharding.mesh, PartitionSpec(*spec)))
+    return reshard(tree, NamedSharding(sharding.mesh, PartitionSpec(*spec)))
 
 
 def replicated(tree: Any) -> Any:

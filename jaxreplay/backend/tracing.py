@@ -5,17 +5,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import get_opaque_trace_state
 
+from jaxreplay.backend.versions import trace_state
 from jaxreplay.records import PyTree
 
 with jax.core.eval_context():
-    _EAGER = get_opaque_trace_state()
+    _EAGER = trace_state()
 
 
 def is_eager() -> bool:
     """Whether the caller is outside every JAX transformation, so that arrays have values."""
-    return bool(get_opaque_trace_state() == _EAGER)
+    return bool(trace_state() == _EAGER)
 
 
 def varying_zero(tree: PyTree, axis_name: Any = None) -> Array | None:

@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxreplay.backend.tracing import is_eager
 from jaxreplay.backend.transfers import moved_to
+from jaxreplay.backend.versions import no_mesh
 from jaxreplay.core.mesh_axis import MeshAxis
 from jaxreplay.core.on_device import OnDevice
 from jaxreplay.core.operations import Operations, Reader, Request
@@ -81,7 +82,7 @@ class Calls:
 
     def apart_from_learner(self) -> AbstractContextManager[Any]:
         """Hides any mesh that is set, if the state lives on a device of its own."""
-        return jax.set_mesh(None) if self.home and is_eager() else nullcontext()
+        return no_mesh() if self.home and is_eager() else nullcontext()
 
     def deliver(self, where: str, rows: Rows) -> Rows:
         """Sends a result that has a row per step to where the batches go."""

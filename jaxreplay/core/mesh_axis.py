@@ -8,6 +8,7 @@ import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxreplay.backend.versions import reshard
 from jaxreplay.core.state import State
 from jaxreplay.records import PyTree
 
@@ -80,7 +81,7 @@ class MeshAxis:
 
             def place(spec: P, tree: PyTree) -> PyTree:
                 spec = spec if types[self.axis_name] == AxisType.Explicit else P()
-                return jax.sharding.reshard(tree, NamedSharding(self.mesh, spec))
+                return reshard(tree, NamedSharding(self.mesh, spec))
 
             args = jax.tree.map(place, specs, args, is_leaf=lambda x: isinstance(x, P))
         return jax.shard_map(local, mesh=self.mesh, in_specs=specs, out_specs=out)(*args)

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay.backend.versions import single_device_sharding
 from jaxreplay.host.spaces import Leaves, stored_dtype
 from jaxreplay.records import PyTree, Trajectory, Transition
 
@@ -88,7 +89,7 @@ def _unpacker(
 
     if device is None:
         return jax.jit(unpack)
-    return jax.jit(unpack, in_shardings=jax.sharding.make_single_device_sharding(device))
+    return jax.jit(unpack, in_shardings=single_device_sharding(device))
 
 
 def _unpack_column(

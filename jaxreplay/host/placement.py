@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
+from jaxreplay.backend.versions import no_mesh
 from jaxreplay.host.blocks import BlockLayout
 from jaxreplay.host.spaces import Leaves
 from jaxreplay.records import PyTree, Trajectory
@@ -102,7 +103,7 @@ class Placement:
         """Calls with this process's copy of `params`, so that its policy waits for no other."""
         if not self._shared:
             return call(params, *args)
-        with jax.set_mesh(Mesh(np.empty((), object), ())):  # The user's may span processes.
+        with no_mesh():  # The user's may span processes.
             return call(jax.tree.map_with_path(_local_copy, params), *args)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxreplay.backend.bits import bits_dtype
 from jaxreplay.backend.memory import total_bytes
+from jaxreplay.backend.versions import no_mesh
 from jaxreplay.core.calls import Calls
 from jaxreplay.core.scanning import scan_steps
 from jaxreplay.core.state import State
@@ -66,7 +67,7 @@ def read_runs(where: str, calls: Calls, state: State) -> Iterator[StepRun]:
     reader = _read_transitions if schema.episodic else _read_plain_records
     runs = scan_steps(where, calls, state, reader, chunk_length(total_bytes(schema.leaves)))
     while True:
-        with jax.set_mesh(None):  # Not around the yield, which would hide the caller's mesh.
+        with no_mesh():  # Not around the yield, which would hide the caller's mesh.
             run = next(runs, None)
         if run is None or not len(run.leaves[0]):
             return

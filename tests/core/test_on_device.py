@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreplay as rp
 from jaxreplay import plots
+from jaxreplay.backend.versions import set_mesh
 from tests.core.test_model import STACKS
 from tests.helpers import EXAMPLE, KEY, episode, filled
 from tests.twin import EVERY_CALL, TILES, Twin
@@ -134,7 +135,7 @@ def test_hindsight_takes_a_key_on_either_device(host):
 def test_it_works_while_the_learners_mesh_is_set(host):
     sharding = learners()["sharding"]
     buffer = PLAIN.on(host, batches_to=sharding)
-    with jax.set_mesh(sharding.mesh):
+    with set_mesh(sharding.mesh):
         state = filled(buffer, STEPS)
         batch = buffer.sample(state, jax.random.key(0), (3, 8))
         state = buffer.update_priorities(state, batch.index, batch.data.obs * 2)

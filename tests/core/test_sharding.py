@@ -13,6 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxreplay as rp
+from jaxreplay.backend.versions import set_mesh
 from tests.core import test_jax_contract as contract
 from tests.core.test_model import STACKS, twin_with_options
 from tests.helpers import KEY, filled, quick_for
@@ -322,7 +323,7 @@ def test_a_rollout_on_an_explicit_mesh():
         return rp.flatten(returns), rp.minibatches(KEY, targets, batch_size=4, batch_axes=2)
 
     expected = learn(steps)
-    with jax.set_mesh(mesh):
+    with set_mesh(mesh):
         jax.tree.map(np.testing.assert_allclose, jax.device_get(jax.jit(learn)(spread)), expected)
     with pytest.raises(ValueError, match="sharded across a mesh, but this state is not"):
         filled(rp.Buffer(16, 4), steps, spread)

@@ -9,6 +9,7 @@ import pytest
 from flax import nnx, struct
 
 from jaxreplay import Transition
+from jaxreplay.backend.versions import enable_x64
 from jaxreplay.host import Collector, evaluate
 from tests.host.envs import (
     MODES,
@@ -140,7 +141,7 @@ def test_leaves_reach_the_device_bit_for_bit_and_match_the_example(extras):
 
 def test_64_bit_leaves_are_kept_when_jax_has_them():
     extras = np.array([2**40 + 1, -3])
-    with jax.enable_x64(True):
+    with enable_x64(True):
         collector = Collector(counters(), lambda params, obs, key: (jnp.zeros(2, int), params))
         steps = collector.collect(extras, 2)
     assert steps.reward.dtype == np.float64

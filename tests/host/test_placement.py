@@ -35,7 +35,7 @@ def test_envs_are_split_over_a_mesh_axis(axis_type, set_mesh):
     mesh = jax.make_mesh((2, 2), ("envs", "model"), axis_types=(axis_type,) * 2)
     params = np.ones((3, 2), np.float32)
     expected = Collector(counters(lengths=LENGTHS), linear, seed=0).collect(params, 6)
-    with jax.set_mesh(mesh) if set_mesh else contextlib.nullcontext():
+    with set_mesh(mesh) if set_mesh else contextlib.nullcontext():
         device = NamedSharding(mesh, P("envs"))
         collector = Collector(counters(lengths=LENGTHS), linear, seed=0, device=device)
         params = jax.device_put(params, NamedSharding(mesh, P()))

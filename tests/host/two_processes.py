@@ -8,6 +8,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxreplay.backend.versions import set_mesh
 from jaxreplay.host import Collector
 from tests.processes import join_pair
 
@@ -30,7 +31,7 @@ def main():
     np.testing.assert_array_equal(obs[0], expected)
     assert len(np.unique(noise)) == noise.size
 
-    with jax.set_mesh(mesh):
+    with set_mesh(mesh):
         assert next(collector.steps(params)).reward.shape == (4,)
     assert collector.num_steps == 12
 

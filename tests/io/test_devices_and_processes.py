@@ -8,6 +8,7 @@ import pytest
 from jax.sharding import Mesh
 
 import jaxreplay as rp
+from jaxreplay.backend.versions import set_mesh
 from tests import helpers
 from tests.io import killed, two_processes
 from tests.io.scene import assert_same, contents, make, played
@@ -19,7 +20,7 @@ def test_saved_on_4_devices_it_loads_on_2_and_on_1(tmp_path):
     four = buffer.shard(jax.make_mesh((4,), ("envs",)), "envs")
     state = played(four, (31, 0, 7, 19))
     expected = contents(four, state)
-    with jax.set_mesh(four.placement.mesh):
+    with set_mesh(four.placement.mesh):
         rp.save(tmp_path, four, state)
         loaded, on_one = rp.load(tmp_path)
     assert loaded == buffer

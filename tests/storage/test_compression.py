@@ -11,6 +11,7 @@ import pytest
 from jax.sharding import Mesh
 
 import jaxreplay as rp
+from jaxreplay.backend.versions import enable_x64
 from jaxreplay.storage import compression
 from tests.core.test_model import STACKS
 from tests.helpers import KEY, filled, quick_for
@@ -80,7 +81,7 @@ def test_frames_of_any_shape_and_dtype_read_back(frame):
 
 @pytest.mark.slow
 def test_64_bit_frames_read_back():
-    with jax.enable_x64():
+    with enable_x64():
         buffer = rp.Buffer(40, compression=rp.ChangedTiles(3))
         steps = through(screens(150, (700,), np.float64))
         assert assert_holds_the_newest(buffer, filled(buffer, *in_blocks(steps, 10)), steps) == 40

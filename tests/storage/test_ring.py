@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as rp
+from jaxreplay.backend.versions import enable_x64
 from tests.helpers import EXAMPLE, KEY, at, column, episode, filled, held, starting_at
 
 
@@ -64,7 +65,7 @@ def test_an_observation_with_nan_continues_its_episode():
 
 
 def test_64_bit_leaves_keep_their_width_when_jax_does():
-    with jax.enable_x64():
+    with enable_x64():
         buffer = rp.Buffer(80, view=rp.NStep(2, 1.0), sampler=rp.Prioritized())
         steps = episode([0, 1, 2]).replace(action=column([2**40, 1], np.int64))
         state = filled(buffer, steps.replace(reward=column([1e-12, 1], np.float64)))

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxreplay.backend.memory import host_device
+from jaxreplay.backend.versions import no_mesh
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import calls_of
 from jaxreplay.core.state import State, host_cursor
@@ -74,7 +75,7 @@ def load(
     mesh_axis = None if buffer is None else calls_of("load", buffer).mesh_axis
     finish_saves()
     together = ProcessGroup(mesh_axis).fail_together("load")
-    with together, folder.locked(to_write=False), jax.set_mesh(None):
+    with together, folder.locked(to_write=False), no_mesh():
         saved = Checkpoint(folder)
         restorer = _Restorer(saved, buffer, example)
         buffer, state = restorer.buffer, restorer.restore()
@@ -85,7 +86,7 @@ def load(
             "saved sampler and capacity.",
             stacklevel=2,
         )
-    with jax.set_mesh(None):
+    with no_mesh():
         kept = int(host_cursor(state).size.sum())
     if kept < (held := int((saved.ranges.size - saved.ranges.consumed).sum())):
         warnings.warn(

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxreplay.backend.versions import no_mesh
 from jaxreplay.core.mesh_axis import MeshAxis
 from jaxreplay.io.checkpoints.folder import Folder
 
@@ -36,7 +37,7 @@ class ProcessGroup:
     def _gather(self, value: np.ndarray) -> np.ndarray:
         if self.size == 1:
             return value[None]
-        with jax.set_mesh(None):
+        with no_mesh():
             return np.asarray(multihost_utils.process_allgather(value))
 
     @contextlib.contextmanager

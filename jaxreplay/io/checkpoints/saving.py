@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jaxreplay.backend.memory import host_device
+from jaxreplay.backend.versions import enable_x64, no_mesh
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import calls_of
 from jaxreplay.core.calls import Calls
@@ -80,7 +81,7 @@ def save(
     local = shards.local_shards(calls)
     finish_saves()
 
-    with contextlib.ExitStack() as cleanup, jax.set_mesh(None):
+    with contextlib.ExitStack() as cleanup, no_mesh():
         calls, layout = shards.calls_of_shard(calls, local[0]), state.store.layout
         one = batches.one_shape(shards.state_of_shard(state, local[0]))
         head = {
@@ -155,7 +156,7 @@ class _Job:
     def run(self) -> None:
         folder, data = self.folder, self.data
         try:
-            with self.cleanup, jax.set_mesh(None):
+            with self.cleanup, no_mesh():
                 reports = self.processes.gather_reports(folder, data, self._write_shards)
                 if reports is not None and self.commit is not None:
                     self.commit({**self.head, "data": data, **_merged(reports)})
@@ -214,7 +215,7 @@ def _in_background(job: Callable[[], None]) -> Future[None]:
 
     def run() -> None:
         try:
-            with jax.enable_x64(x64):  # The setting is per thread.
+            with enable_x64(x64):  # The setting is per thread.
                 job()
         except BaseException as error:
             try:  # The caller may never ask for the result.

@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
+from jaxreplay.backend.versions import no_mesh
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import calls_of
 from jaxreplay.core.calls import Calls
@@ -43,7 +43,7 @@ def _episodes(calls: Calls, state: State, schema: Schema) -> Iterator[PyTree]:
         if not shard.primary:
             continue
         part = shards.state_of_shard(state, shard)
-        with jax.set_mesh(None):
+        with no_mesh():
             ends, done = np.cumsum(host_cursor(part).size), 0
         pending: list[list[np.ndarray]] = []
         for run in streams.read_runs("export_episodes", shards.calls_of_shard(calls, shard), part):

@@ -1,0 +1,30 @@
+"""The public JAX calls that have another name, or another home, in an older jax."""
+
+import importlib
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+
+def _find(name: str, older_name: str) -> Any:
+    module, _, attribute = name.rpartition(".")
+    if not hasattr(importlib.import_module(module), attribute):
+        module, _, attribute = older_name.rpartition(".")
+    return getattr(importlib.import_module(module), attribute)
+
+
+set_mesh = _find("jax.set_mesh", "jax.sharding.use_mesh")
+reshard = _find("jax.sharding.reshard", "jax.experimental.shard.reshard")
+enable_x64 = _find("jax.enable_x64", "jax.experimental.enable_x64")
+trace_state = _find("jax.extend.core.get_opaque_trace_state", "jax.core.get_opaque_trace_state")
+single_device_sharding = _find(
+    "jax.sharding.make_single_device_sharding", "jax.sharding.SingleDeviceSharding"
+)
+
+
+def no_mesh() -> AbstractContextManager[Any]:
+    """Hides the mesh that the caller has set. Before jax 0.10, `set_mesh` does not take `None`."""
+    return set_mesh(None if jax.__version_info__ >= (0, 10) else Mesh(np.empty((), object), ()))
