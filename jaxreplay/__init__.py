@@ -7,6 +7,7 @@ from jaxreplay.host import Actors, Collector, Delivery, Episode, Evaluation, eva
 from jaxreplay.inspection.in_place import assert_in_place
 from jaxreplay.inspection.summary import Summary
 from jaxreplay.io import export_episodes, export_minari, load, load_dataset, save
+from jaxreplay.jaxenvs import JaxEnv, Rollout
 from jaxreplay.onpolicy import flatten, gae, minibatches, nstep_returns
 from jaxreplay.policies.uniform import random_policy
 from jaxreplay.queue import Queue
@@ -31,10 +32,12 @@ __all__ = [
     "FrameStack",
     "Index",
     "Items",
+    "JaxEnv",
     "NStep",
     "NStepTransition",
     "Prioritized",
     "Queue",
+    "Rollout",
     "Sequences",
     "State",
     "Summary",

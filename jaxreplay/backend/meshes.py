@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxreplay.backend.versions import reshard
+from jaxreplay.backend.versions import auto_axes, reshard
 
 
 def spec_of(x: Any) -> tuple[Any, ...]:
@@ -28,3 +28,16 @@ def reshard_on_mesh_of(tree: Any, beside: jax.Array, *spec: Any) -> Any:
 def replicated(tree: Any) -> Any:
     """Every device gets all of each leaf, as a shuffle across shards needs."""
     return jax.tree.map(lambda x: reshard_on_mesh_of(x, x), tree)
+
+
+def in_auto_mode(function: Any, beside: jax.Array, split_axes: tuple[int, ...]) -> Any:
+    """`function`, with XLA left to shard what it computes, so that it may be anyone's code.
+
+    It returns a tuple. Each entry's leaves are split as the first axis of `beside` is, along the
+    axis that `split_axes` gives. Unless `beside` is on an Explicit axis, nothing changes.
+    """
+    if not is_explicitly_sharded(beside):
+        return function
+    mesh, name = jax.typeof(beside).sharding.mesh, spec_of(beside)[0]
+    out = tuple(NamedSharding(mesh, PartitionSpec(*[None] * axis, name)) for axis in split_axes)
+    return auto_axes(function, out_sharding=out)

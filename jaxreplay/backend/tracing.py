@@ -29,4 +29,20 @@ def vary_like(zero: Array | None, tree: PyTree) -> PyTree:
     """`tree`, varying over the same `shard_map` axes as `zero`, as a scan's carry must."""
     if zero is None:
         return tree
-    return jax.tree.map(lambda x: x + jnp.zeros_like(zero, x.dtype), tree)
+
+    def vary(x: Array) -> Array:
+        if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return jnp.where(zero == 0, x, x)
+        return jax.random.wrap_key_data(vary(jax.random.key_data(x)), impl=jax.random.key_impl(x))
+
+    return jax.tree.map(vary, tree)
+
+
+def strongly_typed(tree: PyTree) -> PyTree:
+    """`tree` as arrays with no weak type, which would make a loop or a `jit` trace again."""
+
+    def strong(leaf: Any) -> Array:
+        x = jnp.asarray(leaf)
+        return lax.convert_element_type(x, x.dtype) if getattr(x, "weak_type", False) else x
+
+    return jax.tree.map(strong, tree)

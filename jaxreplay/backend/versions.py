@@ -18,6 +18,7 @@ def _find(name: str, older_name: str) -> Any:
 
 set_mesh = _find("jax.set_mesh", "jax.sharding.use_mesh")
 reshard = _find("jax.sharding.reshard", "jax.experimental.shard.reshard")
+auto_axes = _find("jax.sharding.auto_axes", "jax.experimental.shard.auto_axes")
 enable_x64 = _find("jax.enable_x64", "jax.experimental.enable_x64")
 trace_state = _find("jax.extend.core.get_opaque_trace_state", "jax.core.get_opaque_trace_state")
 single_device_sharding = _find(

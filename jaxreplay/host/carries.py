@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxreplay.host.spaces import Leaves, stored_dtype
+from jaxreplay.policies.outputs import check_initial_carry
 from jaxreplay.records import PyTree
 
 
@@ -14,17 +15,12 @@ class Carry:
 
     def __init__(self, initial: PyTree, num_envs: int, name: str):
         self.name, self.is_given = name, initial is not None
-        with_paths, treedef = jax.tree.flatten_with_path(initial)
+        check_initial_carry("Collector", name, initial, num_envs)
+        leaves, treedef = jax.tree.flatten(initial)
         self.treedef: Any = treedef
         self._initial = []
-        for path, leaf in with_paths:
+        for leaf in leaves:
             array = np.array(leaf, stored_dtype(np.asarray(leaf).dtype))
-            if array.shape[:1] not in ((num_envs,), (1,)):
-                leaf_name = name + jax.tree_util.keystr(path)
-                raise ValueError(
-                    f"Collector: {leaf_name} has shape {array.shape}, but needs a first axis of "
-                    f"{num_envs} envs, or of 1 to serve them all. Pass {leaf_name}[None]."
-                )
             self._initial.append(np.broadcast_to(array, (num_envs, *array.shape[1:])).copy())
         self.leaves = self._initial
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +11,16 @@ import numpy as np
 from jaxreplay.host.carries import Carry
 from jaxreplay.host.runners import Runner, Step
 from jaxreplay.host.spaces import Leaves, SpaceLayout
-from jaxreplay.policies.calling import call_critic, call_policy, check_signature, takes_carry
-from jaxreplay.policies.outputs import check_carry, leaves_like, one_env_zeros
-from jaxreplay.policies.uniform import RandomPolicy
+from jaxreplay.policies.calling import (
+    PolicyIdentity,
+    call_critic,
+    call_policy,
+    check_signature,
+    takes_carry,
+)
+from jaxreplay.policies.outputs import check_action, check_carry, leaves_like, one_env_zeros
 from jaxreplay.records import PyTree
 from jaxreplay.validation.casting import cast_losslessly
-from jaxreplay.validation.describing import describe
 
 _MOST_OTHER_POLICIES = 8
 
@@ -82,9 +85,7 @@ class Policy:
 
     def _runner_of(self, policy: Any) -> Runner:
         for runner in self._others:
-            # These are built anew for each call, as in `policy=agent.explore`.
-            by_value = isinstance(policy, types.MethodType | RandomPolicy)
-            if runner.function is policy or (by_value and policy == runner.function):
+            if PolicyIdentity(runner.function) == PolicyIdentity(policy):
                 return runner
         runner = self._new_runner("collect", policy)
         self._others = [runner, *self._others][:_MOST_OTHER_POLICIES]
@@ -136,21 +137,8 @@ class Policy:
     def _action_leaves(self, runner: Runner, action: PyTree, batch_size: int) -> list[Any]:
         layout, leaves = self._action, []
         for name, spec, part in zip(layout.names, layout.specs, layout.parts(action), strict=True):
-            shape = (batch_size, *spec.shape)
             leaf: Any = part if part is None or isinstance(part, dict) else runner.as_array(part)
-            if getattr(leaf, "shape", None) != shape:
-                fix = "Reshape it in the policy."
-                if isinstance(runner.function, RandomPolicy):
-                    fix = "Give random_policy one env's space, such as envs.single_action_space."
-                raise ValueError(
-                    f"Collector: the policy's {name} is {describe(leaf)}, but the envs take "
-                    f"{shape}: {batch_size} envs of {spec.shape}. {fix}"
-                )
-            if spec.dtype.kind != "f" and leaf.dtype.kind not in "biu":
-                raise TypeError(
-                    f"Collector: the policy's {name} has dtype {leaf.dtype}, but the envs take "
-                    f"{spec.dtype}. Return the chosen action, not logits or a float."
-                )
+            check_action("Collector", runner.function, name, leaf, spec, batch_size)
             leaves.append(leaf)
         return leaves
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -36,20 +36,30 @@ class Bounds:
         return np.reshape(self._high, self.shape)
 
 
-def action_bounds(where: str, space: Any, name: str = "action_space") -> PyTree:
-    """A pytree of `Bounds`. Spaces are known by their attributes, so no library is imported."""
+def action_bounds(where: str, space: Any) -> PyTree:
+    """A pytree of `Bounds`."""
+    return map_spaces(where, lambda x: Bounds.of(x.shape, x.dtype, *_limits(x)), space)
+
+
+def map_spaces(
+    where: str, function: Callable[[Any], Any], space: Any, name: str = "action_space"
+) -> PyTree:
+    """Applies `function` to the space of each array in `space`.
+
+    Spaces are known by their attributes, so no library is imported.
+    """
     parts = getattr(space, "spaces", space)
     if isinstance(parts, Mapping):
-        return {key: action_bounds(where, x, f"{name}[{key!r}]") for key, x in parts.items()}
+        return {key: map_spaces(where, function, x, f"{name}[{key!r}]") for key, x in parts.items()}
     if isinstance(parts, tuple | list) and isinstance(space, Sequence):
-        return tuple(action_bounds(where, x, f"{name}[{i}]") for i, x in enumerate(parts))
+        return tuple(map_spaces(where, function, x, f"{name}[{i}]") for i, x in enumerate(parts))
     if getattr(space, "shape", None) is None or not hasattr(space, "dtype"):
         raise TypeError(
             f"{where}: {name} is {space!r}, but must be a Box, Discrete, MultiDiscrete or "
             "MultiBinary space, a dm_env spec, or a dict or tuple of them. For a vector env, "
             "pass envs.single_action_space."
         )
-    return Bounds.of(space.shape, space.dtype, *_limits(space))
+    return function(space)
 
 
 def _limits(space: Any) -> tuple[Any, Any]:

@@ -1,14 +1,32 @@
 """The signatures of a policy and a critic, with and without a carry."""
 
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
+from jaxreplay.policies.uniform import RandomPolicy
 from jaxreplay.records import PyTree
 from jaxreplay.validation.describing import describe
 
 _MANY = 99
 """Only `*args` takes so many, and says nothing of a carry."""
+
+
+class PolicyIdentity:
+    """Equal for two policies that may share a compilation. Any policy hashes this way."""
+
+    def __init__(self, policy: Any):
+        self.policy = policy
+        # These are built anew for each call, as in `policy=agent.explore`.
+        by_value = isinstance(policy, types.MethodType | RandomPolicy)
+        self._key = policy if by_value else id(policy)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PolicyIdentity) and self._key == other._key
 
 
 def _check_callable(where: str, who: str, function: Any) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from jax.dtypes import canonicalize_dtype
 from jax.tree_util import keystr
 
+from jaxreplay.policies.uniform import RandomPolicy
 from jaxreplay.records import PyTree
 from jaxreplay.validation.describing import describe
 
@@ -53,6 +54,34 @@ def leaves_like(where: str, name: str, example: PyTree, tree: PyTree, batch_size
         given[path] if path in given else np.zeros((batch_size, *zero.shape), zero.dtype)
         for path, zero in stored.items()
     ]
+
+
+def check_action(where: str, policy: Any, name: str, leaf: Any, spec: Any, batch_size: int) -> None:
+    """Raises unless `leaf` holds an action for each env, of the shape and kind of `spec`."""
+    shape = (batch_size, *spec.shape)
+    if getattr(leaf, "shape", None) != shape:
+        fix = "Reshape it in the policy."
+        if isinstance(policy, RandomPolicy):
+            fix = "Give random_policy one env's space, such as envs.single_action_space."
+        raise ValueError(
+            f"{where}: the policy's {name} is {describe(leaf)}, but the envs take "
+            f"{shape}: {batch_size} envs of {spec.shape}. {fix}"
+        )
+    if spec.dtype.kind in "biu" and leaf.dtype.kind not in "biu":
+        raise TypeError(
+            f"{where}: the policy's {name} has dtype {leaf.dtype}, but the envs take "
+            f"{spec.dtype}. Return the chosen action, not logits or a float."
+        )
+
+
+def check_initial_carry(where: str, name: str, carry: PyTree, num_envs: int) -> None:
+    """Raises unless each leaf has a row for each env, or one row for all."""
+    for path, leaf in jax.tree.leaves_with_path(carry):
+        if np.shape(leaf)[:1] not in ((num_envs,), (1,)):
+            raise ValueError(
+                f"{where}: {name}{keystr(path)} has shape {np.shape(leaf)}, but needs a first axis "
+                f"of {num_envs} envs, or of 1 to serve them all. Pass {name}{keystr(path)}[None]."
+            )
 
 
 def check_carry(where: str, name: str, given: PyTree, returned: PyTree) -> None:

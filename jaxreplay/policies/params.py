@@ -15,10 +15,12 @@ from jax import Array
 
 from jaxreplay.records import PyTree
 
-UNJITTED = "pass jit=False to Collector or evaluate"
-"""The advice for a policy that cannot be jitted."""
-
 _ARRAYS = (Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+
+
+def or_unjitted(where: str) -> str:
+    """The end of the advice for a policy that cannot be jitted. A `Rollout` has no other way."""
+    return "" if where == "Rollout" else ", or pass jit=False to Collector or evaluate"
 
 
 class StaticParams(NamedTuple):
@@ -56,7 +58,7 @@ def split_params(where: str, params: PyTree) -> tuple[list[Any], StaticParams]:
             raise TypeError(
                 f"{where}: params{jax.tree_util.keystr(path)} is a {type(leaf).__name__}, but a "
                 "jitted policy takes a pytree of arrays, or an NNX or Equinox module. Pass its "
-                f"arrays, or {UNJITTED}."
+                f"arrays{or_unjitted(where)}."
             )
     return traced, StaticParams(treedef, tuple(static))
 

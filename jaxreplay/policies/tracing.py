@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxreplay.policies.generators import generator_states
-from jaxreplay.policies.params import UNJITTED
+from jaxreplay.policies.params import or_unjitted
 from jaxreplay.records import PyTree
 
 
@@ -33,7 +33,7 @@ def jit_checked(
             f"{where}: the {who} ({name}) draws random numbers on the host, or uses another value "
             "that changes from call to call. It is jitted, so one such value is now frozen for "
             "every step. Draw from a policy's `key` with jax.random (rp.random_policy does, for "
-            f"uniform actions), and pass changing values in params; or {UNJITTED}.",
+            f"uniform actions), and pass changing values in params{or_unjitted(where)}.",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -49,14 +49,14 @@ def tracing_explained(where: str, who: str) -> Iterator[None]:
         if type(error).__name__ == "TraceContextError":
             raise TypeError(
                 f"{where}: the {who} is jitted, but changes an NNX module that it closes over, as "
-                f"Rngs and Dropout do. Pass the module as params, or {UNJITTED}."
+                f"Rngs and Dropout do. Pass the module as params{or_unjitted(where)}."
             ) from error
         from_jax = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
         if from_jax or re.search("Tracer|traced array", str(error)):
             raise TypeError(
                 f"{where}: the {who} is jitted, but gives its arguments to NumPy, PyTorch or a "
-                "Python `if`, which cannot take traced arrays. Write it with jax.numpy, or "
-                f"{UNJITTED}, which then call it as it is, on NumPy observations."
+                "Python `if`, which cannot take traced arrays. Write it with "
+                f"jax.numpy{or_unjitted(where)}."
             ) from error
         raise
 

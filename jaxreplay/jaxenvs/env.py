@@ -1,0 +1,91 @@
+"""`JaxEnv`: one env as two pure functions."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+from jax import Array
+
+from jaxreplay.jaxenvs import adapters
+from jaxreplay.records import PyTree
+from jaxreplay.validation.describing import describe
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class JaxEnv:
+    """One env, with no batch axis, that does not reset itself. A `Rollout` steps many of them.
+
+    Args:
+        reset: `reset(key) -> (state, obs)`. Both are pytrees of arrays.
+        step: `step(state, action, key) -> (state, obs, reward, terminated, truncated)`. At an
+            episode's end, `obs` is the final observation.
+        action_space: Any space that `random_policy` takes. If it is given, the policy's actions
+            are checked against its shapes. Every adapter sets it.
+
+    Example:
+        >>> def reset(key):
+        ...     return 0, 0
+        >>> def step(count, action, key):
+        ...     return count + 1, count + 1, action * 1.0, False, count + 1 == 3
+        >>> rp.JaxEnv(reset, step).step(2, 1, jax.random.key(0))
+        (3, 3, 1.0, False, True)
+    """
+
+    reset: Callable[[Array], tuple[PyTree, PyTree]]
+    step: Callable[[PyTree, PyTree, Array], tuple[PyTree, PyTree, Any, Any, Any]]
+    action_space: Any = None
+
+    def __post_init__(self) -> None:
+        for name, function in (("reset", self.reset), ("step", self.step)):
+            if not callable(function):
+                raise TypeError(
+                    f"JaxEnv: {name} is {describe(function)}, but must be a function. For a "
+                    "library's env, use its adapter, such as JaxEnv.from_gymnax(env, params)."
+                )
+
+    @classmethod
+    def from_gymnax(cls, env: Any, params: Any = None) -> Self:
+        """Adapts an env of gymnax 1.1 or newer, bare or in gymnax's own wrappers."""
+        return cls(*adapters.gymnax(env, params))
+
+    @classmethod
+    def from_brax(cls, env: Any, *, episode_length: int | None = None) -> Self:
+        """Adapts a Brax env, and takes off the wrappers that batch it and reset it.
+
+        Episodes are truncated at `episode_length`: by default the wrapped env's, or else 1,000.
+        """
+        return cls(*adapters.brax(env, episode_length))
+
+    @classmethod
+    def from_playground(cls, env: Any, *, episode_length: int | None = None) -> Self:
+        """Adapts a MuJoCo Playground env, like `from_brax`. The default length is its config's."""
+        return cls(*adapters.playground(env, episode_length))
+
+    @classmethod
+    def from_jumanji(cls, env: Any) -> Self:
+        """Adapts a Jumanji env. A last step is a termination if its discount is all zero."""
+        return cls(*adapters.jumanji(env))
+
+    @classmethod
+    def from_craftax(cls, env: Any, params: Any = None) -> Self:
+        """Adapts a Craftax env, made with either `auto_reset`. `max_timesteps` truncates."""
+        return cls(*adapters.craftax(env, params))
+
+    @classmethod
+    def from_navix(cls, env: Any) -> Self:
+        """Adapts a Navix env."""
+        return cls(*adapters.navix(env))
+
+    @classmethod
+    def from_xminigrid(cls, env: Any, params: Any) -> Self:
+        """Adapts an XLand-MiniGrid env, and takes off the wrappers that reset it."""
+        return cls(*adapters.xminigrid(env, params))
+
+    @classmethod
+    def from_pgx(cls, env: Any) -> Self:
+        """Adapts a Pgx game, in which the policy makes every player's moves.
+
+        The observation is a dict of `"observation"`, `"action_mask"` and `"player"`, the one to
+        move. The reward has an entry for each player.
+        """
+        return cls(*adapters.pgx(env))

@@ -1,0 +1,201 @@
+"""The compiled functions behind a `Rollout`: the first reset, and the loop over steps."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreplay.backend.bits import zero_unless
+from jaxreplay.backend.meshes import in_auto_mode
+from jaxreplay.backend.tracing import strongly_typed, vary_like, varying_zero
+from jaxreplay.jaxenvs.acting import (
+    Choice,
+    Params,
+    act,
+    action_for_env,
+    action_shapes,
+    criticize,
+    like_own_policy,
+)
+from jaxreplay.jaxenvs.batch import EnvBatch, Situation
+from jaxreplay.jaxenvs.env import JaxEnv
+from jaxreplay.jaxenvs.resets import from_pool, where_ended
+from jaxreplay.jaxenvs.state import EpisodeEnds, Keys, RolloutState
+from jaxreplay.policies.calling import PolicyIdentity
+from jaxreplay.policies.outputs import merge_extras, one_env_zeros
+from jaxreplay.policies.params import StaticParams
+from jaxreplay.records import PyTree, Trajectory
+
+
+class Loop:
+    """Nothing is shared between two loops, since what their functions close over may differ."""
+
+    def __init__(
+        self,
+        env: JaxEnv,
+        policy: Any,
+        critic: Any,
+        carries: tuple[PyTree, PyTree],
+        num_envs: int,
+        reset_pool: int | None,
+    ):
+        self._envs, self._space, self._num_envs = EnvBatch(env), env.action_space, num_envs
+        self._policy, self._critic, self._carries = policy, critic, carries
+        self._pool_size = reset_pool
+        self.init = jax.jit(self._init)
+        self.collect = jax.jit(self._collect, static_argnums=(2, 3, 4, 5))
+
+    def _init(self, key: Array) -> RolloutState:
+        first, *keys = jax.random.split(key, (4, self._num_envs))
+        start, reward_shape = self._envs.reset(first), (self._num_envs,)
+        if self._space is not None:
+            action = action_shapes(self._space, self._num_envs)
+            reward_shape = jax.eval_shape(self._envs.step, start, action, first).reward.shape
+        state = RolloutState(
+            start.state,
+            start.obs,
+            *self._first_carries(),
+            return_=jnp.zeros(reward_shape, float),
+            length=jnp.zeros(self._num_envs, jnp.int32),
+            num_steps=jnp.zeros(self._num_envs, jnp.uint32),
+            keys=Keys(*keys),
+        )
+        return vary_like(varying_zero(key), state)
+
+    def _first_carries(self) -> tuple[PyTree, PyTree]:
+        carries = strongly_typed(self._carries)
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (self._num_envs, *x.shape[1:])), carries)
+
+    def _collect(
+        self,
+        state: RolloutState,
+        traced: list[Any],
+        static: StaticParams,
+        num_steps: int,
+        other: PolicyIdentity | None,
+        episodes: bool,
+    ) -> tuple[Any, ...]:
+        def run(state: RolloutState, traced: list[Any]) -> tuple[Any, ...]:
+            return self._run(state, Params(traced, static), num_steps, other, episodes)
+
+        return in_auto_mode(run, state.length, (0, 1, 1) if episodes else (0, 1))(state, traced)
+
+    def _run(
+        self,
+        state: RolloutState,
+        params: Params,
+        num_steps: int,
+        other: PolicyIdentity | None,
+        episodes: bool,
+    ) -> tuple[Any, ...]:
+        keys = _keys_of_steps(state, num_steps)
+        pool = None
+        if self._pool_size is not None:
+            pool = self._envs.reset(jax.random.split(keys.reset[0, 0], self._pool_size))
+
+        def once(carried: tuple[RolloutState, Array], keys: Keys) -> tuple[Any, Any]:
+            state, turn = carried
+            state, step = self._step(state, params, other, keys)
+            ended = step.terminated | step.truncated
+            if self._pool_size is None:
+                start = self._envs.reset(keys.reset)
+            else:
+                start, turn = from_pool(pool, self._pool_size, turn, ended)
+            ends = _episode_ends(state, step, ended) if episodes else None
+            return (self._restart(state, ended, start), turn), (step, ends)
+
+        carried = vary_like(varying_zero((state, params.traced)), (state, jnp.int32(0)))
+        (state, _), (steps, ends) = jax.lax.scan(once, carried, keys)
+        return (state, steps, ends) if episodes else (state, steps)
+
+    def _step(
+        self, state: RolloutState, params: Params, other: PolicyIdentity | None, keys: Keys
+    ) -> tuple[RolloutState, Trajectory]:
+        """One step of every env. The state is that before any reset."""
+        action, choice = self._choose(state, params, other, keys.policy)
+        after = self._envs.step(Situation(state.env_state, state.obs), action, keys.step)
+        env_state, next_obs = after.situation
+        values, critic_carry = {}, None
+        if self._critic is not None:
+            values, critic_carry = criticize(
+                self._critic, params, state.critic_carry, state.obs, next_obs, keys.policy
+            )
+            one_env_zeros("Rollout", "the critic's value", values["value"], self._num_envs)
+        carries = {"carry": state.carry, "critic_carry": state.critic_carry}
+        carries = {name: carry for name, carry in carries.items() if carry is not None}
+        step = Trajectory(
+            state.obs,
+            choice.action,
+            after.reward,
+            after.terminated,
+            after.truncated,
+            next_obs,
+            merge_extras("Rollout", choice.extras, [carries, values]),
+            valid=jnp.ones_like(after.terminated),
+            first=state.length == 0,
+        )
+        is_tallied = state.return_.shape == after.reward.shape
+        return state.replace(
+            env_state=env_state,
+            obs=next_obs,
+            carry=choice.carry,
+            critic_carry=critic_carry,
+            return_=state.return_ + after.reward if is_tallied else state.return_,
+            length=state.length + 1,
+            num_steps=state.num_steps + 1,
+        ), step
+
+    def _choose(
+        self, state: RolloutState, params: Params, other: PolicyIdentity | None, key: Array
+    ) -> tuple[PyTree, Choice]:
+        """The action to send to the envs, and the choice to store."""
+
+        def checked(policy: Any) -> tuple[PyTree, Choice]:
+            choice = act(policy, params, state.carry, state.obs, key)
+            one_env_zeros("Rollout", "extras", choice.extras, self._num_envs)
+            return action_for_env(policy, self._space, choice.action, self._num_envs), choice
+
+        if other is None:
+            action, choice = checked(self._policy)
+        else:
+            _, own = jax.eval_shape(lambda: checked(self._policy))
+            choice = like_own_policy(own, checked(other.policy)[1], self._num_envs)
+            action = action_for_env(other.policy, self._space, choice.action, self._num_envs)
+        return action, choice
+
+    def _restart(self, state: RolloutState, ended: Array, start: Situation) -> RolloutState:
+        carry, critic_carry = self._first_carries()
+        fresh = {
+            "env_state": start.state,
+            "obs": start.obs,
+            "carry": carry,
+            "critic_carry": critic_carry,
+            "return_": jnp.zeros_like(state.return_),
+            "length": jnp.zeros_like(state.length),
+        }
+        current = {name: getattr(state, name) for name in fresh}
+        return state.replace(**where_ended(ended, fresh, current))
+
+
+def _keys_of_steps(state: RolloutState, num_steps: int) -> Keys:
+    """`[T]` for the policy and `[T, N]` for the envs. How steps are cut into calls changes none."""
+
+    def of_env(key: Array, done: Array) -> Array:
+        numbers = done + jnp.arange(num_steps, dtype=jnp.uint32)
+        return jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
+
+    keys, done = state.keys, state.num_steps
+    of_envs = jax.vmap(of_env, out_axes=1)
+    policy = of_env(keys.policy[0], done[0])
+    return Keys(policy, of_envs(keys.step, done), of_envs(keys.reset, done))
+
+
+def _episode_ends(state: RolloutState, step: Trajectory, ended: Array) -> EpisodeEnds:
+    if state.return_.shape != step.reward.shape:
+        raise ValueError(
+            f"collect: one env's reward has shape {step.reward.shape[1:]}, but init() had no "
+            "action with which to find that out, and made room for a scalar return. For "
+            "episodes=True, give the JaxEnv its action_space."
+        )
+    return EpisodeEnds(ended, zero_unless(ended, state.return_), zero_unless(ended, state.length))
