@@ -59,6 +59,8 @@ def parse(text: str) -> dict[str, list[Instruction]]:
 
 
 def _instruction(name: str, result: str, operation: str, rest: str) -> Instruction:
+    if operation == "call" and "to_apply=%parallel_" in rest:  # An older XLA's threaded kernel.
+        operation, rest = "fusion", rest.replace("to_apply=", "calls=")
     transfer = operation.endswith("-start") and _FAST_MEMORY in result
     results = tuple(
         ArrayType(element, math.prod(int(size) for size in sizes.split(",") if size))

@@ -93,6 +93,7 @@ class Loop:
         pool = None
         if self._pool_size is not None:
             pool = self._envs.reset(jax.random.split(keys.reset[0, 0], self._pool_size))
+            keys = keys._replace(reset=None)
 
         def once(carried: tuple[RolloutState, Array], keys: Keys) -> tuple[Any, Any]:
             state, turn = carried

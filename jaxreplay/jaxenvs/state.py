@@ -1,6 +1,6 @@
 """What a `Rollout` keeps between calls, and what it tells of episodes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flax import struct
 from jax import Array
@@ -13,7 +13,7 @@ class Keys(NamedTuple):
 
     policy: Array
     step: Array
-    reset: Array
+    reset: Any
 
 
 class RolloutState(struct.PyTreeNode):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
+from jax import export, lax
 
 import jaxreplay as rp
 from jaxreplay.backend import hlo
@@ -128,7 +128,7 @@ def test_it_lowers_for_cuda_and_tpu_with_no_callback(buffer):
 
     leaves, structure = jax.tree.flatten(shapes(lambda: buffer.init(EXAMPLE)))
     step, structure_of_step = jax.tree.flatten(STEP)
-    text = jax.export.export(jax.jit(run), platforms=("cuda", "tpu"))(
+    text = export.export(jax.jit(run), platforms=("cuda", "tpu"))(
         leaves, step, KEY
     ).mlir_module()
     assert "stablehlo.scatter" in text and not re.search(
