@@ -57,7 +57,7 @@ def ours(workload: Workload, task: Task, mesh: Any = None, compression: Any = No
         used = {name: getattr(batch.data, name) for name in names}
         return used | ({"index": batch.index, "weight": batch.weight} if task.prioritized else {})
 
-    update = buffer.update_priorities if task.prioritized else None
+    update = functools.partial(buffer.update_priorities, local=True) if task.prioritized else None
     init = functools.partial(buffer.init, example)
     return Replay(jax.device_put(steps), init, buffer.add, buffer.extend, sample, update, buffer)
 

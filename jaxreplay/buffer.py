@@ -58,7 +58,8 @@ class Buffer(BufferOrQueue):
         frame_stack: A `FrameStack`, or a pytree like `obs` with one or `None` per leaf.
         compression: A `ChangedTiles`, or likewise a pytree with one or `None` per leaf.
         mean_episode_length: Sizes the reserve for episodes' first observations. By default that
-            is 1/32 more frames, and at least 16 episodes per env. Use 1 for unrelated steps.
+            is 1/32 more frames, and at least 16 episodes per env, or fewer for many short rings.
+            Use 1 for unrelated steps.
         donate: Called eagerly, reuse the old state's memory. If false, each call copies it.
         placement: Set by `shard` or `on`.
 
@@ -297,8 +298,7 @@ class Buffer(BufferOrQueue):
             priority: `[S]`, such as TD errors. The sign is ignored.
             mask: `[S]` bool. Rows where it is false are skipped.
             axis_name: In your own `pmap` or `shard_map`, shares the largest priority.
-            local: For a sharded buffer: see `shard`. By default, true under a trace for an index
-                of one axis, so pass `False` there for rows that were shuffled or sliced.
+            local: For a sharded buffer: see `shard`. By default, every index is served.
         """
         where = "update_priorities"
         self._calls.check_state(where, state)
@@ -307,10 +307,8 @@ class Buffer(BufferOrQueue):
             raise TypeError(f"{where}: priority is None, but must be one number per index.")
         priority = arguments.priority_from_host(priority)
         mask = arguments.mask_from_host(where, "mask", mask)
-        if local is None:
-            local = self._calls.mesh_axis is not None and not is_eager() and len(index.shape) == 1
         updated = self._calls.update_priorities(
-            state, index, priority, mask, axis_name=axis_name, local=local
+            state, index, priority, mask, axis_name=axis_name, local=bool(local)
         )
         return nonempty.carried_over(state, updated)
 
@@ -467,7 +465,8 @@ class Buffer(BufferOrQueue):
     def _layout(self, example: PyTree) -> Layout:
         settings = self.frame_stack, self.mean_episode_length, self.compression
         to_draw = self.view.starts.length + self.skip_oldest
-        layout = Layout.of(Schema.of(example), self.steps_per_env, *settings, sure_steps=to_draw)
+        schema = Schema.of(example)
+        layout = Layout.of(schema, self.steps_per_env, *settings, to_draw, self.num_envs)
         check_view("init", self.view, layout)
         return layout
 

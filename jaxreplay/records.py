@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike
 
+from jaxreplay.backend.meshes import indexed
+
 PyTree: TypeAlias = Any
 
 POSITION_MASK = 2**31 - 1
@@ -165,7 +167,7 @@ class Index(struct.PyTreeNode):
 
     def __getitem__(self, item: Any) -> Index:
         env, position = jnp.broadcast_arrays(jnp.asarray(self.env), jnp.asarray(self.position))
-        return Index(env[item], position[item])
+        return Index(indexed(env, item), indexed(position, item))
 
     def __len__(self) -> int:
         if not self.shape:

@@ -143,7 +143,8 @@ def buffer_case(record: Record, view: Any, sampler: Any, call: str, mode: str) -
             state = buffer.add(buffer.extend(state, block, mask=mask), step)
             batch = buffer.sample(state, key, BATCH)
             later = buffer.read(state, batch.index.shift(1))
-            state = buffer.update_priorities(buffer.after(state, later), batch.index, error)
+            state = buffer.after(state, later)
+            state = buffer.update_priorities(state, batch.index, error, local=True)
             return buffer.write(state, batch.index, fields), (batch, later)
 
         def briefly(state: Any, block: Any, key: Any, fields: Any) -> Any:

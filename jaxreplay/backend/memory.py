@@ -10,14 +10,13 @@ import numpy as np
 
 from jaxreplay.backend.tiling import bytes_on_tpu
 from jaxreplay.backend.versions import no_mesh
-from jaxreplay.records import PyTree
 
 
-def total_bytes(tree: PyTree) -> int:
+def total_bytes(tree: Any) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def bytes_on(platform: str, one_env: PyTree, num_envs: int) -> int:
+def bytes_on(platform: str, one_env: Any, num_envs: int) -> int:
     """The memory that `num_envs` times the arrays `one_env` take, with a TPU's padding."""
     if platform != "tpu":
         return num_envs * total_bytes(one_env)

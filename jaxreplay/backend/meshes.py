@@ -30,6 +30,14 @@ def replicated(tree: Any) -> Any:
     return jax.tree.map(lambda x: reshard_on_mesh_of(x, x), tree)
 
 
+def indexed(x: jax.Array, item: Any) -> jax.Array:
+    """`x[item]`. If that picks rows, which JAX refuses along a split axis, all devices get them."""
+    for part in item if isinstance(item, tuple) else (item,):
+        if not (part is None or part is ... or (isinstance(part, slice) and part == slice(None))):
+            return replicated(x)[item]
+    return x[item]
+
+
 def in_auto_mode(function: Any, beside: jax.Array, split_axes: tuple[int, ...]) -> Any:
     """`function`, with XLA left to shard what it computes, so that it may be anyone's code.
 

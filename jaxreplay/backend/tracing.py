@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay.backend.versions import trace_state
-from jaxreplay.records import PyTree
 
 with jax.core.eval_context():
     _EAGER = trace_state()
@@ -18,14 +17,14 @@ def is_eager() -> bool:
     return bool(trace_state() == _EAGER)
 
 
-def varying_zero(tree: PyTree, axis_name: Any = None) -> Array | None:
+def varying_zero(tree: Any, axis_name: Any = None) -> Array | None:
     """A zero that varies over `axis_name`, and over the `shard_map` axes that `tree` does."""
     traced: list[Any] = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.core.Tracer)]
     traced += [] if axis_name is None else [lax.axis_index(axis_name)]
     return sum(jnp.zeros_like(x, jnp.int32, ()) for x in traced) if traced else None  # type: ignore[return-value]
 
 
-def vary_like(zero: Array | None, tree: PyTree) -> PyTree:
+def vary_like(zero: Array | None, tree: Any) -> Any:
     """`tree`, varying over the same `shard_map` axes as `zero`, as a scan's carry must."""
     if zero is None:
         return tree
@@ -38,7 +37,7 @@ def vary_like(zero: Array | None, tree: PyTree) -> PyTree:
     return jax.tree.map(vary, tree)
 
 
-def strongly_typed(tree: PyTree) -> PyTree:
+def strongly_typed(tree: Any) -> Any:
     """`tree` as arrays with no weak type, which would make a loop or a `jit` trace again."""
 
     def strong(leaf: Any) -> Array:

@@ -7,10 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay.records import PyTree
 
-
-def moved_to(device: Any, tree: PyTree) -> PyTree:
+def moved_to(device: Any, tree: Any) -> Any:
     """`tree` with its JAX arrays on `device`. Other leaves stay as they are."""
 
     def move(x: Any) -> Any:

@@ -47,7 +47,10 @@ class BufferOrQueue(abc.ABC):
         With a `Transition` it knows episodes. Any other pytree is a plain record. Inside your own
         `shard_map`, `axis_name` marks the state as varying, as a scan's carry must be.
         """
-        layout, mesh_axis = self._layout(example), self._calls.mesh_axis
+        return self._init(self._layout(example), example, axis_name)
+
+    def _init(self, layout: Layout, example: PyTree, axis_name: str | None) -> State:
+        mesh_axis = self._calls.mesh_axis
         if (home := self._calls.home) is not None:
             home.require_runs_here("init")
             require_room(self._one_env(layout), self.num_envs, home.device)
@@ -130,6 +133,11 @@ def calls_of(where: str, buffer: Any) -> Calls:
             f"{where}: buffer is a {type(buffer).__name__}, but must be an rp.Buffer or rp.Queue."
         )
     return buffer._calls
+
+
+def init_part(part: BufferOrQueue, whole: BufferOrQueue, example: PyTree) -> State:
+    """Returns an empty state for the envs of `part`, laid out as `whole` lays out all of its."""
+    return part._init(whole._layout(example), example, None)
 
 
 def _require_unread_steps_stay(where: str, steps: np.ndarray, room: Any) -> None:

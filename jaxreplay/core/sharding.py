@@ -15,6 +15,7 @@ from jaxreplay.backend.random import key_of_device
 from jaxreplay.backend.reductions import count
 from jaxreplay.core.mesh_axis import MeshAxis
 from jaxreplay.core.operations import Operations, Reader, Request
+from jaxreplay.core.row_axes import find_row_axes
 from jaxreplay.core.state import State
 from jaxreplay.records import Batch, Index, PyTree
 from jaxreplay.samplers.base import has_state
@@ -91,13 +92,14 @@ class ShardedOperations:
             batch = batch.replace(index=self._renumbered(batch.index, self._first_env(shard)))
             return batch, lax.pmax(spare, self._axis)
 
-        out = self._batch_spec(request.view, len(request.shape) - 1), P()
+        axes = find_row_axes("sample", self.one_device, state, request.view, args[-1], (rows,))
+        out = self._batch_spec(axes, len(request.shape) - 1), P()
         return self._on_each_shard(local, state, args, (P(),) * len(args), out)
 
-    def _batch_spec(self, view: View, axis: int = 0) -> Batch:
-        """How a batch whose rows lie along `axis` is split."""
-        rows: Any = self._along(axis)
-        data = self._along(axis + 1) if getattr(view, "time_major", False) else rows
+    def _batch_spec(self, axes: PyTree, batch_axes: int = 0) -> Batch:
+        """How a batch is split along its first axis of rows, which follows `batch_axes` others."""
+        rows: Any = self._along(batch_axes)
+        data = jax.tree.map(lambda found: self._along(batch_axes + found.places[0]), axes)
         return Batch(data, rows, rows, rows, rows)
 
     def _row_specs(self, index: Index, args: tuple[Any, ...], local: bool) -> tuple[Any, bool]:
@@ -111,6 +113,7 @@ class ShardedOperations:
 
     def read(self, state: State, index: Index, *args: Any, view: View, local: bool) -> Batch:
         specs, local = self._row_specs(index, (index, *args), local)
+        axes = find_row_axes("read", self.one_device, state, view, args[-1], index.shape)
 
         def read(shard: State, index: Index, other: Any, options: Any) -> Batch:
             first = self._first_env(shard)
@@ -118,9 +121,15 @@ class ShardedOperations:
             batch = self.one_device.read(shard, *here, options, view=view)
             if local:
                 return batch.replace(index=self._renumbered(batch.index, first))
+            # A view of the user's need not give zeros for a step that is not held.
+            owner = jnp.clip(index.env // shard.store.num_envs, 0, self.mesh_axis.size - 1)
+            mine = owner == lax.axis_index(self._axis)
+            rows = jax.tree.map(lambda found, x: found.zero_unless(mine, x), axes, batch.data)
+            valid, weight = batch.valid & mine, zero_unless(mine, batch.weight)
+            batch = batch.replace(data=rows, valid=valid, weight=weight)
             return self._batch_from_owners(batch, index)
 
-        out = self._batch_spec(view) if local else P()
+        out = self._batch_spec(axes) if local else P()
         return self._on_each_shard(read, state, (index, *args), specs, out)
 
     def _batch_from_owners(self, batch: Batch, index: Index) -> Batch:

@@ -186,7 +186,7 @@ def _keys_of_steps(state: RolloutState, num_steps: int) -> Keys:
         numbers = done + jnp.arange(num_steps, dtype=jnp.uint32)
         return jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
 
-    keys, done = state.keys, state.num_steps
+    keys, done = jax.tree.map(jax.random.clone, state.keys), state.num_steps
     of_envs = jax.vmap(of_env, out_axes=1)
     policy = of_env(keys.policy[0], done[0])
     return Keys(policy, of_envs(keys.step, done), of_envs(keys.reset, done))

@@ -64,7 +64,7 @@ FAULTS = {
     "bad_flags": "steps were left out because a flag or mask was neither 0 nor 1",
     "bad_priorities": "priorities were left out because they were NaN or infinite",
     "foreign_indices": (
-        "rows were skipped because their index belongs to another shard; pass local=False "
+        "rows were skipped because their index belongs to another shard; leave out local=True "
         "for indices that were reordered after sample(), or are those of several batches"
     ),
     "refused_steps": "steps were refused because the queue was full; pop first, or ask can_add()",

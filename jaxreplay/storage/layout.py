@@ -17,11 +17,12 @@ FLAG_BITS = 5
 
 _ROW_WORDS = 128
 _SPARE_EPISODES = 16
+_SPARE_EPISODES_IN_ALL = 1024
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The plan of one env's storage. It does not depend on how many envs there are.
+    """The plan of one env's storage. A shard of the envs has the same plan as all of them.
 
     Attributes:
         capacity: Steps per env.
@@ -60,6 +61,7 @@ class Layout:
         mean_episode_length: float | None = None,
         compression: PyTree = None,
         sure_steps: int = 1,
+        num_envs: int = 1,
     ) -> "Layout":
         stacks = _per_leaf(FRAME_STACK, frame_stack, schema)
         compressions = _per_leaf(COMPRESSION, compression, schema)
@@ -67,7 +69,7 @@ class Layout:
         frames = header = 0
         if schema.episodic:
             depth = max(split.depth for split in splits)
-            frames = depth + capacity + _reserve(capacity, depth, mean_episode_length)
+            frames = depth + capacity + _reserve(capacity, depth, mean_episode_length, num_envs)
             # The flags can take a count's low bits if the rest spans the frames of all held steps.
             header = 2 if 2 * depth * (capacity + 1) < 2 ** (31 - FLAG_BITS) else 3
 
@@ -138,9 +140,11 @@ def _per_leaf(kind: PerLeafSetting, setting: PyTree, schema: Schema) -> tuple[An
     return kind.per_leaf(setting, schema.example().obs) if schema.episodic else ()
 
 
-def _reserve(capacity: int, depth: int, mean_episode_length: float | None) -> int:
+def _reserve(capacity: int, depth: int, mean_episode_length: float | None, num_envs: int) -> int:
     if mean_episode_length is None:
-        return max(math.ceil(capacity / 32), _SPARE_EPISODES * depth)
+        # In many short rings, 16 episodes each would take about as much room as the steps.
+        needed = max(2, math.ceil(capacity / 8), _SPARE_EPISODES_IN_ALL // num_envs)
+        return max(math.ceil(capacity / 32), depth * min(needed, _SPARE_EPISODES))
     episodes = math.ceil(capacity / mean_episode_length) + _SPARE_EPISODES
     return depth * min(episodes, 2 * capacity)
 

@@ -22,7 +22,7 @@ def mix(key: Array, *batches: Batch, time_major: bool = False) -> tuple[Batch, A
 
     Returns:
         The batch, and each row's `source`. `source == i` is the `mask` for sending priorities back
-        to buffer i; a sharded buffer also needs `local=False` for these shuffled rows.
+        to buffer i. The rows are shuffled, so a sharded buffer cannot take them as `local`.
 
     Example:
         >>> buffer, key = rp.Buffer(8), jax.random.key(0)

@@ -128,9 +128,7 @@ def test_it_lowers_for_cuda_and_tpu_with_no_callback(buffer):
 
     leaves, structure = jax.tree.flatten(shapes(lambda: buffer.init(EXAMPLE)))
     step, structure_of_step = jax.tree.flatten(STEP)
-    text = export.export(jax.jit(run), platforms=("cuda", "tpu"))(
-        leaves, step, KEY
-    ).mlir_module()
+    text = export.export(jax.jit(run), platforms=("cuda", "tpu"))(leaves, step, KEY).mlir_module()
     assert "stablehlo.scatter" in text and not re.search(
         r"custom_call @\S*callback|stablehlo.send", text
     )

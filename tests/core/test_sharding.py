@@ -1,5 +1,6 @@
 """A sharded buffer behaves as one buffer, on four CPU devices."""
 
+import dataclasses
 import functools
 import math
 import re
@@ -82,6 +83,55 @@ def test_priorities_of_several_batches_go_back_under_jit():
     assert_equal(buffer.priorities(state, batch.index), batch.data)
 
 
+@dataclasses.dataclass(frozen=True)
+class RowsAnywhere(rp.custom.View):
+    """Its leaves have their rows in different places, and one is never zero."""
+
+    def read(self, steps):
+        window = steps.window(2)
+        data = {"time first": window.sequence(time_major=True), "next": window.record() + 0.5}
+        return data, jnp.ones_like(steps.held)
+
+
+@both_meshes
+def test_a_views_rows_may_lie_along_any_axis(mesh):
+    one = rp.Buffer(16, 4, view=RowsAnywhere())
+    many, x = one.shard(mesh(), "data"), np.arange(1.0, 17).reshape(4, 4)
+    whole, spread = filled(one, x), filled(many, x)
+    for shape in (8, (3, 8)):
+        batch = jax.device_get(many.sample(spread, KEY, shape))
+        read = functools.partial(one.read, whole)
+        assert_equal(batch.data, (read if shape == 8 else jax.vmap(read))(batch.index).data)
+    index = jax.tree.map(np.transpose, batch.index)
+    for local in (False, True):
+        assert_equal(many.read(spread, index, local=local), one.read(whole, index))
+    nowhere = rp.Index(np.array([-1, 9]), np.array([0, 0]))
+    assert_equal(many.read(spread, nowhere), one.read(whole, nowhere))
+
+
+@pytest.mark.parametrize("change", [jnp.ravel, jnp.mean])
+def test_a_view_whose_rows_cannot_be_joined_is_refused(change):
+    @dataclasses.dataclass(frozen=True)
+    class Merged(rp.custom.View):
+        def read(self, steps):
+            return change(steps.window(2).sequence(time_major=True)), steps.held
+
+    buffer = rp.Buffer(16, 4, view=Merged()).shard(mesh_of(AxisType.Auto), "data")
+    with pytest.raises(ValueError, match=r"Merged\.read returned data of shape .*cannot be joined"):
+        buffer.sample(buffer.init(0.0), KEY, 8)
+
+
+@pytest.mark.parametrize("under", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_an_index_on_an_explicit_mesh_can_be_indexed(under):
+    buffer = rp.Buffer(16, 4).shard(mesh_of(AxisType.Explicit), "data")
+    index = buffer.sample(filled(buffer, np.zeros((4, 4))), KEY, 8).index
+    for item in (0, slice(1, 4), np.array([7, 0]), (slice(None), None), (None, -1), ...):
+        picked = under(lambda index, item=item: index[item])(index)
+        assert_equal(picked, jax.tree.map(lambda x, item=item: np.asarray(x)[item], index))
+    assert index[:, None].env.sharding.spec[0] == "data"
+    assert [int(one.env) for one in index] == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
 @both_meshes
 def test_the_other_calls_give_what_one_buffer_gives(mesh):
     one = rp.Buffer(32, 4)
@@ -162,7 +212,7 @@ def test_the_compiled_cycle_exchanges_only_scalars_and_copies_nothing(mesh):
             later = buffer.future(state, key, batch.index, local=True)
             ahead = buffer.read(state, later, view=rp.Items(), local=True)
             state, reward = buffer.after(state, ahead), batch.weight
-            state = buffer.update_priorities(state, batch.index, reward)
+            state = buffer.update_priorities(state, batch.index, reward, local=True)
             return buffer.write(state, batch.index, {"reward": reward}, local=True), batch
 
         return lax.scan(cycle, state, keys)
@@ -211,7 +261,8 @@ def test_another_shards_index_is_served_or_reported(mesh):
         4 / 22,
         8 / 22,
     ]
-    skipped = jax.jit(buffer.update_priorities)(state, index, priority)
+    assert_equal(jax.jit(buffer.update_priorities)(state, index, priority), served)
+    skipped = buffer.update_priorities(state, index, priority, local=True)
     assert shares(skipped) == [1 / 4] * 4
     with pytest.raises(ValueError, match="4 rows were skipped because their index belongs"):
         buffer.check(skipped)

@@ -342,3 +342,24 @@ def test_a_checkpoint_of_each_format_opens(version):
     batch = jax.device_get(buffer.sample(state, KEY, 32))
     chances = dict(zip(batch.data.action[:, 0].tolist(), batch.probability, strict=True))
     assert chances == {0: 1 / 8, 2: 3 / 8, 3: 4 / 8}
+
+
+@pytest.mark.parametrize("given", [False, True], ids=["saved settings", "equal buffer"])
+def test_many_short_rings_of_format_1_open_whole_and_save_whole(given, tmp_path):
+    """The fixture has 512 envs of 4 one-step episodes, which today's default has no room for."""
+    own = rp.Buffer(4 * 512, 512)
+    folder = Path(__file__).with_name("format-1-short-rings")
+    buffer, state = rp.load(folder, own if given else None)
+    rp.save(tmp_path, buffer, state)
+    assert buffer == own
+    for loaded in (state, rp.load(tmp_path)[1]):
+        batch = buffer.read_all(loaded)
+        assert batch.valid.all() and (batch.data.obs == np.arange(4)).all()
+
+
+def test_the_reserve_of_many_short_rings_is_the_same_in_each_shard(tmp_path):
+    one = rp.Buffer(4 * 512, 512)
+    many = one.shard(jax.make_mesh((4,), ("x",)), "x")
+    example = rp.Transition(0, 0, 0.0, False, False, 0)
+    rp.save(tmp_path, one, one.init(example))
+    assert jax.tree.structure(rp.load(tmp_path, many)[1]) == jax.tree.structure(many.init(example))

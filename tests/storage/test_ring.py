@@ -146,3 +146,15 @@ def test_a_short_reserve_warns_with_a_setting_that_cures_it():
 def test_nbytes_is_what_init_takes():
     buffer = rp.Buffer(1000, 4, view=rp.Episodes(5), sampler=rp.Prioritized(normalize="buffer"))
     assert buffer.nbytes(EXAMPLE) == sum(x.nbytes for x in jax.tree.leaves(buffer.init(EXAMPLE)))
+
+
+def test_the_default_reserve_of_many_short_rings_is_small():
+    obs = np.zeros(1000, np.float32)
+    example = rp.Transition(obs, 0, 0.0, False, False, obs)
+    assert rp.Buffer(25_000, 1024).nbytes(example) < 1.3 * 25_600 * obs.nbytes
+    # It is enough for episodes of 8 steps, and a few envs still have room for 16 of any length.
+    for envs, capacity, length in (1024, 25, 8), (64, 16, 1):
+        time = np.arange(60)[:, None] + np.arange(envs)
+        steps = rp.Transition(time, time, 0.0 * time, time % length == 0, time < 0, time + 1)
+        buffer = rp.Buffer(envs * capacity, envs)
+        assert (buffer.sizes(filled(buffer, steps)) == capacity).all()

@@ -11,7 +11,7 @@ import numpy as np
 from jaxreplay.backend.memory import host_device
 from jaxreplay.backend.versions import no_mesh
 from jaxreplay.buffer import Buffer
-from jaxreplay.core.base import calls_of
+from jaxreplay.core.base import calls_of, init_part
 from jaxreplay.core.state import State, host_cursor
 from jaxreplay.io import shards, streams, trees
 from jaxreplay.io.checkpoints import batches, cursors, format_1, sampler_state, settings
@@ -113,6 +113,7 @@ class _Restorer:
         self.schema, self.calls = Schema.of(example), calls_of("load", self.buffer)
         self.operations = self.calls.operations
         self._require_fit()
+        self.laid_out_as = format_1.with_its_reserve(saved.manifest, self.buffer, example)
         self.form = PartFormat(self.schema, splits_of(self.schema, saved.stacks), saved.has_masses)
         self.sampler_starts_anew = False
 
@@ -172,7 +173,8 @@ class _Restorer:
             ranges = ranges._replace(slot=slot)
 
         with jax.default_device(device := shard.devices[0] or jax.config.jax_default_device):
-            state = _with_envs_on_one_device(buffer, shard.num_envs).init(self.schema.example())
+            own = _with_envs_on_one_device(buffer, shard.num_envs)
+            state = init_part(own, self.laid_out_as, self.schema.example())
         if shard.devices[0] is not None:
             state = jax.device_put(state, device)
         state = cursors.start_at(state, ranges)

@@ -34,7 +34,7 @@ def describe(buffer: Buffer | Queue, layout: Layout) -> dict[str, Any]:
         return settings
     # A buffer also serves a state that keeps its frames in another way, and then that way counts.
     storing = buffer.frame_stack, buffer.mean_episode_length, buffer.compression
-    if not _makes(layout, *storing):
+    if not _makes(layout, buffer.num_envs, storing):
         obs = layout.schema.example().obs if layout.schema.episodic else None
         stacks, tiles = (_like(obs, x) for x in (layout.stacks, layout.compressions))
         storing = stacks, layout.mean_episode_length, tiles
@@ -49,12 +49,12 @@ def describe(buffer: Buffer | Queue, layout: Layout) -> dict[str, Any]:
     }
 
 
-def _makes(layout: Layout, frame_stack: PyTree, length: float | None, compression: PyTree) -> bool:
-    storing = frame_stack, length, compression
+def _makes(layout: Layout, num_envs: int, storing: tuple[Any, Any, Any]) -> bool:
     try:
-        return Layout.of(layout.schema, layout.capacity, *storing, layout.sure_steps) == layout
+        made = Layout.of(layout.schema, layout.capacity, *storing, layout.sure_steps, num_envs)
     except ValueError:  # These settings do not fit its records.
         return False
+    return made == layout
 
 
 def _like(obs: PyTree, per_leaf: tuple[Any, ...]) -> PyTree:
