@@ -111,9 +111,9 @@ class Queue(BufferOrQueue):
         """Returns whether every env, or each of `env_ids`, has room for `steps` more."""
         sizes = self.sizes(state)
         if env_ids is not None:
-            sizes = sizes.at[jnp.asarray(env_ids)].get(
-                mode="fill", fill_value=self.steps_per_env, wrap_negative_indices=False
-            )
+            ids = jnp.asarray(env_ids)
+            ids = jnp.where(ids < 0, self.num_envs, ids)  # Indexing would wrap these.
+            sizes = sizes.at[ids].get(mode="fill", fill_value=self.steps_per_env)
         return jnp.all(sizes + steps <= self.steps_per_env)
 
     def can_pop(

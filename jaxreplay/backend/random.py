@@ -1,5 +1,6 @@
 """Random numbers, in few kernels and with no loop."""
 
+import functools
 from typing import Any
 
 import jax
@@ -38,6 +39,16 @@ def key_of_device(key: Array, axis_name: Any) -> Array:
     own = jax.random.fold_in(jax.random.clone(key), lax.axis_index(axis_name))
     _mark_consumed(key)
     return own
+
+
+def folded_in(words: Array, numbers: Array, impl: Any) -> Array:
+    """The keys whose data is `words`, broadcast to the uint32 `numbers`, with those folded in."""
+    words = jnp.broadcast_to(words, (*numbers.shape, words.shape[-1]))
+    if impl != "threefry2x32":
+        fold = functools.reduce(lambda f, _: jax.vmap(f), numbers.shape, jax.random.fold_in)
+        return fold(jax.random.wrap_key_data(words, impl=impl), numbers)
+    folded = threefry(jnp.moveaxis(words, -1, 0), jnp.zeros_like(numbers), numbers)
+    return jax.random.wrap_key_data(jnp.stack(folded, -1), impl=impl)
 
 
 def _mark_consumed(key: Array) -> None:

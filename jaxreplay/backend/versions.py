@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -29,3 +30,11 @@ single_device_sharding = _find(
 def no_mesh() -> AbstractContextManager[Any]:
     """Hides the mesh that the caller has set. Before jax 0.10, `set_mesh` does not take `None`."""
     return set_mesh(None if jax.__version_info__ >= (0, 10) else Mesh(np.empty((), object), ()))
+
+
+def zero_varying_like(x: Any) -> jax.Array:
+    """An int32 zero that varies over the same `shard_map` axes as `x`."""
+    zero = jnp.zeros_like(x, jnp.int32, ())
+    if jax.__version_info__ >= (0, 7):
+        return zero
+    return jax.lax.pvary(zero, tuple(jax.typeof(x).vma))  # type: ignore[attr-defined]

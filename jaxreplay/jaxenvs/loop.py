@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxreplay.backend.bits import zero_unless
 from jaxreplay.backend.meshes import in_auto_mode
+from jaxreplay.backend.random import folded_in
 from jaxreplay.backend.tracing import strongly_typed, vary_like, varying_zero
 from jaxreplay.jaxenvs.acting import (
     Choice,
@@ -59,7 +60,8 @@ class Loop:
             return_=jnp.zeros(reward_shape, float),
             length=jnp.zeros(self._num_envs, jnp.int32),
             num_steps=jnp.zeros(self._num_envs, jnp.uint32),
-            keys=Keys(*keys),
+            key_data=Keys(*map(jax.random.key_data, keys)),
+            key_impl=jax.random.key_impl(key),
         )
         return vary_like(varying_zero(key), state)
 
@@ -107,7 +109,11 @@ class Loop:
             return (self._restart(state, ended, start), turn), (step, ends)
 
         carried = vary_like(varying_zero((state, params.traced)), (state, jnp.int32(0)))
-        (state, _), (steps, ends) = jax.lax.scan(once, carried, keys)
+        (last, _), (steps, ends) = jax.lax.scan(once, carried, keys)
+        ended = steps.terminated | steps.truncated
+        first = jnp.concatenate([state.length[None] == 0, ended[:-1]])
+        steps = steps.replace(valid=jnp.ones_like(ended), first=first)
+        state = last.replace(num_steps=state.num_steps + num_steps)
         return (state, steps, ends) if episodes else (state, steps)
 
     def _step(
@@ -133,8 +139,6 @@ class Loop:
             after.truncated,
             next_obs,
             merge_extras("Rollout", choice.extras, [carries, values]),
-            valid=jnp.ones_like(after.terminated),
-            first=state.length == 0,
         )
         is_tallied = state.return_.shape == after.reward.shape
         return state.replace(
@@ -144,7 +148,6 @@ class Loop:
             critic_carry=critic_carry,
             return_=state.return_ + after.reward if is_tallied else state.return_,
             length=state.length + 1,
-            num_steps=state.num_steps + 1,
         ), step
 
     def _choose(
@@ -181,15 +184,13 @@ class Loop:
 
 def _keys_of_steps(state: RolloutState, num_steps: int) -> Keys:
     """`[T]` for the policy and `[T, N]` for the envs. How steps are cut into calls changes none."""
-
-    def of_env(key: Array, done: Array) -> Array:
-        numbers = done + jnp.arange(num_steps, dtype=jnp.uint32)
-        return jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
-
-    keys, done = jax.tree.map(jax.random.clone, state.keys), state.num_steps
-    of_envs = jax.vmap(of_env, out_axes=1)
-    policy = of_env(keys.policy[0], done[0])
-    return Keys(policy, of_envs(keys.step, done), of_envs(keys.reset, done))
+    data, impl = state.key_data, state.key_impl
+    numbers = state.num_steps[None] + jnp.arange(num_steps, dtype=jnp.uint32)[:, None]
+    return Keys(
+        folded_in(data.policy[0], numbers[:, 0], impl),
+        folded_in(data.step, numbers, impl),
+        folded_in(data.reset, numbers, impl),
+    )
 
 
 def _episode_ends(state: RolloutState, step: Trajectory, ended: Array) -> EpisodeEnds:

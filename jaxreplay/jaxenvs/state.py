@@ -9,7 +9,7 @@ from jaxreplay.records import PyTree
 
 
 class Keys(NamedTuple):
-    """A key for each use. That of a step is this one with the step's number folded in."""
+    """A key, or its data, for each use. A step's has the step's number folded in."""
 
     policy: Array
     step: Array
@@ -36,7 +36,8 @@ class RolloutState(struct.PyTreeNode):
     return_: Array
     length: Array
     num_steps: Array
-    keys: Keys
+    key_data: Keys
+    key_impl: Any = struct.field(pytree_node=False)
 
 
 class EpisodeEnds(NamedTuple):

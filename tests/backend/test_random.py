@@ -1,8 +1,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
-from jaxreplay.backend.random import int_below, random_words, threefry
+from jaxreplay.backend.random import folded_in, int_below, random_words, threefry
 
 
 def test_below_is_the_top_of_a_96_bit_product():
@@ -24,3 +25,14 @@ def test_threefry_gives_the_published_answer_for_zeros():
 def test_the_words_are_those_of_jaxs_own_cipher():
     high, low = random_words(jax.random.key(2**20 + 7), (3, 50))
     np.testing.assert_array_equal(high ^ low, jax.random.bits(jax.random.key(2**20 + 7), (3, 50)))
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_folding_in_gives_what_jax_gives(impl):
+    keys, numbers = (
+        jax.random.split(jax.random.key(3, impl=impl), 2),
+        np.uint32([[0, 7], [2**32 - 1, 7]]),
+    )
+    found = folded_in(jax.random.key_data(keys), jax.numpy.asarray(numbers), impl)
+    for at, number in np.ndenumerate(numbers):
+        assert found[at] == jax.random.fold_in(keys[at[1]], number)

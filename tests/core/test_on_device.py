@@ -90,6 +90,7 @@ def busy_learner(batch):
 
 
 @pytest.mark.parametrize("kind", ["device", "sharding"])
+@pytest.mark.skipif(jax.__version_info__ < (0, 7), reason="Its transfers between CPUs wait.")
 def test_no_call_waits_for_the_learner(host, kind):
     buffer, key = PLAIN.on(host, batches_to=learners()[kind]), jax.device_put(KEY, host)
     state = filled(buffer, STEPS)
