@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay.backend.versions import trace_state, zero_varying_like
+from jaxreplay.backend.versions import trace_state, varying_zeros_like
 
 with jax.core.eval_context():
     _EAGER = trace_state()
@@ -21,7 +21,7 @@ def varying_zero(tree: Any, axis_name: Any = None) -> Array | None:
     """A zero that varies over `axis_name`, and over the `shard_map` axes that `tree` does."""
     traced: list[Any] = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.core.Tracer)]
     traced += [] if axis_name is None else [lax.axis_index(axis_name)]
-    return sum(map(zero_varying_like, traced)) if traced else None  # type: ignore[return-value]
+    return sum(varying_zeros_like(x, jnp.int32, ()) for x in traced) if traced else None  # type: ignore[return-value]
 
 
 def vary_like(zero: Array | None, tree: Any) -> Any:

@@ -32,9 +32,10 @@ def no_mesh() -> AbstractContextManager[Any]:
     return set_mesh(None if jax.__version_info__ >= (0, 10) else Mesh(np.empty((), object), ()))
 
 
-def zero_varying_like(x: Any) -> jax.Array:
-    """An int32 zero that varies over the same `shard_map` axes as `x`."""
-    zero = jnp.zeros_like(x, jnp.int32, ())
+def varying_zeros_like(x: Any, dtype: Any = None, shape: Any = None) -> jax.Array:
+    """`jnp.zeros_like`, which from jax 0.7 varies over the same `shard_map` axes as `x`."""
+    zeros = jnp.zeros_like(x, dtype, shape)
     if jax.__version_info__ >= (0, 7):
-        return zero
-    return jax.lax.pvary(zero, tuple(jax.typeof(x).vma))  # type: ignore[attr-defined]
+        return zeros
+    axes = jax.typeof(x).vma - jax.typeof(zeros).vma
+    return jax.lax.pvary(zeros, tuple(axes))  # type: ignore[attr-defined]

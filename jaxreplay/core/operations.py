@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxreplay.backend.bits import zero_unless
 from jaxreplay.backend.ordering import ordered_after
 from jaxreplay.backend.random import fraction_from_bits, int_below, key_of_device, random_words
-from jaxreplay.backend.tracing import vary_like
+from jaxreplay.backend.tracing import vary_like, varying_zero
 from jaxreplay.core import sampler_hooks
 from jaxreplay.core.state import State, StateSettings, written_after
 from jaxreplay.core.tags import tagged
@@ -227,7 +227,8 @@ class Operations:
     def clear(self, state: State) -> State:
         starts = None if state.starts is None else state.starts.cleared()
         state = state.replace(store=state.store.cleared(), starts=starts)
-        return sampler_hooks.after_clear(self.sampler, self.pool(state), state)
+        cleared = sampler_hooks.after_clear(self.sampler, self.pool(state), state)
+        return vary_like(varying_zero(state.store.cursors), cleared)
 
 
 def _sample_one_batch(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxreplay.backend.versions import varying_zeros_like
 from jaxreplay.records import Trajectory
 from jaxreplay.validation.settings import check_float, check_int, check_range
 
@@ -145,7 +146,7 @@ def _scan_back(
         return (later, later_joins), jnp.where(step.live, result[-1], 0)
 
     # Made from the inputs, so that the carry is sharded, and varies under shard_map, as they do.
-    like = jnp.zeros_like(sum(x.astype(steps.reward.dtype).sum(axis=0) for x in steps))
+    like = varying_zeros_like(sum(x.astype(steps.reward.dtype).sum(axis=0) for x in steps))
     start = jnp.broadcast_to(like, (rows, *like.shape)), like.astype(bool)
     return jax.lax.scan(body, start, steps, reverse=True)[1]
 

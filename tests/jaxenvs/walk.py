@@ -46,7 +46,6 @@ def showing_keys(env):
 
 def assert_close(got, expected, tolerance=1e-5):
     def close(a, b):
-        a, b = (jax.random.key_data(x) if "key" in str(type(x)).lower() else x for x in (a, b))
         assert np.shape(a) == np.shape(b)
         if np.asarray(a).dtype.kind == "f":
             np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
@@ -58,16 +57,16 @@ def assert_close(got, expected, tolerance=1e-5):
 
 def assert_equals_plain_loop(steps, reset, step, tolerance=1e-5):
     """Replays the keys and actions of a rollout of `showing_keys(env)`, one env at a time."""
-    steps = jax.device_get(steps)
+    steps, as_key = jax.device_get(steps), jax.jit(jax.random.wrap_key_data)
     for env in range(steps.valid.shape[1]):
         ended = True
         for t in range(len(steps.valid)):
             got = jax.tree.map(lambda x, at=(t, env): x[at], steps)
             if ended:
-                state, obs = reset(jax.random.wrap_key_data(got.obs[1]))
+                state, obs = reset(as_key(got.obs[1]))
             assert got.valid and got.first == ended
             assert_close(got.obs[0], obs, tolerance)
-            key = jax.random.wrap_key_data(got.next_obs[1])
+            key = as_key(got.next_obs[1])
             state, obs, reward, terminated, truncated = step(state, got.action, key)
             assert_close((got.next_obs[0], got.reward), (obs, reward), tolerance)
             assert got.terminated == bool(terminated)
