@@ -16,7 +16,7 @@ Argv = Sequence[str] | None
 Score = Callable[..., Any]
 """`score(net, episodes=, seed=)` is the mean return of that many new episodes."""
 
-SOLVED = {"CartPole-v1": 500.0}
+SOLVED = {"CartPole-v1": 500.0, "gymnax:CartPole-v1": 500.0, "brax:inverted_pendulum": 1000.0}
 # Env i is seeded with seed + i, so runs and their three sets of envs are kept far apart.
 SEED_SPACING, VALIDATION, TEST = 3000, 1000, 2000
 
@@ -44,7 +44,7 @@ def parser(
     add("--seed", type=at_least(0), default=0, help="seeds the network and the envs")
     if evaluates:
         add("--episodes", type=at_least(1), default=20, help="per evaluation (default: 20)")
-        stop = "stop once validation scores this (default: 500 on CartPole-v1, otherwise never)"
+        stop = "stop once validation scores this (default: a perfect score, if one is known)"
         add("--stop-at", type=float, metavar="SCORE", help=stop)
     return options
 

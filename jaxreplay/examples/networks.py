@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx, struct
 
@@ -99,7 +100,9 @@ class Actor(nnx.Module):
     def __init__(self, shape: Shape, space: Any, rngs: nnx.Rngs) -> None:
         self.discrete = isinstance(space, gym.spaces.Discrete)
         if not self.discrete:
-            self.bounds = tuple(space.low.tolist()), tuple(space.high.tolist())
+            self.bounds = tuple(
+                tuple(np.broadcast_to(x, space.shape).tolist()) for x in (space.low, space.high)
+            )
         outputs = int(space.n) if self.discrete else 2 * space.shape[0]
         # Small last weights start the policy near uniform, so that it explores.
         self.network = Network(shape, outputs, rngs, last_scale=1e-4)
