@@ -100,9 +100,8 @@ class Actor(nnx.Module):
     def __init__(self, shape: Shape, space: Any, rngs: nnx.Rngs) -> None:
         self.discrete = isinstance(space, gym.spaces.Discrete)
         if not self.discrete:
-            self.bounds = tuple(
-                tuple(np.broadcast_to(x, space.shape).tolist()) for x in (space.low, space.high)
-            )
+            low, high = (np.broadcast_to(x, space.shape) for x in (space.low, space.high))
+            self.bounds = tuple(low.tolist()), tuple(high.tolist())
         outputs = int(space.n) if self.discrete else 2 * space.shape[0]
         # Small last weights start the policy near uniform, so that it explores.
         self.network = Network(shape, outputs, rngs, last_scale=1e-4)
