@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import warnings
 from typing import Any, Literal
 
 import jax
@@ -13,6 +14,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxreplay.backend.tracing import is_eager
+from jaxreplay.backend.transfers import moved_to
 from jaxreplay.core import nonempty
 from jaxreplay.core.base import BufferOrQueue
 from jaxreplay.core.calls import Calls, check_view, check_view_fits
@@ -20,8 +22,9 @@ from jaxreplay.core.mesh_axis import MeshAxis
 from jaxreplay.core.on_device import OnDevice
 from jaxreplay.core.operations import Operations, Request
 from jaxreplay.core.state import State
+from jaxreplay.inspection.advice import advice
 from jaxreplay.inspection.describe import summarize
-from jaxreplay.inspection.faults import raise_faults, warn_of_early_leavers
+from jaxreplay.inspection.faults import raise_faults
 from jaxreplay.inspection.holdout import split_held_steps
 from jaxreplay.inspection.stats import read_priorities, stats_of
 from jaxreplay.inspection.summary import Summary
@@ -332,12 +335,17 @@ class Buffer(BufferOrQueue):
         *,
         max_offset: ArrayLike | None = None,
         gamma: ArrayLike | None = None,
+        clip: bool = False,
         local: bool = False,
     ) -> Index:
         """Picks a random step of the same episode, from `index` itself to the last one stored.
 
         It is at most `max_offset` steps on, a scalar or one per row. The offset k is uniform, or
         has a chance proportional to `gamma**k`. An index that is not held comes back unchanged.
+
+        By default, k is drawn among the offsets that fit in the episode. With `clip`, it is drawn
+        as if the episode had no end, and an offset past the last step lands on that step. So with
+        neither `max_offset` nor a `gamma` below 1, `clip` always gives the last step.
         """
         self._calls.check_state("future", state)
         key = arguments.key_from_host("future", key)
@@ -346,7 +354,7 @@ class Buffer(BufferOrQueue):
             max_offset = arguments.integers_from_host("future", "max_offset", max_offset)
         check_range("future", "max_offset", max_offset, 0)
         gamma = arguments.option_from_host("future", "gamma", gamma, 0, 1)
-        later = self._calls.future(state, key, index, max_offset, gamma, local=local)
+        later = self._calls.future(state, key, index, max_offset, gamma, clip=clip, local=local)
         return self._calls.deliver("future", later)
 
     def after(self, state: State, *batches: Batch) -> State:
@@ -372,6 +380,8 @@ class Buffer(BufferOrQueue):
             arguments.check_index("offset", name, arguments.index_from_host("offset", name, index))
             for name, index in (("a", a), ("b", b))
         )
+        if (home := self._calls.home) is not None and is_eager():
+            a, b = moved_to(home.device, (a, b))
         a, b = arguments.check_index_pair("offset", a, b)
         return ((b.position - a.position) << 1) >> 1  # the sign, modulo 2**31
 
@@ -402,11 +412,15 @@ class Buffer(BufferOrQueue):
         return split_held_steps(self._calls, state, key, fraction, by)
 
     def check(self, state: State) -> None:
-        """*Host.* Raises `ValueError` if a traced call left something out; warns if steps left
-        early. It also takes the batched states of `vmap` and `pmap`."""
+        """*Host.* Raises `ValueError` if a traced call left something out.
+
+        It warns if most steps do not follow the step before, or if the buffer stays well short of
+        its capacity. It also takes the batched states of `vmap` and `pmap`.
+        """
         with self._calls.apart_from_learner():
             raise_faults(state)
-            warn_of_early_leavers(self._calls, state)
+            for problem in advice(self._calls, state):
+                warnings.warn(f"check: {problem}", stacklevel=2)
 
     def describe(self, state: State) -> Summary:
         """*Host.* Returns a summary that prints as text, and as HTML in a notebook."""
@@ -464,8 +478,7 @@ class Buffer(BufferOrQueue):
 
     def _layout(self, example: PyTree) -> Layout:
         settings = self.frame_stack, self.mean_episode_length, self.compression
-        to_draw = self.view.starts.length + self.skip_oldest
-        schema = Schema.of(example)
+        to_draw, schema = self._calls.operations.steps_to_draw, Schema.of(example)
         layout = Layout.of(schema, self.steps_per_env, *settings, to_draw, self.num_envs)
         check_view("init", self.view, layout)
         return layout

@@ -191,14 +191,17 @@ class ShardedOperations:
         update = functools.partial(self.one_device.update_priorities, axis_name=self._axis)
         return self._change_rows(update, state, args, local)
 
-    def future(self, state: State, index: Index, key: Array, *args: Any, local: bool) -> Index:
+    def future(
+        self, state: State, index: Index, key: Array, *args: Any, clip: bool, local: bool
+    ) -> Index:
         specs, local = self._row_specs(index, (index, *args), local)
 
         def future(shard: State, key: Array, index: Index, *args: Any) -> Index:
             here = self._renumbered(index, -self._first_env(shard))
             if local:
                 key = key_of_device(key, self._axis)
-            offset = self.one_device.future(shard, here, key, *args).position - index.position
+            later = self.one_device.future(shard, here, key, *args, clip=clip)
+            offset = later.position - index.position
             if not local:
                 return index.shift(lax.psum(offset, self._axis))
             mine = (here.env >= 0) & (here.env < shard.store.num_envs)
@@ -231,6 +234,9 @@ class ShardedOperations:
         self._refuse_axis_name(axis_name)
         local = functools.partial(self.one_device.can_sample, axis_name=self._axis)
         return self._on_each_shard(local, state, (min_size,), (P(),), P())
+
+    def clear_faults(self, state: State) -> State:
+        return self._on_each_shard(self.one_device.clear_faults, state, (), (), self._along(0))
 
     def clear(self, state: State) -> State:
         return self._on_each_shard(self.one_device.clear, state, (), (), self._along(0))
