@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.backend.tiling import bytes_on_tpu
-from jaxreplay.records import PyTree
+from jaxreplay.backend.versions import no_mesh
 
 
-def total_bytes(tree: PyTree) -> int:
+def total_bytes(tree: Any) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def bytes_on(platform: str, one_env: PyTree, num_envs: int) -> int:
+def bytes_on(platform: str, one_env: Any, num_envs: int) -> int:
     """The memory that `num_envs` times the arrays `one_env` take, with a TPU's padding."""
     if platform != "tpu":
         return num_envs * total_bytes(one_env)
@@ -67,5 +67,5 @@ def to_host(array: Any) -> np.ndarray:
 
         return np.array(multihost_utils.process_allgather(array, tiled=True))
     # Through a copy: a host view of the array itself would stop its donation.
-    with jax.set_mesh(None):  # The array may lie outside it.
+    with no_mesh():  # The array may lie outside it.
         return np.array(jnp.copy(array))

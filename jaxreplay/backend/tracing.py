@@ -5,28 +5,43 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import get_opaque_trace_state
 
-from jaxreplay.records import PyTree
+from jaxreplay.backend.versions import trace_state, varying_zeros_like
 
 with jax.core.eval_context():
-    _EAGER = get_opaque_trace_state()
+    _EAGER = trace_state()
 
 
 def is_eager() -> bool:
     """Whether the caller is outside every JAX transformation, so that arrays have values."""
-    return bool(get_opaque_trace_state() == _EAGER)
+    return bool(trace_state() == _EAGER)
 
 
-def varying_zero(tree: PyTree, axis_name: Any = None) -> Array | None:
+def varying_zero(tree: Any, axis_name: Any = None) -> Array | None:
     """A zero that varies over `axis_name`, and over the `shard_map` axes that `tree` does."""
     traced: list[Any] = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.core.Tracer)]
     traced += [] if axis_name is None else [lax.axis_index(axis_name)]
-    return sum(jnp.zeros_like(x, jnp.int32, ()) for x in traced) if traced else None  # type: ignore[return-value]
+    return sum(varying_zeros_like(x, jnp.int32, ()) for x in traced) if traced else None  # type: ignore[return-value]
 
 
-def vary_like(zero: Array | None, tree: PyTree) -> PyTree:
+def vary_like(zero: Array | None, tree: Any) -> Any:
     """`tree`, varying over the same `shard_map` axes as `zero`, as a scan's carry must."""
     if zero is None:
         return tree
-    return jax.tree.map(lambda x: x + jnp.zeros_like(zero, x.dtype), tree)
+
+    def vary(x: Array) -> Array:
+        if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return jnp.where(zero == 0, x, x)
+        return jax.random.wrap_key_data(vary(jax.random.key_data(x)), impl=jax.random.key_impl(x))
+
+    return jax.tree.map(vary, tree)
+
+
+def strongly_typed(tree: Any) -> Any:
+    """`tree` as arrays with no weak type, which would make a loop or a `jit` trace again."""
+
+    def strong(leaf: Any) -> Array:
+        x = jnp.asarray(leaf)
+        return lax.convert_element_type(x, x.dtype) if getattr(x, "weak_type", False) else x
+
+    return jax.tree.map(strong, tree)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as rp
+from jaxreplay.backend.versions import enable_x64
 from tests.helpers import EXAMPLE, KEY, at, column, episode, filled, held, starting_at
 
 
@@ -64,7 +65,7 @@ def test_an_observation_with_nan_continues_its_episode():
 
 
 def test_64_bit_leaves_keep_their_width_when_jax_does():
-    with jax.enable_x64():
+    with enable_x64():
         buffer = rp.Buffer(80, view=rp.NStep(2, 1.0), sampler=rp.Prioritized())
         steps = episode([0, 1, 2]).replace(action=column([2**40, 1], np.int64))
         state = filled(buffer, steps.replace(reward=column([1e-12, 1], np.float64)))
@@ -145,3 +146,15 @@ def test_a_short_reserve_warns_with_a_setting_that_cures_it():
 def test_nbytes_is_what_init_takes():
     buffer = rp.Buffer(1000, 4, view=rp.Episodes(5), sampler=rp.Prioritized(normalize="buffer"))
     assert buffer.nbytes(EXAMPLE) == sum(x.nbytes for x in jax.tree.leaves(buffer.init(EXAMPLE)))
+
+
+def test_the_default_reserve_of_many_short_rings_is_small():
+    obs = np.zeros(1000, np.float32)
+    example = rp.Transition(obs, 0, 0.0, False, False, obs)
+    assert rp.Buffer(25_000, 1024).nbytes(example) < 1.3 * 25_600 * obs.nbytes
+    # It is enough for episodes of 8 steps, and a few envs still have room for 16 of any length.
+    for envs, capacity, length in (1024, 25, 8), (64, 16, 1):
+        time = np.arange(60)[:, None] + np.arange(envs)
+        steps = rp.Transition(time, time, 0.0 * time, time % length == 0, time < 0, time + 1)
+        buffer = rp.Buffer(envs * capacity, envs)
+        assert (buffer.sizes(filled(buffer, steps)) == capacity).all()

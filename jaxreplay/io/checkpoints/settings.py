@@ -36,7 +36,7 @@ def describe(buffer: Buffer | Queue, layout: Layout) -> dict[str, Any]:
     # A buffer also serves a state that keeps its frames in another way, and then that way counts.
     storing = buffer.frame_stack, buffer.mean_episode_length, buffer.compression
     to_draw = calls_of("save", buffer).operations.steps_to_draw
-    if not _makes(layout, *storing, to_draw):
+    if not _makes(layout, *storing, to_draw, buffer.num_envs):
         obs = layout.schema.example().obs if layout.schema.episodic else None
         stacks, tiles = (_like(obs, x) for x in (layout.stacks, _as_roomy(layout, to_draw)))
         storing = stacks, layout.mean_episode_length, tiles
