@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 JOBS ?= auto
 export UV_COMPILE_BYTECODE = 1
 
-.PHONY: demo test test-all lint docs package learn bench accelerators tpu-compiler compile-tpu compile-gpu card clean
+.PHONY: demo test test-all test-envs test-adapters test-oldest learn-adapters lint docs package learn bench accelerators tpu-compiler compile-tpu compile-gpu card clean
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m jaxreplay.examples.dqn
@@ -15,6 +15,18 @@ test: $(VENV)/.test
 
 test-all: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n $(JOBS) $(ARGS)
+
+# Installs the large env libraries, whose tests the two targets above skip without them.
+test-envs: $(VENV)/.test $(VENV)/.test-envs
+
+# The pure-JAX env libraries and the oldest jax each have an environment of their own.
+test-adapters:
+	$(MAKE) VENV=$(VENV)-adapters $(VENV)-adapters/.test-adapters
+	$(VENV)-adapters/bin/python -m pytest -q tests/jaxenvs/libraries/test_adapters.py $(ARGS)
+
+test-oldest:
+	$(MAKE) VENV=$(VENV)-oldest $(VENV)-oldest/.test-oldest
+	$(VENV)-oldest/bin/python -m pytest -q -m "not slow" $(CORE_TESTS) $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -30,6 +42,10 @@ package: | $(BIN)/uv
 
 learn: $(VENV)/.test
 	$(BIN)/python -m benchmarks.learn $(ARGS)
+
+learn-adapters:
+	$(MAKE) VENV=$(VENV)-adapters $(VENV)-adapters/.test-adapters
+	$(VENV)-adapters/bin/python -m benchmarks.learn --adapters $(ARGS)
 
 # The host peers need PyTorch, which is large, so they are asked for: make bench PEERS=bench-host
 bench: $(VENV)/.bench $(addprefix $(VENV)/.,$(PEERS))
@@ -53,7 +69,7 @@ card: $(VENV)/.test $(VENV)/.bench $(addprefix $(VENV)/.jax-,$(JAX))
 	$(BIN)/python -m benchmarks.card $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(VENV)-tpu $(VENV)-gpu site dist benchmarks/out
+	rm -rf $(VENV) $(addprefix $(VENV)-,tpu gpu adapters oldest) site dist benchmarks/out
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxreplay needs Python 3.11 or newer: pass PYTHON=...")'

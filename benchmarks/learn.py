@@ -38,7 +38,7 @@ class Goal(NamedTuple):
         return sum((run["score"] >= self.bar(run)) != self.control for run in runs)
 
 
-GOALS = {
+OWN_GOALS = {
     "dqn": Goal("dqn", "CartPole-v1", 475, seeds=5, needed=4),
     "dqn-prioritized": Goal("dqn --prioritized", "CartPole-v1", 475),
     "dqn-host-buffer": Goal("dqn --host-buffer", "CartPole-v1", 475),
@@ -56,6 +56,12 @@ GOALS = {
     "anakin-pmap": Goal("anakin --mode pmap", "Catch", 0.9),
     "anakin-seeds": Goal("anakin --mode seeds", "Catch", 0.9),
 }
+# These need env libraries that have an environment of their own.
+ADAPTER_GOALS = {
+    "anakin_gymnax": Goal("anakin --env gymnax:CartPole-v1", "gymnax CartPole", 475),
+    "sac_brax": Goal("sac_brax", "Brax inverted pendulum", 950),
+}
+GOALS = OWN_GOALS | ADAPTER_GOALS
 
 
 def run_once(command: str, seed: int) -> dict[str, Any]:
@@ -147,7 +153,8 @@ def draw(results: dict[str, Any]) -> None:
 
 def main(argv: list[str] | None = None) -> int:
     options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("names", nargs="*", help=f"default: all of {', '.join(GOALS)}")
+    options.add_argument("names", nargs="*", help=f"default: all of {', '.join(OWN_GOALS)}")
+    options.add_argument("--adapters", action="store_true", help=f"run {', '.join(ADAPTER_GOALS)}")
     options.add_argument("--stored", action="store_true", help="check and draw; run nothing")
     args = options.parse_args(argv)
     if unknown := set(args.names) - set(GOALS):
@@ -155,7 +162,7 @@ def main(argv: list[str] | None = None) -> int:
     importlib.import_module("matplotlib")  # Better to miss it now than after the runs.
 
     lines, missed = [], False
-    for name in args.names or GOALS:
+    for name in args.names or (ADAPTER_GOALS if args.adapters else OWN_GOALS):
         goal = GOALS[name]
         if not args.stored:
             spawn = multiprocessing.get_context("spawn")

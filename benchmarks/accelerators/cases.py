@@ -14,7 +14,7 @@ from jax import ShapeDtypeStruct
 from jax.sharding import Mesh
 
 import jaxreplay as rp
-from benchmarks import device, loops
+from benchmarks import device, loops, rollout
 from benchmarks.accelerators.programs import AXIS, MODES, Program
 from jaxreplay.backend.memory import total_bytes
 from jaxreplay.examples import dqn
@@ -205,6 +205,28 @@ def dqn_case(name: str, shape: tuple[int, ...], prioritized: bool) -> Case:
     return Case(f"dqn's learn, {name}{', prioritized' * prioritized}", "alone", make)
 
 
+def rollout_case(mode: str, reset_pool: int | None) -> Case:
+    """Envs step, and their steps are stored and sampled."""
+
+    def make(mesh: Mesh) -> Program:
+        envs = rp.Rollout(rollout.ENV, rollout.policy, ENVS, reset_pool=reset_pool)
+        buffer = rp.Buffer(capacity_for(VECTOR, mode), ENVS, view=rp.NStep(3))
+        state = jax.eval_shape(lambda: buffer.init(VECTOR.example))
+        buffer = buffer.shard(mesh, AXIS) if mode == "sharded" else buffer
+
+        def advance(state: Any, before: Any, weights: Any, key: Any) -> Any:
+            after, steps = envs.collect(before, weights, 1)
+            state = buffer.extend(state, steps)
+            return state, (after, buffer.sample(state, key, BATCH))
+
+        before, weights = jax.eval_shape(envs.init, key_shape()), floats(17, 6)
+        return Program(advance, state, (before, weights, key_shape()))
+
+    return Case(
+        f"Rollout{', with a reset pool' * bool(reset_pool)}: collect and extend", mode, make
+    )
+
+
 def verdicts() -> Iterator[Case]:
     """Mistakes that copy the storage, and a function that makes its own state and does not."""
     buffer = rp.Buffer(capacity_for(ATARI, "vmap"), ENVS, frame_stack=ATARI.frame_stack)
@@ -249,6 +271,9 @@ def checks(full: bool, turn: int) -> Iterator[Case]:
     for mode in MODES:
         yield buffer_case(VECTOR, rp.NStep(3), prioritized, "all", mode)
         yield queue_case(VECTOR, mode)
+    for reset_pool in None, 8:
+        for mode in MODES if full or reset_pool is None else ("alone",):
+            yield rollout_case(mode, reset_pool)
     for mode in modes():
         yield buffer_case(ATARI, rp.NStep(3), prioritized, "all", mode)
         yield queue_case(ATARI, mode)

@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxreplay.backend.bits import expand, from_bits
 from jaxreplay.backend.memory import to_host
+from jaxreplay.backend.versions import no_mesh
 from jaxreplay.core.state import State
 from jaxreplay.records import POSITION_MASK, Index
 from jaxreplay.storage.cursor import Cursor, saturating_add
@@ -56,7 +57,7 @@ def scan_values(state: State, leaves: list[int]) -> dict[int, Values]:
         return {}
     sharding = getattr(state.store.cursors, "sharding", None)
     is_split = isinstance(sharding, NamedSharding) and not sharding.is_fully_replicated
-    with jax.set_mesh(None):
+    with no_mesh():
         found = _scan(state.store, tuple(leaves), sharding if is_split else None)
     return jax.tree.map(to_host, found)
 

@@ -1,6 +1,8 @@
 """Each adapter's steps against a plain loop over the library's bare env, at both kinds of end."""
 
 import functools
+import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as rp
+from jaxreplay.examples import anakin, sac_brax
 from tests.helpers import KEY
 from tests.jaxenvs.walk import assert_equals_plain_loop, showing_keys
 
@@ -242,6 +245,30 @@ def test_pgx():
 
     steps = compare(rp.JaxEnv.from_pgx(env), lambda key: seen(reset(key)), plain_step)
     assert steps.reward.shape == (24, 4, 2)
+
+
+def test_each_line_of_the_manual_makes_an_env():
+
+    names = dict(locals(), rp=rp)
+    page = (Path(__file__).parents[3] / "docs/jax-envs.md").read_text("utf-8")
+    lines = re.findall(r"`(rp\.JaxEnv\.from_.*)`", page)
+    assert len(lines) == sum(name.startswith("from_") for name in vars(rp.JaxEnv))
+    for line in lines:
+        env = eval(line, names)
+        example = rp.Rollout(env, rp.random_policy(env.action_space), 2).example(None)
+        assert example.terminated.shape == ()
+
+
+@pytest.mark.parametrize(
+    ("example", "options", "least"),
+    [
+        (anakin, "--env gymnax:CartPole-v1 --mode seeds --steps 16000", 60),
+        (sac_brax, "--steps 30000", 30),
+    ],
+    ids=["anakin", "sac_brax"],
+)
+def test_an_example_learns(example, options, least):
+    assert example.main(options.split()).score > least
 
 
 def test_a_wrapper_that_could_lose_the_final_observation_is_refused():
