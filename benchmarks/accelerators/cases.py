@@ -222,9 +222,7 @@ def rollout_case(mode: str, reset_pool: int | None) -> Case:
         before, weights = jax.eval_shape(envs.init, key_shape()), floats(17, 6)
         return Program(advance, state, (before, weights, key_shape()))
 
-    return Case(
-        f"Rollout{', with a reset pool' * bool(reset_pool)}: collect and extend", mode, make
-    )
+    return Case(f"Rollout, reset_pool={reset_pool}: collect and extend", mode, make)
 
 
 def verdicts() -> Iterator[Case]:

@@ -1,14 +1,16 @@
 """Merging a rollout's leading axes, in order or as a shuffled epoch."""
 
 import math
+import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxreplay.backend.meshes import replicated
-from jaxreplay.records import PyTree, Trajectory, Transition
+from jaxreplay.records import PyTree, Trajectory
 from jaxreplay.validation.settings import check_int
 
 
@@ -149,7 +151,7 @@ def _epoch_shape(items: int, count: int | None, size: int | None, what: str) -> 
 def _aligned(place: str, tree: PyTree, batch_axes: int) -> tuple[PyTree, tuple[int, ...]]:
     """`tree` with at least `batch_axes` axes on each leaf, and the shape they broadcast to."""
     check_int(place, "batch_axes", batch_axes)
-    tree = _with_agent_axes(jax.tree.map(jnp.asarray, tree), batch_axes)
+    tree = _with_agent_axes(place, jax.tree.map(jnp.asarray, tree), batch_axes)
     shapes = {jax.tree_util.keystr(path): x.shape for path, x in jax.tree.leaves_with_path(tree)}
     most = max(map(len, shapes.values()), default=0)
     if most < batch_axes:
@@ -176,33 +178,31 @@ def _aligned(place: str, tree: PyTree, batch_axes: int) -> tuple[PyTree, tuple[i
     return padded, tuple(shape)
 
 
-def _with_agent_axes(tree: PyTree, batch_axes: int) -> PyTree:
+def _with_agent_axes(place: str, tree: PyTree, batch_axes: int) -> PyTree:
     """Gives the `"state"` of each multi-agent observation an agent axis of size 1."""
+    axis = batch_axes - 1
 
-    def visit(node: Any) -> Any:
-        if not isinstance(node, Trajectory | Transition):
-            return _with_shared_state(node, batch_axes, in_record=False)
-        obs, next_obs = (_with_shared_state(x, batch_axes, True) for x in (node.obs, node.next_obs))
-        return node.replace(obs=obs, next_obs=next_obs)
+    def expand(agents: int, x: jax.Array) -> jax.Array:
+        has_agent_axis = x.ndim > batch_axes and x.shape[axis] in (1, agents)
+        if has_agent_axis and x.shape[axis] > 1:
+            warnings.warn(
+                f"{place}: a 'state' of shape {x.shape} has an axis as long as that of the "
+                f"{agents} agents, so each agent gets one row of it. If they share all of it, "
+                f"pass jnp.expand_dims(state, {axis}). If it is repeated for each, keep only the "
+                "first, as an axis of size 1.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return x if has_agent_axis or x.ndim <= axis else jnp.expand_dims(x, axis)
 
-    return jax.tree.map(
-        visit, tree, is_leaf=lambda x: isinstance(x, Trajectory | Transition) or _has_state(x)
-    )
+    def visit(obs: Any) -> Any:
+        if not (_has_state(obs) and getattr(obs["active"], "ndim", 0) == batch_axes > 1):
+            return obs
+        state = jax.tree.map(partial(expand, obs["active"].shape[axis]), obs["state"])
+        return {**obs, "state": state}
+
+    return jax.tree.map(visit, tree, is_leaf=_has_state)
 
 
 def _has_state(obs: Any) -> bool:
     return isinstance(obs, Mapping) and {"observation", "active", "state"} <= obs.keys()
-
-
-def _with_shared_state(obs: Any, batch_axes: int, in_record: bool) -> Any:
-    if not (_has_state(obs) and getattr(obs["active"], "ndim", 0) == batch_axes > 1):
-        return obs
-    axis = batch_axes - 1
-    # A dict of the user's own may hold a state that they have repeated for each agent.
-    agent_sizes = (1,) if in_record else (1, obs["active"].shape[axis])
-
-    def expand(x: jax.Array) -> jax.Array:
-        has_agent_axis = x.ndim > batch_axes and x.shape[axis] in agent_sizes
-        return x if has_agent_axis or x.ndim <= axis else jnp.expand_dims(x, axis)
-
-    return {**obs, "state": jax.tree.map(expand, obs["state"])}

@@ -96,7 +96,8 @@ def test_minibatches_names_a_mistake(tree, settings, message):
         minibatches(KEY, tree, **settings)
 
 
-@pytest.mark.parametrize("size", [(), (1,), (3,), (5,), (3, 2)], ids=str)
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("size", [(), (1,), (3,), (5,), (4, 2)], ids=str)
 def test_each_agents_row_gets_the_state_of_its_env(size):
     """Even if the state's first axis happens to be as long as that of the three agents."""
     env = np.arange(8).reshape(4, 2)
@@ -105,9 +106,7 @@ def test_each_agents_row_gets_the_state_of_its_env(size):
     steps = Trajectory(obs, own, own, env < 0, env < 0, obs)
     flat, _ = flatten((steps, own), batch_axes=3)
     epoch = minibatches(jax.random.key(0), steps, batch_size=6, batch_axes=3)
-    # Outside a record, a state with an axis of agents is taken to be each agent's own.
-    alone = [] if size == (3, 2) else [flatten(obs, batch_axes=3)]
-    for rows in flat.obs, epoch.next_obs, *alone:
+    for rows in flat.obs, epoch.next_obs, flatten(obs, batch_axes=3):
         expected = np.add.outer(100 * np.asarray(rows["observation"]), offsets)
         np.testing.assert_array_equal(rows["state"], expected)
         assert rows["state"].shape == expected.shape
@@ -117,7 +116,12 @@ def test_each_agents_row_gets_the_state_of_its_env(size):
 def test_a_state_that_was_given_an_agent_axis_gets_no_second_one():
     own, state = np.zeros((4, 2, 3)), np.arange(40).reshape(4, 2, 1, 5)
     obs = {"observation": own, "active": own == 0, "state": state}
-    steps, repeated = Trajectory(obs, own, own, own, own, obs), np.repeat(state, 3, 2)
-    record, plain = flatten((steps, obs | {"state": repeated}), batch_axes=3)
-    for rows in record.obs, plain:
-        np.testing.assert_array_equal(rows["state"], repeated.reshape(24, 5))
+    repeated = np.repeat(state, 3, 2)
+
+    def rows(obs):
+        return flatten(Trajectory(obs, own, own, own, own, obs), batch_axes=3).obs["state"]
+
+    np.testing.assert_array_equal(rows(obs), repeated.reshape(24, 5))
+    with pytest.warns(RuntimeWarning, match="each agent gets one row"):
+        np.testing.assert_array_equal(rows(obs | {"state": repeated}), repeated.reshape(24, 5))
+    assert rows(obs | {"state": np.expand_dims(repeated, 2)}).shape == (24, 3, 5)
