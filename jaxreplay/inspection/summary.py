@@ -112,7 +112,7 @@ def _as_text(summary: Summary) -> str:
 
 
 def _as_html(summary: Summary) -> str:
-    left = 'style="text-align:left"'
+    left = 'style="text-align:left;padding-right:1em"'
     lines = []
     for title, rows in _sections(summary).items():
         lines.append(f'<tr><th colspan="2" {left}>{title}</th></tr>')
@@ -221,9 +221,13 @@ def _problems(summary: Summary) -> Iterator[_Row]:
 
 
 def _spread(values: np.ndarray) -> str:
-    with np.errstate(invalid="ignore"):
-        figures = {"mean": values.mean(), "min": values.min(), "max": values.max()}
-    return ", ".join(f"{name} {_number(x)}" for name, x in figures.items())
+    finite, parts = values[np.isfinite(values)], []
+    if finite.size:
+        figures = {"mean": finite.mean(), "min": finite.min(), "max": finite.max()}
+        parts.append(", ".join(f"{name} {_number(x)}" for name, x in figures.items()))
+    if finite.size < values.size:
+        parts.append(f"{values.size - finite.size:,} not finite")
+    return "; ".join(parts)
 
 
 def _number(x: float) -> str:

@@ -176,13 +176,30 @@ def _with_values(found: Values, x: Array, counted: Array, age: Array) -> Values:
     x, counted, age = x.astype(none.low.dtype), expand(counted, x), expand(age, x)
     finite, nan, not_finite = (counted & y for y in (jnp.isfinite(x), x != x, ~jnp.isfinite(x)))
     each = Values(
-        jnp.where(finite, x, none.low),
-        jnp.where(finite, x, none.high),
+        *(_to_ordered(jnp.where(finite, x, limit)) for limit in (none.low, none.high)),
         *(bad.astype(jnp.int32) for bad in (nan, not_finite)),
         *(jnp.where(bad, age, -1) for bad in (nan, not_finite)),
     )
-    new = lax.reduce(each, none, functools.partial(_join, lax.add), tuple(range(1, x.ndim)))
+    start = none._replace(low=_to_ordered(none.low), high=_to_ordered(none.high))
+    new = lax.reduce(each, start, functools.partial(_join, lax.add), tuple(range(1, x.ndim)))
+    new = new._replace(low=_from_ordered(new.low, x.dtype), high=_from_ordered(new.high, x.dtype))
     return _join(saturating_add, found, new)
+
+
+def _to_ordered(x: Any) -> Any:
+    """Floats as integers in the same order, since a CPU vectorises only the minimum of integers."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    return _mirror_negatives(x.view(f"int{8 * x.dtype.itemsize}"))
+
+
+def _from_ordered(x: Array, dtype: np.dtype) -> Array:
+    return x if x.dtype == dtype else _mirror_negatives(x).view(dtype)
+
+
+def _mirror_negatives(bits: Any) -> Any:
+    info = np.iinfo(bits.dtype)
+    return bits ^ ((bits >> (info.bits - 1)) & info.max)
 
 
 def _join(add: Callable[[Array, Array], Array], a: Values, b: Values) -> Values:

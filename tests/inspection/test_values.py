@@ -90,6 +90,7 @@ def test_check_names_the_state_in_a_batch(transform):
 def test_ranges_are_exact_in_every_dtype():
     steps = {
         "bool": np.ones((2, 1, 40), bool),
+        "float": np.float32([[[-3e38, -0.5, -np.inf]], [[-1e-30, -2, -np.nan]]]),
         "half": jnp.array([[np.nan], [-1.5]], jnp.bfloat16),
         "int": np.int32([[-(2**31)], [2**31 - 1]]),
         "nothing": np.zeros((2, 1, 0), np.float32),
@@ -100,6 +101,7 @@ def test_ranges_are_exact_in_every_dtype():
     leaves = buffer.describe(filled(buffer, steps)).leaves.values()
     assert [(x["min"], x["max"], x["nans"]) for x in leaves] == [
         (1, 1, 0),
+        (np.float32(-3e38), np.float32(-1e-30), 1),
         (-1.5, -1.5, 1),
         (-(2**31), 2**31 - 1, 0),
         (None, None, 0),
@@ -108,9 +110,28 @@ def test_ranges_are_exact_in_every_dtype():
     ]
 
 
+def test_ranges_of_doubles_are_exact():
+    with jax.enable_x64(True):
+        buffer = rp.Buffer(4)
+        state = filled(buffer, np.array([[1e300], [np.nan], [-1 - 1e-15], [-1]]))
+        leaf = buffer.describe(state).leaves["record"]
+    assert (leaf["min"], leaf["max"], leaf["nans"]) == (-1 - 1e-15, 1e300, 1)
+
+
+def test_a_nan_return_does_not_hide_the_others():
+    buffer, steps = rp.Buffer(24, 4), broken()
+    steps.terminated[-1] = True
+    assert "mean 6, min 6, max 6; 2 not finite\n" in repr(buffer.describe(filled(buffer, steps)))
+
+
 def stacked_steps(rng):
     """`[45, 2]` with resets and stacks that jump, and each step's frames that are new."""
-    fresh = lambda k: np.where(rng.random((k, 6)) < 0.1, np.nan, rng.normal(size=(k, 6)))  # noqa: E731
+
+    def fresh(frames):
+        # Mostly zeros, so that they compress.
+        x = np.where(rng.random((frames, 6)) < 0.1, np.nan, rng.normal(size=(frames, 6)))
+        return np.pad(x, [(0, 0), (0, 250)])
+
     rows, new = [], []
     for _ in range(2):
         ended = True
@@ -130,7 +151,7 @@ def stacked_steps(rng):
 
 @pytest.mark.parametrize("compression", quick_for([None, rp.ChangedTiles(1)], 0))
 def test_each_held_frame_counts_once(compression, monkeypatch):
-    monkeypatch.setattr(values, "_VALUES_AT_ONCE", 800)  # Several chunks, of several stacks.
+    monkeypatch.setattr(values, "_VALUES_AT_ONCE", 34_000)  # Several chunks, of several stacks.
     steps, new = stacked_steps(np.random.default_rng(0))
     stacks = {"newest": None, "stack": rp.FrameStack(3)}
     buffer = rp.Buffer(80, 2, frame_stack=stacks, compression=compression, mean_episode_length=1)
