@@ -12,8 +12,8 @@ from jaxreplay.backend.memory import to_host
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import calls_of
 from jaxreplay.core.state import State
-from jaxreplay.plots.common import BLUE, GREY, ORANGE, finish, mark_ends, panel
-from jaxreplay.plots.place import Place, find_step
+from jaxreplay.plots.common import BLUE, GREY, ORANGE, finish, mark_above, mark_ends, panel
+from jaxreplay.plots.place import find_step
 from jaxreplay.records import Index, PyTree
 from jaxreplay.storage.stacks import FRAME_STACK
 from jaxreplay.validation.arguments import index_from_host
@@ -24,12 +24,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_NAMED, _MOST_POINTS = 6, 4000
-
-
-def _find(where: str, buffer: Buffer, state: State, index: Index) -> Place:
-    place = find_step(where, buffer, state, index)
-    state.store.layout.schema.require_episodes(where)
-    return place
 
 
 def _read(buffer: Buffer, state: State, index: Index, view: View) -> Any:
@@ -56,7 +50,7 @@ def episode(buffer: Buffer, state: State, index: Index, *, ax: Axes | None = Non
         >>> plots.episode(buffer, state, buffer.newest(state)[0]).get_title("left")
         'env 0: 4 steps, terminated, return 6'
     """
-    place, ax = _find("plots.episode", buffer, state, index), panel(ax)
+    place, ax = find_step("plots.episode", buffer, state, index), panel(ax)
     reward = place.rewards(place.start, place.start + place.length)
     parts = reward.shape[1]
     marker = "." if place.length < 100 else None
@@ -67,6 +61,8 @@ def episode(buffer: Buffer, state: State, index: Index, *, ax: Axes | None = Non
     ax.axhline(0, color=GREY, lw=0.5, zorder=0)
     ax.axvline(place.rank - place.start, color=GREY, ls=":", label="index", zorder=0)
     mark_ends(ax, np.full(parts, place.length - 1), reward[-1], np.full(parts, place.end))
+    bad = np.flatnonzero(~np.isfinite(reward).all(axis=1))
+    mark_above(ax, bad[:: len(bad) // _MOST_POINTS + 1], "not finite")
     ax.locator_params("x", integer=True)
     total = f"{'mean ' * (parts > 1)}return {reward.sum(0, dtype=float).mean():.4g}"
     return finish(ax, f"{place.title}, {total}", xlabel="step", ylabel="reward")
@@ -112,7 +108,7 @@ def frames(
         5
     """
     count = check_int("plots.frames", "count", count, minimum=2)
-    place = _find("plots.frames", buffer, state, index)
+    place = find_step("plots.frames", buffer, state, index)
     times = np.unique(np.linspace(0, place.length, count).round().astype(int))
     ranks = place.start + np.minimum(times, place.length - 1)
     data = _read(buffer, state, place.at(ranks), Items())
@@ -184,7 +180,7 @@ def window(
         'target = 2 + 0.25 * V(next_obs), after 2 of 2 steps'
     """
     margin = check_int("plots.window", "margin", margin, minimum=0)
-    place = _find("plots.window", buffer, state, index)
+    place = find_step("plots.window", buffer, state, index)
     nstep = buffer.view if view is None else view
     if not isinstance(nstep, NStep):
         raise ValueError(f"plots.window: {nstep} has no n-step window. Pass view=rp.NStep(3).")

@@ -73,6 +73,13 @@ def mark_ends(ax: Axes, x: np.ndarray, y: np.ndarray, end: np.ndarray, **style: 
             ax.plot(x[chosen], y[chosen], marker, color=color, label=label, **look)
 
 
+def mark_above(ax: Axes, x: np.ndarray, label: str, marker: str = "v", color: str = RED) -> None:
+    """Marks the top edge at `x`, for values that have no place on the axis."""
+    if len(x):
+        above: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "clip_on": False}
+        ax.plot(x, np.full(len(x), 1.0), marker, color=color, label=label, **above)
+
+
 def finish(ax: Axes, title: str, columns: int = 1, **labels: Any) -> Axes:
     """The title on the left, and the legend beside the axes, where it hides nothing."""
     ax.set(**labels)

@@ -16,6 +16,7 @@ from jaxreplay.plots.common import (
     ORANGE,
     PALE,
     finish,
+    mark_above,
     mark_ends,
     panel,
     panels,
@@ -66,7 +67,9 @@ def returns(buffer: Buffer, state: State, *, ax: Axes | None = None) -> Axes:
     title = f"{len(age):,} episodes" + (f", of mean return {total.mean():.4g}" if age.size else "")
     if not finite.all():
         title += f"; {(~finite).sum():,} more whose return is not finite"
-    ax.xaxis.set_inverted(True)
+    oldest = max(steps.cursor.size.max(), 1)
+    ax.set_xlim(1.02 * oldest, -0.02 * oldest)
+    ax.locator_params("x", integer=True)
     return finish(ax, title, xlabel="age at its end, in steps of its env", ylabel="return")
 
 
@@ -92,8 +95,7 @@ def top_priorities(
     steps = surveyed("plots.top_priorities", buffer, state)
     values = priorities_of("plots.top_priorities", buffer, steps)
     count = min(count, len(values))
-    top = np.argpartition(-values, count - 1)[:count]
-    top = top[np.lexsort((top, -values[top]))]
+    top, tied = _highest(values, count)
     env, rank = np.unravel_index(np.flatnonzero(steps.drawable)[top], steps.drawable.shape)
 
     ax = panel(ax, 1.2 + 0.25 * count)
@@ -101,12 +103,23 @@ def top_priorities(
     ax.bar_label(bars, list(map(_note, [steps] * count, env, rank)), padding=4, fontsize="small")
     names = zip(env, steps.index(env, rank).position, strict=True)
     ax.set_yticks(range(count), [f"env {e}, position {position}" for e, position in names])
-    ax.margins(x=0.4, y=0.02)
+    ax.margins(y=0.02)
+    ax.set_xlim(0, 1.4 * values.max(initial=0) or 1)  # With room for the notes.
     ax.yaxis.set_inverted(True)
     title = f"the top {count:,} of {len(values):,} steps"
     if steps.mass is not None and (total := steps.mass[steps.drawable].sum(dtype=float)):
         title += f" have {100 * steps.mass[env, rank].sum() / total:.3g}% of the sampler's mass"
+    if tied:
+        title += f"\n{tied:,} more {'has' if tied == 1 else 'have'} the same priority as the last"
     return finish(ax, title, xlabel="priority")
+
+
+def _highest(values: np.ndarray, count: int) -> tuple[np.ndarray, int]:
+    """Where the `count` highest are, with equals in order, and how many more equal the last."""
+    least = np.partition(values, -count)[-count] if count else np.inf
+    above, equal = np.flatnonzero(values > least), np.flatnonzero(values == least)
+    top = np.concatenate([above[np.argsort(-values[above], kind="stable")], equal[:count]])
+    return top[:count], len(above) + len(equal) - count
 
 
 def _note(steps: Survey, env: int, rank: int) -> str:
@@ -141,17 +154,16 @@ def envs(buffer: Buffer, state: State, *, axes: Sequence[Axes] | None = None) ->
     shards = 1 if mesh_axis is None else mesh_axis.size
     measures = _totals_and_counts(steps)
     shown, edges = panels("plots.envs", axes, len(measures)), np.arange(number + 1) - 0.5
-    title = f"{number:,} envs" + f" on {shards} shards" * (shards > 1)
+    title = f"{number:,} env" + "s" * (number > 1) + f" on {shards} shards" * (shards > 1)
     for ax, (name, (total, count)) in zip(shown, measures.items(), strict=True):
         each = _means(total, count, number)
         if number <= _MOST_BARS:
             ax.bar(range(number), np.where(np.isfinite(each), each, np.nan), color=BLUE)
         else:
             ax.plot(each, ".", color=BLUE, ms=3)
-        for env in np.flatnonzero((count > 0) & ~np.isfinite(each))[:_MOST_BARS]:
-            ax.text(env, 0.05, f"{each[env]}", ha="center", transform=ax.get_xaxis_transform())
+        mark_above(ax, np.flatnonzero((count > 0) & ~np.isfinite(each)), "not finite")
         if shards > 1:
-            borders, label = edges[:: number // shards], "shard" if ax is shown[0] else "_"
+            borders, label = edges[:: number // shards], "shard's mean" if ax is shown[0] else "_"
             means = _means(total, count, shards)
             ax.hlines(means, borders[:-1], borders[1:], ORANGE, lw=2, label=label)
             ax.vlines(borders[1:-1], 0, 1, "black", lw=0.5, transform=ax.get_xaxis_transform())

@@ -140,12 +140,12 @@ def priorities(buffer: Buffer, state: State, *, ax: Axes | None = None) -> Axes:
     # A log axis of under two decades gets labels between the powers of ten, which overlap.
     margin = max(1.5, np.sqrt(_LEAST_SPAN * low / high))
     edges = np.geomspace(low / margin, high * margin, _BINS + 1)
-    values = np.maximum(values, edges[0])
-    ax.stairs(_shares(values, edges), edges, fill=True, color=GREY, label="steps")
+    bins = np.log(np.maximum(values / edges[0], 1)) / np.log(edges[1] / edges[0])
+    ax.stairs(_shares(bins, edges), edges, fill=True, color=GREY, label="steps")
     if steps.mass is not None:
-        draws = _shares(values, edges, steps.mass[steps.drawable].astype(float))
+        draws = _shares(bins, edges, steps.mass[steps.drawable].astype(float))
         ax.stairs(draws, edges, color=ORANGE, lw=2, label="draws")
-    return finish(ax, title, xscale="log", xlabel="priority", ylabel="share")
+    return finish(ax, title, xscale="log", xlabel="priority", ylabel="share", ylim=(0, None))
 
 
 def ages(buffer: Buffer, state: State, batch: Batch, *, ax: Axes | None = None) -> Axes:
@@ -177,11 +177,11 @@ def ages(buffer: Buffer, state: State, batch: Batch, *, ax: Axes | None = None) 
     width = -(-oldest // _BINS)  # Whole steps, or some bins would hold more ages than others.
     edges = np.arange(0, oldest + width, width)
     ax = panel(ax)
-    held = _shares(steps.cursor.size[env] - 1 - rank, edges)
+    held = _shares((steps.cursor.size[env] - 1 - rank) // width, edges)
     ax.stairs(held, edges, fill=True, color=GREY, label="steps")
-    ax.stairs(_shares(drawn, edges), edges, color=ORANGE, lw=2, label="draws")
+    ax.stairs(_shares(drawn // width, edges), edges, color=ORANGE, lw=2, label="draws")
     title = f"{len(drawn):,} draws" + (f", of mean age {drawn.mean():,.1f}" if drawn.size else "")
-    return finish(ax, title, xlabel="age, in steps of its env", ylabel="share")
+    return finish(ax, title, xlabel="age, in steps of its env", ylabel="share", ylim=(0, None))
 
 
 def _ages_of(steps: Survey, batch: Batch) -> np.ndarray:
@@ -196,6 +196,7 @@ def _ages_of(steps: Survey, batch: Batch) -> np.ndarray:
     return age
 
 
-def _shares(values: np.ndarray, edges: np.ndarray, weights: Any = None) -> np.ndarray:
-    counts = np.histogram(values, edges, weights=weights)[0]
+def _shares(bins: np.ndarray, edges: np.ndarray, weights: Any = None) -> np.ndarray:
+    """The share of each bin, from each value's bin. `np.histogram` would sort the values."""
+    counts = np.bincount(bins.astype(np.intp), weights, len(edges) - 1)
     return counts / (counts.sum() or 1)

@@ -40,9 +40,13 @@ class Place(NamedTuple):
         return f"env {self.env}: {part}{self.length:,} steps{ending}"
 
 
-def find_step(where: str, buffer: Buffer, state: State, index: Index) -> Place:
+def find_step(
+    where: str, buffer: Buffer, state: State, index: Index, *, needs_episodes: bool = True
+) -> Place:
     """Raises unless `index` names one step that is held."""
     steps = surveyed(where, buffer, state)
+    if needs_episodes:
+        state.store.layout.schema.require_episodes(where)
     index = check_index(where, "index", index_from_host(where, "index", index))
     if np.prod(index.shape) != 1:
         raise ValueError(

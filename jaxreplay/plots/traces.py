@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,7 +15,7 @@ from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import calls_of
 from jaxreplay.core.state import State
 from jaxreplay.inspection.values import stored_leaves
-from jaxreplay.plots.common import BLUE, GREY, PALE, RED, finish, panels
+from jaxreplay.plots.common import BLUE, GREY, PALE, finish, mark_above, panels
 from jaxreplay.plots.place import Place, find_step
 from jaxreplay.records import Index
 from jaxreplay.samplers import Sampler
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_PANELS, _MOST_LINES, _MOST_ROWS, _STEPS_AT_ONCE = 12, 6, 256, 128
+_NAME_WIDTH = 20
 
 
 class _Trace(NamedTuple):
@@ -71,7 +74,7 @@ def timeline(
         ['.obs', '.action', '.reward']
     """
     max_steps = check_int("plots.timeline", "max_steps", max_steps)
-    place = find_step("plots.timeline", buffer, state, index)
+    place = find_step("plots.timeline", buffer, state, index, needs_episodes=False)
     schema, title = state.store.layout.schema, place.title
     chosen, names = _choose(schema, leaves), stored_leaves(schema)
     if leaves is None and len(chosen) > _MOST_PANELS:
@@ -89,7 +92,7 @@ def timeline(
     for ax, i in zip(shown, chosen, strict=True):
         _draw(ax, schema.leaves[i], traces[i], origin)
         ax.axvline(origin + place.rank - start, color=GREY, ls=":")
-        ax.set_ylabel(names[i], rotation=0, ha="right", va="center", parse_math=False)
+        ax.set_ylabel(_wrapped(names[i]), rotation=0, ha="right", va="center", parse_math=False)
         ax.locator_params("x", integer=True)
         ax.ticklabel_format(axis="x", style="plain", useOffset=False)
         finish(
@@ -99,6 +102,14 @@ def timeline(
         )
     shown[-1].set_xlabel("position")
     return shown
+
+
+def _wrapped(name: str) -> str:
+    """A long name with a line for each key, so that it leaves the panel its width."""
+    if len(name) <= _NAME_WIDTH:
+        return name
+    keys = re.split(r"(?=\[)", name)
+    return "\n".join(line for key in keys for line in textwrap.wrap(key, _NAME_WIDTH))
 
 
 def _choose(schema: Schema, names: Sequence[str] | None) -> list[int]:
@@ -157,8 +168,5 @@ def _draw(ax: Axes, leaf: Leaf, trace: _Trace, origin: int) -> None:
         lines = ax.plot(time, values, drawstyle="default" if smooth else "steps-mid", marker=marker)
         for part, line in zip(np.ndindex(leaf.shape), lines, strict=True):
             line.set_label(str(list(part)) if leaf.size > 1 else "_")
-    marks = ("infinite", trace.has_infinity, "|", "#666666"), ("NaN", trace.has_nan, "X", RED)
-    for label, at, marker, color in marks:
-        if at.any():
-            above: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "clip_on": False}
-            ax.plot(time[at], np.full(at.sum(), 1.03), marker, color=color, label=label, **above)
+    mark_above(ax, time[trace.has_infinity], "infinite", "|", "black")
+    mark_above(ax, time[trace.has_nan], "NaN")

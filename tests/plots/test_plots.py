@@ -5,29 +5,16 @@ import sys
 import jax
 import numpy as np
 import pytest
-from matplotlib import pyplot
-from matplotlib.figure import Figure
 
 import jaxreplay as rp
 from jaxreplay import plots
 from jaxreplay.plots import closeups, overview
-from tests.helpers import at
-from tests.inspection.scene import BUFFER, empty, filled
+from tests import helpers
+from tests.helpers import at, episode
+from tests.inspection.scene import BUFFER, empty, filled, steps
+from tests.plots.artists import labelled
 
-
-@pytest.fixture(scope="module")
-def state():
-    return filled()
-
-
-@pytest.fixture
-def ax():
-    return Figure().subplots()
-
-
-def labelled(ax):
-    artists, labels = ax.get_legend_handles_labels()
-    return dict(zip(labels, artists, strict=True))
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 def test_ring_marks_ends_and_heads_at_their_slots(state, ax):
@@ -53,6 +40,19 @@ def test_priorities(state, ax):
     assert draws[draws > 0][[0, -1]] == pytest.approx([1 / 68, 18 / 68])
 
 
+@pytest.mark.parametrize("priority", [0, 1e-8, 1, 3])
+def test_equal_priorities_fill_one_bin_and_keep_the_tick_labels_apart(priority, ax):
+    state = BUFFER.extend(empty(), steps(), priority=np.full((10, 4), priority, np.float32))
+    shares, edges, _ = labelled(plots.priorities(BUFFER, state, ax=ax))["steps"].get_data()
+    (full,) = np.flatnonzero(shares)
+    assert edges[full] * 0.999 <= priority <= edges[full + 1] * 1.001 if priority else full == 0
+    ax.figure.draw_without_rendering()
+    low, high = ax.get_xlim()
+    labels = [x for x in ax.get_xticklabels(which="both") if low <= x.get_position()[0] <= high]
+    boxes = [x.get_window_extent() for x in labels if x.get_text()]
+    assert len(boxes) >= 2 and [box.count_overlaps(boxes) for box in boxes] == [1] * len(boxes)
+
+
 def test_ages(state, ax):
     ones = np.ones(4)
     batch = rp.Batch(None, at(8, 8, 3, 0), ones, ones, np.array([True, True, True, False]))
@@ -67,6 +67,34 @@ def test_episode(state, ax):
     plots.episode(BUFFER, state, at(4), ax=ax)
     assert ax.lines[0].get_ydata().tolist() == [4, 5, 6]
     assert ax.get_title("left") == "env 0: 3 steps, truncated, return 15"
+
+
+def test_episode_marks_rewards_that_are_not_finite(ax):
+    buffer = rp.Buffer(8)
+    state = helpers.filled(buffer, episode(range(5), [1, np.nan, 1, -np.inf]))
+    drawn = labelled(plots.episode(buffer, state, at(0), ax=ax))
+    assert drawn["not finite"].get_xdata().tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("compression", [None, rp.ChangedTiles(1)])
+def test_frames_picks_the_pixels_among_other_sensors(compression, ax):
+    pixels = np.random.default_rng(0).integers(0, 256, (6, 1, 16, 16), np.uint8)
+    stacks = np.stack([pixels[:-1], pixels[1:]], axis=2)
+    obs = {"lidar": np.ones((5, 1, 5, 2)), "pixels": stacks, "sonar": np.ones((5, 1, 360, 2))}
+    block = episode(range(5)).replace(
+        obs=jax.tree.map(lambda x: x[:-1], obs), next_obs=jax.tree.map(lambda x: x[1:], obs)
+    )
+    others = {"lidar": None, "sonar": None}
+    buffer = rp.Buffer(
+        16,
+        frame_stack=others | {"pixels": rp.FrameStack(2)},
+        compression=others | {"pixels": compression},
+    )
+    state = helpers.filled(buffer, block)
+    drawn = [x.get_array() for x in plots.frames(buffer, state, at(2), ax=ax).images]
+    np.testing.assert_allclose(drawn, pixels[1:, 0] / 255, atol=1e-6)
+    (panel,) = plots.timeline(buffer, state, at(2), leaves=[".obs['pixels']"])
+    np.testing.assert_allclose(panel.lines[0].get_ydata(), stacks.mean((1, 2, 3, 4)), rtol=1e-5)
 
 
 def test_frames_end_with_the_final_observation(state, ax):
@@ -105,16 +133,15 @@ def test_window_stops_at_the_time_limit(state, ax):
 @pytest.mark.filterwarnings("error")
 def test_empty_buffers_and_plain_records_render():
     plain = rp.Buffer(8)
-    pyplot.switch_backend("agg")
     for plot, buffer, state in [
         (plots.ring, BUFFER, empty()),
         (plots.priorities, BUFFER, empty()),
+        (plots.returns, BUFFER, empty()),
         (plots.ring, plain, plain.init({"<b>&": np.zeros(3, np.uint8)})),
     ]:
         ax = plot(buffer, state)
         ax.figure.canvas.draw()
         assert ax.get_title("left").startswith("0 ")
-        pyplot.close(ax.figure)
 
 
 def test_a_sharded_buffer(ax):
@@ -131,6 +158,12 @@ def test_a_sharded_buffer(ax):
         (lambda s: plots.ring(BUFFER, s, env_ids=[4]), "from 0 to 3"),
         (lambda s: plots.ring(BUFFER, s, env_ids=[]), "must list envs"),
         (lambda s: plots.ages(BUFFER, s, at(3)), "what sample"),
+        (lambda s: plots.top_priorities(BUFFER, s, count=0), "count"),
+        (lambda s: plots.envs(BUFFER, s, axes=[None]), "there are 4 panels"),
+        (lambda s: plots.timeline(BUFFER, s, at(3), leaves=".obs"), "must be a list"),
+        (lambda s: plots.timeline(BUFFER, s, at(3), leaves=["obs"]), r"They are \['.obs'"),
+        (lambda s: plots.timeline(BUFFER, s, at(3), max_steps=0), "max_steps"),
+        (lambda s: plots.timeline(BUFFER, empty(), at(0)), "holds 0 steps"),
         (lambda s: plots.episode(BUFFER, s, at(3, 4)), "must name one step"),
         (lambda s: plots.episode(BUFFER, s, at(1)), "none at 1"),
         (lambda s: plots.window(BUFFER, s, at(3), view=rp.Items()), "no n-step window"),
@@ -144,8 +177,11 @@ def test_bad_input(state, call, message):
 def test_plain_uniform_buffers_say_what_they_lack():
     buffer = rp.Buffer(8)
     state = buffer.init({"<b>&": np.zeros(3, np.uint8)})
-    with pytest.raises(ValueError, match="keeps no priorities"):
-        plots.priorities(buffer, state)
+    for plot in (plots.priorities, plots.top_priorities):
+        with pytest.raises(ValueError, match="keeps no priorities"):
+            plot(buffer, state)
+    with pytest.raises(ValueError, match="needs episodes"):
+        plots.returns(buffer, state)
     with pytest.raises(ValueError, match="needs episodes"):
         plots.episode(buffer, state, at(0))
 
