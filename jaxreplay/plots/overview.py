@@ -79,7 +79,7 @@ def ring(
     title = f"{size.sum():,} of {capacity * buffer.num_envs:,} steps held"
     if len(envs) < buffer.num_envs:
         title += f"; {len(envs)} of {buffer.num_envs} envs shown"
-    limits = {"xlim": (0, capacity), "ylim": (len(envs) - 0.5, -0.5)}
+    limits: dict[str, Any] = {"xlim": (0, capacity), "ylim": (len(envs) - 0.5, -0.5)}
     return finish(ax, title, xlabel="slot", ylabel="env", **limits)
 
 
