@@ -3,6 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 JOBS ?= auto
+CORE_TESTS := $(addprefix tests/,test_buffer.py test_queue.py core samplers views inspection/test_check.py \
+	jaxenvs/test_*.py jaxenvs/libraries/test_beside_brax.py host/test_collector.py \
+	host/test_gymnasium.py host/test_placement.py io/test_resume.py io/test_devices_and_processes.py)
 export UV_COMPILE_BYTECODE = 1
 
 .PHONY: demo test test-all test-envs test-adapters test-oldest learn-adapters lint docs package learn bench accelerators tpu-compiler compile-tpu compile-gpu card clean
