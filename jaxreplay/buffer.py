@@ -414,8 +414,9 @@ class Buffer(BufferOrQueue):
     def check(self, state: State) -> None:
         """*Host.* Raises `ValueError` if a traced call left something out.
 
-        It warns if most steps do not follow the step before, or if the buffer stays well short of
-        its capacity. It also takes the batched states of `vmap` and `pmap`.
+        It warns if most steps do not follow the step before, if the buffer stays well short of its
+        capacity, or if a stored value is not finite. For that it reads every stored float, so call
+        it now and then. It also takes the batched states of `vmap` and `pmap`.
         """
         with self._calls.apart_from_learner():
             raise_faults(state)

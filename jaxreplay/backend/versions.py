@@ -18,6 +18,7 @@ def _find(name: str, older_name: str) -> Any:
 
 
 set_mesh = _find("jax.set_mesh", "jax.sharding.use_mesh")
+current_mesh = _find("jax.sharding.get_mesh", "jax.sharding.get_abstract_mesh")
 reshard = _find("jax.sharding.reshard", "jax.experimental.shard.reshard")
 auto_axes = _find("jax.sharding.auto_axes", "jax.experimental.shard.auto_axes")
 enable_x64 = _find("jax.enable_x64", "jax.experimental.enable_x64")

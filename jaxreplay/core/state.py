@@ -118,8 +118,9 @@ def require_usable(where: str, state: State, batched: bool = False) -> None:
         )
     if cursors.ndim != 2 and not batched:
         raise ValueError(
-            f"{where}: this is a batch of states, with leading axes {cursors.shape[:-2]}. Call it "
-            "under vmap or pmap, or take one with jax.tree.map(lambda x: x[0], state)."
+            f"{where}: this is a batch of states, with leading axes {cursors.shape[:-2]}. Take "
+            "one with jax.tree.map(lambda x: x[0], state). A call that can be traced also works "
+            "under vmap or pmap."
         )
 
 

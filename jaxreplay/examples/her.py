@@ -53,7 +53,9 @@ class Reach(gym.Env):
         return {"achieved_goal": self.point, "desired_goal": self.goal, "observation": self.point}
 
 
-gym.register("jaxreplay/Reach-v0", Reach, max_episode_steps=50, disable_env_checker=True)
+gym.register(
+    "jaxreplay/Reach-v0", lambda **_: Reach(), max_episode_steps=50, disable_env_checker=True
+)
 
 
 class FlatGoals(NamedTuple):

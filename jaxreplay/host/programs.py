@@ -12,6 +12,8 @@ from typing import Any
 
 import jax
 
+from jaxreplay.backend.versions import current_mesh
+
 _MOST_PROGRAMS = 16
 
 _PROGRAMS: dict[Hashable, Any] = {}
@@ -32,7 +34,7 @@ def compiled_for(function: Callable[..., Any], *args: Any) -> Callable[..., Any]
         treedef,
         tuple((jax.typeof(leaf), _place(leaf)) for leaf in leaves),
         jax.config.jax_default_device,  # type: ignore[attr-defined]
-        jax.sharding.get_mesh(),
+        current_mesh(),
     )
     with _LOCK:
         program = _PROGRAMS[key] = _PROGRAMS.pop(key, None) or lowered.compile()

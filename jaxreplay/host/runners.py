@@ -54,7 +54,8 @@ class Jitted(Runner):
         self._traces_fields = True
 
     def bind(self, params: PyTree, inputs: Callable[[], tuple[Any, ...]]) -> Step:
-        return functools.partial(*self._jitted(params, inputs))
+        step, traced = self._jitted(params, inputs)
+        return functools.partial(step, traced)
 
     def rehearse(self, params: PyTree, inputs: Callable[[], tuple[Any, ...]]) -> None:
         self._jitted(params, inputs)

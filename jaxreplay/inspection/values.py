@@ -56,7 +56,7 @@ def scan_values(state: State, leaves: list[int]) -> dict[int, Values]:
     if not leaves:
         return {}
     sharding = getattr(state.store.cursors, "sharding", None)
-    is_split = isinstance(sharding, NamedSharding) and not sharding.is_fully_replicated
+    is_split = isinstance(sharding, NamedSharding) and any(sharding.spec)
     with no_mesh():
         found = _scan(state.store, tuple(leaves), sharding if is_split else None)
     return jax.tree.map(to_host, found)

@@ -117,7 +117,8 @@ def like_own_policy(own: Choice, other: Choice, num_envs: int) -> Choice:
 
         example = one_env_zeros("Rollout", name, example, num_envs)
         leaves = leaves_like("Rollout", name, example, tree, num_envs)
-        return jax.tree.map_with_path(cast, example, jax.tree.structure(example).unflatten(leaves))
+        given = jax.tree.unflatten(jax.tree.structure(example), leaves)
+        return jax.tree.map_with_path(cast, example, given)
 
     came: Any = jax.tree.structure(other.action)
     if came != (expected := jax.tree.structure(own.action)):

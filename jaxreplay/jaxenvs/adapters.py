@@ -8,11 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay.jaxenvs.libraries import import_library, is_one_of, layers, unwrap
+from jaxreplay.jaxenvs.libraries import (
+    import_library,
+    is_one_of,
+    layers,
+    step_is_from,
+    unknown_wrapper,
+    unwrap,
+)
 from jaxreplay.validation.settings import check_int
 
 Parts: TypeAlias = tuple[Callable[..., Any], Callable[..., Any], Any]
 
+_NO_LIMIT = np.iinfo(np.int32).max
 _BRAX_WRAPPERS = (
     "AutoResetWrapper",
     "BraxAutoResetWrapper",
@@ -32,40 +40,48 @@ def gymnax(env: Any, params: Any) -> Parts:
             'Run: pip install "gymnax>=1.1"'
         )
     *wrappers, bare = layers(where, env, base, "gymnax.make")
-    for layer in wrappers + [bare] * (type(bare).step is not base.step):
-        if not type(layer).__module__.startswith("gymnax."):
-            raise _unknown_wrapper(where, layer)
+    # An env that was written for an older gymnax counts its time limit in `is_terminal`.
+    is_older = type(bare).is_terminal is not base.is_terminal
+    for layer in wrappers:
+        if is_older or not step_is_from(layer, "gymnax.wrappers.purerl"):
+            raise unknown_wrapper(where, layer)
+    if not step_is_from(bare, "gymnax"):
+        raise unknown_wrapper(where, bare)
     params = env.default_params if params is None else params
 
     def step_bare(state: Any, action: Any, key: Array) -> tuple[Any, ...]:
         # This is `env.step` and its key, without the reset that it would draw.
         obs, state, reward, ended, _ = env.step_env(jax.random.split(key)[0], state, action, params)
-        return state, obs, reward, ended, env.is_truncated(state, params)
+        terminated, truncated = ended != 0, env.is_truncated(state, params)
+        if is_older:
+            endless = params.replace(max_steps_in_episode=_NO_LIMIT)
+            terminated = jnp.where(truncated, env.is_terminal(state, endless) != 0, terminated)
+        return state, obs, reward, terminated, truncated
 
     def step_wrapped(state: Any, action: Any, key: Array) -> tuple[Any, ...]:
         _, state, reward, *_, info = env.step(key, state, action, params)
-        return state, info["final_observation"], reward, info["terminated"], info["truncated"]
+        return state, info["final_observation"], reward, info["terminated"] != 0, info["truncated"]
 
     step = step_wrapped if wrappers else step_bare
     return lambda key: env.reset(key, params)[::-1], step, env.action_space(params)
 
 
-def brax(env: Any, episode_length: int | None) -> Parts:
+def brax(env: Any, episode_length: int | None, trust: bool) -> Parts:
     where = "JaxEnv.from_brax"
     base = import_library(where, "brax.envs", "brax").Env
     chain = layers(where, env, base, "brax.envs.create or get_environment")
-    return _like_brax(where, chain, episode_length, {})
+    return _like_brax(where, chain, episode_length, {}, trust)
 
 
-def playground(env: Any, episode_length: int | None) -> Parts:
+def playground(env: Any, episode_length: int | None, trust: bool) -> Parts:
     where = "JaxEnv.from_playground"
     base = import_library(where, "mujoco_playground", "playground").MjxEnv
     chain = layers(where, env, base, "mujoco_playground.registry.load")
-    return _like_brax(where, chain, episode_length, chain[-1]._config)  # noqa: SLF001
+    return _like_brax(where, chain, episode_length, chain[-1]._config, trust)  # noqa: SLF001
 
 
-def _like_brax(where: str, chain: list[Any], length: int | None, config: Any) -> Parts:
-    """The bare env's `done` is a termination, and its time limit is counted here."""
+def _like_brax(where: str, chain: list[Any], length: int | None, config: Any, trust: bool) -> Parts:
+    """The bare env's `done` is a termination unless it says otherwise. Time is counted here."""
     for layer in chain:
         if is_one_of(layer, _BRAX_RANDOMIZERS):
             raise ValueError(
@@ -74,7 +90,7 @@ def _like_brax(where: str, chain: list[Any], length: int | None, config: Any) ->
             )
         if is_one_of(layer, ["EpisodeWrapper"]):
             config = vars(layer)
-    env, repeat = unwrap(where, chain, _BRAX_WRAPPERS), config.get("action_repeat", 1)
+    env, repeat = unwrap(where, chain, _BRAX_WRAPPERS, trust), config.get("action_repeat", 1)
     length = config.get("episode_length", 1000) if length is None else length
     length = check_int(where, "episode_length", length)
 
@@ -87,18 +103,23 @@ def _like_brax(where: str, chain: list[Any], length: int | None, config: Any) ->
             state = env.step(state, action)
             return state, state.reward
 
-        state, rewards = jax.lax.scan(once, both[0], length=repeat)
-        time = both[1] + repeat
-        return (state, time), state.obs, rewards.sum(0), state.done != 0, time >= length
+        state, time = both
+        # An env may read the count that `EpisodeWrapper` would keep.
+        lent = {} if "steps" in state.info else {"steps": time.astype(float)}
+        state, rewards = jax.lax.scan(once, state.replace(info=state.info | lent), length=repeat)
+        state = state.replace(info={k: v for k, v in state.info.items() if k not in lent})
+        done, own_limit = state.done != 0, jnp.asarray(state.info.get("truncation", 0)) != 0
+        ends = done & ~own_limit, (done & own_limit) | (time + repeat >= length)
+        return (state, time + repeat), state.obs, rewards.sum(0), *ends
 
     return reset, step, _spaces().Box(-1, 1, (env.action_size,), np.float32)
 
 
-def jumanji(env: Any) -> Parts:
+def jumanji(env: Any, trust: bool) -> Parts:
     where = "JaxEnv.from_jumanji"
     base = import_library(where, "jumanji", "jumanji dm-tree").Environment
     needless = "AutoResetWrapper", "VmapAutoResetWrapper", "VmapWrapper"
-    env = unwrap(where, layers(where, env, base, "jumanji.make"), needless)
+    env = unwrap(where, layers(where, env, base, "jumanji.make"), needless, trust)
 
     def reset(key: Array) -> tuple[Any, Any]:
         state, timestep = env.reset(key)
@@ -116,9 +137,9 @@ def craftax(env: Any, params: Any) -> Parts:
     bases = import_library(where, "craftax.environment_base.environment_bases", "craftax")
     base = bases.EnvironmentAutoReset | bases.EnvironmentNoAutoReset
     if len(layers(where, env, base, "make_craftax_env_from_name")) > 1:
-        raise _unknown_wrapper(where, env)
+        raise unknown_wrapper(where, env)
     params = env.default_params if params is None else params
-    endless = params.replace(max_timesteps=np.iinfo(np.int32).max)
+    endless = params.replace(max_timesteps=_NO_LIMIT)
 
     def step(state: Any, action: Array, key: Array) -> tuple[Any, ...]:
         obs, state, reward, *_ = env.step_env(key, state, action, params)
@@ -132,7 +153,7 @@ def navix(env: Any) -> Parts:
     where = "JaxEnv.from_navix"
     base = import_library(where, "navix.environments", "navix").Environment
     if len(layers(where, env, base, "navix.make")) > 1:
-        raise _unknown_wrapper(where, env)
+        raise unknown_wrapper(where, env)
 
     def reset(key: Array) -> tuple[Any, Any]:
         timestep = env.reset(key)
@@ -147,11 +168,11 @@ def navix(env: Any) -> Parts:
     return reset, step, _spaces().Discrete(len(env.action_set))
 
 
-def xminigrid(env: Any, params: Any) -> Parts:
+def xminigrid(env: Any, params: Any, trust: bool) -> Parts:
     where = "JaxEnv.from_xminigrid"
     base = import_library(where, "xminigrid.environment", "xminigrid").Environment
     needless = "GymAutoResetWrapper", "DmEnvAutoResetWrapper"
-    env = unwrap(where, layers(where, env, base, "xminigrid.make"), needless)
+    env = unwrap(where, layers(where, env, base, "xminigrid.make"), needless, trust)
 
     def reset(key: Array) -> tuple[Any, Any]:
         timestep = env.reset(params, key)
@@ -166,7 +187,8 @@ def xminigrid(env: Any, params: Any) -> Parts:
 
 def pgx(env: Any) -> Parts:
     where = "JaxEnv.from_pgx"
-    layers(where, env, import_library(where, "pgx", "pgx").Env, "pgx.make")
+    if len(layers(where, env, import_library(where, "pgx", "pgx").Env, "pgx.make")) > 1:
+        raise unknown_wrapper(where, env)
 
     def observe(state: Any) -> dict[str, Array]:
         mask, player = state.legal_action_mask, state.current_player
@@ -189,14 +211,6 @@ def _like_dm_env(timestep: Any) -> tuple[Any, ...]:
     """The observation, the reward and both flags. A last step with no discount left terminates."""
     last, goes_on = timestep.last(), jnp.any(timestep.discount != 0)
     return timestep.observation, timestep.reward, last & ~goes_on, last & goes_on
-
-
-def _unknown_wrapper(where: str, wrapper: Any) -> ValueError:
-    return ValueError(
-        f"{where}: {type(wrapper).__name__} has a step of its own, which may lose an episode's "
-        "final observation. Pass the env without it. To keep what it does, write a "
-        "JaxEnv(reset, step) around the adapted env's two functions."
-    )
 
 
 def _spaces() -> Any:

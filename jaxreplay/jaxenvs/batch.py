@@ -112,6 +112,11 @@ def _flag(name: str, value: Any) -> Array:
             "(state, obs, reward, terminated, truncated) for one env. If it has several agents, "
             "the episode ends for all of them at once."
         )
+    if jnp.issubdtype(value.dtype, jnp.inexact):
+        raise TypeError(
+            f"Rollout: the env's {name} is {value.dtype}, but must be a bool, since a NaN or a "
+            f"reward in its place would end the episode. Return `{name} != 0`."
+        )
     return value.astype(bool)
 
 

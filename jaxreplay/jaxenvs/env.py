@@ -49,22 +49,28 @@ class JaxEnv:
         return cls(*adapters.gymnax(env, params))
 
     @classmethod
-    def from_brax(cls, env: Any, *, episode_length: int | None = None) -> Self:
+    def from_brax(
+        cls, env: Any, *, episode_length: int | None = None, trust_wrappers: bool = False
+    ) -> Self:
         """Adapts a Brax env, and takes off the wrappers that batch it and reset it.
 
         Episodes are truncated at `episode_length`: by default the wrapped env's, or else 1,000.
+        A wrapper with a `step` of your own is refused, unless `trust_wrappers` says that it never
+        resets the env. The same holds for Playground, Jumanji and XLand-MiniGrid.
         """
-        return cls(*adapters.brax(env, episode_length))
+        return cls(*adapters.brax(env, episode_length, trust_wrappers))
 
     @classmethod
-    def from_playground(cls, env: Any, *, episode_length: int | None = None) -> Self:
+    def from_playground(
+        cls, env: Any, *, episode_length: int | None = None, trust_wrappers: bool = False
+    ) -> Self:
         """Adapts a MuJoCo Playground env, like `from_brax`. The default length is its config's."""
-        return cls(*adapters.playground(env, episode_length))
+        return cls(*adapters.playground(env, episode_length, trust_wrappers))
 
     @classmethod
-    def from_jumanji(cls, env: Any) -> Self:
+    def from_jumanji(cls, env: Any, *, trust_wrappers: bool = False) -> Self:
         """Adapts a Jumanji env. A last step is a termination if its discount is all zero."""
-        return cls(*adapters.jumanji(env))
+        return cls(*adapters.jumanji(env, trust_wrappers))
 
     @classmethod
     def from_craftax(cls, env: Any, params: Any = None) -> Self:
@@ -77,9 +83,9 @@ class JaxEnv:
         return cls(*adapters.navix(env))
 
     @classmethod
-    def from_xminigrid(cls, env: Any, params: Any) -> Self:
+    def from_xminigrid(cls, env: Any, params: Any, *, trust_wrappers: bool = False) -> Self:
         """Adapts an XLand-MiniGrid env, and takes off the wrappers that reset it."""
-        return cls(*adapters.xminigrid(env, params))
+        return cls(*adapters.xminigrid(env, params, trust_wrappers))
 
     @classmethod
     def from_pgx(cls, env: Any) -> Self:

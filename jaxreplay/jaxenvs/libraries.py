@@ -7,6 +7,12 @@ from typing import Any
 
 from jaxreplay.validation.describing import describe
 
+_LIBRARIES = ("brax", "mujoco_playground", "jumanji", "xminigrid")
+"""Those that have a class `Wrapper`, on which all their functional wrappers are built."""
+_WRITE_YOUR_OWN = (
+    "To keep what it does, write a JaxEnv(reset, step) around the adapted env's two functions."
+)
+
 
 def import_library(where: str, module: str, package: str) -> ModuleType:
     """Imports a module of an env library, none of which comes with jaxreplay."""
@@ -32,10 +38,11 @@ def layers(where: str, env: Any, kind: Any, maker: str) -> list[Any]:
     return found
 
 
-def unwrap(where: str, chain: list[Any], needless: Collection[str]) -> Any:
+def unwrap(where: str, chain: list[Any], needless: Collection[str], trust: bool) -> Any:
     """The first of these layers that is none of the wrappers named `needless`.
 
     One of those further in cannot be taken off, since the wrapper around it may rely on it.
+    Without `trust`, those that stay must be ones that are known not to reset the env.
     """
     while is_one_of(chain[0], needless):
         chain = chain[1:]
@@ -47,7 +54,25 @@ def unwrap(where: str, chain: list[Any], needless: Collection[str]) -> Any:
                 "batches, ends and resets envs itself, to keep each final observation. Build the "
                 f"env without {inner}."
             )
+    for layer in chain[:-1]:
+        if not (trust or (is_one_of(layer, ["Wrapper"]) and step_is_from(layer, *_LIBRARIES))):
+            raise unknown_wrapper(
+                where, layer, "If it never resets the env, pass trust_wrappers=True."
+            )
     return chain[0]
+
+
+def step_is_from(layer: Any, *packages: str) -> bool:
+    """Whether one of these packages or modules defines the `step` of `layer`."""
+    owner = next((kind for kind in type(layer).__mro__ if "step" in vars(kind)), type(layer))
+    return f"{owner.__module__}.".startswith(tuple(f"{name}." for name in packages))
+
+
+def unknown_wrapper(where: str, wrapper: Any, or_else: str = _WRITE_YOUR_OWN) -> ValueError:
+    return ValueError(
+        f"{where}: {type(wrapper).__name__} has a step of its own, which may lose an episode's "
+        f"final observation or its time limit. Pass the env without it. {or_else}"
+    )
 
 
 def is_one_of(layer: Any, names: Collection[str]) -> bool:

@@ -123,7 +123,8 @@ class Loop:
         action, choice = self._choose(state, params, other, keys.policy)
         after = self._envs.step(Situation(state.env_state, state.obs), action, keys.step)
         env_state, next_obs = after.situation
-        values, critic_carry = {}, None
+        values: dict[str, PyTree] = {}
+        critic_carry = None
         if self._critic is not None:
             values, critic_carry = criticize(
                 self._critic, params, state.critic_carry, state.obs, next_obs, keys.policy

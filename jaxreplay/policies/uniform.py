@@ -17,9 +17,9 @@ from jaxreplay.records import PyTree
 def random_policy(action_space: Any) -> Callable[[PyTree, PyTree, Array], tuple[PyTree, None]]:
     """Returns a jittable policy that draws each action uniformly, and ignores its `params`.
 
-    Where the observation has an `"action_mask"`, a `Discrete` action is one of those available.
-    As in Gymnasium, a float with no bounds is drawn from a normal distribution, and a float with
-    one bound from an exponential one.
+    Where the observation has an `action_mask`, as a key or a field, a `Discrete` action is one of
+    those available. As in Gymnasium, a float with no bounds is drawn from a normal distribution,
+    and a float with one bound from an exponential one.
 
     Args:
         action_space: One env's: a Gymnasium space, such as `envs.single_action_space`, or a
@@ -55,7 +55,7 @@ class RandomPolicy:
     def __call__(self, params: PyTree, obs: PyTree, key: Array) -> tuple[PyTree, None]:
         batch = jax.tree.leaves(obs)[0].shape[:1]
         if not isinstance(obs, Mapping):
-            return _draw_action(self, batch, None, key), None
+            return _draw_action(self, batch, getattr(obs, "action_mask", None), key), None
         if {"observation", "active"} <= obs.keys() and not self.has_agent_axis:
             batch = obs["active"].shape
         return _draw_action(self, batch, obs.get("action_mask"), key), None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -174,6 +175,17 @@ def _check_batch(data: Any, view: View, shape: tuple[int, ...]) -> None:
             f"hindsight: the batch holds a {type(data).__name__}, which {view} does not give. "
             "Pass the view= that it was sampled with."
         )
+    if isinstance(data, Trajectory):
+        length = data.valid.shape[0 if data.time_major else 1]
+        if isinstance(view, Items) or (
+            isinstance(view, Sequences) and view.burn_in + view.length != length
+        ):
+            warnings.warn(
+                f"hindsight: the batch holds sequences of {length} steps, which {view} does not "
+                "give, so their burn-in is not known. Pass the view= that it was sampled with.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
 
 def _where(mask: Array, a: Array, b: Array) -> Array:

@@ -344,3 +344,20 @@ def test_an_old_reset_is_refused(reset):
     env.reset = reset
     with pytest.raises(TypeError, match=r"the env's reset .*\(obs, info\)"):
         rp.Collector(env, first_action)
+
+
+def test_a_wrappers_own_autoreset_mode_comes_before_its_envs():
+    class ResetsAtOnce(VectorWrapper):
+        def step(self, actions):
+            obs, reward, terminated, truncated, info = self.env.step(actions)
+            if (ended := terminated | truncated).any():
+                info = {"final_obs": obs.copy(), "_final_obs": ended}
+                obs, _ = self.env.reset(options={"reset_mask": ended})
+            return obs, reward, terminated, truncated, info
+
+    mode = {"autoreset_mode": "Disabled"}
+    envs = ResetsAtOnce(gym.make_vec("CartPole-v1", 1, "sync", vector_kwargs=mode))
+    envs.metadata = {"autoreset_mode": "SameStep"}
+    steps = jax.device_get(rp.Collector(envs, first_action, seed=0).collect(None, 24))
+    angles = steps.next_obs[steps.terminated][:, 2]
+    assert len(angles) == 2 and (abs(angles) > 0.2).all()

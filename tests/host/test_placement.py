@@ -33,8 +33,8 @@ def test_a_device_gets_every_leaf():
 @pytest.mark.parametrize("is_set", [False, True])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_envs_are_split_over_a_mesh_axis(axis_type, is_set):
-    if axis_type == AxisType.Explicit and not is_set and jax.__version_info__ < (0, 7):
-        pytest.skip("This jax computes with an array on an Explicit mesh only if that is set.")
+    if axis_type == AxisType.Explicit and jax.__version_info__ < (0, 7):
+        pytest.skip("This jax cannot multiply a host array by one on an Explicit mesh.")
     mesh = jax.make_mesh((2, 2), ("envs", "model"), axis_types=(axis_type,) * 2)
     params = np.ones((3, 2), np.float32)
     expected = Collector(counters(lengths=LENGTHS), linear, seed=0).collect(params, 6)

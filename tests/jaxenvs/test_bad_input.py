@@ -36,6 +36,7 @@ def trace(env=WALK, policy=zeros, other=None, **options):
         (({"t": 0}, 0.0, 0, 0), r"a tuple of 4, but must return \(state, obs, reward, terminated"),
         (({"t": 0}, 0.0, 0, 0, {}), "truncated is a dict"),
         (({"t": 0}, 0.0, 0, np.zeros(2), 0), r"terminated is an array of shape \(2,\)"),
+        (({"t": 0}, 0.0, 0, np.nan, 0), "terminated is float32, but must be a bool"),
         (({"t": 0}, 0.0, {"a": 1}, 0, 0), "reward is a dict"),
         (({"t": 0}, 0.0, None, 0, 0), "reward is None"),
         (({"t": "left"}, 0.0, 0, 0, 0), r"a str as state\['t'\]"),

@@ -203,3 +203,10 @@ def whole_numbers(steps):
 def test_bad_arguments(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         relabelled(rp.Items(), **options)
+
+
+@pytest.mark.parametrize("own", [rp.Items(), rp.Sequences(3)], ids=str)
+def test_sequences_of_another_view_need_that_view(own):
+    view = rp.Sequences(3, burn_in=2)
+    with pytest.warns(RuntimeWarning, match="Pass the view="):
+        relabelled(own, {"view": view})

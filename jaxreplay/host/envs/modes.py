@@ -20,10 +20,11 @@ def declared_mode(envs: Any) -> str | None:
     """The name of the `AutoresetMode` that `envs` declares, if it does."""
     from gymnasium.vector import AutoresetMode
 
-    # The attribute comes first because instances of one class may share their metadata.
-    mode = getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", None)
+    mode = _of_a_wrapper(envs)
+    # The attribute comes before the metadata, which instances of one class may share.
+    mode = mode or getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", None)
     mode = mode or (AutoresetMode.NEXT_STEP if is_functional(envs) else None)
-    mode = mode or getattr(envs, "metadata", {}).get("autoreset_mode")
+    mode = mode or _in_metadata(envs)
     if mode is None:
         return None
     if not any(mode in (known, known.value) for known in AutoresetMode):
@@ -32,6 +33,21 @@ def declared_mode(envs: Any) -> str | None:
             + mode_advice(envs)
         )
     return AutoresetMode(mode).name
+
+
+def _in_metadata(envs: Any) -> Any:
+    return getattr(envs, "metadata", {}).get("autoreset_mode")
+
+
+def _of_a_wrapper(envs: Any) -> Any:
+    """The mode of the outermost wrapper that declares another than what it wraps, if one does."""
+    from gymnasium.vector import VectorWrapper
+
+    while isinstance(envs, VectorWrapper):
+        if _in_metadata(envs) not in (None, _in_metadata(envs.env)):
+            return _in_metadata(envs)
+        envs = envs.env
+    return None
 
 
 def mode_advice(envs: Any) -> str:

@@ -79,6 +79,55 @@ def test_gymnax_params_may_be_traced():
     assert fast - slow == pytest.approx(2 * 3 * params.dt, abs=1e-5)
 
 
+def played(env, num_steps, num_envs=1):
+    rollout = rp.Rollout(env, rp.random_policy(env.action_space), num_envs)
+    return rollout.collect(rollout.init(KEY), None, num_steps)[1]
+
+
+@pytest.mark.parametrize("falls_at", [2, 3, 9])
+def test_an_older_gymnax_envs_time_limit_is_no_termination(falls_at):
+    from gymnax.environments.classic_control import Pendulum
+
+    class Older(Pendulum):
+        def step_env(self, key, state, action, params):
+            obs, state, reward, _, info = super().step_env(key, state, action, params)
+            return obs, state, reward, self.is_terminal(state, params), info
+
+        def is_terminal(self, state, params):
+            return (state.time >= params.max_steps_in_episode) | (state.time == falls_at)
+
+    params = Older().default_params.replace(max_steps_in_episode=3)
+    steps = played(rp.JaxEnv.from_gymnax(Older(), params), 3)
+    assert steps.terminated[:, 0].tolist() == [False, falls_at == 2, falls_at == 3]
+    assert steps.truncated[:, 0].tolist() == [False, False, falls_at > 2]
+
+
+def test_a_brax_env_may_read_its_steps_and_have_a_limit_of_its_own():
+    from brax import envs
+    from brax.envs.fast import Fast
+
+    class Clock(Fast):
+        def reset(self, key):
+            return super().reset(key).replace(info={"truncation": 0.0})
+
+        def step(self, state, action):
+            over = (state.info["steps"] == 2) * 1.0
+            obs, info = state.obs * 0 + state.info["steps"], state.info | {"truncation": over}
+            return state.replace(obs=obs, done=over, info=info)
+
+    steps = played(rp.JaxEnv.from_brax(envs.training.wrap(Clock(), 9)), 4)
+    assert steps.next_obs[:, 0, 0].tolist() == [0, 1, 2, 0]
+    assert steps.truncated[:, 0].tolist() == [False, False, True, False]
+    assert not steps.terminated.any()
+
+
+def test_a_random_policy_keeps_to_jumanjis_masks():
+    import jumanji
+
+    steps = played(rp.JaxEnv.from_jumanji(jumanji.make("TSP-v1")), 20, 4)
+    assert jnp.take_along_axis(steps.obs.action_mask, steps.action[..., None], -1).all()
+
+
 def like_brax(env, limit, repeat=1):
     reset, step = jax.jit(env.reset), jax.jit(env.step)
 
@@ -123,7 +172,10 @@ def test_playground():
         def step(self, state, action):
             return self.env.step(state, action).replace(done=(action[0] > 0.7).astype(float))
 
-    compare(rp.JaxEnv.from_playground(Fragile(bare)), *like_brax(Fragile(bare), 5), tolerance=1e-3)
+    with pytest.raises(ValueError, match=r"Fragile has a step of its own.*trust_wrappers=True"):
+        rp.JaxEnv.from_playground(Fragile(bare))
+    env = rp.JaxEnv.from_playground(Fragile(bare), trust_wrappers=True)
+    compare(env, *like_brax(Fragile(bare), 5), tolerance=1e-3)
 
 
 def test_playgrounds_training_wrappers_come_off():
@@ -248,13 +300,17 @@ def test_pgx():
 
 
 def test_each_line_of_the_manual_makes_an_env():
+    from craftax.craftax_env import make_craftax_env_from_name
+    from mujoco_playground import registry
 
-    names = dict(locals(), rp=rp)
+    names = {"registry": registry, "make_craftax_env_from_name": make_craftax_env_from_name}
+    for module in "brax.envs", "gymnax", "jumanji", "navix", "pgx", "xminigrid":
+        names[module.split(".")[0]] = __import__(module)
     page = (Path(__file__).parents[3] / "docs/jax-envs.md").read_text("utf-8")
     lines = re.findall(r"`(rp\.JaxEnv\.from_.*)`", page)
     assert len(lines) == sum(name.startswith("from_") for name in vars(rp.JaxEnv))
     for line in lines:
-        env = eval(line, names)
+        env = eval(line, names | {"rp": rp})
         example = rp.Rollout(env, rp.random_policy(env.action_space), 2).example(None)
         assert example.terminated.shape == ()
 
@@ -273,10 +329,13 @@ def test_an_example_learns(example, options, least):
 
 def test_a_wrapper_that_could_lose_the_final_observation_is_refused():
     import gymnax
+    import jumanji
     import navix
+    import pgx
     import xminigrid
     from brax import envs
     from craftax.craftax_env import make_craftax_env_from_name
+    from gymnax.wrappers.gym import GymnaxToGymWrapper
     from gymnax.wrappers.purerl import GymnaxWrapper
     from navix.environments.wrappers import ToGymnax
     from xminigrid import wrappers
@@ -292,6 +351,10 @@ def test_a_wrapper_that_could_lose_the_final_observation_is_refused():
     craftax = make_craftax_env_from_name("Craftax-Classic-Symbolic-v1", True)
     for adapter, args, message in [
         ("gymnax", [Mine(gymnax.make("CartPole-v1")[0])], "Mine has a step of its own"),
+        ("gymnax", [GymnaxToGymWrapper(*gymnax.make("CartPole-v1"))], "GymWrapper has a step"),
+        ("brax", [Mine(pendulum)], "Mine has a step of its own"),
+        ("jumanji", [Mine(jumanji.make("Snake-v1"))], "Mine has a step of its own"),
+        ("pgx", [Mine(pgx.make("tic_tac_toe"))], "Mine has a step of its own"),
         ("craftax", [Mine(craftax)], "Mine has a step of its own"),
         ("navix", [ToGymnax(navix.make("Navix-Empty-5x5-v0"))], "ToGymnax has a step of its own"),
         ("brax", [envs.Wrapper(envs.create("fast"))], "AutoResetWrapper cannot be taken off"),
