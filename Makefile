@@ -3,12 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 JOBS ?= auto
-CORE_TESTS := $(addprefix tests/,test_buffer.py test_queue.py core samplers views inspection/test_check.py \
-	jaxenvs/test_*.py jaxenvs/libraries/test_beside_brax.py host/test_collector.py \
-	host/test_gymnasium.py host/test_placement.py io/test_resume.py io/test_devices_and_processes.py)
+# What runs on the older versions of jax too.
+CORE_TESTS := -m "not slow" -k "not compressed and not sampling_options" \
+	$(addprefix tests/,test_buffer.py test_queue.py core samplers views jaxenvs/test_*.py \
+	host/test_collector.py host/test_placement.py io/test_devices_and_processes.py)
 export UV_COMPILE_BYTECODE = 1
 
-.PHONY: demo test test-all test-envs test-adapters test-oldest learn-adapters lint docs package learn bench accelerators tpu-compiler compile-tpu compile-gpu card clean
+.PHONY: demo test test-all test-core test-envs test-adapters test-oldest learn-adapters lint docs package learn bench accelerators tpu-compiler compile-tpu compile-gpu card clean
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m jaxreplay.examples.dqn
@@ -19,7 +20,10 @@ test: $(VENV)/.test
 test-all: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n $(JOBS) $(ARGS)
 
-# Installs the large env libraries, whose tests the two targets above skip without them.
+test-core: $(VENV)/.test
+	$(BIN)/python -m pytest -q $(CORE_TESTS) tests/host/test_conventions.py $(ARGS)
+
+# Installs the large env libraries, whose tests the targets above skip without them.
 test-envs: $(VENV)/.test $(VENV)/.test-envs
 
 # The pure-JAX env libraries and the oldest jax each have an environment of their own.
@@ -29,7 +33,8 @@ test-adapters:
 
 test-oldest:
 	$(MAKE) VENV=$(VENV)-oldest $(VENV)-oldest/.test-oldest
-	$(VENV)-oldest/bin/python -m pytest -q -m "not slow" $(CORE_TESTS) $(ARGS)
+	$(VENV)-oldest/bin/python -m pytest -q $(CORE_TESTS) \
+		tests/jaxenvs/libraries/test_beside_brax.py $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

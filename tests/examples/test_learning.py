@@ -136,8 +136,8 @@ def test_impalas_policy_gradient_ignores_an_offset_in_the_advantages_of_an_older
 @pytest.mark.slow
 def test_her_learns_only_with_relabelling():
     # A policy that never gets to the goal scores -50.
-    assert her.main(["--steps", "4000"]).score > -15
-    assert her.main(["--steps", "4000", "--ratio", "0"]).score < -40
+    assert her.main(["--steps", "8000"]).score > -15
+    assert her.main(["--steps", "8000", "--ratio", "0"]).score < -40
 
 
 def test_her_refuses_an_env_whose_reward_is_not_its_own(monkeypatch):

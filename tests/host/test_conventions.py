@@ -361,3 +361,9 @@ def test_a_wrappers_own_autoreset_mode_comes_before_its_envs():
     steps = jax.device_get(rp.Collector(envs, first_action, seed=0).collect(None, 24))
     angles = steps.next_obs[steps.terminated][:, 2]
     assert len(angles) == 2 and (abs(angles) > 0.2).all()
+
+
+def test_the_mode_that_another_env_left_in_the_shared_metadata_declares_nothing(monkeypatch):
+    monkeypatch.setitem(VectorEnv.metadata, "autoreset_mode", gym.vector.AutoresetMode.NEXT_STEP)
+    with pytest.raises(ValueError, match="had a reward of 1"):
+        moves(ResetsAtOnce())

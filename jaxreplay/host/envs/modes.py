@@ -36,7 +36,12 @@ def declared_mode(envs: Any) -> str | None:
 
 
 def _in_metadata(envs: Any) -> Any:
-    return getattr(envs, "metadata", {}).get("autoreset_mode")
+    from gymnasium.vector import AutoresetMode, VectorEnv
+
+    metadata = getattr(envs, "metadata", {})
+    mode = metadata.get("autoreset_mode")
+    # ALE writes its mode into the dict that every env with no metadata of its own inherits.
+    return None if metadata is VectorEnv.metadata and mode is AutoresetMode.NEXT_STEP else mode
 
 
 def _of_a_wrapper(envs: Any) -> Any:
