@@ -84,10 +84,12 @@ $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 
-# The plugin for the version of jax that is installed.
+# The plugin for the version of jax that is installed. Unpinned, a resolver that cannot get it
+# would go back through every older jax.
 $(VENV)/.jax-%: $(VENV)/.bench
-	$(BIN)/uv pip install --quiet --python $(BIN)/python "jax[$*]" \
-		|| $(BIN)/python -m pip install --quiet "jax[$*]"
+	plugin="jax[$*]==$$($(BIN)/python -c 'import importlib.metadata as m; print(m.version("jax"))')"; \
+		$(BIN)/uv pip install --quiet --python $(BIN)/python "$$plugin" \
+		|| $(BIN)/python -m pip install --quiet "$$plugin"
 	@touch $@
 
 # One stamp file for each extra that is installed. uv is quick; pip knows its own mirror settings.

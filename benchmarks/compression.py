@@ -58,11 +58,12 @@ def games(steps: int = 2_500) -> None:
     print(f"Plain: {PLAIN.nbytes(example) / 1e9:.2f} GB. Median: {np.median(savings):.1f} times.")
 
 
-def cameras(steps: int = 500) -> None:
-    """An env whose picture turns with the car. It needs Box2D."""
+def others(steps: int = 500) -> None:
+    """A picture that turns with a car, and a robot's joints. They need Box2D and MuJoCo."""
     probe = rp.Buffer(2 * steps, 2, compression=rp.ChangedTiles(1))
-    _, state = filled(probe, gym.make_vec("CarRacing-v3", 2), steps)
-    print(f"CarRacing-v3 reaches {probe.describe(state).ratios['.obs']:.2f}")
+    for name in "CarRacing-v3", "HalfCheetah-v5":
+        _, state = filled(probe, gym.make_vec(name, 2), steps)
+        print(f"{name} reaches {probe.describe(state).ratios['.obs']:.2f}")
 
 
 def million() -> None:
@@ -116,7 +117,7 @@ def training() -> None:
 
 
 def main() -> None:
-    parts = {x.__name__: x for x in (games, cameras, million, cycle, training)}
+    parts = {x.__name__: x for x in (games, others, million, cycle, training)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     for name in parser.parse_args().parts:
