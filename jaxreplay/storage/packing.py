@@ -25,7 +25,7 @@ class Packing:
 
     The elements are taken as lines of `columns`. A word holds one column of `per_word` lines, and
     these lines make a band. So a run of words is a rectangle of a picture, and neither way needs a
-    transpose.
+    transpose on an accelerator.
 
     Attributes:
         element: The elements' own dtype.
@@ -76,8 +76,18 @@ class Packing:
         if self.element == np.bool_:  # NumPy can view any byte as a bool.
             bits = jnp.minimum(bits, np.uint8(1))
         lead, shape = bits.shape[:-1], (self._bands, self.per_word, self.columns)
-        lines = _padded(bits, math.prod(shape)).reshape(*lead, *shape).astype(self.dtype)
-        words = reduce_axis(lines << self._shifts(lines.ndim), lax.bitwise_or, axis=-2)
+        lines = _padded(bits, math.prod(shape)).reshape(*lead, *shape)
+
+        def by_shifts(lines: Array) -> Array:
+            shifted = lines.astype(self.dtype) << self._shifts(lines.ndim)
+            return reduce_axis(shifted, lax.bitwise_or, axis=-2)
+
+        def by_cast(lines: Array) -> Array:
+            # The same words, in less time on jax 0.10.
+            return lax.bitcast_convert_type(lines.swapaxes(-1, -2), self.dtype)
+
+        on_cpu = by_shifts if self.per_word in (1, _WORD_BITS) else by_cast
+        words = lax.platform_dependent(lines, cpu=on_cpu, default=by_shifts)
         return _padded(words, self._band_width).reshape(*lead, self.width)
 
     def unpack(self, row: Array) -> Array:

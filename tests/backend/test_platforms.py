@@ -53,6 +53,17 @@ def test_leaves_of_every_kind_of_width_come_back(platform, dtype):
         assert not got[2].any()
 
 
+def test_compressed_pictures_of_every_narrow_dtype_come_back(platform):
+    rng = np.random.default_rng(0)
+    pixels = rng.integers(0, 2**16, (8, 2, 41, 50), np.uint16)
+    obs = [pixels, pixels.astype(np.uint8), pixels < 2**15]
+    now, then, no = [x[:-1] for x in obs], [x[1:] for x in obs], np.zeros((7, 2), bool)
+    buffer = rp.Buffer(14, 2, compression=rp.ChangedTiles(1))
+    state = filled(buffer, rp.Transition(now, 0 * no, no * 0.0, no, no, then))
+    for got, added in zip(buffer.read(state, at(6, env=1)).data.next_obs, obs, strict=True):
+        np.testing.assert_array_equal(got[0], added[7, 1], strict=True)
+
+
 def test_they_work_under_vmap(platform):
     buffer, x = rp.Buffer(8, 2), np.arange(3 * 6 * 2 * 7).reshape(3, 6, 2, 7)
 
