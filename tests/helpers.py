@@ -33,6 +33,13 @@ def episode(obs, reward=None, end=None):
     )
 
 
+def walk(obs):
+    """Steps through a list of leaves `[T + 1, N, ...]`. Each action is the next observation."""
+    now, then = [x[:-1] for x in obs], [x[1:] for x in obs]
+    no = np.zeros(now[0].shape[:2], bool)
+    return rp.Transition(now, then, no * 0.0, no, no, then)
+
+
 def filled(buffer, *blocks, **options):
     """A state holding `blocks`, each with leaves `[T, N, ...]`."""
     state = buffer.init(jax.tree.map(lambda x: x[0, 0], blocks[0]))

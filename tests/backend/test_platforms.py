@@ -8,7 +8,7 @@ from jax import lax
 import jaxreplay as rp
 from jaxreplay.backend import pieces, scatter
 from tests.core.test_model import STACKS
-from tests.helpers import at, filled, quick_for
+from tests.helpers import at, filled, quick_for, walk
 from tests.twin import EVERY_CALL, Twin
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -44,9 +44,7 @@ def test_they_agree_with_the_list_model(platform, view):
 def test_leaves_of_every_kind_of_width_come_back(platform, dtype):
     rng = np.random.default_rng(0)
     obs = [rng.integers(1, 200, (8, 2, w)).astype(dtype) for w in (1, 3, 17, 100, 120, 9000)]
-    now, then, no = [x[:-1] for x in obs], [x[1:] for x in obs], np.zeros((7, 2), bool)
-    steps = rp.Transition(now, then, no * 0.0, no, no, then)
-    buffer = rp.Buffer(10, 2)
+    steps, buffer = walk(obs), rp.Buffer(10, 2)
     data = buffer.read(filled(buffer, steps), at(2, 6, 1, env=1)).data
     for got, added in zip(jax.tree.leaves(data), jax.tree.leaves(steps), strict=True):
         np.testing.assert_array_equal(got[:2], added[[2, 6], 1])
@@ -57,9 +55,8 @@ def test_compressed_pictures_of_every_narrow_dtype_come_back(platform):
     rng = np.random.default_rng(0)
     pixels = rng.integers(0, 2**16, (8, 2, 41, 50), np.uint16)
     obs = [pixels, pixels.astype(np.uint8), pixels < 2**15]
-    now, then, no = [x[:-1] for x in obs], [x[1:] for x in obs], np.zeros((7, 2), bool)
     buffer = rp.Buffer(14, 2, compression=rp.ChangedTiles(1))
-    state = filled(buffer, rp.Transition(now, 0 * no, no * 0.0, no, no, then))
+    state = filled(buffer, walk(obs))
     for got, added in zip(buffer.read(state, at(6, env=1)).data.next_obs, obs, strict=True):
         np.testing.assert_array_equal(got[0], added[7, 1], strict=True)
 

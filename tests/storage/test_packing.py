@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as rp
-from tests.helpers import at, filled
+from tests.helpers import at, filled, walk
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -13,8 +13,7 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 def test_bools_of_every_size_come_back_and_can_be_written():
     rng, shapes = np.random.default_rng(0), [(5,), (9,), (32,), (33,), (10, 10, 4), (4672,)]
     obs = [rng.random((7, 1, *shape)) < 0.5 for shape in shapes]
-    now, then, no = [x[:-1] for x in obs], [x[1:] for x in obs], np.zeros((6, 1), bool)
-    steps, buffer = rp.Transition(now, then, no * 0.0, no, no, then), rp.Buffer(4)
+    steps, buffer = walk(obs), rp.Buffer(4)
     state = buffer.write(filled(buffer, steps), at(3), {"action": [x[0] for x in obs]})
     expected = steps.replace(action=[np.concatenate([x[1:4], x[:1], x[5:]]) for x in obs])
     found = buffer.read(state, at(2, 3, 5, 1)).data
