@@ -1,10 +1,12 @@
 """Collecting and storing steps of 16 CartPole envs, beside a bare loop and a flashbax loop.
 
-All three run the same envs and the same small policy.
+All run the same envs and the same small policy. `python -m benchmarks.collect` races the ways of
+jitting that policy against `jit=True`.
 """
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxreplay as rp
+from benchmarks.timing import Contender, race
 from jaxreplay.validation.optional import require
 
 NUM_ENVS = 16
@@ -93,8 +96,8 @@ def flashbax_loop(steps_per_call: int, calls: int) -> Callable[[], None]:
 
 
 def jaxreplay_loop(steps_per_call: int, calls: int) -> Callable[[], None]:
-    collector, params = rp.Collector(make_envs(), policy, seed=0), make_params()
-    buffer = rp.Buffer(CAPACITY, NUM_ENVS, mean_episode_length=16)
+    collector, params = rp.Collector(make_envs(), jax.jit(policy), seed=0), make_params()
+    buffer = rp.Buffer(CAPACITY, NUM_ENVS)
     state = buffer.init(collector.example(params))
 
     def run() -> None:
@@ -122,3 +125,51 @@ def contenders(steps_per_call: int) -> dict[str, Callable[[], int]]:
 
     loops = {"jaxreplay": jaxreplay_loop, "bare loop": bare_loop, "flashbax loop": flashbax_loop}
     return {name: chunk(make) for name, make in loops.items()}
+
+
+def jit_contenders(kind: str, steps_per_call: int) -> dict[str, Contender]:
+    """Collecting with `jit=True`, and with the default setting and a policy that is jitted."""
+    nnx = require("flax.nnx", "examples")
+    act: Any = policy
+    params: Any = make_params()
+    defaults = {"jax.jit": jax.jit(policy)}
+    if kind == "NNX module":
+        layers = [nnx.Linear(*weights.shape, rngs=nnx.Rngs(0)) for weights in params]
+        params = nnx.Sequential(layers[0], nnx.tanh, layers[1], nnx.tanh, layers[2])
+        act = lambda net, obs, key: (jax.random.categorical(key, net(obs)), None)  # noqa: E731
+        defaults = {"jax.jit": jax.jit(act), "nnx.jit": nnx.jit(act)}
+    elif kind == "random_policy":
+        act, params = rp.random_policy(make_envs().single_action_space), None
+        defaults = {"default": act}
+    calls = max(1, STEPS_PER_CHUNK // steps_per_call)
+
+    def chunk(collector: rp.Collector) -> Contender:
+        def run() -> int:
+            jax.block_until_ready([collector.collect(params, steps_per_call) for _ in range(calls)])
+            return calls * steps_per_call
+
+        return run
+
+    collectors = {"jit=True": rp.Collector(make_envs(), act, seed=0, jit=True)}
+    collectors |= {name: rp.Collector(make_envs(), f, seed=0) for name, f in defaults.items()}
+    return {name: chunk(collector) for name, collector in collectors.items()}
+
+
+def show(title: str, contenders: dict[str, Contender], rounds: int) -> None:
+    """Prints each contender's time for a step of all envs, and its speed over the first's."""
+    results = race(contenders, rounds).items()
+    cells = [f"{name} {x['us']:.0f} us ({1 / x['ratio']:.2f})" for name, x in results]
+    print(f"{title}: {', '.join(cells)}", flush=True)
+
+
+def main() -> None:
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("--rounds", type=int, default=21)
+    args = options.parse_args()
+    for kind in "arrays", "NNX module", "random_policy":
+        for steps in 1, 128:
+            show(f"{kind}, {steps} a call", jit_contenders(kind, steps), args.rounds)
+
+
+if __name__ == "__main__":
+    main()

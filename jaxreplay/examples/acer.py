@@ -16,12 +16,13 @@ GAMMA, RATE, ENTROPY, REWARD_SCALE = 0.99, 2e-3, 0.01, 0.1
 TRUNCATION, TRUST = 10.0, 1.0
 
 
+@jax.jit
 def policy(net: ActorCritic, obs: jax.Array, key: jax.Array) -> tuple[jax.Array, Any]:
     choice = net.actor(obs)
     return choice.sample(key), {"logits": choice.log_probs}
 
 
-def loss(net: ActorCritic, average: ActorCritic, steps: rp.Trajectory) -> jax.Array:
+def loss(net: ActorCritic, average: ActorCritic, steps: rp.Trajectory, weight: Any) -> jax.Array:
     choice, q = net.actor(steps.obs), net.critic(steps.obs)
     frozen, fixed_q, log_probs = jax.lax.stop_gradient((net, q, choice.log_probs))
     probs, ratio = jnp.exp(log_probs), jnp.exp(log_probs - steps.extras["logits"])
@@ -43,18 +44,19 @@ def loss(net: ActorCritic, average: ActorCritic, steps: rp.Trajectory) -> jax.Ar
     excess = ((away * direction).sum(-1) - TRUST).clip(min=0) / (away**2).sum(-1)
     gain = ((direction - excess[..., None] * away) * jnp.exp(choice.log_probs)).sum(-1)
     error = pick(q, steps.action) - target
-    return masked_mean(error**2 - gain - ENTROPY * choice.entropy(), steps.valid)
+    return masked_mean(weight * (error**2 - gain - ENTROPY * choice.entropy()), steps.valid)
 
 
 @jax.jit
-def update(learner: Learner, steps: rp.Trajectory) -> Learner:
-    return learner.apply(jax.grad(loss)(learner.net, learner.target, steps))
+def update(learner: Learner, steps: rp.Trajectory, weight: Any = 1.0) -> Learner:
+    return learner.apply(jax.grad(loss)(learner.net, learner.target, steps, weight))
 
 
 @partial(jax.jit, static_argnums=0)
 def replay(buffer: rp.Buffer, state: Any, learner: Learner, key: jax.Array) -> Learner:
     def once(learner: Learner, key: jax.Array) -> tuple[Learner, None]:
-        return update(learner, buffer.sample(state, key, NUM_ENVS, per_env=True).data), None
+        batch = buffer.sample(state, key, NUM_ENVS, per_env=True)
+        return update(learner, batch.data, batch.weight), None
 
     return jax.lax.scan(once, learner, jax.random.split(key, REPLAYS))[0]
 
@@ -67,7 +69,7 @@ def main(argv: common.Argv = None) -> common.Result:
     build = partial(ActorCritic, shape, space, values=int(space.n))
     learner = Learner.create(build, init_key, RATE)
     view = rp.Sequences(ROLLOUT, time_major=True)
-    buffer = rp.Buffer(20_000, num_envs=NUM_ENVS, view=view, mean_episode_length=10)
+    buffer = rp.Buffer(20_000, num_envs=NUM_ENVS, view=view)
     progress = common.Progress(args, exploit, every=5_000)
     with rp.Collector(envs, policy, seed=common.env_seed(args)) as collector:
         state = buffer.init(collector.example(learner.net))

@@ -58,7 +58,7 @@ class Run(NamedTuple):
 def make_parts(task: Task, devices: int = 1) -> tuple[rp.Rollout, rp.Buffer]:
     """One device's share of the envs and of the buffer."""
     capacity, num_envs = task.capacity // devices, NUM_ENVS // devices
-    buffer = rp.Buffer(capacity, num_envs, view=task.view, mean_episode_length=8)
+    buffer = rp.Buffer(capacity, num_envs, view=task.view)
     return rp.Rollout(task.env, dqn.policy, num_envs), buffer
 
 

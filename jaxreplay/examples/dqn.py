@@ -45,6 +45,7 @@ ATARI = Settings(
 )
 
 
+@jax.jit
 def policy(params: tuple[Any, Any], obs: jax.Array, key: jax.Array) -> tuple[jax.Array, None]:
     """Epsilon-greedy. Epsilon is among the parameters, so changing it compiles nothing."""
     net, epsilon = params
@@ -53,6 +54,7 @@ def policy(params: tuple[Any, Any], obs: jax.Array, key: jax.Array) -> tuple[jax
     return jnp.where(coin < epsilon, (die * q.shape[-1]).astype(int), q.argmax(-1)), None
 
 
+@jax.jit
 def greedy(net: Any, obs: jax.Array, key: jax.Array) -> tuple[jax.Array, None]:
     # A little noise keeps an Atari agent from waiting forever on one screen.
     return policy((net, 0.001), obs, key)
@@ -114,7 +116,6 @@ def make_buffer(
         sampler=rp.Prioritized(alpha=0.6) if prioritized else rp.Uniform(),
         frame_stack=rp.FrameStack(4) if atari else None,
         compression=None if ratio is None else rp.ChangedTiles(ratio),
-        mean_episode_length=None if atari else 10,
     )
 
 

@@ -117,7 +117,7 @@ def main(argv: common.Argv = None) -> common.Result:
     @jax.jit
     def learn(state: rp.State, learner: Learner, key: jax.Array) -> Learner:
         def update(learner: Learner, keys: jax.Array) -> tuple[Learner, None]:
-            data = rp.hindsight(
+            batch = rp.hindsight(
                 buffer,
                 state,
                 keys[0],
@@ -127,17 +127,17 @@ def main(argv: common.Argv = None) -> common.Result:
                 ratio=args.ratio,
                 achieved_fn=goals.achieved,
                 with_goal_fn=goals.with_goal,
-            ).data
-            data = data.replace(
-                obs=goals.features(data.obs), next_obs=goals.features(data.next_obs)
             )
-            grads = jax.grad(sac.loss)(learner.net, learner.target, data, keys[2])
+            obs, next_obs = map(goals.features, (batch.data.obs, batch.data.next_obs))
+            batch = batch.replace(data=batch.data.replace(obs=obs, next_obs=next_obs))
+            grads = jax.grad(sac.loss)(learner.net, learner.target, batch, keys[2])
             return learner.apply(grads), None
 
         return jax.lax.scan(update, learner, jax.random.split(key, (UPDATES, 3)))[0]
 
-    progress = common.Progress(args, partial(exploit, goals), every=2_000)
-    with rp.Collector(envs, partial(explore, goals), seed=common.env_seed(args)) as collector:
+    progress = common.Progress(args, jax.jit(partial(exploit, goals)), every=2_000)
+    policy = jax.jit(partial(explore, goals))
+    with rp.Collector(envs, policy, seed=common.env_seed(args)) as collector:
         state = buffer.init(collector.example(learner.net))
         while not progress.done(collector.num_steps, learner.net):
             state = buffer.extend(state, collector.collect(learner.net, ROLLOUT))

@@ -22,7 +22,8 @@ ACTORS, ENVS_PER_ACTOR, UNROLL, BATCH_ENVS = 2, 16, 32, 16
 GAMMA, RATE, ENTROPY, REWARD_SCALE = 0.99, 1e-3, 0.01, 0.02
 
 
-def loss(net: ActorCritic, steps: rp.Trajectory) -> jax.Array:
+def loss(net: ActorCritic, batch: rp.Batch) -> jax.Array:
+    steps = batch.data
     choice, value = net.actor(steps.obs), net.value(steps.obs)
     log_prob = choice.log_prob(steps.extras["draw"])
 
@@ -32,11 +33,11 @@ def loss(net: ActorCritic, steps: rp.Trajectory) -> jax.Array:
     advantage, _ = rp.gae(steps, value, net.value(steps.next_obs), gamma=GAMMA, lam=ratio)
     # The ratio must weigh the mean that is subtracted too. Otherwise each update also pushes the
     # policy away from the actors' older one, and it swings from one action to the other.
-    weight = ratio * standardize(advantage, steps.valid)
-    weight, target = jax.lax.stop_gradient((weight, value + ratio * advantage))
+    push = ratio * standardize(advantage, steps.valid)
+    push, target = jax.lax.stop_gradient((push, value + ratio * advantage))
 
-    gain = weight * log_prob + ENTROPY * choice.entropy()
-    return masked_mean((value - target) ** 2 - gain, steps.valid)
+    gain = push * log_prob + ENTROPY * choice.entropy()
+    return masked_mean(batch.weight[:, None] * ((value - target) ** 2 - gain), steps.valid)
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=1)
@@ -46,7 +47,7 @@ def learn(queue: rp.Queue, state: Any, learner: Learner) -> tuple[Any, Learner]:
     def update(carry: tuple[Any, Learner]) -> tuple[Any, Learner]:
         state, learner = carry
         state, batch = queue.pop(state, UNROLL, num_envs=BATCH_ENVS)
-        return state, learner.apply(jax.grad(loss)(learner.net, batch.data))
+        return state, learner.apply(jax.grad(loss)(learner.net, batch))
 
     def ready(carry: tuple[Any, Learner]) -> jax.Array:
         return queue.can_pop(carry[0], UNROLL, num_envs=BATCH_ENVS)

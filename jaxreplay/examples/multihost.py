@@ -48,13 +48,8 @@ def main(argv: common.Argv = None) -> common.Result:
     # Both must divide among the devices.
     num_envs, batch_size = (n + -n % devices for n in (settings.num_envs, settings.batch_size))
     settings = settings._replace(batch_size=batch_size)
-    buffer = rp.Buffer(
-        settings.capacity,
-        num_envs,
-        view=settings.view,
-        sampler=rp.Prioritized(),
-        mean_episode_length=10,
-    ).shard(mesh, "envs")
+    buffer = rp.Buffer(settings.capacity, num_envs, view=settings.view, sampler=rp.Prioritized())
+    buffer = buffer.shard(mesh, "envs")
 
     envs = common.make_envs(args.env, num_envs // jax.process_count(), gym.spaces.Discrete)
     key, init_key = jax.random.split(jax.random.key(args.seed))

@@ -133,6 +133,7 @@ class ActorCritic(nnx.Module):
         return self.critic(obs)[..., 0]
 
 
+@jax.jit
 def explore(net: Any, obs: jax.Array, key: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
     """The collector's policy for any network with an `actor`: it samples."""
     choice = net.actor(obs)
@@ -140,6 +141,7 @@ def explore(net: Any, obs: jax.Array, key: jax.Array) -> tuple[jax.Array, dict[s
     return net.actor.action(draw), {"draw": draw, "log_prob": choice.log_prob(draw)}
 
 
+@jax.jit
 def exploit(net: Any, obs: jax.Array, key: jax.Array) -> tuple[jax.Array, None]:
     """The policy to evaluate: it takes the likeliest action."""
     return net.actor.action(net.actor(obs).mode()), None

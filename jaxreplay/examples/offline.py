@@ -18,6 +18,7 @@ SETTINGS = dqn.Settings(validate_every=2_000)
 RECORDED_STEPS = 20_000
 
 
+@jax.jit
 def demonstrator(_: None, obs: jax.Array, key: jax.Array) -> tuple[jax.Array, None]:
     """Balances CartPole by a linear rule, but pushes the wrong way three times in ten."""
     right = obs @ jnp.array([0.1, 0.5, 10.0, 2.0]) > 0
@@ -60,9 +61,7 @@ def main(argv: common.Argv = None) -> common.Result:
     envs = common.make_envs(args.env, SETTINGS.num_envs, gym.spaces.Discrete)
     key, init_key = jax.random.split(jax.random.key(args.seed))
     learner = dqn.make_learner(envs, SETTINGS, init_key)
-    online = rp.Buffer(
-        SETTINGS.capacity, SETTINGS.num_envs, view=SETTINGS.view, mean_episode_length=10
-    )
+    online = rp.Buffer(SETTINGS.capacity, SETTINGS.num_envs, view=SETTINGS.view)
     with rp.Collector(envs, dqn.policy, seed=common.env_seed(args)) as collector:
         example = collector.example((learner.net, 0.1))
         with tempfile.TemporaryDirectory() as folder:

@@ -59,7 +59,8 @@ def epoch(
 
     def update(carry: tuple[Any, Learner], inputs: Any) -> tuple[tuple[Any, Learner], jax.Array]:
         (state, learner), (index, key) = carry, inputs
-        now = buffer.read(state, index).data
+        batch = buffer.read(state, index)
+        now = batch.data
         later = buffer.future(state, key, index, max_offset=MAX_K - 1)
         later_obs = buffer.read(state, later).data.next_obs
         k = jax.nn.one_hot(buffer.offset(index, later), MAX_K)
@@ -69,7 +70,8 @@ def epoch(
         def loss(net: InverseModel) -> tuple[jax.Array, Any]:
             latent = net.encode(now.obs)
             logits = net.head(jnp.concatenate([before, latent, net.encode(later_obs), k], -1))
-            return -pick(nnx.log_softmax(logits), now.action).mean(), (latent, logits)
+            log_prob = pick(nnx.log_softmax(logits), now.action)
+            return -jnp.mean(batch.weight * log_prob), (latent, logits)
 
         grads, (latent, logits) = jax.grad(loss, has_aux=True)(learner.net)
         state = buffer.write(state, index, {"extras": {"latent": latent}})
@@ -89,7 +91,7 @@ def main(argv: common.Argv = None) -> common.Result:
     envs = make_envs(args.env)
     actions, calls = int(envs.single_action_space.n), -(-args.steps // (NUM_ENVS * 25))
     buffer = rp.Buffer(calls * 25 * NUM_ENVS, NUM_ENVS, frame_stack=rp.FrameStack(3))
-    policy = partial(random_policy, actions)
+    policy = jax.jit(partial(random_policy, actions))
     with rp.Collector(envs, policy, seed=common.env_seed(args)) as collector:
         state = buffer.init(collector.example(None))
         for _ in trange(calls, desc="Playing at random"):

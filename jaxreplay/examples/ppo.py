@@ -55,7 +55,7 @@ def train(envs: Any, build: Any, progress: common.Progress) -> None:
     updates = EPOCHS * MINIBATCHES * (args.steps // (NUM_ENVS * ROLLOUT) + 1)
     key, init_key = jax.random.split(jax.random.key(args.seed))
     learner = Learner.create(build, init_key, optax.linear_schedule(RATE, 0, updates))
-    critic = type(learner.net).value
+    critic = jax.jit(type(learner.net).value)
     with rp.Collector(envs, explore, critic=critic, seed=common.env_seed(args)) as collector:
         while not progress.done(collector.num_steps, learner.net):
             key, learn_key = jax.random.split(key)

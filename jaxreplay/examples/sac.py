@@ -35,26 +35,27 @@ class Agent(nnx.Module):
         return self.actor.action(draw), choice.log_prob(draw) - log_slope.sum(-1)
 
 
-def loss(net: Agent, slow: Agent, data: rp.NStepTransition, key: jax.Array) -> jax.Array:
+def loss(net: Agent, slow: Agent, batch: rp.Batch, key: jax.Array) -> jax.Array:
     """The three losses in one sum: each sees the other two's parameters frozen."""
+    data, weight = batch.data, batch.weight
     frozen, (key, next_key) = jax.lax.stop_gradient(net), jax.random.split(key)
     temperature = jnp.exp(frozen.log_temperature[...])
     next_action, next_log_prob = frozen.act(data.next_obs, next_key)
     next_value = slow.q(data.next_obs, next_action).min(0) - temperature * next_log_prob
     target = REWARD_SCALE * data.reward + data.discount * next_value
-    critic_loss = ((net.q(data.obs, data.action) - target) ** 2).mean()
+    critic_loss = ((net.q(data.obs, data.action) - target) ** 2).mean(0)
 
     action, log_prob = net.act(data.obs, key)
-    actor_loss = (temperature * log_prob - frozen.q(data.obs, action).min(0)).mean()
-    spare_entropy = jax.lax.stop_gradient(action.shape[-1] - log_prob.mean())
-    return critic_loss + actor_loss + net.log_temperature[...] * spare_entropy
+    actor_loss = temperature * log_prob - frozen.q(data.obs, action).min(0)
+    spare_entropy = jax.lax.stop_gradient(action.shape[-1] - log_prob)
+    return jnp.mean(weight * (critic_loss + actor_loss + net.log_temperature[...] * spare_entropy))
 
 
 @partial(jax.jit, static_argnums=0)
 def learn(buffer: rp.Buffer, state: Any, learner: Learner, key: jax.Array) -> Learner:
     def update(learner: Learner, keys: jax.Array) -> tuple[Learner, None]:
-        data = buffer.sample(state, keys[0], BATCH_SIZE).data
-        return learner.apply(jax.grad(loss)(learner.net, learner.target, data, keys[1])), None
+        batch = buffer.sample(state, keys[0], BATCH_SIZE)
+        return learner.apply(jax.grad(loss)(learner.net, learner.target, batch, keys[1])), None
 
     return jax.lax.scan(update, learner, jax.random.split(key, (UPDATES, 2)))[0]
 

@@ -45,8 +45,8 @@ def advance(rollout: rp.Rollout, buffer: rp.Buffer, run: Run, key: jax.Array) ->
         state = buffer.extend(run.state, steps)
 
         def update(learner: Learner, keys: jax.Array) -> tuple[Learner, None]:
-            data = buffer.sample(state, keys[0], BATCH_SIZE).data
-            grads = jax.grad(sac.loss)(learner.net, learner.target, data, keys[1])
+            batch = buffer.sample(state, keys[0], BATCH_SIZE)
+            grads = jax.grad(sac.loss)(learner.net, learner.target, batch, keys[1])
             return learner.apply(grads), None
 
         return Run(jax.lax.scan(update, run.learner, keys)[0], state, envs), None

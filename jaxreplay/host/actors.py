@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import itertools
 import math
 import queue
 import threading
@@ -60,7 +61,8 @@ class Actors:
     raises, the learner gets that exception after the deliveries that came before it.
 
     Args:
-        collectors: One per actor, each with envs and a seed of its own. `close` closes them.
+        collectors: One per actor, each with envs of its own. Env `i` is seeded with `seed + i`,
+            so seeds that would give two envs the same are refused. `close` closes them.
         params: The policy's first parameters.
         num_steps: The time steps in each delivery.
         queue_size: How many deliveries of each actor may be waiting or under way. An actor that
@@ -259,7 +261,7 @@ class Actors:
         """Waits for an actor's thread, and returns whether it ended. XLA is always waited for."""
         thread, stepper = self._threads[actor], self._steppers[actor]
         while thread.is_alive():
-            if time.monotonic() > deadline and (stepper.in_env or not stepper.jit):
+            if time.monotonic() > deadline and stepper.may_hang():
                 return False
             thread.join(0.05)
         return True
@@ -280,4 +282,17 @@ def _check_collectors(collectors: Any) -> list[Collector]:
             "Actors: collectors holds the same Collector more than once, but each thread needs "
             "its own. Build them one by one, each with its own envs and seed."
         )
+    for (i, first), (j, second) in itertools.combinations(enumerate(map(stepper_of, given)), 2):
+        seeds = first.env_seeds(), second.env_seeds()
+        if range(max(x.start for x in seeds), min(x.stop for x in seeds)):
+            raise ValueError(
+                f"Actors: collectors {i} and {j} seed their envs with {seeds[0]} and {seeds[1]}, "
+                "so some would begin alike. Keep each seed= at least the number of envs from the "
+                "next, as in seed=i * num_envs. An envpool takes its seed= when it is built."
+            )
+        if first.seed is not None and first.seed == second.seed:
+            raise ValueError(
+                f"Actors: collectors {i} and {j} both have seed={first.seed}, so their policies "
+                "would get the same keys. Give each its own."
+            )
     return given

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import types
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -39,8 +38,8 @@ class Collector:
         envs: A Gymnasium vector env; a pool with `send` and `recv`; or one Gymnasium, dm_env or
             PettingZoo parallel env, or a list of them.
         policy: `policy(params, obs, key) -> (action, extras)`, with leaves `[N, ...]`. With
-            `carry`, `policy(params, carry, obs, key) -> (action, extras, carry)`. `params` is
-            a pytree of arrays, and may hold NNX and Equinox modules.
+            `carry`, `policy(params, carry, obs, key) -> (action, extras, carry)`. It is called
+            as it is, on NumPy observations. For speed, wrap it in `jax.jit` or `nnx.jit`.
         seed: Seeds the policy's keys, and env `i` with `seed + i`. `None` is unpredictable.
         critic: `critic(params, obs) -> value`, or with `critic_carry`,
             `critic(params, carry, obs) -> (value, carry)`. It runs while the envs step, and fills
@@ -58,7 +57,8 @@ class Collector:
         obs_info_keys: Keys of the info, such as `"action_mask"`, that are part of the observation.
             That becomes `{"observation": obs, key: info[key]}`, for the policy and for storing.
             A dict gives the values for infos that lack them.
-        jit: `False` calls the policy and the critic as they are, on NumPy observations.
+        jit: `True` compiles the policy and the critic, and so freezes all that they read but
+            their arguments. `params` is then a pytree of arrays, NNX and Equinox modules.
         channels: `"first"` or `"last"` moves the channels of image observations there.
         progress: `True` shows a progress bar; a number is its total of env steps.
 
@@ -94,7 +94,7 @@ class Collector:
         device: Any = None,
         info_keys: InfoKeys = (),
         obs_info_keys: InfoKeys = (),
-        jit: bool = True,
+        jit: bool = False,
         channels: Channels = None,
         progress: bool | int = False,
     ):
@@ -117,7 +117,7 @@ class Collector:
 
     @property
     def policy(self) -> Callable[..., Any]:
-        """The policy. One that you assign is traced anew, and stores its extras like the first."""
+        """The policy. One that you assign stores its extras like the first."""
         return self._stepper.policy.main.function
 
     @policy.setter
@@ -135,8 +135,7 @@ class Collector:
     def example(self, params: PyTree) -> Transition:
         """Zeros like one step of one env, for `Buffer.init`. No env is stepped.
 
-        With `jit=False` it calls the policy, and the first step takes that action if it has the
-        same `params`.
+        It calls the policy, and the first step takes that action if it has the same `params`.
 
         Example:
             >>> import gymnasium
@@ -256,7 +255,7 @@ class Collector:
         """Resumes from `get_state`: the counts go on, and new episodes begin with new seeds.
 
         envpool, dm_env and an asynchronous pool cannot be seeded again. Build those, and their
-        collector, with `seed=state["seed"]`; it warns if they have the saved run's seed.
+        collector, with `seed=state["seed"]`. A pool that has the saved run's seed is refused.
 
         Example:
             >>> import gymnasium
@@ -276,20 +275,18 @@ class Collector:
             check_int("set_state", f"state[{key!r}]", state[key], minimum=0)
             for key in ("num_steps", "num_episodes", "seed")
         )
+        fixed_seed = self._source.fixed_seed()
+        if self.num_steps == 0 and fixed_seed is not None and fixed_seed == state["fixed_seed"]:
+            raise ValueError(
+                "set_state: these envs cannot be seeded again, and have the seed of the saved run, "
+                "so their episodes would begin as its did. Build the envs and the collector with "
+                "seed=state['seed']."
+            )
         self._stepper.resume(seed)
-        is_new, fixed_seed = self.num_steps == 0, self._source.fixed_seed()
         self.num_steps, self.num_episodes = num_steps, num_episodes
         self.episodes, self.infos = [], []
         if self._bar is not None:
             self._show_progress(num_steps - self._bar.n, [])
-        if is_new and fixed_seed is not None and fixed_seed == state["fixed_seed"]:
-            warnings.warn(
-                "set_state: these envs cannot be seeded again, and have the seed of the saved run, "
-                "so their episodes will begin as its did. Build the envs and the collector with "
-                "seed=state['seed'].",
-                RuntimeWarning,
-                stacklevel=2,
-            )
 
     def close(self) -> None:
         """Closes the envs and the progress bar. Closing again does nothing."""

@@ -11,7 +11,7 @@ from jaxreplay.host.claims import Claim
 from jaxreplay.host.envs import adapt
 from jaxreplay.host.episodes import Episode
 from jaxreplay.host.infos import InfoKeys
-from jaxreplay.host.runners import JittedForFixedParams
+from jaxreplay.host.runners import Unjitted
 from jaxreplay.host.spaces import Channels
 from jaxreplay.host.steppers import StepperSettings, make_stepper
 from jaxreplay.records import PyTree
@@ -47,14 +47,13 @@ def evaluate(
     carry: PyTree = None,
     channels: Channels = None,
     obs_info_keys: InfoKeys = (),
-    jit: bool = True,
+    jit: bool = False,
 ) -> Evaluation:
     """Resets `envs` and runs a policy in them for `num_episodes` episodes. *Host.*
 
     Each env's share of the episodes is fixed beforehand, since taking the first to end would
-    favour short ones. So every env needs episodes that end. The envs are left open. The policy
-    is traced anew at each call, so it never acts on values that have since changed. If
-    the program is one that an earlier call compiled, it is not compiled again.
+    favour short ones. So every env needs episodes that end. The envs are left open. With
+    `jit=True` each call compiles the policy anew; one in `jax.jit` is compiled once.
 
     Args:
         envs: Anything that `Collector` takes. If one is using them, it loses its open episodes.
@@ -72,7 +71,8 @@ def evaluate(
     """
     check_int("evaluate", "num_episodes", num_episodes)
     source = adapt(envs, channels, obs_info_keys)
-    settings = StepperSettings(policy, carry=carry, jit=jit, jitted_runner=JittedForFixedParams)
+    # Inlining a jitted policy would compile it again at each call.
+    settings = StepperSettings(policy, carry=carry, jit=jit, unjitted_runner=Unjitted)
     stepper = make_stepper(source, Claim(envs), settings, seed, first_env=0)
     stepper.bind(params)
     shares = [len(range(env, num_episodes, source.num_envs)) for env in range(source.num_envs)]

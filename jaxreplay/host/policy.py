@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxreplay.host.carries import Carry
-from jaxreplay.host.runners import Runner, Step
+from jaxreplay.host.runners import MakeRunner, Runner, Step
 from jaxreplay.host.spaces import Leaves, SpaceLayout
 from jaxreplay.policies.calling import (
     PolicyIdentity,
@@ -36,10 +37,11 @@ class Policy:
     """
 
     def __init__(
-        self, policy: Any, runner: type[Runner], obs: SpaceLayout, action: SpaceLayout, carry: Carry
+        self, policy: Any, runner: MakeRunner, obs: SpaceLayout, action: SpaceLayout, carry: Carry
     ):
         check_signature("Collector", "policy", policy, carry.is_given)
         self._obs, self._action, self.carry = obs, action, carry
+        self._make_runner = runner
         self.main = runner("policy", policy, self._act)
         self._others: list[Runner] = []
         self._examples: tuple[PyTree, PyTree] | None = None
@@ -93,7 +95,7 @@ class Policy:
 
     def _new_runner(self, where: str, policy: Any) -> Runner:
         with_carry = takes_carry(where, policy, self.carry.is_given)
-        return type(self.main)(
+        return self._make_runner(
             "policy", policy, self._act if with_carry else self._act_without_carry
         )
 
@@ -102,9 +104,8 @@ class Policy:
     ) -> list[Any]:
         given, seen = self.carry.treedef.unflatten(carry), self._obs.treedef.unflatten(obs)
         action, extras, new = call_policy("Collector", runner.function, params, given, seen, key)
-        new = jax.tree.map(runner.as_array, new)
-        check_carry("Collector", "carry", given, new)
-        return [*self._fitted(runner, action, extras, len(obs[0])), *jax.tree.leaves(new)]
+        carry = _carry_leaves(runner, "carry", given, new)
+        return [*self._fitted(runner, action, extras, len(obs[0])), *carry]
 
     def _act_without_carry(
         self, runner: Runner, params: PyTree, carry: Leaves, obs: Leaves, key: Any
@@ -116,7 +117,7 @@ class Policy:
     def _fitted(self, runner: Runner, action: PyTree, extras: PyTree, batch_size: int) -> list[Any]:
         """The leaves to store. The first call decides which those are."""
         actions = self._action_leaves(runner, action, batch_size)
-        extras = jax.tree.map(runner.as_array, extras)
+        extras = runner.as_arrays("extras", extras, batch_size)
         if self._examples is None:
             tree = self._action.treedef.unflatten(actions)
             examples = {
@@ -146,7 +147,7 @@ class Policy:
 class Critic:
     """Starts the critic on a batch of observations, without waiting for it."""
 
-    def __init__(self, critic: Any, runner: type[Runner], obs: SpaceLayout, carry: Carry):
+    def __init__(self, critic: Any, runner: MakeRunner, obs: SpaceLayout, carry: Carry):
         check_signature("Collector", "critic", critic, carry.is_given)
         self.runner = runner("critic", critic, self._value)
         self._obs, self.carry = obs, carry
@@ -174,14 +175,27 @@ class Critic:
         self, runner: Runner, params: PyTree, carry: Leaves, obs: Leaves, key: Any
     ) -> list[Any]:
         given, seen = self.carry.treedef.unflatten(carry), self._obs.treedef.unflatten(obs)
-        result = call_critic("Collector", runner.function, params, given, seen)
-        value, new = jax.tree.map(runner.as_array, result)
-        check_carry("Collector", "critic_carry", given, new)
+        value, new = call_critic("Collector", runner.function, params, given, seen)
         name, batch_size = "the critic's value", len(obs[0])
+        value = runner.as_arrays(name, value, batch_size)
+        carry = _carry_leaves(runner, "critic_carry", given, new)
         if not self._example:
             self._example.append(one_env_zeros("Collector", name, value, batch_size))
         values = leaves_like("Collector", name, self._example[0], value, batch_size)
-        return [*values, *jax.tree.leaves(new)]
+        return [*values, *carry]
+
+
+def _carry_leaves(runner: Runner, name: str, given: PyTree, new: PyTree) -> list[Any]:
+    """Checks the carry that came back. Where an array went in, a list is its rows."""
+    if given is None:
+        return []
+    treedef: Any = jax.tree.structure(given)
+    with contextlib.suppress(ValueError):  # `check_carry` says how the structures differ.
+        parts = treedef.flatten_up_to(new)
+        new = treedef.unflatten(runner.as_array(x) if type(x) is list else x for x in parts)
+    new = jax.tree.map(runner.as_array, new)
+    check_carry("Collector", name, given, new)
+    return jax.tree.leaves(new)
 
 
 def _with_carry(carry: Carry, inputs: Inputs) -> Callable[[], tuple[Any, ...]]:

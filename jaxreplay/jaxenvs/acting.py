@@ -14,7 +14,7 @@ from jaxreplay.policies.bounds import map_spaces
 from jaxreplay.policies.calling import call_critic, call_policy, takes_carry
 from jaxreplay.policies.outputs import check_action, check_carry, leaves_like, one_env_zeros
 from jaxreplay.policies.params import StaticParams, with_fresh_rngs
-from jaxreplay.policies.tracing import jit_checked
+from jaxreplay.policies.tracing import tracing_explained
 from jaxreplay.records import PyTree
 
 
@@ -40,7 +40,7 @@ def act(policy: Any, params: Params, carry: PyTree, obs: PyTree, key: Array) -> 
     def call(merged: PyTree, carry: PyTree, obs: PyTree, key: Array) -> Any:
         return call_policy("Rollout", policy, merged, carry, obs, key)
 
-    action, extras, new = _checked_call("policy", policy, params, call, given, obs, key)
+    action, extras, new = _checked_call("policy", params, call, given, obs, key)
     check_carry("Rollout", "carry", given, new)
     return Choice(action, extras, carry if given is None else new)
 
@@ -56,21 +56,18 @@ def criticize(
         next_value, _ = call_critic("Rollout", critic, merged, new, both[1])
         return {"value": value, "next_value": next_value}, new
 
-    return _checked_call("critic", critic, params, call, carry, (obs, next_obs), key)
+    return _checked_call("critic", params, call, carry, (obs, next_obs), key)
 
 
-def _checked_call(
-    who: str, function: Any, params: Params, call: Callable[..., Any], *args: Any
-) -> Any:
-    """`call(params, carry, obs, key)`, with a warning if `function` freezes a value."""
+def _checked_call(who: str, params: Params, call: Callable[..., Any], *args: Any) -> Any:
+    """`call(params, carry, obs, key)`, with advice if the function cannot be traced."""
 
     def body(traced: list[Any], carry: PyTree, obs: PyTree, key: Array) -> Any:
         merged = with_fresh_rngs(params.static.merge(traced), key)
         return strongly_typed(call(merged, carry, obs, key))
 
-    merged = params.static.merge(params.traced)
-    jitted = jit_checked("Rollout", who, function, merged, body, params.traced, *args)
-    return jitted(params.traced, *args)
+    with tracing_explained("Rollout", who):
+        return jax.jit(body)(params.traced, *args)
 
 
 def action_for_env(policy: Any, space: Any, action: PyTree, num_envs: int) -> PyTree:

@@ -36,6 +36,11 @@ def one_env_zeros(where: str, name: str, tree: PyTree, batch_size: int) -> PyTre
 
 def leaves_like(where: str, name: str, example: PyTree, tree: PyTree, batch_size: int) -> list[Any]:
     """The leaves of `tree` in the order of one env's `example`, with zeros for those it lacks."""
+    treedef: Any
+    leaves, treedef = jax.tree.flatten(tree)
+    zeros, expected = jax.tree.flatten(example)
+    if treedef == expected and [x.shape for x in leaves] == [(batch_size, *x.shape) for x in zeros]:
+        return leaves  # Paths are slow, and an unjitted policy comes here at every step.
     given = {keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
     stored = {keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(example)}
     for path, leaf in given.items():

@@ -1,6 +1,8 @@
 """Each example, run briefly. The full runs and their targets are in benchmarks/learn.py."""
 
 import threading
+import types
+from functools import partial
 
 import chex
 import gymnasium as gym
@@ -126,11 +128,36 @@ def test_impalas_policy_gradient_ignores_an_offset_in_the_advantages_of_an_older
     @jax.jit
     def gradient(reward):
         steps = rp.Trajectory(obs, draw, reward, ends, ~ends, obs, extras, valid=ends)
-        return jax.tree.leaves(jax.grad(impala.loss)(net, steps).actor)
+        batch = types.SimpleNamespace(data=steps, weight=np.ones(8))
+        return jax.tree.leaves(jax.grad(impala.loss)(net, batch).actor)
 
     reward = rng.normal(size=(8, 4))
     assert abs(gradient(reward)[-1]).max() > 1e-3
     chex.assert_trees_all_close(gradient(reward + 100), gradient(reward), atol=1e-5)
+
+
+def test_rows_of_no_weight_add_nothing_to_the_gradient():
+    rng, flags = np.random.default_rng(0), np.zeros((2, 2), bool)
+    obs, action = rng.normal(size=(2, 2, 3)), np.zeros((2, 2), int)
+    extras = {"draw": action, "log_prob": action - 1.0, "logits": np.full((2, 2, 2), -0.7)}
+    steps = rp.Trajectory(obs, action, obs[..., 0], flags, flags, obs, extras, valid=~flags)
+    rows = types.SimpleNamespace(
+        obs=obs[0], action=obs[0, :, :1], reward=1.0, discount=0.9, next_obs=obs[1]
+    )
+    net = ActorCritic((3,), gym.spaces.Discrete(2), nnx.Rngs(0), values=2)
+    agent = sac.Agent(3, gym.spaces.Box(-1, 1, (1,)), nnx.Rngs(0))
+
+    @jax.jit
+    def sizes(weight):
+        batch, key = partial(types.SimpleNamespace, weight=weight), jax.random.key(0)
+        gradients = (
+            jax.grad(acer.loss)(net, net, steps, weight),
+            jax.grad(impala.loss)(net, batch(data=steps)),
+            jax.grad(sac.loss)(agent, agent, batch(data=rows), key),
+        )
+        return [sum(abs(x).sum() for x in jax.tree.leaves(grads)) for grads in gradients]
+
+    assert all(sizes(np.ones(2))) and not any(sizes(np.zeros(2)))
 
 
 @pytest.mark.slow

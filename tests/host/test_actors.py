@@ -179,6 +179,31 @@ def test_a_shared_collector_or_a_wrong_policy_starts_no_thread():
         Actors([Collector(Clocks(), lambda params, obs, key: obs)], None, 4)
 
 
+def test_seeds_that_two_envs_would_share_are_refused():
+    def collectors(*seeds):
+        return [Collector(Clocks(num_envs=4), first_action, seed=seed) for seed in seeds]
+
+    for seeds in (0, 1), (0, 0), (3, 100, 0):
+        with pytest.raises(ValueError, match=r"collectors 0 and \d.*seed=i \* num_envs"):
+            Actors(collectors(*seeds), None, 4)
+    Actors(collectors(4, 0, None, None), None, 4).close()
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+def test_an_envpools_own_seed_counts():
+    envpool = pytest.importorskip("envpool")
+
+    def collectors(pool_seeds, seeds):
+        pools = [envpool.make_gymnasium("CartPole-v1", num_envs=2, seed=s) for s in pool_seeds]
+        return [Collector(x, first_action, seed=s) for x, s in zip(pools, seeds, strict=True)]
+
+    with pytest.raises(ValueError, match="would begin alike"):
+        Actors(collectors([42, 42], [0, 2]), None, 4)
+    with pytest.raises(ValueError, match="the same keys"):
+        Actors(collectors([0, 2], [7, 7]), None, 4)
+    Actors(collectors([0, 2], [0, 1]), None, 4).close()
+
+
 def test_a_hung_env_is_left_behind_and_the_others_are_closed(monkeypatch):
     monkeypatch.setattr("jaxreplay.host.actors._PATIENCE", 0.1)
     hung, other = Counter(), Counter()

@@ -32,19 +32,21 @@ GOOD = np.zeros(2, np.int32)
         ((GOOD, None, None), {}, r"a tuple of 3, but must return \(action, extras\)"),
         ((GOOD[:, None], None), {}, r"action is an array of shape \(2, 1\).* take \(2,\)"),
         (({"a": GOOD}, None), {}, "action is a dict"),
-        ((GOOD + 0.5, None), {}, "action has dtype float32, but the envs take int64"),
+        ((np.float32(GOOD + 0.5), None), {}, "action has dtype float32, but the envs take int64"),
         ((GOOD, {"epsilon": 0.1}), {}, r"extras\['epsilon'\] has shape \(\).* 2 envs"),
         ((GOOD, GOOD), {"critic": weigh}, "must be a dict or None"),
         ((GOOD, {"value": GOOD}), {"critic": weigh}, r"extras\['value'\] would be filled twice"),
         ((GOOD, None), {"critic": lambda p, obs: obs.sum()}, r"critic's value has shape \(\)"),
         ((GOOD, None), {"carry": GOOD}, r"must return \(action, extras, carry\)"),
-        ((GOOD, None, GOOD + 0.5), {"carry": GOOD}, r"carry came back as float32\[2\]"),
+        ((GOOD, None, np.float32(GOOD + 0.5)), {"carry": GOOD}, r"carry came back as float32\[2\]"),
         ((GOOD, None, (GOOD,)), {"carry": GOOD}, "Return the same structure"),
     ],
 )
-def test_a_wrong_policy_is_named_before_any_env_steps(result, settings, message):
+@pytest.mark.parametrize("how", ["as it is", "jax.jit", "jit=True"])
+def test_a_wrong_policy_is_named_before_any_env_steps(result, settings, message, how):
     envs = counters("list")
-    collector = Collector(envs, lambda *args: result, **settings)
+    policy = jax.jit(lambda *args: result) if how == "jax.jit" else lambda *args: result
+    collector = Collector(envs, policy, jit=how == "jit=True", **settings)
     for call in collector.example, functools.partial(collector.collect, num_steps=1):
         with pytest.raises((TypeError, ValueError), match=message):
             call(None)

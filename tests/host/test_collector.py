@@ -148,14 +148,15 @@ def test_64_bit_leaves_are_kept_when_jax_has_them():
     assert steps.extras.tolist() == [extras.tolist()] * 2
 
 
-def test_the_policy_is_traced_only_when_it_is_first_checked():
+@pytest.mark.parametrize("jit", [True, False])
+def test_a_jitted_policy_is_traced_only_when_it_is_first_checked(jit):
     traces = []
 
     def policy(params, obs, key):
         traces.append(key.dtype)
         return first_action(params, obs, key)
 
-    collector = Collector(counters(), policy)
+    collector = Collector(counters(), policy if jit else jax.jit(policy), jit=jit)
     collector.example((jnp.zeros(3), 1.0))
     assert set(traces) == {jax.random.key(0).dtype}
     traces.clear()

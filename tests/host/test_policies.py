@@ -1,9 +1,7 @@
 """Each kind of policy acts as it would in a plain loop, or is told why it cannot."""
 
-import functools
 import gc
 import itertools
-import random
 import weakref
 
 import chex
@@ -12,6 +10,7 @@ import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import linen, nnx
 from scipy import stats
@@ -119,11 +118,29 @@ def uniform(envs):
     return rp.random_policy(envs.single_action_space), None
 
 
+def wrapped(wrap, make):
+    def make_wrapped(envs):
+        policy, params = make(envs)
+        return wrap(policy), params
+
+    return make_wrapped
+
+
+def with_a_static_argument(envs):
+    def policy(sign, obs, key):
+        return (obs[:, 2] > 0 if sign > 0 else obs[:, 2] < 0).astype(int), None
+
+    return jax.jit(policy, static_argnums=0), 1
+
+
 @pytest.mark.parametrize(
     ("make", "jit"),
     [
         *((make, False) for make in (sample_space, epsilon_greedy_in_numpy, scripted)),
-        *((make, False) for make in (with_own_rngs, uniform)),
+        *((make, False) for make in (with_own_rngs, uniform, with_a_static_argument)),
+        *((wrapped(jax.jit, make), False) for make in (in_linen, in_nnx)),
+        *((wrapped(nnx.jit, make), False) for make in (in_nnx, with_own_rngs)),
+        (wrapped(eqx.filter_jit, in_equinox), False),
         *((make, True) for make in (in_linen, in_equinox, in_nnx, uniform)),
     ],
 )
@@ -155,7 +172,7 @@ def test_a_torch_policy_equals_a_plain_loop():
     np.testing.assert_array_equal(steps.action, expected)
     for params, act in (net, policy), (None, lambda _, obs, key: policy(net, obs, key)):
         with pytest.raises(TypeError, match="jit=False"):
-            rp.Collector(cartpoles(), act).collect(params, 1)
+            rp.Collector(cartpoles(), act, jit=True).collect(params, 1)
 
 
 def assert_fair_coins(*flips):
@@ -168,7 +185,7 @@ def assert_fair_coins(*flips):
 
 def test_an_nnx_module_draws_anew_at_every_step_and_in_every_call():
     net = Noisy()
-    collector = rp.Collector(counters(lengths=[9]), Noisy.act, seed=0)
+    collector = rp.Collector(counters(lengths=[9]), Noisy.act, seed=0, jit=True)
     calls = jax.device_get([collector.collect(net, 1) for _ in range(1000)])
     steps = jax.tree.map(lambda *x: np.ravel(x), *calls)
     assert_fair_coins(steps.action, *steps.extras)
@@ -184,7 +201,7 @@ def test_an_nnx_module_draws_anew_at_every_step_and_in_every_call():
 def test_actors_draw_anew_after_each_set_params(make, jit):
     if jit and make is epsilon_greedy_in_numpy:
         with pytest.raises(TypeError, match=r"params is a Generator.*jit=False"):
-            rp.Actors([rp.Collector(cartpoles(), make(None)[0])], make(None)[1], 16)
+            rp.Actors([rp.Collector(cartpoles(), make(None)[0], jit=True)], make(None)[1], 16)
         return
     policy, params = make(None)
     collector = rp.Collector(cartpoles(), policy, seed=0, jit=jit)
@@ -207,83 +224,74 @@ def test_evaluate_takes_the_same_policies(make):
 
 
 class Agent:
-    def __init__(self):
-        self.rng, self.key, self.move = np.random.default_rng(0), jax.random.key(0), 0
+    move = 0
 
     def act(self, params, obs, key):
         return jnp.full(len(obs), self.move), None
 
-    def rarely_explore(self, params, obs, key):
-        return jnp.full(len(obs), int(self.rng.random() < 1e-9)), None
 
-    def split_own_key(self, params, obs, key):
-        self.key, key = jax.random.split(self.key)
-        return coin(params, obs, key)
+def closure_over_a_net():
+    net = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(net, optax.sgd(1.0), wrt=nnx.Param)
 
+    def learn():
+        optimizer.update(net, jax.tree.map(lambda x: 2 * x, nnx.state(net)))  # Signs flip.
 
-def acting(choose):
-    return lambda params, obs, key: (jnp.full(len(obs), choose(), int), None)
-
-
-FROZEN = {
-    "space": lambda envs: sample_space(envs)[0],
-    "unseeded space": lambda envs: acting(lambda: envs.single_action_space.sample()),
-    "global numpy": lambda envs: acting(lambda: np.random.rand() < 1e-9),
-    "global python": lambda envs: acting(lambda: random.random() < 1e-9),
-    "new generator": lambda envs: acting(lambda: jnp.float32(np.random.default_rng().random()) < 1),
-    "attribute": lambda envs: Agent().rarely_explore,
-    "partial": lambda envs: functools.partial(Agent.rarely_explore, Agent()),
-    "jitted": lambda envs: jax.jit(Agent().rarely_explore),
-    "own key": lambda envs: Agent().split_own_key,
-    "script": lambda envs: scripted(envs)[0],
-}
+    return lambda params, obs, key: (net(obs).argmax(-1), None), learn
 
 
-@pytest.mark.parametrize("name", FROZEN)
-def test_randomness_that_tracing_would_freeze_gets_a_warning(name):
-    envs = cartpoles()
-    with pytest.warns(RuntimeWarning, match=r"frozen.*`key`.*jit=False") as caught:
-        collector = rp.Collector(envs, FROZEN[name](envs))
-        collector.collect(None, 2)
-        collector.collect(None, 2)
-    assert len(caught) == 1
+def attribute_of_self():
+    agent = Agent()
+    return agent.act, lambda: setattr(agent, "move", 1 - agent.move)
 
 
-def test_the_warning_comes_wherever_a_policy_is_taken():
-    envs = cartpoles()
-    policy, _ = sample_space(envs)
-    with pytest.warns(RuntimeWarning, match="jit=False"):
-        rp.evaluate(envs, policy, None, 1)
-    with pytest.warns(RuntimeWarning, match="jit=False"):
-        rp.Collector(envs, coin).collect(None, 1, policy=policy)
-    with pytest.warns(RuntimeWarning, match="jit=False"):
-        rp.Actors([rp.Collector(envs, policy)], None, 1).close()
+def a_global():
+    names = {"np": np, "move": 0}
+    policy = eval("lambda params, obs, key: (np.full(len(obs), move), None)", names)
+    return policy, lambda: names.update(move=1 - names["move"])
 
 
-def with_callback(envs):
-    def policy(params, obs, key):
-        draw, shape = lambda _: np.int32(envs.action_space.sample()), jnp.zeros(ENVS, int)
-        return jax.pure_callback(draw, shape, obs), None
-
-    return policy
+def numpys_generator():
+    rng = np.random.default_rng(0)
+    return lambda params, obs, key: (rng.integers(2, size=len(obs)), None), rng.random
 
 
-HONEST = {
-    "constant": lambda envs: first_action,
-    "attribute beside a generator": lambda envs: Agent().act,
-    "reads the space": lambda envs: acting(lambda: envs.single_action_space.n - 1),
-    "seeded table": lambda envs: acting(lambda: np.random.default_rng(0).integers(2)),
-    "custom derivative": lambda envs: lambda _, obs, key: (jax.nn.relu(obs[:, 0]) > 0, np.ones(3)),
-    "nan": lambda envs: lambda _, obs, key: (obs[:, 0] > np.full(ENVS, np.nan), None),
-    "callback": with_callback,
-    "counts its traces": lambda envs: chex.assert_max_traces(lambda *args: coin(*args), n=1),
-}
+CHANGING = [closure_over_a_net, attribute_of_self, a_global, numpys_generator]
 
 
-@pytest.mark.parametrize("name", HONEST)
-def test_an_honest_policy_gets_no_warning(name):
-    envs = cartpoles()
-    assert rp.Collector(envs, HONEST[name](envs)).collect(None, 2).valid.all()
+@pytest.mark.parametrize("make", CHANGING)
+def test_by_default_a_policy_sees_what_changes_around_it_as_in_a_plain_loop(make):
+    (policy, change), envs, expected = make(), cartpoles(), []
+    obs, _ = envs.reset(seed=5)
+    for _ in range(4):
+        for _ in range(5):
+            expected.append(np.asarray(policy(None, obs, None)[0]))
+            obs, *_ = envs.step(expected[-1])
+        change()
+    assert 0.1 < np.mean(expected) < 0.9
+    (policy, change), actions = make(), []
+    collector = rp.Collector(cartpoles(), policy, seed=5)
+    collector.example(None)
+    for _ in range(4):
+        actions.extend(collector.collect(None, 5).action)
+        change()
+    np.testing.assert_array_equal(actions, expected)
+
+
+def test_by_default_actors_and_a_critic_freeze_nothing():
+    agent = Agent()
+    critic = lambda params, obs: np.full(len(obs), float(agent.move))  # noqa: E731
+    with rp.Actors([rp.Collector(cartpoles(), agent.act, critic=critic)], None, 4) as actors:
+        assert not actors.get().steps.action.any()
+        agent.move = 1
+        *_, last = itertools.islice(actors, 4)
+    assert last.steps.action.all() and last.steps.extras["value"].all()
+
+
+def test_nnx_jit_writes_its_changes_back_to_the_module():
+    net = Noisy()
+    rp.Collector(cartpoles(), nnx.jit(Noisy.act)).collect(net, 7)
+    assert net.rngs.default.count[...] == 7
 
 
 @pytest.mark.parametrize(
@@ -300,13 +308,15 @@ def test_a_policy_that_cannot_be_traced_is_refused_with_advice_that_works(choose
         return choose(obs), None
 
     with pytest.raises(TypeError, match=r"Collector: the policy is jitted.*jit=False"):
-        rp.Collector(cartpoles(), policy).collect(None, 1)
-    steps = rp.Collector(cartpoles(), policy, jit=False).collect(None, 5)
+        rp.Collector(cartpoles(), policy, jit=True).collect(None, 1)
+    steps = rp.Collector(cartpoles(), policy).collect(None, 5)
     np.testing.assert_array_equal(steps.action, [choose(x) for x in np.asarray(steps.obs)])
 
 
 def test_a_warm_up_without_params_is_told_that_the_main_policy_needs_them():
-    collector = rp.Collector(cartpoles(), lambda params, obs, key: ((obs @ params) > 0, None))
+    collector = rp.Collector(
+        cartpoles(), jax.jit(lambda params, obs, key: (obs @ params > 0, None))
+    )
     with pytest.raises(TypeError, match=r"(?s)^unsupported operand.*collector\.example"):
         collector.collect(None, 1, policy=coin)
     collector.example(jnp.zeros(4))
@@ -316,21 +326,21 @@ def test_a_warm_up_without_params_is_told_that_the_main_policy_needs_them():
 def test_a_closed_over_nnx_module_that_draws_is_refused():
     net = Noisy()
     with pytest.raises(TypeError, match="Pass the module as params"):
-        rp.Collector(cartpoles(), lambda _, obs, key: net.act(obs, key)).collect(None, 1)
+        rp.Collector(cartpoles(), lambda _, obs, key: net.act(obs, key), jit=True).collect(None, 1)
 
 
-def test_a_changed_attribute_is_seen_by_a_new_collector_by_evaluate_and_on_assignment():
+def test_with_jit_a_changed_attribute_is_seen_by_a_new_collector_by_evaluate_and_on_assignment():
     agent = Agent()
 
     def push(params, obs, key):
         return (obs[:, 2] + obs[:, 3] > 0) * agent.move, None
 
-    collector = rp.Collector(cartpoles(), agent.act)
+    collector = rp.Collector(cartpoles(), agent.act, jit=True)
     assert not collector.collect(None, 2).action.any()
-    assert rp.evaluate(cartpoles(), push, None, 3, seed=0).lengths.max() < 12
+    assert rp.evaluate(cartpoles(), push, None, 3, seed=0, jit=True).lengths.max() < 12
     agent.move = 1
-    assert rp.Collector(cartpoles(), agent.act).collect(None, 2).action.all()
-    assert rp.evaluate(cartpoles(), push, None, 3, seed=0).lengths.min() > 100
+    assert rp.Collector(cartpoles(), agent.act, jit=True).collect(None, 2).action.all()
+    assert rp.evaluate(cartpoles(), push, None, 3, seed=0, jit=True).lengths.min() > 100
     collector.policy = agent.act
     assert collector.collect(None, 2).action.all()
     with pytest.raises(TypeError, match="must be a function"):
@@ -392,3 +402,34 @@ def test_an_unjitted_policy_whose_extras_stop_fitting_is_refused():
 
     with pytest.raises(ValueError, match=r"extras\['epsilon'\] holds 0.5"):
         rp.Collector(counters(), policy, jit=False).collect(None, 2)
+
+
+@pytest.mark.parametrize("jit", [True, False])
+def test_a_list_of_numbers_is_an_array_with_a_row_for_each_env(jit):
+    def policy(params, carry, obs, key):
+        extras = {"q": [[1, 2], [3, 4]], "v": [np.float32(5), jnp.float32(6)]}
+        return [0, 1], extras, [row + 1 for row in carry]
+
+    collector = rp.Collector(
+        counters(), policy, carry=np.eye(2), critic=lambda params, obs: [0.5, 0.25], jit=jit
+    )
+    first_env = {key: x[1, 0].tolist() for key, x in collector.collect(None, 2).extras.items()}
+    assert first_env == {"q": [1, 2], "v": 5, "carry": [2, 1], "value": 0.5, "next_value": 0.5}
+
+
+@pytest.mark.parametrize("array", [np.array, jnp.array])
+def test_a_list_of_arrays_is_refused_where_it_could_be_the_envs_rows(array):
+    def extras_of(q, wrap=lambda policy: policy):
+        policy = wrap(lambda params, obs, key: ([0, 0], {"q": q}))
+        steps = rp.Collector(counters(), policy).collect(None, 1)
+        return jax.tree.map(lambda x: x[0, 0].tolist(), steps.extras["q"])
+
+    rows = [array([1, 2]), array([3, 4])]
+    with pytest.raises(TypeError, match=r"list of 2 arrays.*np\.stack\(rows\), or a tuple"):
+        extras_of(rows)
+    with pytest.raises(TypeError, match="the critic's value holds a list of 2 arrays"):
+        rp.Collector(counters(), first_action, critic=lambda params, obs: rows).collect(None, 1)
+    assert extras_of(np.stack(rows)) == [1, 2]
+    assert extras_of(tuple(rows)) == (1, 3)
+    assert extras_of(rows, jax.jit) == [1, 3]  # To JAX, a list is a pytree.
+    assert extras_of([*rows, rows[0]]) == [1, 3, 1]

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxreplay as rp
 from tests.host.envs import Counter
@@ -27,7 +28,8 @@ def rewarded_actions(policy, params=None):
     return rp.evaluate(env, policy, params, 1).returns.item()
 
 
-def test_evaluate_compiles_a_program_once(compilations):
+def test_evaluate_compiles_a_jitted_policy_once(compilations):
+    @jax.jit
     def policy(params, obs, key):
         return (obs[:, 0] + 0.125 < params).astype(int), None
 
@@ -37,24 +39,20 @@ def test_evaluate_compiles_a_program_once(compilations):
     assert compilations() == before > 0
 
 
-def choosing(kind, move):
-    """Policies that differ only in `move`, which a program's text could leave out."""
-    table = np.zeros(5000, np.int32)
-    table[2500] = move
-    on_device = jnp.asarray(table)
-    choose = {
-        "argument": lambda params, zeros: zeros + params[move],
-        "numpy": lambda params, zeros: jnp.asarray(table)[zeros + 2500],
-        "jax": lambda params, zeros: on_device[zeros + 2500],
-        "callback": lambda params, zeros: jax.pure_callback(lambda x: x + move, zeros, zeros),
-    }[kind]
-    return lambda params, obs, key: (choose(params, obs[:, 0].astype(int)), None)
-
-
-@pytest.mark.parametrize("kind", ["argument", "numpy", "jax", "callback"])
-def test_evaluate_never_takes_another_policys_program(kind):
-    params = np.int32(0), np.int32(1)
-    assert [rewarded_actions(choosing(kind, move), params) for move in (0, 1)] == [0, 1]
+@pytest.mark.parametrize("wrap", [jax.jit, nnx.jit, None])
+def test_a_step_of_a_jitted_or_random_policy_is_one_program(wrap, compilations, monkeypatch):
+    monkeypatch.delattr("jaxreplay.host.runners.Unjitted._step")
+    envs, net = gym.make_vec("CartPole-v1", 3), nnx.Linear(4, 2, rngs=nnx.Rngs(0))
+    policy = rp.random_policy(envs.single_action_space)
+    if wrap:
+        policy = wrap(lambda net, obs, key: (net(obs).argmax(-1), None))
+    collector = rp.Collector(envs, policy, seed=0)
+    collector.collect(net, 2)
+    net.bias[...] = np.float32([0, 100])
+    before = compilations()
+    steps = collector.collect(net, 2)
+    assert compilations() == before > 0
+    assert wrap is None or steps.action.all()
 
 
 def test_evaluate_follows_params_to_another_device():
@@ -77,7 +75,7 @@ class Threshold(eqx.Module):
 
 
 def test_a_new_number_in_an_equinox_module_compiles_nothing(compilations):
-    collector = rp.Collector(gym.make_vec("CartPole-v1", 3), Threshold.__call__)
+    collector = rp.Collector(gym.make_vec("CartPole-v1", 3), Threshold.__call__, jit=True)
     assert not np.any(collector.collect(Threshold(0.2, 2), 1).action.tolist())
     before = compilations()
     assert np.all(collector.collect(Threshold(0.3, 3), 1).action.tolist())
@@ -85,6 +83,6 @@ def test_a_new_number_in_an_equinox_module_compiles_nothing(compilations):
 
 
 def test_an_equinox_module_may_use_its_numbers_in_python():
-    collector = rp.Collector(gym.make_vec("CartPole-v1", 3), Threshold.in_python)
+    collector = rp.Collector(gym.make_vec("CartPole-v1", 3), Threshold.in_python, jit=True)
     assert not collector.collect(Threshold(0.2, 2), 1).action.any()
     assert collector.collect(Threshold(0.2, 3), 1).action.all()

@@ -77,7 +77,7 @@ def test_a_running_collector_begins_new_episodes_and_carries(make):
 
 
 @pytest.mark.parametrize("batch_size", [2, 4])
-def test_envpool_warns_unless_it_is_built_with_the_states_seed(batch_size):
+def test_envpool_is_refused_unless_it_is_built_with_the_states_seed(batch_size):
     envpool = pytest.importorskip("envpool")
 
     def make(seed):
@@ -90,7 +90,7 @@ def test_envpool_warns_unless_it_is_built_with_the_states_seed(batch_size):
 
     first = make(0)
     seen, state = starts(first), first.get_state()
-    with pytest.warns(RuntimeWarning, match=r"seed=state\['seed'\]"):
+    with pytest.raises(ValueError, match=r"seed=state\['seed'\]"):
         make(0).set_state(state)
     second = make(state["seed"])
     second.set_state(state)

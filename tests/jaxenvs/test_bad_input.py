@@ -107,12 +107,6 @@ def test_wrong_settings(options, message):
         trace(**options)
 
 
-def test_a_policy_that_draws_on_the_host():
-    rng = np.random.default_rng(0)
-    with pytest.warns(RuntimeWarning, match=r"frozen.*pass changing values in params\.$"):
-        trace(policy=lambda params, obs, key: (rng.integers(2, size=4), None))
-
-
 def test_wrong_calls():
     rollout = rp.Rollout(WALK, zeros, 4)
     state = rollout.init(KEY)

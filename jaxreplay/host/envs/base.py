@@ -87,7 +87,7 @@ class EnvSource(abc.ABC):
         return True
 
     def fixed_seed(self) -> int | None:
-        """For envs that `reset` cannot seed again, a number that stands for the seed they have."""
+        """The first env's seed, if it is known and `reset` cannot change it."""
         return None
 
     def recover(self) -> ResetResult:

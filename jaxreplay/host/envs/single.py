@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -40,7 +39,6 @@ class SingleEnv(abc.ABC):
     action_specs: PyTree
     reward_shape: tuple[int, ...] = ()
     agents: tuple[Any, ...] | None = None
-    takes_seed = True
 
     def __init__(self, env: Any):
         self.env = env
@@ -80,8 +78,6 @@ class GymnasiumEnv(SingleEnv):
 
 class DmEnv(SingleEnv):
     """A `dm_env.Environment`. It has no infos, and takes its seed when it is built."""
-
-    takes_seed = False
 
     def __init__(self, env: Any):
         super().__init__(env)
@@ -130,7 +126,6 @@ class SingleEnvs(EnvSource):
         self._envs, self._channels = envs, channels
         self.num_envs = self.batch_size = len(envs)
         self.agents, self.optional_fields = envs[0].agents, envs[0].optional_fields
-        self._first_starts: list[int] = []
 
     def reset(self, seed: int | None) -> ResetResult:
         results = [e.reset(None if seed is None else seed + i) for i, e in enumerate(self._envs)]
@@ -146,13 +141,7 @@ class SingleEnvs(EnvSource):
         self.action = SpaceLayout(first.action_specs, "action")
         self.reward_shape = first.reward_shape
         obs = _stack([self.obs.read(obs) for obs, _ in results])
-        if not first.takes_seed and len(self._first_starts) < 2:
-            self._first_starts.append(zlib.crc32(b"".join(leaf.tobytes() for leaf in obs)))
         return ResetResult(obs, [info for _, info in results])
-
-    def fixed_seed(self) -> int | None:
-        starts = self._first_starts  # If two are the same, no seed decides how episodes begin.
-        return starts[0] if starts and starts[1:] != starts[:1] else None
 
     def step(self, action: Leaves) -> StepResult:
         actions = jax.tree.leaves(self.action.for_env(action))

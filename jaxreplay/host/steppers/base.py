@@ -16,7 +16,7 @@ from jaxreplay.host.episodes import Episode, EpisodeTally
 from jaxreplay.host.infos import InfoColumns, InfoKeys
 from jaxreplay.host.keys import KeyStream, following_seed
 from jaxreplay.host.policy import Critic, Policy
-from jaxreplay.host.runners import Jitted, Unjitted
+from jaxreplay.host.runners import Jitted, MakeRunner, unjitted_or_inlined
 from jaxreplay.host.spaces import Leaves
 from jaxreplay.policies.outputs import merge_extras
 from jaxreplay.records import PyTree, Trajectory
@@ -31,8 +31,8 @@ class StepperSettings(NamedTuple):
     carry: PyTree = None
     critic_carry: PyTree = None
     info_keys: InfoKeys = ()
-    jit: bool = True
-    jitted_runner: type[Jitted] = Jitted
+    jit: bool = False
+    unjitted_runner: MakeRunner = unjitted_or_inlined
 
 
 class Cancelled(Exception):
@@ -47,7 +47,6 @@ class Stepper(abc.ABC):
 
     Attributes:
         seed: The latest seed that the envs and the keys were given.
-        in_env: The envs are stepping, which may never end.
         cancelled: Set by another thread, to have no further step taken.
     """
 
@@ -63,7 +62,7 @@ class Stepper(abc.ABC):
             raise ValueError("Collector: critic_carry is given, but no critic. Pass critic= too.")
         check_choice("Collector", "jit", settings.jit, (True, False))
         self.source, self.claim, self._first_env = source, claim, first_env
-        self.jit, self.in_env, self.cancelled = settings.jit, False, False
+        self.jit, self._in_env, self.cancelled = settings.jit, False, False
         self._carries = (
             Carry(settings.carry, source.num_envs, "carry"),
             Carry(settings.critic_carry, source.num_envs, "critic_carry"),
@@ -71,7 +70,7 @@ class Stepper(abc.ABC):
         self.seed: int | None = None
         self._keys = KeyStream(None, first_env)
         start = self.reset(seed)
-        runner = settings.jitted_runner if settings.jit else Unjitted
+        runner = Jitted if settings.jit else settings.unjitted_runner
         self.policy = Policy(settings.policy, runner, source.obs, source.action, self._carries[0])
         self._critic = None
         if settings.critic is not None:
@@ -123,6 +122,19 @@ class Stepper(abc.ABC):
         elif self._broken:
             start = self.source.recover()
             self._begin(start, fresh=start.ids is None)
+
+    def may_hang(self) -> bool:
+        """Whether the step under way may be in the user's Python, and not in XLA."""
+        critic = self._critic
+        is_compiled = self.policy.main.is_compiled and (not critic or critic.runner.is_compiled)
+        return self._in_env or not is_compiled
+
+    def env_seeds(self) -> range:
+        """The seeds that the envs were given, if those are known."""
+        first = self.source.fixed_seed()
+        if first is None and self.seed is not None:
+            first = self.seed + self._first_env
+        return range(0) if first is None else range(first, first + self.source.num_envs)
 
     def abandon(self) -> None:
         """Says that the last result was lost."""
@@ -197,11 +209,11 @@ class Stepper(abc.ABC):
         """Writes the rows, and appends the episodes that end and the infos that come."""
 
     def _step_envs(self, action: Leaves) -> StepResult:
-        self.in_env = True
+        self._in_env = True
         try:
             step = self.source.step(action)
         finally:
-            self.in_env = False
+            self._in_env = False
         if self.cancelled:
             raise Cancelled
         return step
