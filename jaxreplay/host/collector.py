@@ -30,9 +30,8 @@ _STATE_KEYS = {"num_steps", "num_episodes", "seed", "fixed_seed"}
 class Collector:
     """Steps envs with a policy, and hands their steps to the device. *Host.*
 
-    It resets the envs when it is built, and works out how they reset themselves. If an env or
-    the policy raises, or the user interrupts, that call's steps are dropped and the next call
-    begins new episodes.
+    It resets the envs when it is built. If an env or the policy raises, or the user interrupts,
+    that call's steps are dropped and the next call begins new episodes.
 
     Args:
         envs: A Gymnasium vector env; a pool with `send` and `recv`; or one Gymnasium, dm_env or
@@ -61,6 +60,8 @@ class Collector:
             their arguments. `params` is then a pytree of arrays, NNX and Equinox modules.
         channels: `"first"` or `"last"` moves the channels of image observations there.
         progress: `True` shows a progress bar; a number is its total of env steps.
+        autoreset_mode: For a vector env or a pool that declares none: `"NextStep"`, `"SameStep"`
+            or `"Disabled"`, or Gymnasium's `AutoresetMode`. It changes nothing in the envs.
 
     Attributes:
         num_envs: `N`, the envs of this process.
@@ -97,8 +98,9 @@ class Collector:
         jit: bool = False,
         channels: Channels = None,
         progress: bool | int = False,
+        autoreset_mode: Any = None,
     ):
-        self._source = adapt(envs, channels, obs_info_keys)
+        self._source = adapt(envs, channels, obs_info_keys, autoreset_mode)
         self.num_envs: int = self._source.num_envs
         self.agents = self._source.agents
         self._placement = Placement(device, self.num_envs)

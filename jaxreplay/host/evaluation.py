@@ -48,6 +48,7 @@ def evaluate(
     channels: Channels = None,
     obs_info_keys: InfoKeys = (),
     jit: bool = False,
+    autoreset_mode: Any = None,
 ) -> Evaluation:
     """Resets `envs` and runs a policy in them for `num_episodes` episodes. *Host.*
 
@@ -57,8 +58,8 @@ def evaluate(
 
     Args:
         envs: Anything that `Collector` takes. If one is using them, it loses its open episodes.
-        policy: As for `Collector`, and so are `seed`, `carry`, `channels`, `obs_info_keys` and
-            `jit`.
+        policy: As for `Collector`, and so are `seed`, `carry`, `channels`, `obs_info_keys`,
+            `jit` and `autoreset_mode`.
         params: The policy's parameters.
         num_episodes: How many episodes to run, over all envs.
 
@@ -70,7 +71,7 @@ def evaluate(
         (10,)
     """
     check_int("evaluate", "num_episodes", num_episodes)
-    source = adapt(envs, channels, obs_info_keys)
+    source = adapt(envs, channels, obs_info_keys, autoreset_mode)
     # Inlining a jitted policy would compile it again at each call.
     settings = StepperSettings(policy, carry=carry, jit=jit, unjitted_runner=Unjitted)
     stepper = make_stepper(source, Claim(envs), settings, seed, first_env=0)

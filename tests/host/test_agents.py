@@ -158,6 +158,14 @@ def test_continuous_actions_of_differing_sizes_are_cut_to_size():
     assert np.isfinite(returns).all()
 
 
+def test_a_state_with_as_many_rows_as_agents_is_kept_whole():
+    env = spread.parallel_env()
+    flat, env.state = env.state, lambda: flat().reshape(3, 18)
+    steps = Collector(env, masked, seed=0).collect(None, 2)
+    assert steps.obs["state"].shape == (2, 1, 3, 18)
+    np.testing.assert_array_equal(steps.next_obs["state"][-1, 0], env.state())
+
+
 def test_the_state_is_optional():
     class Stateless(Relay):
         def state(self):

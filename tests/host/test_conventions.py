@@ -1,7 +1,8 @@
 """Envs with conventions of their own are read rightly, or refused with advice that works."""
 
+import contextlib
 import functools
-import itertools
+import gc
 
 import gymnasium as gym
 import jax
@@ -12,8 +13,8 @@ import pytest
 from gymnasium import spaces
 from gymnasium.envs.phys2d.cartpole import CartPoleFunctional
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWrapper
-from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics, TransformObservation
 from mo_gymnasium import wrappers as mo_wrappers
 from mo_gymnasium.wrappers.vector import MORecordEpisodeStatistics, MOSyncVectorEnv
 
@@ -31,31 +32,22 @@ from tests.host.envs import (
 )
 
 
-@pytest.mark.parametrize("wrapper", [lambda envs: envs, VectorWrapper])
-def test_each_of_gymnasiums_jax_envs_moves_while_another_resets(wrapper):
-    envs = wrapper(gym.make_vec("phys2d/CartPole-v1", 4))
-    collector = rp.Collector(envs, first_action, seed=0)
-    steps = jax.device_get(collector.collect(None, 24))
+@pytest.mark.filterwarnings("ignore:.*missing AutoresetMode")
+@pytest.mark.parametrize("name", ["phys2d/CartPole-v1", "phys2d/Pendulum-v0"])
+def test_gymnasiums_jax_vector_envs_are_refused(name):
+    envs = gym.make_vec(name, 2)
+    for given in envs, VectorWrapper(envs):
+        with pytest.raises(ValueError, match="vectorization_mode='sync'"):
+            rp.Collector(given, first_action, autoreset_mode="NextStep")
+
+
+def test_in_a_sync_vector_env_each_jax_env_moves_while_another_resets():
+    envs = gym.make_vec("phys2d/CartPole-v1", 4, vectorization_mode="sync")
+    steps = jax.device_get(rp.Collector(envs, first_action, seed=0).collect(None, 24))
     assert (steps.valid.any(1) & ~steps.valid.all(1)).any()
     rules, obs = CartPoleFunctional(), steps.obs[steps.valid]
     moved = jax.vmap(lambda state: rules.transition(state, 0, None))(obs)
     np.testing.assert_allclose(steps.next_obs[steps.valid], moved, atol=1e-5)
-    fell = jax.vmap(lambda state: rules.terminal(state, None))(moved)
-    np.testing.assert_array_equal(steps.terminated[steps.valid], fell)
-    np.testing.assert_array_equal(steps.valid[1:], ~steps.terminated[:-1])
-    assert (abs(steps.obs[steps.first]) <= 0.05).all()
-    while not collector.collect(None, 1).terminated.any():
-        pass
-    collector.reset()  # With an autoreset due.
-    step = collector.collect(None, 1)
-    assert (step.next_obs[..., 1] < step.obs[..., 1] - 0.15).all()  # Each cart was pushed.
-
-
-def test_gymnasiums_jax_pendulum_needs_no_declared_mode():
-    envs = gym.make_vec("phys2d/Pendulum-v0", 2, max_episode_steps=3)
-    steps = rp.Collector(envs, rp.random_policy(envs.single_action_space), seed=0).collect(None, 8)
-    assert steps.truncated[:, 0].tolist() == [False, False, True, False] * 2
-    assert steps.valid[:, 0].tolist() == [True, True, True, False] * 2
 
 
 def test_a_single_env_of_jax_arrays_equals_a_plain_loop():
@@ -68,8 +60,9 @@ def test_a_single_env_of_jax_arrays_equals_a_plain_loop():
 class ResetsAtOnce(VectorEnv):
     """Counts 0, 1, 2, 3 and starts again in that same step, but does not say so."""
 
-    num_envs, gives_final_obs, key, reward = 1, False, "final_obs", 1.0
+    num_envs, gives_final_obs = 1, True
     single_observation_space, single_action_space = spaces.Discrete(4), spaces.Discrete(2)
+    observation_space = spaces.MultiDiscrete([4])
 
     def reset(self, *, seed=None, options=None):
         self.count = np.zeros(1, int)
@@ -78,26 +71,17 @@ class ResetsAtOnce(VectorEnv):
     def step(self, actions):
         final = self.count + 1
         self.count = final % 3
-        info = {self.key: final} if self.gives_final_obs else {}
-        return self.count, np.full(1, self.reward), np.zeros(1, bool), final == 3, info
+        info = {"final_obs": final} if self.gives_final_obs else {}
+        return self.count, np.ones(1), np.zeros(1, bool), final == 3, info
 
 
 class ResetsNext(ResetsAtOnce):
-    """Counts from each of `starts` to 3, and takes one more step to start again."""
-
-    starts, reset_reward = (0,), 0
-
-    def reset(self, *, seed=None, options=None):
-        self.next_starts = itertools.cycle(self.starts)
-        self.count = np.array([next(self.next_starts)])
-        return self.count, {}
+    """Counts to 3, and takes one more step to start again."""
 
     def step(self, actions):
-        resets = self.count == 3
-        self.count = np.array([next(self.next_starts)]) if resets else self.count + 1
+        self.count = (self.count + 1) % 4
         info = {"final_obs": self.count} if self.gives_final_obs else {}
-        reward = np.where(resets, self.reset_reward, 1.0)
-        return self.count, reward, np.zeros(1, bool), self.count == 3, info
+        return self.count, np.ones(1), np.zeros(1, bool), self.count == 3, info
 
 
 class Pool:
@@ -119,55 +103,50 @@ def build(request):
     return build
 
 
-def moves(envs):
-    own = of_env(rp.Collector(envs, first_action).collect(None, 6), 0)
+def moves(envs, mode=None):
+    own = of_env(rp.Collector(envs, first_action, autoreset_mode=mode).collect(None, 12), 0)
     return list(zip(own.obs.tolist(), own.next_obs.tolist(), strict=True))
 
 
+EPISODE = [(0, 1), (1, 2), (2, 3)]
+
+
 @pytest.mark.parametrize(
-    ("attributes", "evidence"),
-    [
-        ({}, "had a reward of 1"),
-        ({"reward": 0.0}, "returned the observation that it began with"),
-        ({"gives_final_obs": True}, "info..final_obs"),
-        ({"gives_final_obs": True, "key": "final_observation"}, "info..final_observation"),
-    ],
+    ("kind", "mode", "episodes"), [(ResetsAtOnce, "SameStep", 4), (ResetsNext, "NextStep", 3)]
 )
-def test_an_env_that_resets_at_once_is_refused_until_it_says_so(build, attributes, evidence):
-    envs = build(ResetsAtOnce, **attributes)
-    with pytest.raises(ValueError, match=f"ResetsAtOnce .*{evidence}.*unwrapped.autoreset_mode"):
-        moves(envs)
-    envs.unwrapped.autoreset_mode = "same"
-    with pytest.raises(ValueError, match="unknown autoreset mode 'same'"):
-        moves(envs)
-    envs.unwrapped.autoreset_mode, envs.gives_final_obs = "SameStep", False
+def test_an_env_is_refused_until_its_mode_is_declared(build, kind, mode, episodes):
+    envs = build(kind)
+    for call in moves, lambda envs: rp.evaluate(envs, first_action, None, 1):
+        with pytest.raises(ValueError, match=r"declares no autoreset mode.*Pass autoreset_mode="):
+            call(envs)
+    assert not vars(envs)  # It was not even reset.
+    assert moves(envs, mode) == moves(envs, AutoresetMode(mode)) == EPISODE * episodes
+    assert rp.evaluate(envs, first_action, None, 2, autoreset_mode=mode).lengths.tolist() == [3, 3]
+    for declaration in {"autoreset_mode": mode}, {"metadata": {"autoreset_mode": mode}}:
+        envs = build(kind, **declaration)
+        assert moves(envs) == moves(envs, mode) == EPISODE * episodes
+
+
+def test_a_declaration_that_is_wrong_is_refused(build):
+    with pytest.raises(ValueError, match="autoreset_mode is 'same', but must be 'NextStep'"):
+        moves(build(ResetsAtOnce), "same")
     with pytest.raises(ValueError, match="no 'final_obs'"):
-        moves(envs)
-    envs.gives_final_obs, envs.key = True, "final_obs"
-    assert moves(envs) == [(0, 1), (1, 2), (2, 3)] * 2
-    envs.unwrapped.autoreset_mode = "NextStep"
-    with pytest.raises(ValueError, match="'SameStep'"):
-        moves(envs)
+        moves(build(ResetsAtOnce, gives_final_obs=False), "SameStep")
+    with pytest.raises(ValueError, match=r"declared as NEXT_STEP.*'SameStep'"):
+        moves(build(ResetsAtOnce), "NextStep")
+    with pytest.raises(ValueError, match="is SAME_STEP, but this SyncVectorEnv declares NEXT_STEP"):
+        moves(counters(), "SameStep")
+    with pytest.raises(ValueError, match="resets single envs"):
+        moves(Counter(), "NextStep")
 
 
-def test_an_env_that_never_resets_and_does_not_say_so_is_refused(build):
-    def step(self, actions):
-        return self.count + 1, np.zeros(1), np.ones(1, bool), np.zeros(1, bool), {}
-
-    with pytest.raises(ValueError, match=r"ended one too.*'Disabled'"):
-        moves(build(ResetsAtOnce, step=step))
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("attributes", [{}, {"reset_reward": 5}, {"gives_final_obs": True}])
-def test_an_env_that_shows_that_it_resets_on_the_next_step_need_not_say_so(build, attributes):
-    assert moves(build(ResetsNext, **attributes)) == [(0, 1), (1, 2), (2, 3), (0, 1), (1, 2)]
-
-
-def test_an_env_whose_mode_does_not_show_is_read_in_the_default_one_with_a_warning(build):
-    with pytest.warns(RuntimeWarning, match="declares no autoreset mode") as caught:
-        assert moves(build(ResetsNext, starts=(1, 2, 2))) == [(1, 2), (2, 3), (2, 3), (2, 3)]
-    assert len(caught) == 1
+@pytest.mark.filterwarnings("ignore:.*missing `autoreset_mode`")
+def test_a_wrapper_that_would_miss_the_final_observations_is_refused():
+    envs = TransformObservation(
+        type("Own", (ResetsAtOnce,), {"metadata": {}})(), lambda obs: 3 - obs
+    )
+    with pytest.raises(ValueError, match=r"TransformObservation .* not their info\['final_obs'\]"):
+        moves(envs, "SameStep")
 
 
 class Costly(VectorWrapper):
@@ -177,7 +156,7 @@ class Costly(VectorWrapper):
 
 
 @pytest.mark.parametrize("as_list", [False, True])
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.DISABLED])
 def test_what_vector_wrappers_put_in_the_info_is_kept_on_a_last_step(mode, as_list):
     envs = RecordEpisodeStatistics(Costly(counters(mode, lengths=(3, 2))))
     envs = DictInfoToList(envs) if as_list else envs
@@ -190,6 +169,23 @@ def test_what_vector_wrappers_put_in_the_info_is_kept_on_a_last_step(mode, as_li
     assert (info["cost"], info["score"]) == (7, 0.5)
     if mode != AutoresetMode.DISABLED:  # There the wrapper forgets all envs when one is reset.
         assert (info["episode"]["r"], info["episode"]["l"]) == (6, 3)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_users_envs_are_not_patched(mode):
+    class Watched(Counter):
+        def step(self, action):
+            assert [type(env) for env in envs.envs] == [Watched]
+            assert vars(envs).keys() == names
+            return super().step(action)
+
+    envs = SyncVectorEnv([Watched], autoreset_mode=mode)
+    names = set(vars(envs))
+    assert rp.evaluate(envs, first_action, None, 2).lengths.tolist() == [3, 3]
+    gc.collect()
+    assert not envs.envs[0].closed
+    rp.Collector(envs, first_action).close()
+    assert envs.closed and envs.envs[0].closed
 
 
 def treasure():
@@ -259,14 +255,21 @@ def test_evaluating_with_one_seed_does_not_make_the_collector_repeat_itself():
     assert len(starts) == 3
 
 
-def test_workers_without_shared_memory_forget_a_due_autoreset():
-    envs = AsyncVectorEnv([functools.partial(Counter, 0, 2)], shared_memory=False, context="spawn")
-    with rp.Collector(envs, first_action) as collector:
-        assert collector.collect(None, 2).truncated[-1].all()
-        for _ in range(2):  # With one due, and with none.
-            collector.reset()
-            steps = collector.collect(None, 1)
-            assert (steps.next_obs - steps.obs).tolist() == [[[0, 0, 1]]]
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({"shared_memory": False}, "shared_memory=True, the default, or .*'Disabled'"),
+        ({"autoreset_mode": "SameStep"}, "worker processes.*'NextStep', the default, or 'Dis"),
+    ],
+)
+def test_workers_that_would_lose_a_step_are_refused_with_advice_that_works(settings, advice):
+    make = functools.partial(AsyncVectorEnv, [functools.partial(Counter, 0, 2)], context="spawn")
+    with contextlib.closing(make(**settings)) as envs, pytest.raises(ValueError, match=advice):
+        rp.Collector(envs, first_action)
+    with rp.Collector(make(**settings | {"autoreset_mode": "Disabled"}), first_action) as collector:
+        before = collector.collect(None, 2)
+        collector.reset()
+        assert_untorn(joined(before, collector.collect(None, 5)))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -363,7 +366,8 @@ def test_a_wrappers_own_autoreset_mode_comes_before_its_envs():
     assert len(angles) == 2 and (abs(angles) > 0.2).all()
 
 
-def test_the_mode_that_another_env_left_in_the_shared_metadata_declares_nothing(monkeypatch):
-    monkeypatch.setitem(VectorEnv.metadata, "autoreset_mode", gym.vector.AutoresetMode.NEXT_STEP)
-    with pytest.raises(ValueError, match="had a reward of 1"):
+@pytest.mark.parametrize("mode", MODES)
+def test_the_mode_that_ale_left_in_the_shared_metadata_declares_nothing(monkeypatch, mode):
+    monkeypatch.setitem(VectorEnv.metadata, "autoreset_mode", mode)
+    with pytest.raises(ValueError, match="declares no autoreset mode"):
         moves(ResetsAtOnce())

@@ -40,7 +40,7 @@ def test_each_autoreset_mode_equals_a_lone_env(mode):
 
 
 def test_worker_processes_equal_a_lone_env():
-    envs = AsyncVectorEnv([cartpole] * 2, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP)
+    envs = AsyncVectorEnv([cartpole] * 2, context="spawn")
     assert_cartpoles_replay(envs)
     assert not any(process.is_alive() for process in envs.processes)
 
@@ -76,15 +76,10 @@ def test_an_env_that_reuses_its_array_loses_no_observation(kind):
     assert_replays(of_env(steps, 1), Counter(1, 3))
 
 
-def test_final_observations_that_are_overwritten_out_of_reach_are_a_warning():
-    class Opaque(gym.vector.VectorWrapper):
-        """Hides its envs, as worker processes do."""
-
-        unwrapped = None
-
-    envs = Opaque(SyncVectorEnv([Counter], autoreset_mode=AutoresetMode.SAME_STEP))
-    with Collector(envs, first_action) as collector, pytest.warns(RuntimeWarning, match="reuses"):
-        collector.collect(None, 12)
+def test_final_observations_that_could_be_overwritten_beneath_a_wrapper_are_refused():
+    envs = gym.vector.VectorWrapper(counters(AutoresetMode.SAME_STEP))
+    with pytest.raises(ValueError, match=r"reuses its array.*vector wrapper.*'NextStep'"):
+        Collector(envs, first_action)
 
 
 def test_the_mode_is_read_from_the_env_before_its_shared_metadata():

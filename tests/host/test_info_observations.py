@@ -17,7 +17,7 @@ def taxi():
     return gym.make(next(name for name in gym.registry if "Taxi" in name), max_episode_steps=5)
 
 
-@pytest.mark.parametrize("kind", [*MODES, "list", *((mode,) for mode in MODES)], ids=str)
+@pytest.mark.parametrize("kind", [*MODES, "list", ("NextStep",), ("Disabled",)], ids=str)
 def test_each_observation_has_its_own_mask_and_the_policy_obeys_it(kind):
     if kind == "list":
         envs = [taxi(), taxi()]

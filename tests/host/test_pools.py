@@ -130,6 +130,7 @@ def test_a_running_pool_refuses_a_reset_and_loses_nothing():
     pool = Shuffled()
     collector = Collector(pool, coin, seed=0, info_keys=["env_id"])
     before = collector.collect(None, 5)
+    assert vars(pool).keys() == vars(Shuffled()).keys() | {"ready", "ended"}
     for call in collector.reset, lambda: evaluate(pool, coin, None, 1):
         with pytest.raises(RuntimeError, match="under way"):
             call()

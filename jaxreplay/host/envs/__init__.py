@@ -16,18 +16,23 @@ from jaxreplay.host.spaces import Channels
 from jaxreplay.validation.settings import check_choice
 
 
-def adapt(envs: Any, channels: Channels, obs_info_keys: InfoKeys) -> EnvSource:
+def adapt(envs: Any, channels: Channels, obs_info_keys: InfoKeys, autoreset_mode: Any) -> EnvSource:
     """Recognises `envs` by its methods, so that no optional library has to be imported."""
     check_choice("Collector", "channels", channels, ("first", "last", None))
-    source = _adapt_batch(envs, channels)
+    source = _adapt_batch(envs, channels, autoreset_mode)
     return InfoObservations(source, obs_info_keys) if obs_info_keys else source
 
 
-def _adapt_batch(envs: Any, channels: Channels) -> EnvSource:
+def _adapt_batch(envs: Any, channels: Channels, autoreset_mode: Any) -> EnvSource:
     if _is_pool(envs):
-        return AsyncPool(envs, channels)
+        return AsyncPool(envs, channels, autoreset_mode)
     if _is_vector(envs):
-        return VectorEnvs(envs, channels)
+        return VectorEnvs(envs, channels, autoreset_mode)
+    if autoreset_mode is not None:
+        raise ValueError(
+            "Collector: autoreset_mode declares how a vector env or a pool resets itself, but the "
+            "collector resets single envs. Leave it out."
+        )
     members = list(envs) if isinstance(envs, list | tuple) else [envs]
     if not members:
         raise ValueError("Collector: envs is empty, but must hold at least one env.")

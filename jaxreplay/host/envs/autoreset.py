@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxreplay.host.envs.answers import check_step_result, read_flags, read_reward
 from jaxreplay.host.envs.base import NO_INFOS, ResetResult, StepResult
-from jaxreplay.host.envs.final_infos import final_infos, split_infos
-from jaxreplay.host.envs.modes import AssumedNextStep, check_no_reset_yet, final_observations
-from jaxreplay.host.infos import EnvInfos
+from jaxreplay.host.envs.modes import MODES
+from jaxreplay.host.infos import EnvInfos, env_info
 from jaxreplay.host.spaces import Leaves, SpaceLayout
-
-_SUSPICIOUS = 4
-"""How many episodes must end on the next one's first observation before that is a warning."""
 
 
 class Autoreset:
@@ -24,17 +20,15 @@ class Autoreset:
     def __init__(
         self,
         envs: Any,
-        mode: str | None,
+        mode: str,
         obs: SpaceLayout,
         num_envs: int,
         reward_shape: tuple[int, ...],
     ):
         self._envs, self._obs, self._reward_shape = envs, obs, reward_shape
-        self._mode = mode or "NEXT_STEP"
-        self._assumed = None if mode else AssumedNextStep(envs, obs)
+        self._mode = mode
         self._ended = np.zeros(num_envs, bool)
         self._game: np.ndarray | None = None
-        self._repeats = 0
 
     def start(self, obs: Any, info: Any, ids: np.ndarray | None = None) -> ResetResult:
         """Takes what `reset` returned. A pool's other envs will answer with a reset later."""
@@ -45,19 +39,10 @@ class Autoreset:
         if _is_ale(self._envs):
             self._game = np.full(self._ended.shape, -1, np.int64)
             self._game[rows] = _game_start(info)
-        leaves = self._obs.read(obs, self._ended[rows].shape)
-        if self._assumed is not None:
-            self._assumed.start(leaves, ids)
-        return ResetResult(leaves, info, ids)
+        return ResetResult(self._obs.read(obs, self._ended[rows].shape), info, ids)
 
-    def step(
-        self, result: Any, ids: np.ndarray | None = None, resets: EnvInfos | None = None
-    ) -> StepResult:
-        """Takes what `step` or `recv` returned, for all envs or for those of `ids`.
-
-        Args:
-            resets: As for `final_infos`.
-        """
+    def step(self, result: Any, ids: np.ndarray | None = None) -> StepResult:
+        """Takes what `step` or `recv` returned, for all envs or for those of `ids`."""
         raw_obs, reward, terminated, truncated, info = check_step_result(result)
         batch = self._ended.shape if ids is None else ids.shape
         obs = next_obs = self._obs.read(raw_obs, batch)
@@ -85,22 +70,38 @@ class Autoreset:
         elif ended.any():
             if self._mode == "SAME_STEP":
                 next_obs = self._with_final_obs(obs, ended, info)
-                finals = final_infos(info, ended, resets)
+                finals = _final_infos(info, ended)
             else:
                 # The reset may clear the very arrays that the step returned.
                 reward, terminated, truncated = map(np.copy, (reward, terminated, truncated))
-                finals = split_infos(info, ended)
+                finals = _split_infos(info, ended)
                 obs, firsts = self._reset_some(next_obs, ended)
         flags = terminated, truncated, done | resetting, ~resetting
-        step = StepResult(obs, next_obs, reward, *flags, info, (), ids, finals, firsts)
         if self._mode == "NEXT_STEP" and "final_obs" in info:
-            check_no_reset_yet(self._envs, self._obs, step, "final_obs")
-        if self._assumed is not None:
-            self._assumed.check(step)
-        return step
+            self._check_no_reset_yet(obs, done, info)
+        return StepResult(obs, next_obs, reward, *flags, info, (), ids, finals, firsts)
+
+    def _final_obs(self, info: Any, batch_size: int) -> Any:
+        """Each env's entry of `info["final_obs"]`, or `None` where it has none."""
+        if isinstance(info, list):  # As `DictInfoToList` makes it.
+            return [own.get("final_obs") for own in info]
+        finals, layout = info.get("final_obs"), self._obs
+        if isinstance(finals, Mapping):  # A whole batch of a Dict space.
+            return list(map(layout.treedef.unflatten, zip(*layout.parts(finals), strict=True)))
+        return [None] * batch_size if finals is None else finals
+
+    def _check_no_reset_yet(self, obs: Leaves, done: np.ndarray, info: Any) -> None:
+        finals = self._final_obs(info, len(done))
+        for i in done.nonzero()[0]:
+            pairs = () if finals[i] is None else zip(obs, self._obs.read(finals[i]), strict=True)
+            if any(leaf[i].tobytes() != final.tobytes() for leaf, final in pairs):
+                raise ValueError(
+                    "Collector: the autoreset mode is declared as NEXT_STEP, but an episode ended "
+                    f"on another observation than its info['final_obs']. Declare {MODES}."
+                )
 
     def _with_final_obs(self, obs: Leaves, ended: np.ndarray, info: Any) -> Leaves:
-        finals = final_observations(info, "final_obs", len(ended), self._obs)
+        finals = self._final_obs(info, len(ended))
         next_obs = [leaf.copy() for leaf in obs]
         for i in ended.nonzero()[0]:
             if finals[i] is None:
@@ -112,24 +113,7 @@ class Autoreset:
                 )
             for leaf, final in zip(next_obs, self._obs.read(finals[i]), strict=True):
                 leaf[i] = final
-            if self._repeats < _SUSPICIOUS:
-                self._watch_for_overwrites([x[i] for x in next_obs], [x[i] for x in obs])
         return next_obs
-
-    def _watch_for_overwrites(self, final: Leaves, first: Leaves) -> None:
-        """Warns if a worker process overwrites final observations, where none can be copied."""
-        if not any(x.ndim for x in final) or not all(map(np.array_equal, final, first)):
-            self._repeats = _SUSPICIOUS
-            return
-        self._repeats += 1
-        if self._repeats == _SUSPICIOUS:
-            warnings.warn(
-                "Collector: every final observation so far equals the next episode's first. If "
-                "the env reuses its observation array, SAME_STEP mode has overwritten them: use "
-                "NEXT_STEP, or make the env return a copy.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
 
     def _reset_some(self, next_obs: Leaves, ended: np.ndarray) -> tuple[Leaves, EnvInfos]:
         raw_obs, info = self._envs.reset(options={"reset_mask": ended.copy()})
@@ -137,7 +121,26 @@ class Autoreset:
         # A wrapper that keeps statistics or adds noise may show the other envs differently now.
         for leaf, before in zip(obs, next_obs, strict=True):
             leaf[~ended] = before[~ended]
-        return obs, split_infos(info, ended)
+        return obs, _split_infos(info, ended)
+
+
+def _split_infos(info: Any, ended: np.ndarray) -> EnvInfos:
+    return {row: env_info(info, row, len(ended)) for row in ended.nonzero()[0].tolist()}
+
+
+def _final_infos(info: Any, ended: np.ndarray) -> EnvInfos:
+    """The info of each ended env's last step, in SAME_STEP mode.
+
+    It is under `"final_info"`. The entries beside it are the reset's if they come with a mask of
+    envs, and otherwise were added to the whole step.
+    """
+    found = {}
+    for row, outer in _split_infos(info, ended).items():
+        if "final_info" in outer:
+            own = outer.pop("final_info") or {}
+            added = {k: v for k, v in outer.items() if k != "final_obs" and f"_{k}" not in info}
+            found[row] = added | own
+    return found
 
 
 def _is_ale(envs: Any) -> bool:

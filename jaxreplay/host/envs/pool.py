@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import signal
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,11 +19,14 @@ from jaxreplay.host.envs.modes import declared_mode
 from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, space_specs
 from jaxreplay.policies.bounds import action_bounds
 
+_UNDER_WAY: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""The asynchronous pools that have been reset, by id. One may outlive its collector."""
+
 
 class AsyncPool(EnvSource):
     """Envs on threads, of which the first `batch_size` to finish answer each step."""
 
-    def __init__(self, envs: Any, channels: Channels):
+    def __init__(self, envs: Any, channels: Channels, autoreset_mode: Any):
         base = getattr(envs, "unwrapped", envs)
         if not hasattr(envs, "observation_space"):
             raise TypeError(
@@ -41,7 +45,7 @@ class AsyncPool(EnvSource):
         self.optional_fields = {}
         bounds = jax.tree.leaves(action_bounds("Collector", _single(envs, "action_space")))
         self._choices = [(i, x.low, x.high) for i, x in enumerate(bounds) if x.dtype.kind in "iu"]
-        mode = "NEXT_STEP" if self._is_envpool else declared_mode(envs)
+        mode = declared_mode(envs, autoreset_mode, "NextStep" if self._is_envpool else None)
         self._autoreset = Autoreset(envs, mode, self.obs, self.num_envs, reward_shape=())
         # A wrapper that only forwards `send` would be passed by.
         self._wrapped = envs is not base and not hasattr(type(envs), "send")
@@ -58,14 +62,14 @@ class AsyncPool(EnvSource):
 
     def can_reset(self) -> bool:
         # ALE would mix the steps under way into the new episodes, and then crash the process.
-        return not getattr(self._base, "_jaxreplay_under_way", False)
+        return id(self._base) not in _UNDER_WAY
 
     def fixed_seed(self) -> int | None:
         return self._fixed_seed if isinstance(self._fixed_seed, int) else None
 
     def reset(self, seed: int | None) -> ResetResult:
-        # The mark is on the pool, which may outlive this collector and be given to another.
-        self._base._jaxreplay_under_way = self.batch_size < self.num_envs  # noqa: SLF001
+        if self.batch_size < self.num_envs:
+            _UNDER_WAY[id(self._base)] = self._base
         if not (self._is_envpool or self.can_reset()):
             self._fixed_seed = seed
         with _interrupts_held():

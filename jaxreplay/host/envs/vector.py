@@ -4,18 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import multiprocessing
-from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from jaxreplay.host.envs.answers import reset_result, reward_shape
 from jaxreplay.host.envs.autoreset import Autoreset
 from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult
-from jaxreplay.host.envs.final_infos import reset_entries
-from jaxreplay.host.envs.functional import is_functional, step_every_env
 from jaxreplay.host.envs.modes import declared_mode
 from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, space_specs
 
@@ -38,24 +32,25 @@ class _CopyFinalObs:
             obs = copy.deepcopy(obs)
         return obs, reward, terminated, truncated, info
 
+    def close(self) -> None:
+        """The vector env that the user built closes the env."""
+
 
 class VectorEnvs(EnvSource):
     """A `gymnasium.vector.VectorEnv`."""
 
-    def __init__(self, envs: Any, channels: Channels):
-        from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+    def __init__(self, envs: Any, channels: Channels, autoreset_mode: Any):
+        from gymnasium.vector import AsyncVectorEnv
 
-        self._envs, self._base = envs, getattr(envs, "unwrapped", None)
+        base = getattr(envs, "unwrapped", None)
+        self._given, self._envs = envs, _readable(envs, base)
+        self._mode = declared_mode(envs, autoreset_mode)
         self.num_envs = self.batch_size = envs.num_envs
         self.obs = SpaceLayout(space_specs(envs.single_observation_space, "obs"), "obs", channels)
         self.action = SpaceLayout(space_specs(envs.single_action_space, "action"), "action")
         self.optional_fields = {}
-        self._mode = declared_mode(envs)
-        self._is_functional = is_functional(envs)
         self._is_new, self._stepping = True, False
-        self._workers: Any = self._base if isinstance(self._base, AsyncVectorEnv) else None
-        at_risk = isinstance(self._base, SyncVectorEnv) and self._mode == "SAME_STEP"
-        self._keepers = [_CopyFinalObs(env) for env in envs.unwrapped.envs] if at_risk else []
+        self._workers: Any = base if isinstance(base, AsyncVectorEnv) else None
 
     def reset(self, seed: int | None) -> ResetResult:
         if self._stepping and not self._settle_workers():
@@ -67,70 +62,24 @@ class VectorEnvs(EnvSource):
             self.reward_shape = shape = reward_shape(self._envs, (self.num_envs,), seed)
             self._autoreset = Autoreset(self._envs, self._mode, self.obs, self.num_envs, shape)
             self._is_new = False
-        if self._mode == "NEXT_STEP":
-            self._drop_pending_autoresets()
         self._stepping = False
         return self._autoreset.start(*reset_result(self._envs, seed))
 
     def step(self, action: Leaves) -> StepResult:
         self._stepping = True
-        actions = self.action.for_env(action)
-        if self._mode == "SAME_STEP":
-            result, resets = self._step_watching_resets(actions)
-        elif self._is_functional:
-            base: Any = self._base
-            with _attributes_replaced(
-                base, {"step": functools.partial(step_every_env, base, base.step)}
-            ):
-                result, resets = self._envs.step(actions), None
-        else:
-            result, resets = self._envs.step(actions), None
+        result = self._envs.step(self.action.for_env(action))
         self._stepping = False
-        return self._autoreset.step(result, None, resets)
+        return self._autoreset.step(result)
 
     def close(self) -> None:
         if self._stepping and self._workers is not None:
             # A polite close would wait for answers that may never come.
             self._workers.close(terminate=True)
-        self._envs.close()
+        self._given.close()
 
     def abort(self) -> None:
         for process in getattr(self._workers, "processes", ()):
             process.kill()
-
-    def _step_watching_resets(self, actions: Any) -> tuple[Any, Any]:
-        """Steps. Also returns the resets' infos, as they were before any vector wrapper's."""
-        base: Any = self._base
-        is_wrapped = base is not None and base is not self._envs
-        resets: dict[int, Any] = {}
-
-        def watched(step: Any, actions: Any) -> Any:
-            *_, terminated, truncated, info = result = step(actions)
-            resets.update(reset_entries(info, np.logical_or(terminated, truncated)))
-            return result
-
-        stand_ins: dict[str, Any] = {"envs": self._keepers} if self._keepers else {}
-        if is_wrapped:
-            stand_ins["step"] = functools.partial(watched, base.step)
-        with _attributes_replaced(base, stand_ins):
-            return self._envs.step(actions), resets if is_wrapped else None
-
-    def _drop_pending_autoresets(self) -> None:
-        """Two of Gymnasium's envs keep a due autoreset across `reset`, and so lose a step."""
-        workers = self._workers
-        if self._is_functional:
-            self._envs.unwrapped.prev_done = np.zeros(self.num_envs, bool)
-        elif workers is not None and not workers.shared_memory:
-            # Only a step clears a worker's flag, so take one in which `step` does nothing.
-            obs, actions = (
-                copy.deepcopy(space).sample()
-                for space in (workers.single_observation_space, workers.action_space)
-            )
-            idle = obs, np.zeros(self.reward_shape)[()], False, False, {}  # type: ignore[var-annotated]
-            self._stepping = True
-            workers.call("__setattr__", "step", functools.partial(next, iter([idle])))
-            workers.step(actions)
-            workers.call("__delattr__", "step")
 
     def _settle_workers(self) -> bool:
         """Discards the answers to an interrupted step. Returns whether all workers live."""
@@ -149,14 +98,33 @@ class VectorEnvs(EnvSource):
         return True
 
 
-@contextlib.contextmanager
-def _attributes_replaced(env: Any, stand_ins: dict[str, Any]) -> Iterator[None]:
-    attributes = vars(env) if stand_ins else {}
-    originals = {name: attributes[name] for name in stand_ins if name in attributes}
-    try:
-        attributes.update(stand_ins)
-        yield
-    finally:
-        attributes.update(originals)
-        for name in stand_ins.keys() - originals.keys():
-            attributes.pop(name, None)
+def _readable(envs: Any, base: Any) -> Any:
+    """What to step for `envs`. Refuses the settings in which Gymnasium itself loses steps."""
+    from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+    if hasattr(base, "func_env"):
+        raise ValueError(
+            f"Collector: a {type(base).__name__} holds all its envs still while any one resets, "
+            "so its steps are not the env's. Pass vectorization_mode='sync' to make_vec."
+        )
+    if not isinstance(base, SyncVectorEnv | AsyncVectorEnv):
+        return envs
+    workers = base if isinstance(base, AsyncVectorEnv) else None
+    if base.autoreset_mode == AutoresetMode.SAME_STEP:
+        if workers or envs is not base:
+            raise ValueError(
+                "Collector: in SAME_STEP mode, Gymnasium resets an env before it copies the final "
+                "observation, which is lost if the env reuses its array. That cannot be prevented "
+                f"{'in worker processes' if workers else 'beneath a vector wrapper'}. Build the "
+                "envs with autoreset_mode='NextStep', the default, or 'Disabled'."
+            )
+        own: Any = copy.copy(envs)
+        own.envs = [_CopyFinalObs(env) for env in own.envs]
+        return own
+    if workers and base.autoreset_mode == AutoresetMode.NEXT_STEP and not workers.shared_memory:
+        raise ValueError(
+            "Collector: with shared_memory=False, an AsyncVectorEnv keeps a due autoreset across "
+            "reset(), and then ignores an action. Build it with shared_memory=True, the default, "
+            "or with autoreset_mode='Disabled'."
+        )
+    return envs
