@@ -13,6 +13,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from jaxreplay.backend.memory import fetch
 from jaxreplay.backend.tracing import is_eager
 from jaxreplay.backend.transfers import moved_to
 from jaxreplay.core import nonempty
@@ -22,9 +23,8 @@ from jaxreplay.core.mesh_axis import MeshAxis
 from jaxreplay.core.on_device import OnDevice
 from jaxreplay.core.operations import Operations, Request
 from jaxreplay.core.state import State
-from jaxreplay.inspection.advice import advice
+from jaxreplay.inspection.check import check_buffer
 from jaxreplay.inspection.describe import summarize
-from jaxreplay.inspection.faults import raise_faults
 from jaxreplay.inspection.holdout import split_held_steps
 from jaxreplay.inspection.stats import read_priorities, stats_of
 from jaxreplay.inspection.summary import Summary
@@ -60,9 +60,9 @@ class Buffer(BufferOrQueue):
         skip_oldest: Each env's oldest steps, this many, are held but never drawn.
         frame_stack: A `FrameStack`, or a pytree like `obs` with one or `None` per leaf.
         compression: A `ChangedTiles`, or likewise a pytree with one or `None` per leaf.
-        mean_episode_length: Sizes the reserve for episodes' first observations. By default that
-            is 1/32 more frames, and at least 16 episodes per env, or fewer for many short rings.
-            Use 1 for unrelated steps.
+        mean_episode_length: Sizes the reserve for episodes' first observations, to save memory.
+            By default it is enough for any data if that takes at most 256 MB. Otherwise it is
+            256 MB, or enough for episodes that average 32 steps if that is more.
         donate: Called eagerly, reuse the old state's memory. If false, each call copies it.
         placement: Set by `shard` or `on`.
 
@@ -200,7 +200,7 @@ class Buffer(BufferOrQueue):
         options = _view_options("sample", request.view, gamma, horizon)
         batch, spare = self._calls.sample(state, key, beta, options, request=request)
         if not (isinstance(spare, jax.core.Tracer) or nonempty.is_known(state, request)):
-            if (steps := int(jax.device_get(spare))) < 0:
+            if (steps := int(fetch(spare))) < 0:
                 skipped = f" after the {request.skip_oldest} oldest" * bool(request.skip_oldest)
                 raise ValueError(
                     f"sample: nothing can be drawn. The buffer holds {self.size(state)} steps, and "
@@ -412,15 +412,16 @@ class Buffer(BufferOrQueue):
         return split_held_steps(self._calls, state, key, fraction, by)
 
     def check(self, state: State) -> None:
-        """*Host.* Raises `ValueError` if a traced call left something out.
+        """*Host.* Raises `ValueError` if steps were lost, or were added wrongly.
 
-        It warns if most steps do not follow the step before, if the buffer stays well short of its
-        capacity, or if a stored value is not finite. For that it reads every stored float, so call
-        it now and then. It also takes the batched states of `vmap` and `pmap`.
+        That is, if a traced call left something out, if a buffer with default settings fell short
+        of its capacity, if an env's resets were stored as steps, or if the view joins steps and
+        most do not follow the step before. It warns of a stored value that is not finite, and if
+        a setting that saves memory leaves the buffer well short. It reads every stored float, so
+        call it now and then. It also takes the batched states of `vmap` and `pmap`.
         """
         with self._calls.apart_from_learner():
-            raise_faults(state)
-            for problem in advice(self._calls, state):
+            for problem in check_buffer(self.view, state):
                 warnings.warn(f"check: {problem}", stacklevel=2)
 
     def describe(self, state: State) -> Summary:

@@ -12,7 +12,7 @@ from jaxreplay.core.base import BufferOrQueue
 from jaxreplay.core.calls import Calls
 from jaxreplay.core.operations import Operations
 from jaxreplay.core.state import State, host_cursor
-from jaxreplay.inspection.faults import raise_faults
+from jaxreplay.inspection.check import raise_faults
 from jaxreplay.records import Batch, PyTree
 from jaxreplay.samplers import Uniform
 from jaxreplay.storage.layout import Layout
@@ -124,7 +124,8 @@ class Queue(BufferOrQueue):
         return count(self.sizes(state) >= span) >= envs
 
     def check(self, state: State) -> None:
-        """*Host.* Raises `ValueError` if a traced call refused or left out steps."""
+        """*Host.* Raises `ValueError` if a traced call refused or left out steps, or if an env's
+        resets were stored as steps."""
         raise_faults(state)
 
     def _make_calls(self) -> Calls:

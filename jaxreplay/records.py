@@ -188,6 +188,8 @@ class Batch(struct.PyTreeNode):
         probability: `[B]` float32. The chance that one draw gives this step; 1 if not drawn.
         weight: `[B]` float32. The importance weight to put on the row's loss; 0 if not `valid`.
         valid: `[B]` bool. False where there was nothing to read; such a row holds zeros.
+        window: Static. The offsets from `index` that a row may cover, for `hindsight`: `range(n)`
+            under `NStep(n)`, and `range(-burn_in, length)` under `Sequences`.
 
     Example:
         >>> buffer = rp.Buffer(8)
@@ -202,3 +204,4 @@ class Batch(struct.PyTreeNode):
     probability: jax.Array
     weight: jax.Array
     valid: jax.Array
+    window: range | None = struct.field(pytree_node=False, default=None)

@@ -135,7 +135,10 @@ class Model:
         if kind == "NStep":
             return self._nstep(view, env, position)
         if kind == "Episodes":
-            return self._sequence(env, position, view.max_length, "pad", 0)
+            rows = self._sequence(env, position, view.max_length, "pad", 0)
+            if rows[-1] and not rows[-1]["terminated"]:
+                rows[-1]["truncated"] = True
+            return rows
         return self._sequence(env, position, view.length, view.episodes, view.burn_in)
 
     def _nstep(self, view, env, position):

@@ -1,6 +1,6 @@
 """Drives a real buffer and the list model with the same random calls, and compares them."""
 
-import warnings
+import math
 
 import jax
 import numpy as np
@@ -81,6 +81,13 @@ def stacked(rows):
     return jax.tree.map(lambda *x: np.stack(x), *rows)
 
 
+def reserve_of(buffer, depth):
+    """A small buffer's: enough for any data, or for episodes of the declared length and 16 more."""
+    steps, length = buffer.steps_per_env, buffer.mean_episode_length
+    enough = (2 * depth - 1) * steps
+    return enough if length is None else min(enough, depth * (math.ceil(steps / length) + 16))
+
+
 class Twin:
     def __init__(self, buffer, seed, long=None, **ways):
         """`ways` of drawing, beside the plain one: `batches`, `sampler` and `skip_oldest`."""
@@ -98,7 +105,7 @@ class Twin:
             self.envs,
             lambda obs: list(np.moveaxis(obs["pixels"], -1, 0)),
             self.depth,
-            16 * self.depth,
+            reserve_of(buffer, self.depth),
             start,
             *(plan.room for plan in self.state.store.layout.tile_plans.values()),
         )
@@ -110,8 +117,7 @@ class Twin:
         for call in calls:
             getattr(self, call)()
             self.compare()
-        with warnings.catch_warnings(action="ignore"):  # Many of these streams deserve advice.
-            self.buffer.check(self.state)
+        assert self.buffer.stats(self.state)["faults"] == 0
 
     def block(self, length, ids, given, masked=True):
         """Steps for `ids`, told to the model one at a time. Masked rows hold other envs' steps."""

@@ -60,6 +60,11 @@ def host_device() -> Any:
         return None
 
 
+def fetch(tree: Any) -> Any:
+    """`jax.device_get`, which by itself hangs on a result that could not be allocated."""
+    return jax.device_get(jax.block_until_ready(tree))
+
+
 def to_host(array: Any) -> np.ndarray:
     """A small array's value, even if other processes hold parts of it. All must then call."""
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
@@ -68,4 +73,4 @@ def to_host(array: Any) -> np.ndarray:
         return np.array(multihost_utils.process_allgather(array, tiled=True))
     # Through a copy: a host view of the array itself would stop its donation.
     with no_mesh():  # The array may lie outside it.
-        return np.array(jnp.copy(array))
+        return np.array(fetch(jnp.copy(array)))

@@ -31,7 +31,7 @@ from jaxreplay.storage.steps import Steps, locate, reads_made
 from jaxreplay.storage.store import Store
 from jaxreplay.validation.contracts import Contract
 from jaxreplay.validation.records import AddArguments
-from jaxreplay.views import Episodes, View
+from jaxreplay.views import Episodes, View, window_of
 
 Reader = Callable[[Sampler, Pool, Index, Steps], PyTree]
 """Gives arrays of the index's shape, for calls that look into a buffer. It must be hashable."""
@@ -139,7 +139,9 @@ class Operations:
             steps = steps.where(same & (other.episode == steps.episode))
             reads_made(steps).extend(reads_made(other))
         data, valid = _read_view("read", view, steps, options)
-        return _unweighted(data, _after_reads(index, reads_made(steps)), valid)
+        return _unweighted(data, _after_reads(index, reads_made(steps)), valid).replace(
+            window=window_of(view)
+        )
 
     def read_all(
         self, state: State, env_ids: Array | None, *, time_major: bool, trajectory: bool
@@ -269,7 +271,9 @@ def _sample_one_batch(
     stale = (cursor.head - 2**30 - 1) & POSITION_MASK
     index = Index(draw.index.env, jnp.where(drawn, draw.index.position, stale))
     reads = reads_made(steps) + ([probability, weight] if has_state(sampler) else [])
-    batch = Batch(data, _after_reads(index, reads), probability, weight, valid)
+    batch = Batch(
+        data, _after_reads(index, reads), probability, weight, valid, window_of(request.view)
+    )
     return batch, jnp.where(drawn, spare, -1)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
+from jaxreplay.backend.memory import fetch
 from jaxreplay.core.calls import Calls
 from jaxreplay.core.operations import Reader
 from jaxreplay.core.state import State, host_cursor
@@ -28,5 +29,5 @@ def scan_steps(
         env = np.searchsorted(ends, number, side="right")
         position = (cursor.head[env] - (ends[env] - number)) & POSITION_MASK
         index = Index(env.astype(np.int32), position.astype(np.int32))
-        chunk = jax.device_get(calls.inspect(state, index, where=where, reader=reader))
+        chunk = fetch(calls.inspect(state, index, where=where, reader=reader))
         yield jax.tree.map(lambda x, steps=total - start: x[:steps], chunk)

@@ -21,7 +21,7 @@ from jaxreplay.records import Batch, Index, PyTree
 from jaxreplay.samplers.base import has_state
 from jaxreplay.storage.layout import Layout
 from jaxreplay.validation.records import AddArguments
-from jaxreplay.views import View
+from jaxreplay.views import View, window_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,14 +93,14 @@ class ShardedOperations:
             return batch, lax.pmax(spare, self._axis)
 
         axes = find_row_axes("sample", self.one_device, state, request.view, args[-1], (rows,))
-        out = self._batch_spec(axes, len(request.shape) - 1), P()
+        out = self._batch_spec(axes, request.view, len(request.shape) - 1), P()
         return self._on_each_shard(local, state, args, (P(),) * len(args), out)
 
-    def _batch_spec(self, axes: PyTree, batch_axes: int = 0) -> Batch:
+    def _batch_spec(self, axes: PyTree, view: View, batch_axes: int = 0) -> Batch:
         """How a batch is split along its first axis of rows, which follows `batch_axes` others."""
         rows: Any = self._along(batch_axes)
         data = jax.tree.map(lambda found: self._along(batch_axes + found.places[0]), axes)
-        return Batch(data, rows, rows, rows, rows)
+        return Batch(data, rows, rows, rows, rows, window_of(view))
 
     def _row_specs(self, index: Index, args: tuple[Any, ...], local: bool) -> tuple[Any, bool]:
         """How to hand out per-row arguments: each shard its own rows, or all rows to all."""
@@ -129,14 +129,16 @@ class ShardedOperations:
             batch = batch.replace(data=rows, valid=valid, weight=weight)
             return self._batch_from_owners(batch, index)
 
-        out = self._batch_spec(axes) if local else P()
+        out = self._batch_spec(axes, view) if local else P()
         return self._on_each_shard(read, state, (index, *args), specs, out)
 
     def _batch_from_owners(self, batch: Batch, index: Index) -> Batch:
         # The positions agree everywhere. Going through the shards keeps a later write in order.
         position = lax.pmax(batch.index.position, self._axis)
         data, weight, valid = self._from_owners((batch.data, batch.weight, batch.valid))
-        return Batch(data, Index(index.env, position), jnp.ones_like(weight), weight, valid)
+        return Batch(
+            data, Index(index.env, position), jnp.ones_like(weight), weight, valid, batch.window
+        )
 
     def read_all(self, state: State, env_ids: Array | None, **static: Any) -> Batch:
         axis = int(static["time_major"])

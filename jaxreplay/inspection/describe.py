@@ -7,7 +7,7 @@ import numpy as np
 from jaxreplay.backend.memory import total_bytes
 from jaxreplay.core.calls import Calls
 from jaxreplay.core.state import State
-from jaxreplay.inspection.faults import count_faults
+from jaxreplay.inspection.check import count_faults
 from jaxreplay.inspection.frame_use import FrameUse
 from jaxreplay.inspection.summary import Summary
 from jaxreplay.inspection.survey import TERMINATED, TRUNCATED, Survey, survey
@@ -36,7 +36,7 @@ def summarize(calls: Calls, state: State, settings: dict[str, Any]) -> Summary:
         memory=_memory(state),
         nbytes=total_bytes(state),
         naive_nbytes=capacity * total_bytes(schema.leaves),
-        ratios=_ratios(calls, state),
+        ratios=_ratios(state),
         left_early=int(steps.cursor.left_early.sum()),
         faults=count_faults(state),
     )
@@ -89,9 +89,9 @@ def _priorities(steps: Survey) -> dict[str, Any]:
     return found
 
 
-def _ratios(calls: Calls, state: State) -> dict[str, float]:
+def _ratios(state: State) -> dict[str, float]:
     layout = state.store.layout
-    if not layout.tile_plans or not (use := FrameUse.of("describe", calls, state)).frames.any():
+    if not layout.tile_plans or not (use := FrameUse.of(state)).frames.any():
         return {}
     return {layout.schema.leaves[i].path: use.ratio(i) for i in use.tiles}
 

@@ -1,19 +1,17 @@
 """How many frames and tiles the steps that a buffer holds take."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxreplay.backend.memory import to_host
-from jaxreplay.core.calls import Calls
+from jaxreplay.backend.bits import zero_unless
 from jaxreplay.core.state import State
+from jaxreplay.inspection.per_env import per_env
 from jaxreplay.records import Index
-from jaxreplay.samplers import Sampler
-from jaxreplay.samplers.pool import Pool
 from jaxreplay.storage.layout import Layout
-from jaxreplay.storage.steps import Steps, frames_and_tiles_since
+from jaxreplay.storage.steps import frames_and_tiles_since, locate
+from jaxreplay.storage.store import Store
 
 
 class FrameUse(NamedTuple):
@@ -25,9 +23,9 @@ class FrameUse(NamedTuple):
     """For each compressed leaf, by its number."""
 
     @classmethod
-    def of(cls, where: str, calls: Calls, state: State) -> "FrameUse":
-        found = _since_oldest(where, calls, state)
-        return cls(state.store.layout, *jax.tree.map(lambda x: to_host(x).astype(np.int64), found))
+    def of(cls, state: State) -> "FrameUse":
+        found = jax.tree.map(lambda x: x.astype(np.int64), per_env(_since_oldest, state))
+        return cls(state.store.layout, *found)
 
     def ratio(self, leaf: int, envs: Any = ...) -> float:
         """The ratio that a leaf has reached, over envs that hold a step."""
@@ -44,13 +42,6 @@ class FrameUse(NamedTuple):
         return self.tiles[leaf] + 2 * self.layout.depth * plan.costs.tiles > plan.room
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _since_oldest(where: str, calls: Calls, state: State) -> Any:
-    if state.store.cursors.ndim > 2:
-        return jax.vmap(functools.partial(_since_oldest, where, calls))(state)
-    oldest = Index(state.store.envs, state.store.cursor.tail)
-    return calls.inspect(state, oldest, where=where, reader=_read)
-
-
-def _read(sampler: Sampler, pool: Pool, index: Index, steps: Steps) -> Any:
-    return frames_and_tiles_since(steps)
+def _since_oldest(store: Store, budget: int) -> Any:
+    oldest = locate(store, Index(store.envs, store.cursor.tail))
+    return jax.tree.map(lambda x: zero_unless(oldest.held, x), frames_and_tiles_since(oldest))

@@ -1,7 +1,6 @@
 """Finds each leaf's range, and its values that are not finite, on the devices that hold them."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,20 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxreplay.backend.bits import expand, from_bits
-from jaxreplay.backend.memory import to_host
-from jaxreplay.backend.versions import no_mesh
 from jaxreplay.core.state import State
+from jaxreplay.inspection.per_env import fold_steps, per_env, steps_at
 from jaxreplay.records import POSITION_MASK, Index
 from jaxreplay.storage.cursor import Cursor, saturating_add
-from jaxreplay.storage.steps import Steps, locate, read_frame, whole_observations
+from jaxreplay.storage.steps import Steps, read_frame, whole_observations
 from jaxreplay.storage.store import Store
 from jaxreplay.validation.schema import Schema
 
-_VALUES_AT_ONCE = 2**20
-"""Bounds the device memory that a scan needs, unless one step of each env has more."""
 _STEPS_PER_START = 16
 """Episodes' first observations are read in chunks this many times shorter than those of steps."""
 
@@ -53,13 +48,7 @@ def scan_values(state: State, leaves: list[int]) -> dict[int, Values]:
     A leaf of `obs` covers `next_obs`. A frame that steps share counts once, for the oldest of them.
     With several processes, all must call it.
     """
-    if not leaves:
-        return {}
-    sharding = getattr(state.store.cursors, "sharding", None)
-    is_split = isinstance(sharding, NamedSharding) and any(sharding.spec)
-    with no_mesh():
-        found = _scan(state.store, tuple(leaves), sharding if is_split else None)
-    return jax.tree.map(to_host, found)
+    return per_env(_scan_envs, state, tuple(leaves)) if leaves else {}
 
 
 def oldest_step(cursor: Cursor, age: np.ndarray) -> tuple[tuple[int, ...], Index]:
@@ -68,36 +57,11 @@ def oldest_step(cursor: Cursor, age: np.ndarray) -> tuple[tuple[int, ...], Index
     return place[:-1], Index(place[-1], int(cursor.head[place] - 1 - age[place]) & POSITION_MASK)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _scan(store: Store, leaves: tuple[int, ...], split: NamedSharding | None) -> dict[int, Values]:
-    def local(store: Store) -> dict[int, Values]:
-        *batch, envs, _ = store.cursors.shape
-        scan = functools.partial(_scan_envs, leaves, _VALUES_AT_ONCE // (math.prod(batch) * envs))
-        for _ in batch:
-            scan = jax.vmap(scan)  # type: ignore[assignment]
-        return scan(store)
-
-    if split is None:
-        return local(store)
-    # Going by the state, not the buffer, also serves the states of a user's own `shard_map`.
-    spec = PartitionSpec(*split.spec[: store.cursors.ndim - 1])
-    return jax.shard_map(local, mesh=split.mesh, in_specs=spec, out_specs=spec, check_vma=False)(
-        store
-    )
-
-
-def _scan_envs(leaves: tuple[int, ...], values_per_env: int, store: Store) -> dict[int, Values]:
-    """Goes through all envs' steps side by side, a chunk of ages at a time."""
+def _scan_envs(store: Store, budget: int, leaves: tuple[int, ...]) -> dict[int, Values]:
     layout, schema = store.layout, store.layout.schema
-    observed = tuple(i for i in leaves if i in schema.under("obs"))
-    per_step = layout.width + sum(
-        layout.packings[i].size if i in layout.packings else 0 for i in leaves
-    )
-    length = min(max(values_per_env // max(per_step, 1), 1), layout.capacity)
+    observed = [i for i in leaves if i in schema.under("obs")]
 
-    def add_chunk(k: Array, found: dict[int, Values]) -> dict[int, Values]:
-        age = k * length + lax.broadcasted_iota(jnp.int32, (store.num_envs, length), 1)
-        steps = _steps_at(store, age)
+    def add(found: dict[int, Values], steps: Steps, age: Array) -> dict[int, Values]:
         record = jax.tree.leaves(steps.record())  # XLA drops the reads that are not used.
         found = found | {
             i: _with_values(found[i], record[i], _counted(schema, i, steps), age)
@@ -108,15 +72,9 @@ def _scan_envs(leaves: tuple[int, ...], values_per_env: int, store: Store) -> di
             found |= _with_observations({i: found[i] for i in observed}, store, steps, age)
         return found
 
+    per_step = layout.width + sum(layout.packings[i].size for i in leaves if i in layout.packings)
     nothing = {i: _no_values(schema.leaves[i].dtype) for i in leaves}
-    nothing = jax.tree.map(lambda x: np.full(store.num_envs, x), nothing)
-    return lax.fori_loop(np.int32(0), -(-store.cursor.size.max() // length), add_chunk, nothing)
-
-
-def _steps_at(store: Store, age: Array) -> Steps:
-    """The steps at `age`, `[N, ...]`. Those that are too old are not held."""
-    env, head = (expand(x, age) for x in (store.envs, store.cursor.head))
-    return locate(store, Index(jnp.broadcast_to(env, age.shape), (head - 1 - age) & POSITION_MASK))
+    return fold_steps(store, budget // max(per_step, 1), add, nothing)
 
 
 def _counted(schema: Schema, leaf: int, steps: Steps) -> Array:
@@ -151,7 +109,7 @@ def _with_observations(
         ages = jnp.where(
             place < wanted.shape[1], age[:, :1, None] + place % length, layout.capacity
         )
-        chosen, found = _steps_at(store, ages), dict(found)
+        chosen, found = steps_at(store, ages), dict(found)
         for i in found:
             back = np.arange(layout.splits[schema.under("obs").index(i)].depth, dtype=np.int32)
             stacks = frames(i, chosen, place >= length, back[None, None])

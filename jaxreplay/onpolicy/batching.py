@@ -1,9 +1,7 @@
 """Merging a rollout's leading axes, in order or as a shuffled epoch."""
 
 import math
-import warnings
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import jax
@@ -44,7 +42,7 @@ def minibatches(
     *,
     num_minibatches: int | None = None,
     batch_size: int | None = None,
-    batch_axes: int = 1,
+    batch_axes: int | None = None,
     chunk_length: int | None = None,
 ) -> PyTree:
     """One shuffled epoch, as leaves `[M, B, ...]` that are ready for `jax.lax.scan`.
@@ -58,6 +56,7 @@ def minibatches(
         num_minibatches: `M`. Give either this or `batch_size`.
         batch_size: `B`, in items, or in chunks with `chunk_length`.
         batch_axes: How many leading axes to shuffle over: 2 for `[T, N]`, 3 for `[T, N, agents]`.
+            By default 2 if `tree` holds a time-major `Trajectory`, and otherwise 1.
             A leaf with fewer axes is broadcast, as an env's flags are over its agents. So is an
             axis of size 1 after the first, and the `"state"` in a collector's multi-agent
             observation. Pass any other array that agents share as `x[:, :, None]`.
@@ -75,10 +74,21 @@ def minibatches(
         >>> rp.minibatches(key, obs, batch_size=4, batch_axes=2, chunk_length=8).shape
         (2, 8, 4, 3)
     """
-    tree, shape = _aligned("minibatches", tree, batch_axes)
+    nodes = jax.tree.leaves(tree, is_leaf=_is_trajectory)
+    time_leads = any(
+        _is_trajectory(x) and x.time_major and jnp.ndim(x.terminated) > 1 for x in nodes
+    )
+    if batch_axes == 1 and time_leads and chunk_length is None:
+        raise ValueError(
+            "minibatches: batch_axes=1 would shuffle slices of time, since tree holds a time-major "
+            "Trajectory. Leave it out to shuffle steps, or pass chunk_length= for sequences."
+        )
+    tree, shape = _aligned(
+        "minibatches", tree, 1 + time_leads if batch_axes is None else batch_axes
+    )
     grid = list(shape)
     if chunk_length is not None:
-        time = _time_axis(tree, shape, chunk_length)
+        time = _time_axis(nodes, shape, chunk_length)
         grid[time] //= chunk_length
     unit = "items" if chunk_length is None else f"chunks of {chunk_length} steps"
     count, size = _epoch_shape(math.prod(grid), num_minibatches, batch_size, f"{unit} in {shape}")
@@ -105,10 +115,9 @@ def _marked_time_major(node: Any) -> Any:
     return node.replace(time_major=True) if _is_trajectory(node) else node
 
 
-def _time_axis(tree: PyTree, shape: tuple[int, ...], chunk_length: int) -> int:
+def _time_axis(nodes: list[Any], shape: tuple[int, ...], chunk_length: int) -> int:
     """The batch axis to cut into chunks."""
     check_int("minibatches", "chunk_length", chunk_length)
-    nodes = jax.tree.leaves(tree, is_leaf=_is_trajectory)
     axes = {0 if node.time_major else 1 for node in nodes if _is_trajectory(node)} or {0}
     if len(axes) > 1:
         raise ValueError(
@@ -151,7 +160,7 @@ def _epoch_shape(items: int, count: int | None, size: int | None, what: str) -> 
 def _aligned(place: str, tree: PyTree, batch_axes: int) -> tuple[PyTree, tuple[int, ...]]:
     """`tree` with at least `batch_axes` axes on each leaf, and the shape they broadcast to."""
     check_int(place, "batch_axes", batch_axes)
-    tree = _with_agent_axes(place, jax.tree.map(jnp.asarray, tree), batch_axes)
+    tree = _with_agent_axes(jax.tree.map(jnp.asarray, tree), batch_axes)
     shapes = {jax.tree_util.keystr(path): x.shape for path, x in jax.tree.leaves_with_path(tree)}
     most = max(map(len, shapes.values()), default=0)
     if most < batch_axes:
@@ -178,28 +187,17 @@ def _aligned(place: str, tree: PyTree, batch_axes: int) -> tuple[PyTree, tuple[i
     return padded, tuple(shape)
 
 
-def _with_agent_axes(place: str, tree: PyTree, batch_axes: int) -> PyTree:
+def _with_agent_axes(tree: PyTree, batch_axes: int) -> PyTree:
     """Gives the `"state"` of each multi-agent observation an agent axis of size 1."""
     axis = batch_axes - 1
 
-    def expand(agents: int, x: jax.Array) -> jax.Array:
-        has_agent_axis = x.ndim > batch_axes and x.shape[axis] in (1, agents)
-        if has_agent_axis and x.shape[axis] > 1:
-            warnings.warn(
-                f"{place}: a 'state' of shape {x.shape} has an axis as long as that of the "
-                f"{agents} agents, so each agent gets one row of it. If they share all of it, "
-                f"pass jnp.expand_dims(state, {axis}). If it is repeated for each, keep only the "
-                "first, as an axis of size 1.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        return x if has_agent_axis or x.ndim <= axis else jnp.expand_dims(x, axis)
+    def expand(x: jax.Array) -> jax.Array:
+        return jnp.expand_dims(x, axis) if x.ndim > axis else x
 
     def visit(obs: Any) -> Any:
         if not (_has_state(obs) and getattr(obs["active"], "ndim", 0) == batch_axes > 1):
             return obs
-        state = jax.tree.map(partial(expand, obs["active"].shape[axis]), obs["state"])
-        return {**obs, "state": state}
+        return {**obs, "state": jax.tree.map(expand, obs["state"])}
 
     return jax.tree.map(visit, tree, is_leaf=_has_state)
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay.backend.memory import fetch
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import calls_of
 from jaxreplay.core.state import State
@@ -136,8 +137,7 @@ def _read(buffer: Buffer, state: State, place: Place, ranks: np.ndarray) -> list
     calls, where = calls_of("plots.timeline", buffer), "plots.timeline"
     padded = np.pad(ranks, (0, -len(ranks) % _STEPS_AT_ONCE), "edge").reshape(-1, _STEPS_AT_ONCE)
     chunks = [
-        jax.device_get(calls.inspect(state, place.at(x), where=where, reader=_read_traces))
-        for x in padded
+        fetch(calls.inspect(state, place.at(x), where=where, reader=_read_traces)) for x in padded
     ]
     return jax.tree.map(lambda *x: np.concatenate(x)[: len(ranks)], *chunks)
 

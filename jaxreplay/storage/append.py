@@ -22,6 +22,8 @@ from jaxreplay.storage.ring import SlotWrite, advance, wrap
 from jaxreplay.storage.store import Store
 from jaxreplay.storage.valid_steps import ValidSteps
 
+_ENDINGS = ("terminated", "truncated")
+
 
 class CheckedSteps(NamedTuple):
     """New steps for `M` envs."""
@@ -98,15 +100,15 @@ def append(store: Store, new: CheckedSteps) -> tuple[Store, AppendResult]:
         store, written, frame_slot = observations.write_observations(
             store, stacks, env, steps, old.frame_slot, unshared
         )
-        flags = [leaves[layout.schema.under(name)[0]] for name in ("terminated", "truncated")]
+        terminated, truncated = (leaves[layout.schema.under(name)[0]] for name in _ENDINGS)
         restarts = unshared.new_obs
         if new.first is not None:
             restarts = new.first if new.unshared else restarts | new.first
-        boundaries = _find_boundaries(steps, old, restarts, flags[0] | flags[1])
+        boundaries = _find_boundaries(steps, old, restarts, terminated | truncated)
         unexpected = boundaries.cut if new.first is None else boundaries.cut & ~new.first
         lead = old.mismatch_lead + 2 * count(unexpected, axis=0) - steps.total
         header_flags = rows.HeaderFlags(
-            steps.valid, flags[0], flags[1], boundaries.first, unshared.whole_next_obs
+            steps.valid, terminated, truncated, boundaries.first, unshared.whole_next_obs, restarts
         )
         header = rows.header_words(
             layout, boundaries.episode, old.frame[None] + written, header_flags
@@ -122,7 +124,7 @@ def append(store: Store, new: CheckedSteps) -> tuple[Store, AppendResult]:
 
     store = _write_rows(store, env, steps, cursor.slot, header, leaves)
     with_a_slot = cursor.size
-    if layout.schema.episodic:
+    if layout.can_fall_short:
         left_early = _count_without_frames(store, env, cursor, steps.length)
         cursor = cursor._replace(
             size=cursor.size - left_early,

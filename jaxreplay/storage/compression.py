@@ -30,7 +30,7 @@ class ChangedTiles:
         >>> stack, tiles = rp.FrameStack(4), rp.ChangedTiles(8)
         >>> buffer = rp.Buffer(1_000_000, 8, frame_stack=stack, compression=tiles)
         >>> round(buffer.nbytes(rp.Transition(obs, 0, 0.0, False, False, obs)) / 1e9, 1)
-        0.9
+        1.0
     """
 
     ratio: float

@@ -12,12 +12,14 @@ from jaxreplay.storage.per_leaf import PerLeafSetting
 from jaxreplay.storage.stacks import FRAME_STACK, FrameSplit, FrameStack, splits_of
 from jaxreplay.validation.schema import Leaf, Schema
 
-FLAG_BITS = 5
+FLAG_BITS = 6
 """The flags in a row's header."""
 
 _ROW_WORDS = 128
 _SPARE_EPISODES = 16
-_SPARE_EPISODES_IN_ALL = 1024
+"""Room for this many more episodes than their mean length gives, since lengths vary."""
+_DEFAULT_RESERVE_BYTES = 2**28
+_DEFAULT_EPISODE_LENGTH = 32
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,9 @@ class Layout:
         splits: How each of those leaves divides into frames.
         compressions: The `ChangedTiles`, or None, of each.
         frames: Slots in each env's ring of frames.
-        mean_episode_length: A setting that gives this many.
-        sure_steps: Compression never makes an env hold fewer steps than this, if their stacks
-            overlap. It always leaves one.
+        mean_episode_length: The setting that gave this many.
+        saves_memory: A setting has given up the certainty of holding the capacity.
+        sure_steps: Compression never makes an env hold fewer steps than this.
     """
 
     schema: Schema
@@ -51,6 +53,7 @@ class Layout:
     compressions: tuple[ChangedTiles | None, ...]
     frames: int
     mean_episode_length: float | None = field(compare=False)
+    saves_memory: bool
     sure_steps: int
 
     @classmethod
@@ -70,7 +73,13 @@ class Layout:
         frames = header = 0
         if schema.episodic:
             depth = max(split.depth for split in splits)
-            frames = depth + capacity + _reserve(capacity, depth, mean_episode_length, num_envs)
+            dtypes = (schema.leaves[i].dtype for i in schema.under("obs"))
+            frame_bytes = sum(
+                Packing.of(split.frame_size, dtype).nbytes
+                for split, dtype in zip(splits, dtypes, strict=True)
+            )
+            reserve = _reserve(capacity, depth, mean_episode_length, num_envs * frame_bytes)
+            frames = depth + capacity + reserve
             # The flags can take a count's low bits if the rest spans the frames of all held steps.
             header = 2 if 2 * depth * (capacity + 1) < 2 ** (31 - FLAG_BITS) else 3
 
@@ -96,6 +105,7 @@ class Layout:
             compressions,
             frames,
             mean_episode_length,
+            mean_episode_length is not None or any(compressions),
             sure_steps if any(compressions) else 0,
         )
 
@@ -121,15 +131,22 @@ class Layout:
     @functools.cached_property
     def tile_plans(self) -> dict[int, TilePlan]:
         """By leaf number, for the leaves of `obs` that are compressed."""
-        sure = (self.depth + 1) * self.sure_steps + self.depth
+        sure = 2 * self.depth * self.sure_steps
         return {
             i: TilePlan.of(self.schema.leaves[i].path, self.packings[i], x.ratio, self.frames, sure)
             for i, x in zip(self.schema.under("obs"), self.compressions, strict=True)
             if x
         }
 
+    @functools.cached_property
+    def can_fall_short(self) -> bool:
+        """Whether some data would make steps leave before the capacity is reached."""
+        return bool(self.tile_plans) or self.frames < 2 * self.depth * self.capacity
+
     def most_evicted_early(self, steps: int) -> int:
         """How many old steps can lose their frames to `steps` new ones."""
+        if not self.can_fall_short:
+            return 0
         costs = [plan.costs for plan in self.tile_plans.values()]
         per_frame = max((-(-x.tiles // x.least) for x in costs), default=1)
         return min(self.capacity, 2 * self.depth * steps * per_frame)
@@ -141,13 +158,14 @@ def _per_leaf(kind: PerLeafSetting, setting: PyTree, schema: Schema) -> tuple[An
     return kind.per_leaf(setting, schema.example().obs) if schema.episodic else ()
 
 
-def _reserve(capacity: int, depth: int, mean_episode_length: float | None, num_envs: int) -> int:
+def _reserve(capacity: int, depth: int, mean_episode_length: float | None, slot_bytes: int) -> int:
+    """An env's frames beyond one for each step. One more for every env takes `slot_bytes`."""
+    length = mean_episode_length or _DEFAULT_EPISODE_LENGTH
+    frames = depth * (math.ceil(capacity / length) + _SPARE_EPISODES)
     if mean_episode_length is None:
-        # In many short rings, 16 episodes each would take about as much room as the steps.
-        needed = max(2, math.ceil(capacity / 8), _SPARE_EPISODES_IN_ALL // num_envs)
-        return max(math.ceil(capacity / 32), depth * min(needed, _SPARE_EPISODES))
-    episodes = math.ceil(capacity / mean_episode_length) + _SPARE_EPISODES
-    return depth * min(episodes, 2 * capacity)
+        frames = max(frames, math.ceil(_DEFAULT_RESERVE_BYTES / max(slot_bytes, 1)))
+    # At worst, a step shares no frame of its `obs` or its `next_obs`.
+    return min(frames, (2 * depth - 1) * capacity)
 
 
 def _is_small(leaf: Leaf) -> bool:

@@ -1,7 +1,7 @@
 """What a step's row holds: a header, then the record's small leaves, in 32-bit words.
 
 The header is the position of the episode's first step, the env's count of frames after the step,
-and five flags. The flags take the count's low bits, or in a huge ring a word of their own.
+and six flags. The flags take the count's low bits, or in a huge ring a word of their own.
 """
 
 from typing import NamedTuple
@@ -26,6 +26,8 @@ class HeaderFlags(NamedTuple):
     first: Array
     whole_next_obs: Array
     """`next_obs` does not overlap `obs`, so all its frames were written."""
+    restarts: Array
+    """`obs` is not the last `next_obs`, or `first=` said that the step starts an episode."""
 
 
 def header_words(layout: Layout, episode: Array, frame: Array, flags: HeaderFlags) -> list[Array]:

@@ -227,6 +227,11 @@ def held_earlier_in_episode(steps: Steps) -> Array:
     return zero_unless(steps.held, jnp.minimum(earlier, steps._cursor.rank(steps._position)))
 
 
+def restarts(steps: Steps) -> Array:
+    """Whether each step's `obs` is not the last `next_obs`, or it was added with `first=`."""
+    return rows.header_flag(steps._store.layout, steps._row, "restarts")
+
+
 def whole_observations(steps: Steps) -> tuple[Array, Array]:
     """Whether each step's `obs`, and its `next_obs`, may share no frame with those before it."""
     oldest = steps._cursor.rank(steps._position) == 0

@@ -50,10 +50,17 @@ def mix(key: Array, *batches: Batch, time_major: bool = False) -> tuple[Batch, A
         whole = jnp.concatenate(replicated(parts), axis)
         return jnp.take(whole, order, axis, mode="clip")
 
-    rows = jax.tree.map(shuffled, *(batch.replace(data=None) for batch in batches))
+    rows = jax.tree.map(shuffled, *(batch.replace(data=None, window=None) for batch in batches))
     data = jax.tree.map(lambda *x: shuffled(*x, axis=axis), *(batch.data for batch in batches))
     source = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
-    return rows.replace(data=data), shuffled(jnp.asarray(source))
+    return rows.replace(data=data, window=_widest(batches)), shuffled(jnp.asarray(source))
+
+
+def _widest(batches: tuple[Batch, ...]) -> range | None:
+    """The window that covers every batch's, if they begin alike."""
+    windows = [batch.window for batch in batches if batch.window is not None]
+    alike = len(windows) == len(batches) and len({x.start for x in windows}) == 1
+    return max(windows, key=len) if alike else None
 
 
 def _check_alike(first: Batch, batch: Batch, number: int, axis: int) -> None:

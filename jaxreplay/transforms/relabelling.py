@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +21,8 @@ from jaxreplay.storage.steps import Steps, held_earlier_in_episode
 from jaxreplay.transforms.goal_functions import ACHIEVED_KEY, DESIRED_KEY, GoalFunctions
 from jaxreplay.validation.arguments import check_key
 from jaxreplay.validation.settings import check_choice, check_range
-from jaxreplay.views import Items, NStep, Sequences, View
-from jaxreplay.views.nstep import fold
+from jaxreplay.views import Items, NStep, Sequences, View, window_of
+from jaxreplay.views.nstep import finite_where_unused, fold
 
 
 def hindsight(
@@ -69,7 +68,7 @@ def hindsight(
         achieved_fn: In place of `achieved_key`: `achieved_fn(obs)` returns what `obs` achieved.
         with_goal_fn: In place of `desired_key`: `with_goal_fn(obs, goal)` returns `obs` with
             that goal.
-        view: What `sample` was given, if anything. Its `gamma` and `horizon` are kept as they are.
+        view: Only for a batch from a view of your own: the built-in one whose layout it has.
         local: For a sharded buffer: see `Buffer.shard`.
 
     Example:
@@ -84,8 +83,7 @@ def hindsight(
         ([1, 1], [0.0, 0.0])
     """
     data, index = batch.data, batch.index
-    view = buffer.view if view is None else view
-    _check_batch(data, view, batch.valid.shape)
+    offsets = _checked_window(batch, view)
     _check_strategy(strategy, max_offset)
     check_key("hindsight", key)
     check_range("hindsight", "ratio", ratio, 0, 1)
@@ -134,12 +132,9 @@ def hindsight(
         steps = relabelled(window, chosen[:, None]).transitions()
         return batch.replace(data=jax.tree.map(lambda x: x[:, 0], steps))
     if isinstance(data, Trajectory):
-        window = _sequences(
-            data.with_time_major(False), chosen, getattr(view, "burn_in", 0), relabelled
-        )
+        window = _sequences(data.with_time_major(False), chosen, -offsets.start, relabelled)
         return batch.replace(data=window.with_time_major(data.time_major))
-    assert isinstance(view, NStep)
-    chosen &= data.steps <= view.n
+    view = NStep(len(offsets), sarsa=bool(jax.tree.leaves((data.next_action, data.next_extras))))
     padded = Sequences(view.n + view.sarsa, episodes="pad")
     window = read(index, padded).data
     new = _folded(view, relabelled(window, window.valid), data)
@@ -165,27 +160,28 @@ def _check_strategy(strategy: str, max_offset: ArrayLike | None) -> None:
         )
 
 
-def _check_batch(data: Any, view: View, shape: tuple[int, ...]) -> None:
-    if not isinstance(data, Transition | Trajectory | NStepTransition) or len(shape) != 1:
+def _checked_window(batch: Batch, view: View | None) -> range:
+    """The offsets from `batch.index` that its rows cover."""
+    data = batch.data
+    if not isinstance(data, Transition | Trajectory | NStepTransition) or batch.valid.ndim != 1:
         raise TypeError("hindsight: batch must be [B] rows of transitions, as sample() gives.")
-    if getattr(view, "sarsa", None) != (
-        data.next_action is not None if isinstance(data, NStepTransition) else None
+    if isinstance(data, Transition):
+        return range(1)
+    window = batch.window or window_of(view)
+    if window is None:
+        raise ValueError(
+            "hindsight: this batch does not say which steps its rows cover, as it comes from a "
+            "view of your own or joins unlike ones. Pass the built-in view whose layout it has, "
+            "as view=."
+        )
+    if isinstance(data, Trajectory) and (
+        (length := data.valid.shape[0 if data.time_major else 1]) != len(window)
     ):
         raise ValueError(
-            f"hindsight: the batch holds a {type(data).__name__}, which {view} does not give. "
-            "Pass the view= that it was sampled with."
+            f"hindsight: the batch holds sequences of {length} steps, but its view gives "
+            f"{len(window)}. Relabel it before you cut it."
         )
-    if isinstance(data, Trajectory):
-        length = data.valid.shape[0 if data.time_major else 1]
-        if isinstance(view, Items) or (
-            isinstance(view, Sequences) and view.burn_in + view.length != length
-        ):
-            warnings.warn(
-                f"hindsight: the batch holds sequences of {length} steps, which {view} does not "
-                "give, so their burn-in is not known. Pass the view= that it was sampled with.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+    return window
 
 
 def _where(mask: Array, a: Array, b: Array) -> Array:
@@ -220,7 +216,7 @@ def _folded(view: NStep, window: Trajectory, old: NStepTransition) -> NStepTrans
 
     new = old.replace(
         obs=jax.tree.map(lambda x: x[:, 0], window.obs),
-        next_obs=at(folded.steps - 1, window.next_obs),
+        next_obs=finite_where_unused(at(folded.steps - 1, window.next_obs), folded.discount, 1),
         reward=folded.reward,
         discount=folded.discount,
         steps=folded.steps,

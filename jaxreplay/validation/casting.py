@@ -43,9 +43,29 @@ def cast_host_value(where: str, name: str, value: Any, dtype: Any, flag: bool = 
         loose = not hasattr(value, "dtype") and jnp.issubdtype(dtype, jnp.floating)
         if not (loose or _always_fits(jax.dtypes.canonicalize_dtype(array.dtype), dtype)):
             raise _wrong_dtype(where, name, array.dtype, dtype)
-        return array.astype(dtype)
-    fix = "Flags are bools, or 0 and 1." if flag else "Use a wider dtype in the example."
+        return round_floats(f"{where}: {name}", array, dtype)
+    fix = "Flags are bools, or 0 and 1." if flag else _how_to_widen(dtype)
     return cast_losslessly(f"{where}: {name}", array, dtype, fix)
+
+
+def round_floats(name: str, array: np.ndarray, dtype: Any) -> np.ndarray:
+    """A copy of `array` as the float `dtype`. It raises if a finite value is too large for it."""
+    with np.errstate(over="ignore"):
+        cast = array.astype(dtype)
+    if not (finite := np.isfinite(cast)).all() and (lost := np.isfinite(array) & ~finite).any():
+        raise ValueError(
+            f"{name} holds {array[lost].flat[0]}, which does not fit {np.dtype(dtype)}. "
+            f"{_how_to_widen(dtype)}"
+        )
+    return cast
+
+
+def _how_to_widen(dtype: Any) -> str:
+    if np.dtype(dtype).itemsize < 4 or jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+        return "Use a wider dtype in the example."
+    return (
+        'For 64 bits, call jax.config.update("jax_enable_x64", True), and use them in the example.'
+    )
 
 
 def cast_device_value(where: str, name: str, value: Array, dtype: Any) -> Array:

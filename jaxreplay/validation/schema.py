@@ -102,6 +102,12 @@ def _checked_leaf(key_path: tuple[Any, ...], value: Any, episodic: bool) -> Leaf
             f"init: example{path} has dtype {value.dtype}, but a buffer stores bools, integers "
             "and real floats. Encode it as numbers, or leave it out."
         )
+    info: Any = jnp.finfo if jnp.issubdtype(value.dtype, jnp.floating) else jnp.iinfo
+    if value.dtype != bool and info(value.dtype).bits < 8:
+        raise TypeError(
+            f"init: example{path} has dtype {value.dtype}, but a buffer stores numbers of 8 bits "
+            "or more. Cast it to such a dtype."
+        )
     is_flag = episodic and keys[0] in FLAGS
     dtype = bool if is_flag else jax.dtypes.canonicalize_dtype(value.dtype)
     return Leaf(keys, path, tuple(value.shape), np.dtype(dtype), is_flag)

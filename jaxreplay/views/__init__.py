@@ -6,4 +6,13 @@ from jaxreplay.views.items import Items
 from jaxreplay.views.nstep import NStep
 from jaxreplay.views.sequences import Sequences
 
-__all__ = ["Episodes", "Items", "NStep", "Sequences", "View"]
+__all__ = ["Episodes", "Items", "NStep", "Sequences", "View", "window_of"]
+
+
+def window_of(view: View | None) -> range | None:
+    """The offsets from a drawn step that a built-in view's row may cover: `Batch.window`."""
+    if isinstance(view, Sequences):
+        return range(-view.burn_in, view.length)
+    if isinstance(view, Episodes):
+        return range(view.max_length)
+    return range(view.n) if isinstance(view, NStep) else None

@@ -2,7 +2,8 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jaxreplay.records import PyTree
 from jaxreplay.storage.starts import Starts
@@ -17,7 +18,8 @@ class Episodes(View):
     """Reads a `Trajectory` of `[B, max_length]`: an episode, then zeros that are not `valid`.
 
     The first step of each ended episode that is held whole can be drawn. A longer episode gives
-    its first `max_length` steps. With `time_major`, the axes are `[max_length, B]`.
+    its first `max_length` steps, and the last of them is `truncated`. With `time_major`, the axes
+    are `[max_length, B]`.
 
     Example:
         >>> x, ends = np.arange(4.0)[:, None], np.arange(4)[:, None] == 3  # One episode.
@@ -40,4 +42,10 @@ class Episodes(View):
         return Starts(episodes=True)
 
     def read(self, steps: Steps) -> tuple[PyTree, Array]:
-        return Sequences(self.max_length, episodes="pad", time_major=self.time_major).read(steps)
+        length = self.max_length
+        data, valid = Sequences(length, episodes="pad", time_major=self.time_major).read(steps)
+        time = lax.broadcasted_iota(
+            jnp.int32, data.valid.shape, 0 if self.time_major else valid.ndim
+        )
+        cut = (time == length - 1) & data.valid & ~data.terminated
+        return data.replace(truncated=data.truncated | cut), valid

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,7 +12,7 @@ from jax import Array, lax
 from jaxreplay.backend.bits import expand, zero_unless
 from jaxreplay.backend.ordering import materialize_on_cpu
 from jaxreplay.backend.reductions import running_product
-from jaxreplay.records import NStepTransition
+from jaxreplay.records import NStepTransition, PyTree
 from jaxreplay.storage.starts import Starts
 from jaxreplay.storage.steps import Steps
 from jaxreplay.validation.settings import check_float, check_int, set_frozen_fields
@@ -25,6 +26,7 @@ class NStep(View):
     A window stops early at its episode's end or at the newest step. Reward k is weighted by
     `gamma**k` and the earlier steps' `env_discount`. With `active`, it also stops where an agent
     leaves with an `env_discount` other than 0, so that it bootstraps from its last observation.
+    Where `discount` is 0, a NaN or an infinity in `next_obs` reads as 0.
 
     Args:
         n: The most steps in a window. `sample(horizon=)` shortens it.
@@ -80,7 +82,7 @@ class NStep(View):
             **{name: start.field(name) for name in ("obs", "action", "extras", "active")},
             reward=folded.reward,
             discount=folded.discount,
-            next_obs=last.field("next_obs"),
+            next_obs=finite_where_unused(last.field("next_obs"), folded.discount, valid.ndim),
             steps=length,
             gamma=zero_unless(valid, jnp.full(valid.shape, gamma, folded.reward.dtype)),
         )
@@ -88,6 +90,18 @@ class NStep(View):
             then = window.pick(length).where(valid & ~folded.terminated)
             data = data.replace(next_action=then.field("action"), next_extras=then.field("extras"))
         return data, valid
+
+
+def finite_where_unused(next_obs: PyTree, discount: Array, row_axes: int) -> PyTree:
+    """Zeroes what is not finite in rows that do not bootstrap, since NaN times 0 is NaN."""
+    used = (discount != 0).any(tuple(range(row_axes, discount.ndim)))
+
+    def finite(x: Array) -> Array:
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return x
+        return jnp.where(expand(used, x) | jnp.isfinite(x), x, jnp.zeros_like(x))
+
+    return jax.tree.map(finite, next_obs)
 
 
 class Folded(NamedTuple):

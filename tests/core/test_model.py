@@ -30,8 +30,10 @@ def every_combination():
 def test_agrees_with_the_list_model(view, prioritized, stacks, calls, seed):
     normalize = ("batch", "buffer", None)[(VIEWS.index(view) + bool(stacks)) % 3]
     sampler = rp.Prioritized(0.7, 0.6, 0.1, normalize=normalize) if prioritized else rp.Uniform()
-    # 21 steps an env is more than the reserve of 16 episodes, so that steps also leave early.
-    buffer = rp.Buffer(3 * 21, 3, view=view, sampler=sampler, frame_stack=stacks)
+    # With room for 17 episodes in 21 steps, steps also leave early. Each view meets both reserves.
+    length = 21 if prioritized == bool(stacks) else None
+    settings = {"frame_stack": stacks, "mean_episode_length": length}
+    buffer = rp.Buffer(3 * 21, 3, view=view, sampler=sampler, **settings)
     Twin(buffer, seed).play([*calls, "extend_unmasked", "add_unmasked"])
 
 
@@ -48,7 +50,7 @@ def compressed_combinations():
 @given(calls=CALLS, seed=SEEDS)
 def test_a_compressed_buffer_agrees_with_the_list_model(view, sampler, stacks, calls, seed):
     settings = {"frame_stack": stacks, "compression": TILES, "skip_oldest": int(view == VIEWS[0])}
-    buffer = rp.Buffer(3 * 21, 3, view=view, sampler=sampler, **settings)
+    buffer = rp.Buffer(3 * 21, 3, view=view, sampler=sampler, mean_episode_length=21, **settings)
     Twin(buffer, seed).play([*calls, "extend_unmasked", "add_unmasked"])
 
 
@@ -56,7 +58,8 @@ def test_a_compressed_buffer_agrees_with_the_list_model(view, sampler, stacks, c
 @given(calls=CALLS, seed=SEEDS)
 def test_the_sampling_options_agree_with_the_list_model(view, calls, seed):
     prioritized = VIEWS.index(view) % 3 != 2
-    twin_with_options(rp.Buffer(3 * 21, 3, view=view), prioritized, seed).play(["extend", *calls])
+    buffer = rp.Buffer(3 * 21, 3, view=view, mean_episode_length=21)
+    twin_with_options(buffer, prioritized, seed).play(["extend", *calls])
 
 
 def twin_with_options(buffer, prioritized, seed):
@@ -84,9 +87,9 @@ def test_a_huge_ring_keeps_its_flags_in_a_third_word(view, monkeypatch):
     def header(capacity):
         return jax.eval_shape(lambda: rp.Buffer(capacity).init(EXAMPLE)).store.layout.header
 
-    assert (header(2**24), header(2**25)) == (2, 3)
+    assert (header(2**23), header(2**24)) == (2, 3)
     monkeypatch.setattr(layout, "FLAG_BITS", 31)
-    twin = Twin(rp.Buffer(3 * 21, 3, view=view, frame_stack=STACKS), seed=4)
+    twin = Twin(rp.Buffer(3 * 21, 3, view=view, frame_stack=STACKS, mean_episode_length=21), seed=4)
     assert twin.state.store.layout.header == 3
     twin.play(EVERY_CALL)
 

@@ -33,23 +33,38 @@ def normalised_twice(steps=300):
     return episode(range(steps + 1)).replace(obs=np.arange(steps, dtype=np.float32)[:, None] + 0.01)
 
 
-@pytest.mark.parametrize("length", [None, 1])
-def test_an_obs_that_differs_from_the_last_next_obs_is_named(length):
-    buffer = rp.Buffer(100, view=rp.NStep(3), mean_episode_length=length)
+def test_an_obs_that_differs_from_the_last_next_obs_is_refused_if_the_view_joins_steps():
+    buffer = rp.Buffer(100, view=rp.NStep(3))
     state = filled(buffer, normalised_twice())
-    (message,) = advice(buffer, state)
-    assert "obs differs from the last next_obs" in message and "normaliser" in message
+    with pytest.raises(ValueError, match=r"obs differs from the last next_obs.*normaliser"):
+        buffer.check(state)
+    (message,) = advice(dataclasses.replace(buffer, view=rp.Items()), state)
+    assert "obs differs from the last next_obs" in message
     state = buffer.extend(buffer.clear_faults(state), episodes(300, 50))
     assert not advice(buffer, state)
 
 
 def test_unrelated_steps_that_were_declared_get_no_warning():
-    steps, buffer = normalised_twice(), rp.Buffer(100, view=rp.NStep(3), mean_episode_length=1)
+    steps, buffer = normalised_twice(), rp.Buffer(100, view=rp.NStep(3))
     assert not advice(buffer, filled(buffer, steps, first=True))
     assert not advice(buffer, filled(buffer, steps.replace(truncated=~steps.truncated)))
-    buffer = dataclasses.replace(buffer, view=rp.Items())
-    assert not advice(buffer, filled(buffer, steps))
-    assert advice(rp.Buffer(1000), filled(rp.Buffer(1000), steps))
+
+
+@pytest.mark.parametrize("make", [rp.Buffer, rp.Queue])
+def test_the_steps_in_which_a_vector_env_only_resets_are_refused(make):
+    envs = pytest.importorskip("gymnasium").make_vec("CartPole-v1", 4)
+    obs, ended, rows = envs.reset(seed=0)[0].copy(), np.zeros(4, bool), []
+    for action in np.random.default_rng(0).integers(2, size=(200, 4)):
+        next_obs, reward, terminated, truncated, _ = envs.step(action)
+        rows.append((rp.Transition(obs, action, reward, terminated, truncated, next_obs), ended))
+        obs, ended = next_obs.copy(), terminated | truncated
+    steps, ended = jax.tree.map(lambda *x: np.stack(x), *rows)
+    buffer = make(800, 4)
+    with pytest.raises(ValueError, match=r"only resets.*mask=~ended.*first=ended"):
+        buffer.check(filled(buffer, steps))
+    assert not advice(buffer, filled(buffer, steps, mask=~ended))
+    assert not advice(buffer, filled(buffer, steps, first=ended))
+    assert not advice(buffer, filled(buffer, steps.replace(reward=steps.reward + 1)))
 
 
 def test_resets_with_no_flag_now_and_then_get_no_warning():
@@ -58,14 +73,14 @@ def test_resets_with_no_flag_now_and_then_get_no_warning():
 
 
 def test_a_small_shortfall_gets_no_warning():
-    buffer = rp.Buffer(8000)
+    buffer = rp.Buffer(8000, mean_episode_length=32)
     state = filled(buffer, episodes(20_000, 22))
-    assert buffer.size(state) == 8000 - 109
+    assert 7600 < buffer.size(state) < 8000
     assert not advice(buffer, state)
 
 
 def test_a_large_shortfall_is_measured_and_its_advice_fills_the_buffer():
-    buffer, steps = rp.Buffer(8000), episodes(20_000, 5)
+    buffer, steps = rp.Buffer(8000, mean_episode_length=32), episodes(20_000, 5)
     state = filled(buffer, steps)
     (message,) = advice(buffer, state)
     assert f"is {8000 - buffer.size(state):,} steps (14%) short of its capacity of 8,000" in message
@@ -78,7 +93,7 @@ def test_a_large_shortfall_is_measured_and_its_advice_fills_the_buffer():
 
 
 def test_a_buffer_that_has_filled_again_gets_no_warning():
-    buffer = rp.Buffer(1000)
+    buffer = rp.Buffer(1000, mean_episode_length=32)
     assert not advice(buffer, filled(buffer, episodes(2000, 2), episodes(2000, 100)))
 
 

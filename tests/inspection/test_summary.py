@@ -103,7 +103,7 @@ def test_agents_and_early_leavers():
     obs, yes = np.arange(64.0)[:, None], np.ones((64, 1), bool)
     reward, active = np.tile([2.0, np.nan], (64, 1, 1)), np.tile([True, False], (64, 1, 1))
     block = rp.Transition(obs, obs, reward, yes, yes, -obs - 1, active=active)
-    buffer = rp.Buffer(64)
+    buffer = rp.Buffer(64, mean_episode_length=64)
     summary = buffer.describe(
         buffer.extend(buffer.init(jax.tree.map(lambda x: x[0, 0], block)), block)
     )

@@ -97,7 +97,7 @@ def test_minibatches_names_a_mistake(tree, settings, message):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("size", [(), (1,), (3,), (5,), (4, 2)], ids=str)
+@pytest.mark.parametrize("size", [(), (1,), (3,), (5,), (4, 2), (3, 18), (1, 5)], ids=str)
 def test_each_agents_row_gets_the_state_of_its_env(size):
     """Even if the state's first axis happens to be as long as that of the three agents."""
     env = np.arange(8).reshape(4, 2)
@@ -113,15 +113,14 @@ def test_each_agents_row_gets_the_state_of_its_env(size):
     assert flatten(steps).obs["state"].shape == (8, *size)
 
 
-def test_a_state_that_was_given_an_agent_axis_gets_no_second_one():
-    own, state = np.zeros((4, 2, 3)), np.arange(40).reshape(4, 2, 1, 5)
-    obs = {"observation": own, "active": own == 0, "state": state}
-    repeated = np.repeat(state, 3, 2)
-
-    def rows(obs):
-        return flatten(Trajectory(obs, own, own, own, own, obs), batch_axes=3).obs["state"]
-
-    np.testing.assert_array_equal(rows(obs), repeated.reshape(24, 5))
-    with pytest.warns(RuntimeWarning, match="each agent gets one row"):
-        np.testing.assert_array_equal(rows(obs | {"state": repeated}), repeated.reshape(24, 5))
-    assert rows(obs | {"state": np.expand_dims(repeated, 2)}).shape == (24, 3, 5)
+def test_a_time_major_trajectory_is_shuffled_by_steps():
+    step, key = np.arange(32 * 8).reshape(32, 8), jax.random.key(0)
+    steps = Trajectory(step, step, step, step < 0, step < 0, step)
+    epoch, extra = minibatches(key, (steps, step), num_minibatches=4)
+    assert epoch.obs.shape == (4, 64) and (epoch.obs == extra).all()
+    assert sorted(epoch.obs.ravel().tolist()) == list(range(256))
+    assert minibatches(key, flatten(steps), num_minibatches=4).obs.shape == (4, 64)
+    sequences = minibatches(key, steps.with_time_major(False), num_minibatches=4)
+    assert sequences.obs.shape == (4, 2, 32) and (np.diff(sequences.obs) == 8).all()
+    with pytest.raises(ValueError, match="would shuffle slices of time"):
+        minibatches(key, steps, num_minibatches=4, batch_axes=1)

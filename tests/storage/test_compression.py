@@ -173,7 +173,7 @@ def test_check_gives_the_compression_that_holds_every_step(changes, advice):
 def test_check_tells_a_spent_reserve_from_poor_compression():
     frames = screens(400)
     steps = through(frames[::2], ends=True).replace(next_obs=frames[1::2])
-    buffer = rp.Buffer(100, compression=rp.ChangedTiles(4))
+    buffer = rp.Buffer(100, compression=rp.ChangedTiles(4), mean_episode_length=100)
     with pytest.warns(UserWarning, match="mean_episode_length=1"):
         buffer.check(filled(buffer, steps))
 
@@ -261,7 +261,9 @@ def test_a_sharded_one_agrees_with_the_list_model():
 
 def test_a_frame_pushes_out_no_more_than_its_share(monkeypatch):
     monkeypatch.setattr(compression, "_MOST_PUSHED_OUT", 4)
-    buffer = rp.Buffer(301, compression=rp.ChangedTiles(3.35), sampler=rp.Prioritized())
+    buffer = rp.Buffer(
+        301, compression=rp.ChangedTiles(3.35), mean_episode_length=300, sampler=rp.Prioritized()
+    )
     steps = hard_steps("still, then noise")
     state = filled(buffer, *in_blocks(steps, 1))
     assert state.store.layout.most_evicted_early(1) == 8

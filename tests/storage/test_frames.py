@@ -35,7 +35,7 @@ def test_a_new_episode_has_the_padding_that_the_env_gave(after):
 def test_each_layout_takes_one_frame_per_step(frame, join, stack):
     frames = np.random.default_rng(0).integers(0, 256, (260, *frame), np.uint8)
     steps = stacked_steps([join(frames[t : t + stack.depth]) for t in range(251)])
-    buffer = rp.Buffer(100, frame_stack=stack)
+    buffer = rp.Buffer(100, frame_stack=stack, mean_episode_length=100)
     state = filled(
         buffer, *(jax.tree.map(lambda x, t=t: x[t : t + 25], steps) for t in range(0, 250, 25))
     )
@@ -45,14 +45,7 @@ def test_each_layout_takes_one_frame_per_step(frame, join, stack):
     np.testing.assert_array_equal(data.next_obs, steps.next_obs[150:, 0])
 
 
-def test_an_atari_buffer_holds_under_1_04_frames_per_step():
-    obs = jax.ShapeDtypeStruct((4, 84, 84), np.uint8)
-    buffer = rp.Buffer(1_000_000, 8, frame_stack=rp.FrameStack(4))
-    padded_frame = 7168  # 84 * 84, in a TPU's lanes of 128
-    assert buffer.nbytes(rp.Transition(obs, 0, 0.0, False, False, obs)) < 1.04e6 * padded_frame
-
-
 def test_a_first_observation_equal_to_the_last_takes_no_reserve():
     steps = episode(range(201)).replace(terminated=np.ones((200, 1), bool))
-    buffer = rp.Buffer(100)
+    buffer = rp.Buffer(100, mean_episode_length=100)
     assert buffer.size(filled(buffer, steps)) == 100

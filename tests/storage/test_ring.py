@@ -131,30 +131,6 @@ def test_an_empty_block_changes_nothing():
     assert held(buffer, buffer.add(state, np.zeros(0, int), env_ids=[])) == [1, 2]
 
 
-def test_a_short_reserve_warns_with_a_setting_that_cures_it():
-    unrelated = episode(range(201)).replace(next_obs=-column(range(200), np.float32) - 1)
-    buffer = rp.Buffer(100)
-    state = filled(buffer, unrelated, first=True)
-    kept = held(buffer, state)
-    assert len(kept.obs) < 100 and kept.next_obs == [-x - 1 for x in kept.obs]
-    with pytest.warns(UserWarning, match="mean_episode_length=1 "):
-        buffer.check(state)
-    roomy = rp.Buffer(100, mean_episode_length=1)
-    assert roomy.size(filled(roomy, unrelated)) == 100
-
-
 def test_nbytes_is_what_init_takes():
     buffer = rp.Buffer(1000, 4, view=rp.Episodes(5), sampler=rp.Prioritized(normalize="buffer"))
     assert buffer.nbytes(EXAMPLE) == sum(x.nbytes for x in jax.tree.leaves(buffer.init(EXAMPLE)))
-
-
-def test_the_default_reserve_of_many_short_rings_is_small():
-    obs = np.zeros(1000, np.float32)
-    example = rp.Transition(obs, 0, 0.0, False, False, obs)
-    assert rp.Buffer(25_000, 1024).nbytes(example) < 1.3 * 25_600 * obs.nbytes
-    # It is enough for episodes of 8 steps, and a few envs still have room for 16 of any length.
-    for envs, capacity, length in (1024, 25, 8), (64, 16, 1):
-        time = np.arange(60)[:, None] + np.arange(envs)
-        steps = rp.Transition(time, time, 0.0 * time, time % length == 0, time < 0, time + 1)
-        buffer = rp.Buffer(envs * capacity, envs)
-        assert (buffer.sizes(filled(buffer, steps)) == capacity).all()

@@ -205,8 +205,37 @@ def test_bad_arguments(options, message):
         relabelled(rp.Items(), **options)
 
 
-@pytest.mark.parametrize("own", [rp.Items(), rp.Sequences(3)], ids=str)
-def test_sequences_of_another_view_need_that_view(own):
-    view = rp.Sequences(3, burn_in=2)
-    with pytest.warns(RuntimeWarning, match="Pass the view="):
-        relabelled(own, {"view": view})
+@pytest.mark.parametrize(
+    ("own", "view"),
+    [(rp.NStep(1), rp.NStep(3)), (rp.Sequences(5), rp.Sequences(3, burn_in=2))],
+    ids=str,
+)
+def test_a_batch_knows_the_view_that_it_was_sampled_with(own, view):
+    batch = relabelled(own, {"view": view}, ratio=1.0)
+    jax.tree.map(np.testing.assert_array_equal, batch, relabelled(view, ratio=1.0))
+    start = batch.data.obs["desired_goal"].reshape(400, -1)[:, -batch.window.start]
+    assert (start != 99).all()
+
+
+def test_batches_of_different_n_are_mixed_and_then_relabelled():
+    buffer = rp.Buffer(16, view=rp.NStep(1))
+    state = filled(buffer, walk(0, "truncated"))
+    batches = (buffer.read(state, at(0, 1), view=rp.NStep(n)) for n in (1, 3))
+    mixed, source = rp.mix(KEY, *batches)
+    data = rp.hindsight(buffer, state, KEY, mixed, reward_fn=reached, ratio=1.0).data
+    assert (data.obs["desired_goal"] != 99).all() and (data.steps == 1 + 2 * source).all()
+
+
+def test_a_batch_whose_layout_is_unknown_is_refused():
+    buffer = rp.Buffer(16, view=rp.Sequences(3))
+    state = filled(buffer, walk(0, "truncated"))
+    batch = buffer.read(state, at(1))
+    mixed, _ = rp.mix(KEY, batch, buffer.read(state, at(1), view=rp.Sequences(2, burn_in=1)))
+    with pytest.raises(ValueError, match="as view="):
+        rp.hindsight(buffer, state, KEY, mixed, reward_fn=reached)
+    cut = batch.replace(data=jax.tree.map(lambda x: x[:, 1:], batch.data))
+    with pytest.raises(ValueError, match="sequences of 2 steps, but its view gives 3"):
+        rp.hindsight(buffer, state, KEY, cut, reward_fn=reached)
+    own = batch.replace(window=None)
+    new = rp.hindsight(buffer, state, KEY, own, reward_fn=reached, ratio=1.0, view=buffer.view)
+    assert (new.data.obs["desired_goal"] != 99).all()

@@ -247,3 +247,33 @@ def test_a_donated_state_says_so_and_a_kept_one_goes_on():
     keeping = rp.Buffer(8, donate=False)
     old = keeping.init(0)
     assert keeping.size(keeping.extend(old, column([1]))) == 1 and keeping.size(old) == 0
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "fix"),
+    [
+        (np.float64, np.array([1e40]), "jax_enable_x64"),
+        (np.float32, -1e40, "jax_enable_x64"),
+        (np.int64, np.array([2**40]), "jax_enable_x64"),
+        (np.float16, [7e4], "wider dtype"),
+        (jax.numpy.bfloat16, 1e40, "wider dtype"),
+    ],
+)
+def test_a_number_that_is_too_large_is_refused(dtype, value, fix):
+    buffer = rp.Buffer(4)
+    state = buffer.init(np.zeros((), dtype))
+    with pytest.raises(ValueError, match=f"does not fit.*{fix}"):
+        buffer.add(state, value)
+    assert buffer.size(state) == 0
+
+
+def test_an_infinity_is_stored_as_it_is():
+    buffer = rp.Buffer(4)
+    state = buffer.add(buffer.init(0.0), np.array([-np.inf]))
+    assert buffer.read(state, rp.Index(0, 0)).data == -np.inf
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint4", "float4_e2m1fn"])
+def test_numbers_of_less_than_a_byte_are_refused_by_init(dtype):
+    with pytest.raises(TypeError, match="8 bits or more"):
+        rp.Buffer(4).init({"x": jax.ShapeDtypeStruct((3,), dtype)})

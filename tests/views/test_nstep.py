@@ -98,3 +98,14 @@ def test_a_pick_outside_its_window_stays_in_its_own_env():
     buffer = rp.Buffer(8, 2)
     state = filled(buffer, np.arange(4)[:, None] + [0, 100])
     assert buffer.read(state, rp.Index([0, 1], 0), view=Picks()).data.tolist() == [1, 100]
+
+
+@pytest.mark.parametrize("last", [np.nan, np.inf])
+def test_a_final_observation_that_is_not_finite_reads_as_0_after_a_termination(last):
+    buffer = rp.Buffer(8, view=rp.NStep(2, gamma=0.5))
+    state = filled(buffer, episode([0, 1, 2, last], end="terminated"))
+    data = buffer.read(state, at(0, 1, 2)).data
+    assert (data.reward + data.discount * data.next_obs).tolist() == [2, 1.5, 1]
+    assert not np.isfinite(buffer.read(state, at(2), view=rp.Items()).data.next_obs)
+    state = filled(buffer, episode([0, last], end="truncated"), episode([4, 5], end="terminated"))
+    np.testing.assert_array_equal(buffer.read(state, at(0, 1)).data.next_obs, [last, 5])

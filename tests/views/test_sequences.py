@@ -70,3 +70,12 @@ def test_a_users_view_gets_its_own_starts(sampler):
     buffer = rp.Buffer(8, view=Pairs(), sampler=sampler)
     a, b = buffer.sample(filled(buffer, episode([0, 1, 2]), episode([5, 6, 7])), KEY, 50).data
     assert set(zip(a.tolist(), b.tolist(), strict=True)) == {(0, 1), (5, 6)}
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+def test_the_last_step_that_fits_of_a_longer_episode_is_truncated(time_major):
+    buffer = rp.Buffer(32, view=rp.Episodes(4, time_major=time_major))
+    episodes = (episode(range(steps + 1), end="terminated") for steps in (10, 4, 3))
+    data = buffer.read(filled(buffer, *episodes), at(0, 10, 14)).data.with_time_major(False)
+    assert data.truncated.tolist() == [[0, 0, 0, 1], [0, 0, 0, 0], [0, 0, 0, 0]]
+    assert data.terminated.tolist() == [[0, 0, 0, 0], [0, 0, 0, 1], [0, 0, 1, 0]]

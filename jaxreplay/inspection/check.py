@@ -1,0 +1,167 @@
+"""`check`: raises for faults and for steps that were added wrongly, and warns of the rest."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreplay.core.state import State, host_cursor, require_usable
+from jaxreplay.inspection.frame_use import FrameUse
+from jaxreplay.inspection.per_env import fold_steps, per_env
+from jaxreplay.inspection.values import oldest_step, scan_values, stored_leaves
+from jaxreplay.storage.cursor import FAULTS, Cursor
+from jaxreplay.storage.layout import Layout
+from jaxreplay.storage.steps import Steps, restarts
+from jaxreplay.storage.store import Store
+from jaxreplay.validation.arguments import require_eager
+from jaxreplay.views import Items, NStep, View
+
+_LEAST_MISMATCH_LEAD = 8
+"""A few resets among a buffer's first steps prove nothing."""
+_LEAST_RESETS = 4
+"""Nor do fewer episodes than this."""
+_LEAST_SHORTFALL = 0.05
+"""Where a setting saves memory, a smaller lack of capacity is not worth a warning."""
+_MARGIN = 0.8
+"""Advice keeps to this share of what was seen, since later data will differ."""
+_NEVER_INFINITE = ("action", "reward", "env_discount")
+"""Elsewhere an infinity is often meant, as a masked logit or a ray that hit nothing."""
+
+_MISMATCH = (
+    "most steps start a new episode with no flag, because their obs differs from the last "
+    "next_obs of their env. No n-step window or sequence goes on past such a step. This happens "
+    "when a running normaliser or a random augmentation treats one observation twice, when rows "
+    "come in another order than their envs, or when an env changes an array in place. Store raw "
+    "observations, and transform the batch. If the steps really are unrelated, add them with "
+    "first=True."
+)
+_STORED_RESETS = (
+    "every episode begins at the final observation of the one before, with no reward. Those are "
+    "the steps in which a vector env only resets, and they are no transitions. Leave them out with "
+    "add(..., mask=~ended), where `ended` is `terminated | truncated` of the step before. If the "
+    "episodes really begin so, as after a lost life, say it with first=ended."
+)
+
+
+def raise_faults(state: State) -> None:
+    """Raises if the state, or any of a batch of states, has counted a fault."""
+    require_usable("check", state, batched=True)
+    require_eager("check")
+    if found := [f"{number} {FAULTS[name]}" for name, number in count_faults(state).items()]:
+        raise ValueError(f"check: {'. '.join(found)}. clear_faults() resets these counts.")
+    if state.store.layout.schema.episodic:
+        episodes, resets = (x.sum(dtype=np.int64) for x in per_env(_count_resets, state))
+        if resets == episodes >= _LEAST_RESETS:
+            raise ValueError(f"check: {_STORED_RESETS}")
+
+
+def count_faults(state: State) -> dict[str, int]:
+    """Returns the faults that were counted, over all envs and any batch of states."""
+    counts = {name: int(x.sum(dtype=np.int64)) for name, x in per_env(_faults, state).items()}
+    return {name: counts[name] for name in FAULTS if counts[name]}
+
+
+def check_buffer(view: View, state: State) -> list[str]:
+    """Does `Buffer.check`, and returns its warnings."""
+    raise_faults(state)
+    cursor, layout = host_cursor(state), state.store.layout
+    mismatched = cursor.mismatch_lead.sum() >= _LEAST_MISMATCH_LEAD
+    if mismatched and not _reads_one_step(view):
+        raise ValueError(f"check: {_MISMATCH} clear_faults() resets this count.")
+    if not layout.saves_memory and (envs := cursor.left_early > 0).any():
+        cause = _reserve_ran_out(layout, cursor.size[envs])
+        raise ValueError(
+            f"check: {cursor.left_early.sum():,} steps left before the buffer was full, because "
+            f"{cause} clear_faults() resets this count.{f' Also, {_MISMATCH}' * int(mismatched)}"
+        )
+    warnings = list(_bad_values(state, cursor))
+    if mismatched:
+        warnings.append(_MISMATCH)  # It also explains any shortfall.
+    elif (short := (cursor.left_early > 0) & (cursor.size < layout.capacity)).any():
+        warnings += _shortfalls(FrameUse.of(state), cursor.size, short)
+    return warnings
+
+
+def _faults(store: Store, budget: int) -> dict[str, Array]:
+    return store.fault_counts
+
+
+def _count_resets(store: Store, budget: int) -> tuple[Array, Array]:
+    """Counts the steps that follow a flag, and those of them that look like an env's reset."""
+
+    def add(found: tuple[Array, Array], steps: Steps, age: Array) -> tuple[Array, Array]:
+        before = steps.shift(-1)
+        begins = steps.held & (before.field("terminated") | before.field("truncated"))
+        unpaid = (steps.field("reward") == 0).reshape(*age.shape, -1).all(-1)
+        resets = begins & unpaid & ~restarts(steps)
+        return found[0] + begins.sum(1, np.int32), found[1] + resets.sum(1, np.int32)
+
+    layout = store.layout
+    per_step = 2 * layout.width + layout.schema.leaves[layout.schema.under("reward")[0]].size
+    return fold_steps(store, budget // per_step, add, (np.int32(0), np.int32(0)))
+
+
+def _bad_values(state: State, cursor: Cursor) -> Iterator[str]:
+    schema = state.store.layout.schema
+    floats = [
+        i for i in stored_leaves(schema) if jnp.issubdtype(schema.leaves[i].dtype, jnp.floating)
+    ]
+    for i, found in scan_values(state, floats).items():
+        if any(i in schema.under(field) for field in _NEVER_INFINITE):
+            kind, counts, age = "NaN or infinite", found.not_finite, found.not_finite_age
+        else:
+            kind, counts, age = "NaN", found.nans, found.nan_age
+        if number := counts.sum(dtype=np.int64):
+            place, index = oldest_step(cursor, age)
+            name = f"record{schema.leaves[i].path}" + " (or next_obs)" * (i in schema.under("obs"))
+            yield (
+                f"{name} holds {number:,} {kind} value{'s' if number > 1 else ''}, the oldest at "
+                f"rp.{index}{f' of state {list(place)}' if place else ''}. A loss that uses such "
+                "a value is not finite. Look at that step with read() or plots.timeline()."
+            )
+
+
+def _reads_one_step(view: View) -> bool:
+    return isinstance(view, Items) or (isinstance(view, NStep) and view.n + view.sarsa == 1)
+
+
+def _shortfalls(use: FrameUse, size: Any, short: Any) -> Iterator[str]:
+    capacity, causes = use.layout.capacity, []
+    if (envs := short & use.lacks_frames()).any():
+        causes.append((envs, _reserve_ran_out(use.layout, size[envs])))
+    for leaf in use.tiles:
+        if (envs := short & ~use.lacks_frames() & use.lacks_tiles(leaf)).any():
+            causes.append((envs, _compression_fell_short(use, leaf, envs)))
+    for envs, cause in causes:
+        lacking, total = int((capacity - size[envs]).sum()), capacity * size.size
+        if lacking >= _LEAST_SHORTFALL * total:
+            yield (
+                f"the buffer is {lacking:,} steps ({lacking / total:.0%}) short of its capacity of "
+                f"{total:,}. Its oldest steps leave early, because {cause}"
+            )
+
+
+def _reserve_ran_out(layout: Layout, sizes: Any) -> str:
+    # Such an env has used every frame, so its size gives the frames per step.
+    size = max(int(sizes.min()), 1)
+    length = layout.depth * size / max(layout.frames - layout.depth - size, 1)
+    setting = max(math.floor(length * _MARGIN), 1) if length >= 0.9 else 0.5
+    return (
+        "episodes' first observations have used up their reserve. "
+        f"Pass mean_episode_length={setting} to Buffer."
+        + (" Also check that the frames overlap as frame_stack says." if layout.depth > 1 else "")
+    )
+
+
+def _compression_fell_short(use: FrameUse, leaf: int, envs: np.ndarray) -> str:
+    tiles = use.tiles[leaf] / np.maximum(use.frames, 1)
+    reached = use.ratio(leaf, envs & (tiles == tiles[envs].max()))
+    ratio = math.floor(reached * _MARGIN * 10) / 10
+    return (
+        f"record{use.layout.schema.leaves[leaf].path} compresses less than its ratio: "
+        f"{reached:.3g} times in the worst env. Pass "
+        f"{f'rp.ChangedTiles({ratio:g})' if ratio > 1 else 'None'} as its compression."
+    )
