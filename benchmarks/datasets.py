@@ -1,8 +1,9 @@
 """Time to import and export datasets, as envs multiply and episodes shorten, and peak memory.
 
-The contenders of each row take turns. The last table imports an Atari dataset whose frames are
-noise, in a fresh process. Peak memory is the most resident memory above that of the process with
-its libraries imported. It needs Linux, and about 8 GB of disk.
+The contenders of each row take turns. The last two tables import an Atari dataset whose frames are
+noise, and a LeRobot dataset of two AV1 cameras, each in a fresh process. Peak memory is the most
+resident memory above that of the process with its libraries imported. It needs Linux, and about
+8 GB of disk. It also needs the `datasets` and `lerobot` extras.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ import argparse
 import functools
 import json
 import re
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,9 +21,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+import av
 import h5py
 import jax
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 import jaxreplay as rp
 from benchmarks.timing import Contender, race
@@ -28,6 +34,9 @@ from benchmarks.timing import Contender, race
 ENVS = (1, 64, 8192)
 FRAME = (84, 84)
 EPISODE = 1000
+CAMERAS = ("observation.images.top", "observation.images.wrist")
+CAMERA = (480, 640)
+CLIP = 150
 
 
 def walks(steps: int, length: int) -> dict[str, np.ndarray]:
@@ -101,19 +110,64 @@ def write_atari(path: Path, count: int) -> None:
         file["timeouts"] = np.zeros(steps, bool)
 
 
+def write_lerobot(folder: Path, episodes: int) -> None:
+    """Version 2.1, with LeRobot's default encoding. Each video is one pan over a noisy texture."""
+    rng, (height, width) = np.random.default_rng(0), CAMERA
+    scene = av.VideoFrame.from_ndarray(rng.integers(0, 256, (40, 60, 3), np.uint8), "rgb24")
+    pixels = scene.reformat(width + CLIP, height, interpolation="BICUBIC").to_ndarray()
+    with av.open(str(clip := folder / "clip.mp4"), "w") as container:
+        stream = container.add_stream("libsvtav1", 30, {"g": "2", "crf": "30", "preset": "12"})
+        codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = height, width, "yuv420p"
+        for t in range(CLIP):
+            noisy = pixels[:, t : t + width] + rng.normal(0, 3, (*CAMERA, 3))
+            frame = av.VideoFrame.from_ndarray(np.uint8(noisy.clip(0, 255)), "rgb24")
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    for name in ("meta", "data/chunk-000", "videos"):
+        (folder / name).mkdir(parents=True)
+    for episode in range(episodes):
+        table = {name: rng.random((CLIP, 6)).tolist() for name in ("observation.state", "action")}
+        table |= {"timestamp": np.arange(CLIP) / 30, "task_index": [0] * CLIP}
+        table |= {"episode_index": [episode] * CLIP}
+        pq.write_table(pa.table(table), folder / f"data/chunk-000/episode_{episode:06}.parquet")
+        for name in CAMERAS:
+            shutil.copy(clip, folder / f"videos/{name}-{episode}.mp4")
+    info = {"codebase_version": "v2.1", "fps": 30, "total_frames": episodes * CLIP}
+    info |= {"chunks_size": 1000, "video_path": "videos/{video_key}-{episode_index}.mp4"}
+    info |= {"features": {name: {"dtype": "video"} for name in CAMERAS}}
+    (folder / "meta/info.json").write_text(json.dumps(info))
+
+
+def decode(folder: str, image_size: list[int] | None = None) -> None:
+    """Every video to RGB arrays, which are thrown away, with PyAV on all cores."""
+    height, width = image_size or CAMERA
+    for path in Path(folder).glob("videos/*.mp4"):
+        reformat = av.video.reformatter.VideoReformatter().reformat
+        resize = {"interpolation": "AREA"} if image_size else {}
+        with av.open(str(path)) as container:
+            container.streams.video[0].codec_context.thread_type = "AUTO"
+            for frame in container.decode(video=0):
+                reformat(frame, width, height, "rgb24", **resize).to_ndarray()
+
+
 def memory(field: str) -> int:
     found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
     assert found is not None
     return 1024 * int(found[1])
 
 
-def measure_atari(path: str) -> dict[str, float]:
+def measure(work: str, path: str, arguments: dict[str, Any]) -> dict[str, float]:
     """Runs in a process of its own."""
     jax.jit(lambda x: x + 1)(1).block_until_ready()
     before = memory("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
     start, cpu = time.perf_counter(), time.process_time()
-    _, state = rp.load_dataset(path, frame_stack=rp.FrameStack(4), progress=False)
+    if work == "decode":
+        state = decode(path, **arguments)
+    else:
+        stack = rp.FrameStack(4) if work == "atari" else None
+        _, state = rp.load_dataset(path, frame_stack=stack, progress=False, **arguments)
     jax.block_until_ready(state)
     return {
         "seconds": time.perf_counter() - start,
@@ -123,6 +177,35 @@ def measure_atari(path: str) -> dict[str, float]:
     }
 
 
+def measured(work: str, path: Path, **arguments: Any) -> dict[str, float]:
+    job = json.dumps([work, str(path), arguments])
+    command = [sys.executable, "-m", "benchmarks.datasets", "--measure", job]
+    return json.loads(subprocess.check_output(command).splitlines()[-1])
+
+
+def report_lerobot(gigabytes: float, rounds: int) -> None:
+    print("\n| Cameras | State | Time | Speed over decoding alone | Peak memory above the state |")
+    print("|---|---|---|---|---|")
+    for size in (None, (224, 224)):
+        height, width = size or CAMERA
+        episodes = round(gigabytes * 1e9 / (CLIP * len(CAMERAS) * height * width * 3))
+        with tempfile.TemporaryDirectory() as folder:
+            write_lerobot(Path(folder), max(episodes, 1))
+            runs = [
+                [measured(work, Path(folder), image_size=size) for work in ("lerobot", "decode")]
+                for _ in range(rounds)
+            ]
+        seconds = statistics.median(ours["seconds"] for ours, _ in runs)
+        speed = statistics.median(alone["seconds"] / ours["seconds"] for ours, alone in runs)
+        state = runs[0][0]["bytes"]
+        extra = max(ours["peak"] for ours, _ in runs) - state
+        print(
+            f"| {CAMERA[0]}x{CAMERA[1]} as {height}x{width} | {state / 1e9:.2f} GB "
+            f"| {seconds:.1f} s | {speed:.0%} | {extra / 1e6:.0f} MB, {extra / state:.0%} |",
+            flush=True,
+        )
+
+
 def report_atari(gigabytes: float) -> None:
     print("\n| State | Time | CPU time | Rate | Peak memory above the state |")
     print("|---|---|---|---|---|")
@@ -130,8 +213,7 @@ def report_atari(gigabytes: float) -> None:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "data.hdf5")
             write_atari(path, max(round(size / (EPISODE * np.prod(FRAME))), 1))
-            command = [sys.executable, "-m", "benchmarks.datasets", "--measure", str(path)]
-            x = json.loads(subprocess.check_output(command).splitlines()[-1])
+            x = measured("atari", path)
         extra = x["peak"] - x["bytes"]
         print(
             f"| {x['bytes'] / 1e9:.2f} GB | {x['seconds']:.1f} s | {x['cpu']:.1f} s "
@@ -143,19 +225,22 @@ def report_atari(gigabytes: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1_000_000, help="0 skips the comparisons")
+    parser.add_argument("--only", choices=("envs", "atari", "lerobot"))
+    parser.add_argument("--steps", type=int, default=1_000_000)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--gigabytes", type=float, default=2.0, help="0 skips Atari")
+    parser.add_argument("--gigabytes", type=float, help="of the state: 2 for Atari, 1 for LeRobot")
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.measure:
-        print(json.dumps(measure_atari(args.measure)))
+        print(json.dumps(measure(*json.loads(args.measure))))
         return
-    if args.steps:
+    if args.only in (None, "envs"):
         compare_envs(args.steps, args.rounds)
         report_separate_episodes(args.rounds)
-    if args.gigabytes:
-        report_atari(args.gigabytes)
+    if args.only in (None, "atari"):
+        report_atari(args.gigabytes or 2)
+    if args.only in (None, "lerobot"):
+        report_lerobot(args.gigabytes or 1, args.rounds)
 
 
 if __name__ == "__main__":

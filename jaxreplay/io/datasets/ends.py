@@ -5,15 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreplay.io.datasets.advice import trusting_mask
 from jaxreplay.io.datasets.columns import Column, problem
-from jaxreplay.io.datasets.findings import Findings
-from jaxreplay.io.datasets.roles import FLAGS
+from jaxreplay.io.datasets.formats import FLAGS
+from jaxreplay.io.datasets.options import Pass
 from jaxreplay.io.datasets.tables import Table
 
 
 class Ends(NamedTuple):
-    """One bool for each row. A step belongs to the row of its `obs`."""
+    """A value for each row. A step belongs to the row of its `obs`."""
 
     is_step: np.ndarray
     """False in a row that holds only a final observation."""
@@ -26,6 +25,10 @@ class Ends(NamedTuple):
     """By its flags, the env was reset after it."""
     continues: np.ndarray
     """The next row's observation is what the step led to."""
+    bootstraps: np.ndarray | None
+    """Where a flag can stop the bootstrap and end no episode: false at each termination."""
+    active: np.ndarray | None
+    """`[rows, A]`, if each agent has its own flags."""
 
 
 def earlier(rows: np.ndarray, last: bool = False) -> np.ndarray:
@@ -40,47 +43,39 @@ def later(rows: np.ndarray, first: bool = False) -> np.ndarray:
     return earlier(rows[::-1], first)[::-1]
 
 
-def restarts(counter: np.ndarray) -> np.ndarray:
-    """The rows after which a counter does not go up."""
-    return np.append(counter[1:] <= counter[:-1], True)
-
-
-def skips(counter: np.ndarray) -> np.ndarray:
-    """The rows after which a counter jumps ahead. A clock with no steady stride shows none."""
-    rises = np.diff(counter.astype(np.float64), append=np.nan)
-    if not (ups := np.sort(rises[rises > 0])).size:
-        return np.zeros(len(counter), bool)
-    stride = ups[(len(ups) - 1) // 2]
-    if np.isclose(ups, stride, rtol=1e-3).mean() < 0.5:
-        stride = 1 if ups[0] == 1 else math.inf
-    return np.asarray(rises >= 1.5 * stride)
-
-
-def changes(ids: np.ndarray) -> np.ndarray:
-    """The rows after which an id, of any shape, is another."""
-    return np.append((ids[1:] != ids[:-1]).any(axis=tuple(range(1, ids.ndim))), True)
-
-
-def find_ends(table: Table, findings: Findings) -> Ends:
-    entry, options = table.format, table.options
-    last_rows = _last_rows(table, findings)
+def find_ends(table: Table, breaks: np.ndarray, this_pass: Pass) -> Ends:
+    """`breaks` are further rows after which a time limit is counted anew."""
+    entry, last_rows = table.format, _last_rows(table)
     is_step = ~last_rows if entry.final_rows else np.ones_like(last_rows)
     closing = earlier(last_rows) & is_step if entry.final_rows else last_rows
-    terminated, truncated = _flags(table, is_step, closing, findings)
+    if entry.final_rows:
+        this_pass.dropped += _cut_steps(table, last_rows)
+    terminated, truncated = _flags(table, is_step, closing, breaks)
 
-    plays_on = FLAGS if options.final_obs == "stored" else entry.plays_on
+    bootstraps = active = None
+    if table.agents:
+        active = _active_agents(table, terminated | truncated, closing)
+        bootstraps, ended = active & ~terminated, (terminated | truncated).all(1)
+        truncated = ended & bootstraps.any(1)
+        terminated = ended & ~truncated
+    else:
+        terminated, truncated = terminated[:, 0], truncated[:, 0]
+        if entry.is_demonstration:
+            bootstraps = ~terminated
+            terminated, truncated = terminated & closing, truncated & closing
+
+    plays_on = FLAGS if table.options.final_obs == "stored" else entry.plays_on
     resets = _resets(terminated, truncated, plays_on)
     continues = is_step if table.has_finals else ~(closing | resets)
-    return Ends(is_step, terminated, truncated, closing, resets, continues)
+    return Ends(is_step, terminated, truncated, closing, resets, continues, bootstraps, active)
 
 
 def _resets(terminated: np.ndarray, truncated: np.ndarray, plays_on: frozenset[str]) -> np.ndarray:
-    return (terminated & ("terminated" not in plays_on)) | (
-        truncated & ("truncated" not in plays_on)
-    )
+    by_termination = terminated & ("terminated" not in plays_on)
+    return by_termination | (truncated & ("truncated" not in plays_on))
 
 
-def _last_rows(table: Table, findings: Findings) -> np.ndarray:
+def _last_rows(table: Table) -> np.ndarray:
     """The rows after which the markers begin another episode, or the data ends."""
     last_rows = table.run_ends()
     views = {role: _last_rows_by(role, table.found[role]) for role in table.markers}
@@ -92,97 +87,78 @@ def _last_rows(table: Table, findings: Findings) -> np.ndarray:
                 f"{a!r} and {b!r} disagree on whether an episode ends in row {odd[0]}. Ignore the "
                 f"wrong one, with columns={{{role!r}: None}} or columns={{{other!r}: None}}.",
             )
-    for view in views.values():
-        last_rows = last_rows | view
-    if table.format.final_rows:
-        findings.dropped += _cut_steps(table, last_rows)
-    return last_rows
+    return np.asarray(np.any([last_rows, *views.values()], axis=0))
 
 
 def _last_rows_by(role: str, column: Column) -> np.ndarray:
     if role == "step_type":
         kind = column.among((0, 1, 2), "step types are 0, 1 and 2")
-        if (odd := np.flatnonzero((kind[:-1] == 2) & (kind[1:] != 0))).size:
-            raise problem(
-                column.label,
-                f"{column.name!r} ends an episode in row {odd[0]}, but begins none in the next. "
-                "Correct it.",
-            )
-        return earlier(kind == 0)
+        return np.asarray(earlier(kind == 0) | (kind == 2))
     if role == "episode":
-        return changes(column.stored(0, column.length))
-    if role == "step":
-        return np.asarray(restarts(counter := column.scalars()) | skips(counter))
+        ids = column.stored(0, column.length)
+        return np.append((ids[1:] != ids[:-1]).any(axis=tuple(range(1, ids.ndim))), True)
+    if role == "step":  # It restarts, or skips a step.
+        rises = np.diff(column.stored(0, column.length).astype(np.float64), append=-np.inf)
+        return np.asarray(~(rises > 0) | (rises >= 1.5 * rises[rises > 0].min(initial=np.inf)))
     flags = column.flags()
     return earlier(flags) if role == "first" else flags if role == "last" else ~flags
-
-
-def marked_rows(table: Table, which: str) -> np.ndarray | None:
-    """The rows that a marker calls an episode's "first" or "last", if one does."""
-    if "step_type" in table.found:
-        return np.asarray(table.found["step_type"].scalars() == (0 if which == "first" else 2))
-    return table.found[which].flags() if which in table.found else None
 
 
 def _cut_steps(table: Table, last_rows: np.ndarray) -> int:
     """Actions that lack an observation, because the table begins or ends within an episode."""
     arrives = "action" in table.format.arriving
-    marked = marked_rows(table, "first" if arrives else "last")
-    rows = later(last_rows, True) if arrives else last_rows
-    return 0 if marked is None else int((rows & ~marked).sum())
+    role, rows = ("first", later(last_rows, True)) if arrives else ("last", last_rows)
+    if "step_type" in table.found:
+        marked = table.found["step_type"].stored(0, table.rows) == (0 if arrives else 2)
+    else:
+        marked = table.found[role].flags() if role in table.found else rows
+    return int((rows & ~marked).sum())
 
 
 def _flags(
-    table: Table, is_step: np.ndarray, closing: np.ndarray, findings: Findings
+    table: Table, is_step: np.ndarray, closing: np.ndarray, breaks: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`terminated` and `truncated`, as far as the columns and the time limit tell."""
+    """`terminated` and `truncated` by the columns and the time limit, as `[rows, agents or 1]`."""
     found, entry, limit = table.found, table.format, table.options.time_limit
+    shape = (table.rows, math.prod(table.agents))
 
-    def flag(role: str) -> np.ndarray:
-        if role not in found:
-            return np.zeros_like(is_step)
-        return earlier(found[role].flags()) & is_step if entry.final_rows else found[role].flags()
+    def of_steps(role: str) -> np.ndarray:
+        flags = np.zeros(table.rows, bool)
+        if role in found and entry.final_rows:
+            flags = earlier(found[role].flags(later(is_step)))
+        elif role in found:
+            flags = found[role].flags()
+        return np.broadcast_to(flags.reshape(table.rows, -1), shape)
 
-    terminated, truncated, done = map(flag, ("terminated", "truncated", "done"))
-    stops = _zero_discounts(table) & is_step
-    only_done = FLAGS & found.keys() == {"done"}
-    if entry.ends_are_done and limit is not None and not found.keys() & {*FLAGS, "discount"}:
-        only_done, done = True, closing
-    both_chosen = all(table.options.columns.get(role) for role in ("done", "discount"))
-    mask_decides = both_chosen or (only_done and "discount" in found and limit is None)
-    if "terminated" in found:
-        truncated = truncated | (done & ~terminated)
-    elif entry.done == "end" or mask_decides:
-        terminated, only_done = (done | truncated | closing) & stops, False
-        truncated = truncated | (done & ~terminated)
-        _doubt_discounted_dones(table, done & ~stops, stops, findings)
-    elif "done" in found or only_done:
+    terminated, truncated, done = map(of_steps, ("terminated", "truncated", "done"))
+    closes, only_done = closing[:, None], False
+    if entry.name == "stable-baselines" and found.keys().isdisjoint(FLAGS):
+        done = closes
+    if "terminated" in found or table.options.lacks("terminated"):
+        pass
+    elif "discount" in found:
+        terminated = np.broadcast_to(_zero_discounts(table, is_step)[:, None], shape)
+        if "done" in found or entry.done == "time limit":
+            terminated = terminated & (done | truncated | closes)
+    elif entry.done != "time limit":
         # Either every end is `done`, or only the terminations are.
         terminated = done & ~truncated if done[truncated].all() else done
-    else:
-        terminated = stops
+        only_done = "truncated" not in found
+    truncated = truncated | (done & ~terminated)
 
-    if limit is None and only_done:
-        if "terminated" in entry.plays_on:
-            _note_failed_rollout(table, terminated, findings)
-        else:
-            findings.done_after.update(_ages(terminated | closing | ~is_step)[terminated].tolist())
-    elif limit is not None and limit < math.inf:
-        resets = _resets(terminated, truncated, entry.plays_on) | closing | ~is_step
-        late = (_ages(resets) % limit == 0) & is_step
+    if limit is not None and limit < math.inf:
+        resets = _resets(terminated, truncated, entry.plays_on).all(1)
+        late = ((_ages(resets | closing | breaks | ~is_step) % limit == 0) & is_step)[:, None]
         terminated = terminated & ~late if only_done else terminated
         truncated = truncated | (late & ~terminated)
-    if "discount" in found and FLAGS & found.keys() and entry.done != "end":
-        _doubt_discounted_flags(table, terminated, truncated, stops, findings)
     return terminated, truncated
 
 
-def _zero_discounts(table: Table) -> np.ndarray:
-    if (column := table.found.get("discount")) is None:
-        return np.zeros(table.rows, bool)
-    discount = column.read(0, table.rows)
-    zeros = ~discount.any(axis=tuple(range(1, discount.ndim)))
-    return earlier(zeros) if "discount" in table.format.arriving else zeros
+def _zero_discounts(table: Table, is_step: np.ndarray) -> np.ndarray:
+    rows = later(is_step) if "discount" in table.format.arriving else is_step
+    discount, zeros = table.found["discount"].read(0, table.rows, rows), np.zeros_like(is_step)
+    zeros[is_step] = ~discount.any(axis=tuple(range(1, discount.ndim)))
+    return zeros
 
 
 def _ages(resets: np.ndarray) -> np.ndarray:
@@ -191,60 +167,13 @@ def _ages(resets: np.ndarray) -> np.ndarray:
     return number - np.maximum.accumulate(np.where(later(resets), number - 1, 0))
 
 
-def _note_failed_rollout(table: Table, done: np.ndarray, findings: Findings) -> None:
-    """robomimic's `done` is a success, whose reward is 1, or else the end of the recording."""
-    reward = table.found.get("reward")
-    if done[-1] and (reward is None or (reward.read(table.rows - 1, table.rows) < 1).all()):
-        findings.note(
-            "every 'done' was read as a termination, but an episode ends in one without the reward "
-            "of a success. If a time limit ended it, pass time_limit= with the env's most steps "
-            "per episode; if not, time_limit=math.inf."
-        )
-
-
-def _doubt_discounted_dones(
-    table: Table, bootstrapped: np.ndarray, stops: np.ndarray, findings: Findings
-) -> None:
-    """A discount that is never 0 may be a constant, which says nothing about a `done`."""
-    if table.format.done == "end" or {"done", "discount"} & table.options.columns.keys():
-        return
-    doubt = findings.doubts["discount is never 0"]
-    doubt.confirmed, doubt.dispelled = True, doubt.dispelled or bool(stops.any())
-    if doubt.error is None and bootstrapped.any():
-        done, discount = table.found["done"].name, table.found["discount"].name
-        doubt.error = problem(
+def _active_agents(table: Table, flagged: np.ndarray, closing: np.ndarray) -> np.ndarray:
+    """An agent's flag stays set until every agent's is, which ends the episode."""
+    gone = later(flagged & ~(flagged.all(1) | closing)[:, None])
+    if len(odd := np.argwhere(gone & ~flagged)):
+        raise problem(
             table.label,
-            f"{done!r} is set in row {bootstrapped.argmax()}, but {discount!r} is never 0. Pass "
-            f"columns={{'truncated': {done!r}}} if those ends are time limits, or "
-            f"columns={{'terminated': {done!r}}} if they are terminations.",
+            f"agent {odd[0, 1]} has a flag in row {odd[0, 0] - 1} and none in the next, though the "
+            "episode goes on. Keep each flag set until all agents have one, or pass Transitions.",
         )
-
-
-def _doubt_discounted_flags(
-    table: Table,
-    terminated: np.ndarray,
-    truncated: np.ndarray,
-    stops: np.ndarray,
-    findings: Findings,
-) -> None:
-    """A discount that is 0 anywhere should be so at each termination, and at no time limit."""
-    found, chosen = table.found, table.options.columns
-    if "terminated" in chosen or "terminated" in table.format.columns:
-        return
-    doubt = findings.doubts["discount contradicts the flags"]
-    doubt.confirmed |= bool(stops.any())
-    kept = "next_obs" in found or table.has_finals
-    odd = (terminated & ~stops) | (truncated & ~terminated & stops & kept)
-    if doubt.error is None and odd.any():
-        row, discount = int(odd.argmax()), found["discount"].name
-        roles = ("terminated", "done") if terminated[row] else ("truncated", "done", "terminated")
-        name = next(found[role].name for role in roles if role in found)
-        fix = f"columns={{'discount': None}} if {name!r} is right"
-        if terminated[row]:
-            fix += f", or columns={trusting_mask(table, discount)} if it marks time limits too"
-        end = "a termination" if terminated[row] else "a time limit"
-        doubt.error = problem(
-            table.label,
-            f"{name!r} and {discount!r} disagree: the step of row {row} ends in {end}, but "
-            f"its discount is {'not ' * bool(terminated[row])}0. Pass {fix}.",
-        )
+    return ~gone

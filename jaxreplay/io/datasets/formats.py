@@ -1,35 +1,43 @@
-"""The known formats: the columns that identify each, how its rows line up, what its flags mean."""
+"""The known formats: the structure that identifies each, and what its writer means by it."""
 
 import dataclasses
-import fnmatch
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
+from jaxreplay.io.datasets.columns import as_array, as_group, node_at, problem
 from jaxreplay.io.datasets.options import Options
-from jaxreplay.io.datasets.roles import FLAGS
+
+FLAGS = frozenset({"terminated", "truncated", "done"})
+AFTER_RESET = frozenset({"action", "reward", "discount"})
+"""What arrives with an observation if each episode's first row holds only the reset."""
 
 
 class Outline(NamedTuple):
-    """What a format is recognised by. It holds none of a table's values."""
+    """What a format is recognised by: names and shapes, and none of a table's values."""
 
-    keys: frozenset[str]
-    roles: frozenset[str]
-    """Those that a usual name or the user fills."""
-    episode: bool
-    """Whether the table is known to be one episode."""
-    longer: bool
-    """Whether it has one more observation than actions."""
+    arrays: Mapping[str, Any]
+    options: Options
+    place: str = ""
+    """What holds the table: "vault", or the path of its group without the number."""
 
-    def has(self, *keys: str) -> bool:
-        return self.keys.issuperset(keys)
+    def has(self, *names: str) -> bool:
+        return all(self.arrays.get(x) is not None for x in names)
 
-    def lacks(self, *keys: str) -> bool:
-        return self.keys.isdisjoint(keys)
+    def lacks(self, *names: str) -> bool:
+        return not any(map(self.has, names))
 
-    @property
-    def only_rows(self) -> bool:
-        """Whether a final observation could only be in a row of its own."""
-        return not self.longer and "next_obs" not in self.roles
+    def shape(self, name: str) -> tuple[int, ...]:
+        """That of a column, or of a group's first. It is empty if there is none."""
+        node = node_at(self.arrays, name)
+        while isinstance(node, tuple) or isinstance(node := as_group(node), Mapping):
+            node = next(iter(node if isinstance(node, tuple) else node.values()), None)
+        return np.shape(as_array("the dataset", name, node))
+
+    def aligned(self, obs: str, action: str) -> bool:
+        """Whether both are there, and the observations are not one more than the actions."""
+        return self.has(obs, action) and self.shape(obs)[:1] <= self.shape(action)[:1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,205 +46,265 @@ class Format:
 
     Attributes:
         name: What `format=` calls it. Variants share one.
-        identifies: Whether a table's columns show it to be of this format.
-        columns: The column of each role, where its name is not the usual one.
-        needs: Roles of which a table must have one in each group, or its ends would be misread.
-        unread: Patterns for the columns that the writer adds, and that mark nothing.
+        fits: Whether a table has its structure.
+        columns: The column of each role.
+        needs: Roles that its writer always fills: one of each group.
+        sign: What sets it apart from others that may fit, as a clause.
+        observed: Patterns for the columns that make up the observation, as a dict.
+        unobserved: Patterns for those that do not.
+        extras: The columns that are kept unasked.
         final_rows: Each episode has a row more than steps, and its flags are in the last.
         arriving: With `final_rows`, the roles whose row is that of `next_obs`, not of `obs`.
         plays_on: The flags after which the next row is still of the same run of the env.
-        done: What `done` means with no other flag. "unknown" is a termination, unless a discount or
-            the time limit says otherwise. "end" is a time limit, unless the discount is 0.
-        ends_are_done: Whether each marked end was a `done` of the env.
-        other_columns_are_obs: Whether the observation is a dict of the columns with no role. One
-            with a usual name is preferred, unless `format=` was given.
+        done: What its writer means by an end that has no other flag, if it says.
+        is_demonstration: Episodes stay whole, and each keeps its last row as a step.
     """
 
     name: str
-    identifies: Callable[[Outline], bool] = lambda _: False
+    fits: Callable[[Outline], bool] = lambda _: False
     columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
     needs: tuple[tuple[str, ...], ...] = ()
-    unread: tuple[str, ...] = ()
+    sign: str = "it is its writer's file"
+    observed: tuple[str, ...] = ()
+    unobserved: tuple[str, ...] = ()
+    extras: tuple[str, ...] = ()
     final_rows: bool = False
     arriving: frozenset[str] = frozenset()
     plays_on: frozenset[str] = frozenset()
-    done: str = "unknown"
-    ends_are_done: bool = False
-    other_columns_are_obs: bool = False
-
-    @property
-    def is_loose(self) -> bool:
-        """Whether files of many origins look like it, so that it settles nothing."""
-        return self.name in ("columns", "d4rl", "vault")
-
-    def leaves_unread(self, name: str) -> bool:
-        return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.unread)
+    done: Literal["termination", "time limit"] | None = None
+    is_demonstration: bool = False
 
 
-AFTER_RESET = frozenset({"action", "reward", "discount"})
-"""What arrives with an observation if each episode's first row holds only the reset."""
-
+_PLURAL = {"obs": "observations", "action": "actions", "reward": "rewards"}
+_D4RL = _PLURAL | {"next_obs": "next_observations", "terminated": "terminals"}
+_D4RL |= {"truncated": "timeouts"}
+_DM_ENV = {"action": "action", "reward": "reward", "discount": "discount"}
 _STEP_FLAGS = {"first": "is_first", "last": "is_last", "terminated": "is_terminal"}
-_USUAL_FLAGS = ("terminals", "terminal", "terminated", "timeouts", "truncated", "done", "dones")
-_ENDS = (("first", "last"), ("terminated", "discount"))
-_DREAMER_UNREAD = ("log", "log[_/]*", "logprob")
-_OGBENCH = ("observations", "actions", "terminals")
+_OGBENCH = _PLURAL | {"discount": "masks"}
+_DREAMER_LOGS = ("log", "log[_/]*", "logprob")
+_REWARD = (("reward",),)
+_OTHERS_FLAGS = ("terminals", "terminal", "terminated", "timeouts", "truncated", "done", "dones")
 
 
-def _has_step_flags(table: Outline) -> bool:
-    marked = len(table.keys.intersection(_STEP_FLAGS.values())) > 1
-    return marked and table.only_rows and table.has("action") and table.lacks(*_USUAL_FLAGS)
+def _is_d4rl(x: Outline) -> bool:
+    return x.has("rewards", "terminals", "timeouts") and x.aligned("observations", "actions")
 
 
-def _is_bare_episode(table: Outline) -> bool:
-    whole = table.episode or not table.roles & FLAGS
-    return whole and table.only_rows and table.roles >= {"reward", "discount"}
+def _is_maze(x: Outline) -> bool:
+    """It matters which maze it is only if the next observations are in doubt."""
+    in_doubt = x.lacks("next_observations") and x.options.final_obs is None
+    return _is_d4rl(x) and in_doubt and node_at(x.arrays, "infos/goal") is not None
 
 
-def _could_be_ogbench(table: Outline) -> bool:
-    return table.has(*_OGBENCH) and table.lacks("timeouts", "dones") and not table.longer
+def _has_dm_envs_rows(x: Outline) -> bool:
+    return x.has("action") and x.lacks(*_OTHERS_FLAGS, "next_observation", "next_obs")
 
 
-def is_ogbench_or_d4rl(table: Outline) -> bool:
-    """Whether nothing shows if `terminals` are OGBench's ends or D4RL's terminations."""
-    return _could_be_ogbench(table) and "reward" not in table.roles
+def _has_step_flags(x: Outline) -> bool:
+    return sum(map(x.has, _STEP_FLAGS.values())) > 1 and _has_dm_envs_rows(x)
 
 
-GENERIC = Format("columns")
+def _could_be_rlds(x: Outline) -> bool:
+    is_dreamers = not x.lacks("stepid", "reset") or (x.has("image") and x.lacks("observation"))
+    return _has_step_flags(x) and not is_dreamers
+
+
+def _is_bare_episode(x: Outline, obs: str) -> bool:
+    unmarked = _has_dm_envs_rows(x) and x.lacks("step_type", *_STEP_FLAGS.values())
+    return unmarked and x.has("reward", "discount") and x.aligned(obs, "action")
+
+
+def _could_be_ogbench(x: Outline) -> bool:
+    flagged = x.has("terminals") and x.lacks("timeouts", "truncations", "dones")
+    return flagged and x.aligned("observations", "actions")
+
+
+def _has_only_terminals(x: Outline) -> bool:
+    told = {"reward", *FLAGS} & x.options.columns.keys()
+    return _could_be_ogbench(x) and x.lacks("rewards", "reward", "valids", "masks") and not told
+
+
+GENERIC = Format(
+    "columns",
+    lambda x: _has_only_terminals(x) and x.lacks("qpos", "oracle_reps"),
+    sign="'terminals' are terminations",
+)
+_OGBENCH_SIGN = "'terminals' only end trajectories"
 
 FORMATS = (
+    Format("d4rl", _is_d4rl, _D4RL, _REWARD, "the env was reset after each flag"),
+    Format("d4rl-maze2d", _is_maze, _D4RL, _REWARD, "the env was never reset", plays_on=FLAGS),
     Format(
-        "dreamerv3",
-        lambda x: _has_step_flags(x) and not x.lacks("stepid", "reset"),
-        _STEP_FLAGS,
-        _ENDS,
-        (*_DREAMER_UNREAD, "stepid", "reset", "id", "dyn", "dyn/*", "deter", "stoch"),
-        final_rows=True,
-        arriving=AFTER_RESET - {"action"},
-        plays_on=frozenset({"terminated"}),  # as at a lost life
-        other_columns_are_obs=True,
+        "d4rl-antmaze",
+        _is_maze,
+        _D4RL,
+        _REWARD,
+        "the env was reset only after 'timeouts'",
+        plays_on=frozenset({"terminated"}),
     ),
     Format(
         "rlds",
-        lambda x: _has_step_flags(x) and x.has("observation"),
-        _STEP_FLAGS,
-        _ENDS,
+        _could_be_rlds,
+        {"obs": "observation"} | _DM_ENV | _STEP_FLAGS,
+        (("first", "last"),),
+        "a row's action and reward come after its observation",
         final_rows=True,
-    ),
-    Format(
-        "v-d4rl",
-        lambda x: x.has("step_type", "action") and x.only_rows and not x.roles & FLAGS,
-        {"step_type": "step_type"},
-        (("step_type",), ("discount", "terminated")),
-        final_rows=True,
-        arriving=AFTER_RESET,
     ),
     Format(
         "dreamer",
         lambda x: (
-            _has_step_flags(x) or (_is_bare_episode(x) and x.has("image") and "obs" not in x.roles)
+            (_has_step_flags(x) and x.lacks("stepid", "reset")) or _is_bare_episode(x, "image")
         ),
-        _STEP_FLAGS,
-        _ENDS[1:],
-        _DREAMER_UNREAD,
+        _DM_ENV | _STEP_FLAGS,
+        _REWARD,
+        "a row's action and reward came before its observation",
+        observed=("*",),
+        unobserved=_DREAMER_LOGS,
         final_rows=True,
         arriving=AFTER_RESET,
+        plays_on=frozenset({"terminated"}),  # as at a lost life
+    ),
+    Format(
+        "dreamerv3",
+        lambda x: (_has_step_flags(x) and not x.lacks("stepid", "reset")) or _could_be_rlds(x),
+        _DM_ENV | _STEP_FLAGS,
+        (*_REWARD, ("first", "last")),
+        "a row's reward came before its observation, and its action comes after",
+        observed=("*",),
+        unobserved=(*_DREAMER_LOGS, "stepid", "reset", "id", "dyn", "dyn/*", "deter", "stoch"),
+        final_rows=True,
+        arriving=AFTER_RESET - {"action"},
         plays_on=frozenset({"terminated"}),
-        other_columns_are_obs=True,
+    ),
+    Format(
+        "v-d4rl",
+        lambda x: _has_dm_envs_rows(x) and x.has("observation", "reward", "discount", "step_type"),
+        {"obs": "observation", "step_type": "step_type"} | _DM_ENV,
+        (*_REWARD, ("step_type",)),
+        final_rows=True,
+        arriving=AFTER_RESET,
     ),
     Format(
         "drq",
-        _is_bare_episode,
-        needs=(("discount", "terminated"),),
+        lambda x: _is_bare_episode(x, "observation") and x.shape("discount")[1:] == (1,),
+        {"obs": "observation"} | _DM_ENV,
+        _REWARD,
         final_rows=True,
         arriving=AFTER_RESET,
-    ),
-    Format(  # ogbench.load_dataset(compact_dataset=True)
-        "ogbench",
-        lambda x: _could_be_ogbench(x) and x.has("valids") and x.only_rows,
-        {"not_last": "valids", "discount": "masks"},
-        unread=("terminals",),
-        final_rows=True,
-        done="end",
     ),
     Format(  # ogbench.load_dataset()
         "ogbench",
         lambda x: (
-            _could_be_ogbench(x)
-            and "next_obs" in x.roles
-            and (x.has("masks") or (x.lacks("rewards") and not x.lacks("qpos", "oracle_reps")))
+            x.has("next_observations")
+            and (_has_only_terminals(x) or (_could_be_ogbench(x) and x.has("masks")))
         ),
-        {"done": "terminals", "discount": "masks"},
+        _OGBENCH | {"next_obs": "next_observations", "done": "terminals"},
         (("done",),),
-        done="end",
+        _OGBENCH_SIGN,
+        done="time limit",
+    ),
+    Format(  # ogbench.load_dataset(compact_dataset=True)
+        "ogbench",
+        lambda x: _could_be_ogbench(x) and x.has("valids") and x.lacks("next_observations"),
+        _OGBENCH | {"not_last": "valids"},
+        final_rows=True,
+        done="time limit",
     ),
     Format(  # the files themselves
         "ogbench",
-        lambda x: is_ogbench_or_d4rl(x) and x.has("qpos") and x.only_rows,
-        {"last": "terminals", "discount": "masks"},
+        lambda x: _has_only_terminals(x) and x.lacks("next_observations"),
+        _OGBENCH | {"last": "terminals"},
         (("last",),),
+        _OGBENCH_SIGN,
         final_rows=True,
-        done="end",
+        done="time limit",
     ),
     Format(
         "stable-baselines",
-        lambda x: x.has("obs", "actions", "episode_starts") and not x.roles & FLAGS,
-        {"first": "episode_starts"},
+        lambda x: x.has("obs", "actions", "episode_starts") and x.lacks(*_OTHERS_FLAGS),
+        _PLURAL | {"obs": "obs", "first": "episode_starts"},
         (("first",),),
-        ends_are_done=True,
+    ),
+    Format(
+        "robomimic",
+        lambda x: x.place == "data/demo_" and x.has("actions", "dones"),
+        _PLURAL | {"obs": "obs", "next_obs": "next_obs", "done": "dones"},
+        (("done", "terminated"),),
+        plays_on=FLAGS,
+        done="termination",
     ),
     Format(
         "maniskill",
         lambda x: (
             x.has("actions", "terminated", "truncated")
-            and x.longer
-            and ((x.episode and x.has("obs")) or not x.lacks("env_states", "success"))
+            and any(
+                x.has(name) and not x.aligned(name, "actions")
+                for name in ("env_states", "obs")[: 1 + (x.place == "traj_")]
+            )
         ),
-        needs=(("terminated",), ("truncated",)),
-        unread=("env_states",),
+        _PLURAL | {"obs": "obs", "terminated": "terminated", "truncated": "truncated"},
+        (("terminated",), ("truncated",)),
         plays_on=FLAGS,
     ),
-    Format("d4rl", lambda x: x.has(*_OGBENCH, "rewards") and not x.longer),
-    Format("d4rl-antmaze", needs=(("truncated",),), plays_on=frozenset({"terminated"})),
-    # These are known by the file that holds the table.
-    Format("minari", unread=("infos",)),
-    Format("robomimic", needs=(("done", "terminated"),), plays_on=FLAGS),
-    Format("vault"),
+    Format(  # as OG-MARL fills one. A Vault with other names is a table like any other.
+        "vault",
+        lambda x: x.place == "vault" and x.has(*_PLURAL.values(), "terminals", "truncations"),
+        _D4RL | {"truncated": "truncations"},
+    ),
+    # These are known by the files that hold the table.
+    Format("minari", columns=_PLURAL | {"terminated": "terminations", "truncated": "truncations"}),
+    Format(
+        "lerobot",
+        columns={"action": "action", "reward": "next.reward", "episode": "episode_index"}
+        | {"done": "next.done", "truncated": "next.truncated"},
+        needs=(("episode",),),
+        observed=("observation", "observation.*"),
+        extras=("task_index",),
+        plays_on=FLAGS,
+        done="termination",
+        is_demonstration=True,
+    ),
+    Format(
+        "diffusion-policy",
+        columns={"action": "action", "reward": "reward", "episode": "episode_ends"},
+        needs=(("episode",),),
+        observed=("*",),
+        plays_on=FLAGS,
+        done="time limit",
+        is_demonstration=True,
+    ),
     GENERIC,
 )
 NAMES = tuple(sorted({entry.name for entry in FORMATS}))
 
 
-def recognise(table: Outline, options: Options, container: str | None) -> Format:
-    """The table's format, with the alignment that the user's arguments give it."""
-    # A Vault holds any pytree, so its columns may be those of another format.
-    name = options.format or (None if container == "vault" else container)
-    if name is None:
-        entry = next((x for x in FORMATS if x.identifies(table)), None)
-        entry = entry or _variant(container or GENERIC.name, table)
-    else:
-        entry = _variant(name, table)
-    return _aligned(entry, table, options)
+def recognise(label: str, table: Outline, known: str | None) -> Format:
+    """The table's format. `known` is the one that its files show, if they do."""
+    name = table.options.format or known
+    if name is not None and name != "vault":
+        *variants, plain = (x for x in FORMATS if x.name == name)
+        marks = ((x, x.columns.get("next_obs") or x.columns["not_last"]) for x in variants)
+        return next((x for x, column in marks if table.has(column)), plain)
+    fitting = [x for x in FORMATS if x.fits(table)] or [GENERIC]
+    if len(fitting) > 1 and (first_row := table.options.first_row):
+        arriving = AFTER_RESET if first_row == "reset" else frozenset()
+        fitting = [x for x in fitting if x.arriving == arriving] or fitting
+    if len(fitting) > 1:
+        choices = "".join(f"\n- format={x.name!r} if {x.sign}" for x in fitting)
+        raise problem(label, f"the columns fit {len(fitting)} formats. Pass one of:{choices}")
+    return fitting[0]
 
 
-def _variant(name: str, table: Outline) -> Format:
-    """The variant that the columns identify, or else one whose rows line up as the table's can."""
-    variants = [x for x in FORMATS if x.name == name]
-    fitting = [x for x in variants if x.final_rows == table.only_rows] or variants
-    return next((x for x in variants if x.identifies(table)), fitting[-1])
+def aligned(entry: Format, options: Options, marks_last_rows: bool, only_rows: bool) -> Format:
+    """The format, with the alignment of rows that the table and the user's arguments give it.
 
-
-def _aligned(entry: Format, table: Outline, options: Options) -> Format:
-    marks_last_rows = not {"last", "not_last", "step_type"}.isdisjoint(
-        {*entry.columns, *table.roles}
-    )
+    `only_rows` is whether a final observation could only be in a row of its own.
+    """
     final_rows, arriving = entry.final_rows or marks_last_rows, entry.arriving
     if options.first_row == "reset":
         final_rows, arriving = True, AFTER_RESET
     elif options.first_row == "step" and "action" in arriving:
         final_rows, arriving = marks_last_rows, frozenset()
-    if not table.only_rows or (options.final_obs == "missing" and not arriving):
+    if not only_rows or (options.final_obs == "missing" and not arriving):
         final_rows, arriving = False, frozenset()
-    if (final_rows, arriving) == (entry.final_rows, entry.arriving):
-        return entry
     return dataclasses.replace(entry, final_rows=final_rows, arriving=arriving)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
+import numpy as np
 
 from jaxreplay.backend.memory import to_host
 from jaxreplay.buffer import Buffer
@@ -15,10 +16,9 @@ from jaxreplay.core.state import State
 from jaxreplay.io.datasets import formats, sources
 from jaxreplay.io.datasets.blocks import Block
 from jaxreplay.io.datasets.feeding import Feeder
-from jaxreplay.io.datasets.findings import Findings
-from jaxreplay.io.datasets.options import Options
+from jaxreplay.io.datasets.options import Options, Pass
 from jaxreplay.io.datasets.planning import Plan
-from jaxreplay.io.datasets.roles import ROLES
+from jaxreplay.io.datasets.roles import GROUPS, ROLES, listed
 from jaxreplay.records import Transition
 from jaxreplay.validation.optional import require
 from jaxreplay.validation.schema import Schema
@@ -34,39 +34,45 @@ def load_dataset(
     *,
     format: str | None = None,
     example: Transition | None = None,
-    columns: Mapping[str, str | None] | None = None,
+    columns: Mapping[str, str | Sequence[str] | None] | None = None,
     extras: Sequence[str] | Mapping[str, Literal["obs", "next_obs"]] = (),
+    ignore: Sequence[str] = (),
     time_limit: float | None = None,
     final_obs: Literal["stored", "missing"] | None = None,
     first_row: Literal["step", "reset"] | None = None,
+    image_size: tuple[int, int] | None = None,
     progress: bool | None = None,
     **settings: Any,
 ) -> tuple[Buffer, State]:
     """*Host.* A buffer of `Transition`s, sized to fit an offline dataset and filled with it.
 
-    The format is recognised by the file's columns, and logged to the `"jaxreplay"` logger at the
-    level `INFO`. If a file is ambiguous, the error names the argument that settles it. A step that
-    a time limit ended, and whose final observation the file lacks, is dropped with a warning.
+    A known format is read as its writer defines it, and its other columns are ignored. Any other
+    table must account for every column, and show where episodes end and which ends are time
+    limits. If it does not, the error lists what is open. A step whose final observation the file
+    lacks is dropped, and a warning counts such steps.
 
     Args:
-        source: The path of an HDF5 or `.npz` file, or of a folder of them; a dict of columns; a
-            Minari dataset, its id or its folder; a flashbax Vault's folder; or an iterable of
-            episodes, each a dict of columns or a `Transition` of `[T, ...]`.
+        source: The path of an HDF5, `.npz` or Parquet file, or a folder or list of them; of a Zarr
+            store, a LeRobot dataset or a flashbax Vault; a Minari dataset, its id or its folder; a
+            dict of columns; or an iterable of dicts, or of `Transition`s of `[T, ...]`.
         buffer: Fill this, such as a sharded one, and not one that is sized to fit.
-        format: Names the format outright: `"d4rl"`, `"d4rl-antmaze"`, `"minari"`, `"drq"`,
-            `"v-d4rl"`, `"rlds"`, `"dreamer"`, `"dreamerv3"`, `"ogbench"`, `"robomimic"`,
-            `"maniskill"`, `"stable-baselines"`, `"vault"`, or `"columns"` for none of them.
+        format: Names the format outright: `"d4rl"`, `"d4rl-maze2d"`, `"d4rl-antmaze"`, `"minari"`,
+            `"lerobot"`, `"diffusion-policy"`, `"drq"`, `"v-d4rl"`, `"rlds"`, `"dreamer"`,
+            `"dreamerv3"`, `"ogbench"`, `"robomimic"`, `"maniskill"`, `"stable-baselines"`,
+            `"vault"`, or `"columns"` for none of them.
         example: One `Transition` with the dtypes and shapes to store, such as an online buffer's.
         columns: Names that are not the usual ones, such as `{"obs": "sensors/pixels"}`, by role:
             `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated`, `done`, `discount`,
-            `first`, `last`, `step_type`, `episode` or `step`. None, for a role or for the name of
-            a column, ignores it.
+            `first`, `last`, `step_type`, `episode` or `step`. A list makes a dict of observations
+            or actions. None says that no column has the role.
         extras: Further columns to keep in `extras`, such as `["infos/qpos"]`. For a column with a
             row per observation, `{"infos/success": "next_obs"}` or `"obs"` says which to keep.
+        ignore: Columns that have no role and are not kept, or entries of a group to leave out.
         time_limit: The env's most steps per episode, or `math.inf`, for a file with no timeouts.
         final_obs: Whether the file has the observation that follows an episode's last step:
             `"stored"`, in the next observations or else in the next row, or `"missing"`.
         first_row: Whether an episode's row 0 is a `"step"`, or only the observation of a `"reset"`.
+        image_size: The height and width to which a LeRobot dataset's cameras are resized.
         progress: Show a progress bar. By default, if tqdm is installed and the load is slow.
         **settings: For `Buffer`, such as `view`, `sampler` and `frame_stack`. A `capacity` can
             leave room for more steps. With `num_envs`, the episodes are dealt out evenly.
@@ -76,6 +82,7 @@ def load_dataset(
 
     Example:
         >>> episode = {"observations": np.arange(4.0), "actions": [0, 1, 0], "rewards": [0, 0, 1]}
+        >>> episode["terminated"] = [False, False, True]
         >>> buffer, state = rp.load_dataset([episode], view=rp.NStep(3))
         >>> buffer.capacity, buffer.read_all(state).data.next_obs.tolist()
         (3, [[1.0, 2.0, 3.0]])
@@ -86,50 +93,101 @@ def load_dataset(
         Schema.of(example).require_episodes(_WHERE)
     # Made now so that a wrong setting is found before a long read.
     draft = buffer or Buffer(**_ANY_SIZE | settings)
-    sized = buffer is not None or "capacity" in settings
+    holds_all = buffer is None and "capacity" not in settings and draft.compression is None
     depth = max((stack.depth for stack in jax.tree.leaves(draft.frame_stack)), default=1)
-    names = [extras] if isinstance(extras, str) else extras
-    kept = names if isinstance(names, Mapping) else dict.fromkeys(names)
     options = Options(
-        format, columns or {}, kept, time_limit, final_obs, first_row, None if sized else depth
+        format=format,
+        columns=columns or {},
+        extras=extras if isinstance(extras, Mapping) else dict.fromkeys(listed(extras)),
+        ignore=listed(ignore),
+        time_limit=time_limit,
+        final_obs=final_obs,
+        first_row=first_row,
+        image_size=image_size,
+        depth=depth if holds_all else None,
     )
     _check(options)
 
     with sources.opened(source, options) as blocks:
-        findings, plan = Findings(unmet=options.columns.keys() - ROLES), Plan(draft, example)
-        for block in _with_progress_bar(blocks(findings), "Checking", None, progress):
+        survey, plan = Pass(decodes=False, unmet=set(options.ignore)), Plan(draft, example)
+        for block in _with_progress_bar(blocks(survey), "Checking", None, progress):
             plan.count(block)
-        findings.raise_doubts()
-        schema = plan.finish(findings)
-        read_as = " and ".join(sorted(findings.formats)) or "Transitions"
+        if survey.unmet:
+            raise ValueError(f"{_WHERE}: ignore= names {sorted(survey.unmet)}, which no table has.")
+        schema = plan.finish(survey.discounts)
+        read_as = " and ".join(sorted(survey.formats)) or "Transitions"
         logging.getLogger("jaxreplay").info(f"{_WHERE}: read {plan.total:,} steps as {read_as}.")
-        buffer = buffer or Buffer(**plan.sizes() | settings)
+        buffer = buffer or plan.buffer(settings.get("capacity"))
+        room = _room_for_steps(buffer, plan)
         feeder, done = Feeder(dataclasses.replace(buffer, donate=True), schema), 0
-        for block in _with_progress_bar(blocks(Findings()), "Loading", plan.total, progress):
+        for block in _with_progress_bar(blocks(Pass()), "Loading", plan.total, progress):
             start, done = done, done + len(block.first)
             feeder.push(plan.conformed(block), block.first, plan.envs_of(start, done))
         state = feeder.finish()
-    if (held := int(to_host(buffer.sizes(state)).sum())) < plan.total:
-        findings.note(
-            f"dropped the oldest {plan.total - held:,} of {plan.total:,} steps, which the buffer "
-            "has no room for. Without a capacity and a mean_episode_length, it is sized to fit."
+    _require_held(buffer, state, room, plan)
+    if room < plan.total:
+        text = f"kept the newest {room:,} of {plan.total:,} steps, as the capacity asks."
+        warnings.warn(f"{_WHERE}: {text}", stacklevel=2)
+    if survey.dropped:
+        warnings.warn(
+            f"{_WHERE}: dropped {survey.dropped:,} of {plan.total + survey.dropped:,} steps, "
+            "because a time limit or the end of the data came and their final observation is "
+            "missing. The step before each is marked as truncated.",
+            stacklevel=2,
         )
-    for message in findings.warnings(plan.total):
-        warnings.warn(f"{_WHERE}: {message}", stacklevel=2)
     return buffer, state
 
 
 def _check(options: Options) -> None:
     check_choice(_WHERE, "format", options.format, (None, *formats.NAMES))
     for role, name in options.columns.items():
-        if name is not None:
-            check_choice(_WHERE, "a key of columns", role, ROLES)
+        if role not in ROLES:
+            raise ValueError(
+                f"{_WHERE}: a key of columns is {role!r}, but must be one of the roles {ROLES}. "
+                "A column that has no role goes in extras= or ignore=."
+            )
+        is_list = role in GROUPS and isinstance(name, list | tuple) and len(name) > 0
+        if name is not None and not all(isinstance(x, str) for x in (name if is_list else [name])):
+            raise TypeError(
+                f"{_WHERE}: columns[{role!r}] is {name!r}, but must be a column's name, None, or "
+                f"for one of {GROUPS} a list of names."
+            )
     for name, beside in options.extras.items():
         check_choice(_WHERE, f"extras[{name!r}]", beside, (None, "obs", "next_obs"))
+    if odd := [x for x in (*options.extras, *options.ignore) if not isinstance(x, str)]:
+        raise TypeError(f"{_WHERE}: extras= and ignore= take columns' names, not {odd[0]!r}.")
     check_choice(_WHERE, "final_obs", options.final_obs, (None, "stored", "missing"))
     check_choice(_WHERE, "first_row", options.first_row, (None, "step", "reset"))
     if options.time_limit not in (None, math.inf):
         check_int(_WHERE, "time_limit", options.time_limit)
+    if (size := options.image_size) is not None:
+        if not isinstance(size, tuple | list) or len(size) != 2:
+            raise TypeError(f"{_WHERE}: image_size is {size!r}, but must be (height, width).")
+        for x in size:
+            check_int(_WHERE, "each side of image_size", x)
+
+
+def _room_for_steps(buffer: Buffer, plan: Plan) -> int:
+    """How many steps the buffer will hold. Only a capacity below their number leaves some out."""
+    room = int(np.minimum(plan.steps_per_env, buffer.steps_per_env).sum())
+    if room < plan.total <= buffer.capacity:
+        most = int(plan.steps_per_env.max())
+        raise ValueError(
+            f"{_WHERE}: episodes are dealt out whole, so one env gets {most:,} of the "
+            f"{plan.total:,} steps, but has room for {buffer.steps_per_env:,}. Pass a capacity of "
+            f"{most * buffer.num_envs:,} or more, or fewer num_envs."
+        )
+    return room
+
+
+def _require_held(buffer: Buffer, state: State, room: int, plan: Plan) -> None:
+    if (held := int(to_host(buffer.sizes(state)).sum())) < room:
+        fix = f"mean_episode_length={plan.mean_episode_length(buffer.steps_per_env)}"
+        fix += ", or a lower ratio of compression" * (buffer.compression is not None)
+        raise ValueError(
+            f"{_WHERE}: the buffer has room for the observations of only {held:,} of {room:,} "
+            f"steps. Give it {fix}."
+        )
 
 
 def _with_progress_bar(

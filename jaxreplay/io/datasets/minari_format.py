@@ -14,7 +14,6 @@ import numpy as np
 
 from jaxreplay.io import streams, trees
 from jaxreplay.io.datasets.columns import problem
-from jaxreplay.io.datasets.findings import Findings
 from jaxreplay.io.datasets.options import Options
 from jaxreplay.records import PyTree, Transition
 from jaxreplay.validation.optional import require
@@ -96,38 +95,26 @@ def episode_buffer(steps: Transition) -> Any:
     )
 
 
-def restorer(dataset: Any, options: Options, findings: Findings) -> Callable[[Any], Any]:
+def restorer(dataset: Any, options: Options) -> Callable[[Any], Any]:
     """A function that gives an episode back the fields that `export_minari` put in its infos."""
     metadata = dataset.storage.metadata
     notes = _notes(metadata)
     exact = json.loads(notes[0]) if notes[0] and len(set(notes)) == 1 else None
     if options.ignores("infos") or not (exact or "combined_datasets" in metadata):
         return lambda episode: episode
-    first_names: list[list[str]] = []
 
     def restore(episode: Any) -> Any:
         names = list(exact["infos"]) if exact else _our_names(episode.infos or {})
-        if options.extras or options.columns:
+        if not exact or options.extras or options.columns or options.ignore:
             if left_out := [x for x in names if f"infos/{x}" not in options.extras]:
-                findings.note(
-                    f"left out the exported infos {left_out}, because of columns= or extras=. "
-                    "Without those they are restored."
+                cause = "of the other arguments" if exact else "its parts are gone or differ"
+                raise problem(
+                    repr(dataset.id),
+                    f"the exported infos {left_out} cannot be restored, because {cause}. Pass "
+                    f"ignore=['infos'], or keep them as they are stored, with "
+                    f"extras={ {f'infos/{x}': 'next_obs' for x in names} }.",
                 )
             return episode
-        first_names[:] = first_names or [names]
-        if names != first_names[0]:
-            raise problem(
-                f"episode {episode.id} of {dataset.id!r}",
-                f"the exported infos are {names}, but {first_names[0]} in the first. Load the "
-                "datasets apart, or leave those out with columns={'infos': None}.",
-            )
-        if not (exact or names):
-            return episode
-        if not exact:
-            findings.note(
-                f"restored the infos {names} by their names alone, because the datasets that "
-                "were combined are gone or differ. Their nesting and dtypes may have changed."
-            )
         return Transition(
             streams.slice_leaves(episode.observations, 0, -1),
             episode.actions,
@@ -157,10 +144,9 @@ def _our_names(infos: Mapping[str, Any]) -> list[str]:
 
 
 def _restored(infos: dict[str, np.ndarray], note: Any) -> dict[str, PyTree]:
-    if note is not None:
-        infos = {name: x.astype(jnp.dtype(note["infos"][name])) for name, x in infos.items()}
-        with contextlib.suppress(trees.UnknownClass):
-            return dict(trees.filled(note["structure"], infos.values()))
+    infos = {name: x.astype(jnp.dtype(note["infos"][name])) for name, x in infos.items()}
+    with contextlib.suppress(trees.UnknownClass):
+        return dict(trees.filled(note["structure"], infos.values()))
     others: dict[str, PyTree] = {name: infos.pop(name, None) for name in _OTHER_FIELDS}
     if infos:
         others["extras"] = {name.removeprefix("extras."): x for name, x in infos.items()}

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxreplay.io.datasets.columns import problem
+from jaxreplay.io.datasets.columns import problem, reading
 from jaxreplay.io.limits import require_memory
 
 _DAMAGE = (
@@ -29,17 +29,13 @@ _DAMAGE = (
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[dict[str, Any]]:
     """The file's arrays by name. Names with "/" become nested dicts."""
-    try:
+    with reading(f"'{path}'", "the file is truncated or is not .npz", *_DAMAGE):
         archive = zipfile.ZipFile(path)
-    except _DAMAGE as error:
-        raise problem(f"'{path}'", f"the file is truncated or is not .npz ({error}).") from error
     with archive, contextlib.ExitStack() as streams:
         table: dict[str, Any] = {}
         for info in archive.infolist():
-            try:  # Compares the two copies of its name: a damaged one would pass as an extra key.
-                archive.open(info).close()
-            except _DAMAGE as error:
-                raise problem(f"'{path}'", f"the file is damaged: {error}") from error
+            with reading(f"'{path}'", "the file is damaged", *_DAMAGE):
+                archive.open(info).close()  # Compares the two copies of its name.
             if info.filename.endswith(".npy"):
                 *groups, name = info.filename.removesuffix(".npy").split("/")
                 node = table
@@ -60,12 +56,8 @@ class Member:
         self._label = f"'{archive.filename}'"
         self._last: tuple[int, bytes] = (-1, b"")
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except _DAMAGE as error:
-            raise problem(self._label, f"{self._info.filename} is damaged: {error}.") from error
+    def _reading(self) -> contextlib.AbstractContextManager[None]:
+        return reading(self._label, f"{self._info.filename} is damaged", *_DAMAGE)
 
     @cached_property
     def _stream(self) -> IO[bytes]:

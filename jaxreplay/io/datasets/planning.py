@@ -1,5 +1,6 @@
 """What the first pass over a dataset learns, and how its episodes are dealt to envs."""
 
+import dataclasses
 import functools
 import heapq
 from typing import Any
@@ -12,7 +13,6 @@ from jaxreplay.buffer import Buffer
 from jaxreplay.io import streams
 from jaxreplay.io.datasets.blocks import Block
 from jaxreplay.io.datasets.columns import problem
-from jaxreplay.io.datasets.findings import Findings
 from jaxreplay.records import PyTree, Transition
 from jaxreplay.storage.layout import Layout
 from jaxreplay.validation.casting import cast_losslessly
@@ -76,15 +76,15 @@ class Plan:
         fix = "Pass an example= with a dtype that holds it."
         return cast_losslessly(f"{_WHERE}: in {label}, record{leaf.path}", x, leaf.dtype, fix)
 
-    def finish(self, findings: Findings) -> Schema:
+    def finish(self, has_discounts: bool) -> Schema:
         if self._schema is None or not self.total:
             raise ValueError(f"{_WHERE}: the dataset has no complete steps. Check the source.")
-        if findings.discounts and not self._schema.under("env_discount"):
+        if has_discounts and not self._schema.under("env_discount"):
             raise ValueError(
                 f"{_WHERE}: the dataset has discounts, but the example or first episode has no "
                 "env_discount. Add one, or ignore them with columns={'discount': None}."
             )
-        if not (findings.discounts or self._told):
+        if not (has_discounts or self._told):
             self._schema = Schema.of(self._schema.example().replace(env_discount=None))
         return self._schema
 
@@ -106,16 +106,30 @@ class Plan:
         """The env of each step in a range."""
         return self._envs[np.searchsorted(self._starts, np.arange(start, stop), "right") - 1]
 
-    def sizes(self) -> dict[str, Any]:
-        """The settings of a buffer that just holds every step."""
-        most, whole = (
-            int(np.bincount(self._envs, np.diff(before, append=total)).max())
-            for before, total in (
-                (self._starts, self.total),
-                (np.concatenate(self._wholes), self._whole),
-            )
-        )
-        return {
-            "capacity": max(most, self._draft.view.starts.length) * self._draft.num_envs,
-            "mean_episode_length": max(100 * most // whole / 100, 0.5),
-        }
+    @functools.cached_property
+    def steps_per_env(self) -> np.ndarray:
+        lengths = np.diff(self._starts, append=self.total)
+        return np.bincount(self._envs, lengths, self._draft.num_envs).astype(int)
+
+    def mean_episode_length(self, room: int) -> float:
+        """The setting with which each env holds its newest steps, up to `room`."""
+        order = np.argsort(self._envs, kind="stable")
+        envs, lengths = self._envs[order], np.diff(self._starts, append=self.total)[order]
+        wholes = np.diff(np.concatenate(self._wholes), append=self._whole)[order]
+        later_steps = np.cumsum(self.steps_per_env)[envs] - np.cumsum(lengths)
+        most = np.bincount(envs, wholes * (later_steps < room)).max()
+        return max(100 * room // int(most) / 100, 0.5)
+
+    def buffer(self, capacity: int | None) -> Buffer:
+        """One that just holds every step. With a `capacity`, it is as safe as a default one too."""
+        assert self._schema is not None
+        room = max(int(self.steps_per_env.max()), self._draft.view.starts.length)
+        buffer = dataclasses.replace(self._draft, capacity=capacity or room * self._draft.num_envs)
+        if buffer.mean_episode_length is not None:
+            return buffer
+        length = self.mean_episode_length(min(room, buffer.steps_per_env))
+        fitted = dataclasses.replace(buffer, mean_episode_length=length)
+        if capacity is None:
+            return fitted
+        example = self._schema.example()
+        return max(buffer, fitted, key=lambda x: x.nbytes(example))

@@ -1,12 +1,14 @@
-"""Finds the column that plays each role in a table: by its usual name, or as the user chose."""
+"""Finds the column of each role in a table: as the user chose, by its format or by a usual name."""
 
-import functools
-from collections.abc import Mapping
+import fnmatch
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxreplay.io.datasets.columns import problem
+from jaxreplay.io.datasets.columns import as_group, node_at
+from jaxreplay.io.datasets.formats import GENERIC, Format
+from jaxreplay.io.datasets.options import Options, is_within
 
-NAMES = {
+USUAL = {
     "obs": ("observations", "observation", "obs"),
     "action": ("actions", "action", "acts", "act"),
     "reward": ("rewards", "reward", "rews", "rew"),
@@ -14,54 +16,84 @@ NAMES = {
     "terminated": ("terminals", "terminal", "terminations", "termination", "terminated"),
     "truncated": ("timeouts", "timeout", "truncations", "truncation", "truncated"),
     "done": ("dones", "done"),
-    "discount": ("discounts", "discount"),
 }
-"""The usual names of each role."""
-_FALLBACKS = {"obs": ("states", "state"), "next_obs": ("next_states", "next_state")}
+_STATES = {"obs": ("states", "state"), "next_obs": ("next_states", "next_state")}
 """Names that count only if there is no `obs`: beside one, they are the simulator's state."""
 
-FLAGS = frozenset({"terminated", "truncated", "done"})
+GROUPS = ("obs", "next_obs", "action")
+"""The roles that several columns can fill, as a dict."""
 MARKERS = ("first", "last", "step_type", "episode", "step")
-"""Roles that show where episodes meet, but not why. Only a format or the user fills them."""
-ROLES = (*NAMES, *MARKERS)
+"""Roles that show where episodes meet, but not why."""
+ROLES = (*USUAL, "discount", *MARKERS)
+
+Names = dict[str, str | Sequence[str]]
 
 
-def column_names(
-    label: str, table: Mapping[str, Any], chosen: Mapping[str, str | None]
-) -> dict[str, str]:
-    """The name of the column of each role that the table has."""
-    keys = tuple(key for key in table if not isinstance(table, dict) or table[key] is not None)
-    names = {}
-    for role, matches in _matches(keys, tuple(chosen.items())).items():
-        if len(matches) > 1:
-            raise problem(
-                label,
-                f"both {matches[0]!r} and {matches[1]!r} could be the {role}. "
-                f"Choose with columns={{{role!r}: {matches[0]!r}}}.",
-            )
-        names[role] = matches[0]
+def listed(names: str | Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def column_names(table: Mapping[str, Any], entry: Format, options: Options) -> Names:
+    """The column, or columns, of each role that the table has."""
+    chosen = {role: name for role, name in options.columns.items() if name}
+    taken = [name for name in chosen.values() if isinstance(name, str)]
+    keys = [x for x in _keys(table) if isinstance(x, str) and not options.ignores(x)]
+
+    def only(names: Sequence[str]) -> list[str]:
+        found = [x for x in keys if x.lower() in names]
+        return found if len(found) == 1 else []
+
+    if entry.name == GENERIC.name:
+        has_obs = "obs" in chosen or any(x.lower() in USUAL["obs"] for x in keys)
+        usual = USUAL if has_obs else USUAL | _STATES
+        own = {role: x for role, names in usual.items() for x in only(names)}
+    else:
+        basics = ("action", "reward") if entry.observed else ("obs", "action", "reward")
+        own = {role: x for role in basics if options.format for x in only(USUAL[role])}
+        own |= {role: x for role, x in entry.columns.items() if x in keys}
+    names: Names = {k: x for k, x in own.items() if k not in options.columns and x not in taken}
+
+    if "obs" in chosen and "next_obs" in names:
+        parts, whole = listed(chosen["obs"]), own.get("obs", "")
+        if all(is_within(x, whole) for x in parts):  # The same parts of the next observation.
+            parts = [own["next_obs"] + x.removeprefix(whole) for x in parts]
+            names["next_obs"] = parts[0] if isinstance(chosen["obs"], str) else parts
+        elif entry.name != GENERIC.name:
+            del names["next_obs"]
+    names |= chosen
+    if entry.observed and "obs" not in names:
+        used = {*entry.columns.values(), *options.extras, *_all(names)}
+        free = [x for x in sorted(keys) if x not in used and not _matches(x, entry.unobserved)]
+        names |= {"obs": seen} if (seen := [x for x in free if _matches(x, entry.observed)]) else {}
     return names
 
 
-@functools.lru_cache(64)  # The episodes of a dataset have the same keys.
-def _matches(
-    keys: tuple[Any, ...], pairs: tuple[tuple[str, str | None], ...]
-) -> dict[str, list[str]]:
-    chosen = dict(pairs)
-    taken = {*chosen.values(), *(chosen.keys() - ROLES)}
+def unaccounted(table: Mapping[str, Any], names: Names, options: Options) -> list[str]:
+    """The columns that have no role, and are neither kept nor ignored."""
+    declined = {x for role, usual in USUAL.items() if options.lacks(role) for x in usual}
+    settled = [*_all(names), *options.extras, *options.ignore]
 
-    def among(names: tuple[str, ...]) -> list[str]:
-        return [x for x in keys if isinstance(x, str) and x not in taken and x.lower() in names]
+    def within(group: Mapping[str, Any], prefix: str) -> Iterator[str]:
+        for key in _keys(group):
+            name = f"{prefix}{key}"
+            if name.lower() in declined or any(is_within(name, x) for x in settled):
+                continue
+            is_split = any(is_within(x, name) and node_at(table, x) is not None for x in settled)
+            if is_split and isinstance(node := as_group(group[key]), Mapping):
+                yield from within(node, f"{name}/")
+            else:
+                yield name
 
-    usual = NAMES if "obs" in chosen or among(NAMES["obs"]) else NAMES | _FALLBACKS
-    matches = {role: among(names) for role, names in usual.items() if role not in chosen}
-    matches |= {role: [name] for role, name in pairs if name}
-    return {role: names for role, names in matches.items() if names}
+    return sorted(within(table, ""))
 
 
-def absent(label: str, table: Mapping[str, Any], role: str) -> ValueError:
-    return problem(
-        label,
-        f"there is no column {NAMES[role][0]!r}. It has {sorted(map(str, table))}. "
-        f"Name it with columns={{{role!r}: ...}}.",
-    )
+def _keys(table: Mapping[str, Any]) -> list[Any]:
+    return [key for key in table if not isinstance(table, dict) or table[key] is not None]
+
+
+def _all(names: Names) -> list[str]:
+    return [x for name in names.values() for x in listed(name)]
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)

@@ -1,36 +1,129 @@
-"""Refuses to count `time_limit=` steps in files or groups that could begin within an episode."""
+"""Joins the files or dicts that their format declares to be parts of one stream.
 
-import math
+DreamerV3's chunks name their successors. V-D4RL's shards follow each other in order.
+"""
 
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
 import numpy as np
 
-from jaxreplay.io.datasets.columns import problem
-from jaxreplay.io.datasets.ends import Ends
-from jaxreplay.io.datasets.findings import Findings
-from jaxreplay.io.datasets.tables import Table
+from jaxreplay.io import streams
+from jaxreplay.io.datasets import formats
+from jaxreplay.io.datasets.columns import as_array, concatenated, node_at, problem
+from jaxreplay.io.datasets.options import Options
+
+Opener = Callable[[Any], contextlib.AbstractContextManager[Mapping[str, Any]]]
+
+_CHUNK = re.compile(r"\d{8}T\d{6}F\d+-(?P<id>\w{22})-(?P<next>\w{22})-(?P<rows>\d+)\.npz")
 
 
-def doubt_first_episode(table: Table, ends: Ends, findings: Findings) -> None:
-    """Notes if the time limits would fall elsewhere, had the table gone on from the one before."""
-    limit, found = table.options.time_limit, table.found.keys()
-    if not table.origin.shard or limit is None or limit == math.inf:
-        return
-    if table.has_finals or "truncated" in found or {"terminated", "done"} <= found:
-        return  # The count decides nothing.
-    flagged = ends.terminated | ends.truncated
-    last_rows = np.flatnonzero(flagged | ends.closing)
-    carried, lengths = findings.unfinished, np.diff(last_rows, prepend=-1)
-    lengths[0] += carried
-    findings.unfinished = 0 if flagged[-1] else int(lengths[-1] % limit)
+def runs(parts: Sequence[Any], opener: Opener, options: Options) -> list[list[Any]]:
+    """The parts, in groups that are each one stream."""
+    if len(parts) < 2:
+        return [list(parts)][: len(parts)]
+    if all(isinstance(x, Path) and _CHUNK.fullmatch(x.name) for x in parts):
+        return _chains(parts)
+    found: list[list[Any]] = []
+    goes_on = False
+    for number, part in enumerate(parts):
+        with opener(part) as arrays:
+            kinds = _step_types(arrays, options)
+        if kinds is None and not number:
+            return [[x] for x in parts]
+        if not (goes_on and kinds and kinds[0] != 0):
+            found.append([])
+        found[-1].append(part)
+        goes_on = bool(kinds and kinds[-1] != 2)
+    return found
 
-    doubt = findings.doubts["shards split episodes"]
-    doubt.confirmed |= not table.origin.episode or len(lengths) > 1
-    ends_by_count = "terminated" not in found and (ends.terminated[last_rows[0]] or table.markers)
-    if carried and doubt.error is None and lengths[0] + bool(ends_by_count) > limit:
-        doubt.error = problem(
-            table.label,
-            "row 0 could begin an episode, or go on with the one that the file or group before it "
-            "left unfinished, so time_limit= cannot tell where episodes end. If it goes on, join "
-            "their columns in one dict. If each begins with an episode, pass them as a list of "
-            "dicts.",
-        )
+
+def _step_types(arrays: Mapping[str, Any], options: Options) -> list[Any] | None:
+    outline = formats.Outline(arrays, options)
+    fits = [x.name for x in formats.FORMATS if x.fits(outline)]
+    if outline.has("step_type") and ([options.format] if options.format else fits) == ["v-d4rl"]:
+        return list(np.ravel(arrays["step_type"][:]))
+    return None
+
+
+def _chains(files: Sequence[Path]) -> list[list[Path]]:
+    """A chunk that was saved before it was full is saved again, so only its last copy counts."""
+    names = {file: name for file in files if (name := _CHUNK.fullmatch(file.name))}
+    by_age = sorted(files, key=lambda x: (int(names[x]["rows"]), names[x]["next"]))
+    chunks = {names[file]["id"]: file for file in by_age}
+    successors = {names[file]["next"] for file in chunks.values()}
+    chains = []
+    for key in sorted((names[file]["id"] for file in files), key=successors.__contains__):
+        chain = []
+        while key in chunks:
+            chain.append(chunks.pop(key))
+            key = names[chain[-1]]["next"]
+        chains += [chain] if chain else []
+    return chains
+
+
+def written_rows(file: Path, arrays: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`arrays` without the uninitialised rows that DreamerV3's first release saves."""
+    if name := _CHUNK.fullmatch(file.name):
+        rows = int(name["rows"])
+        return jax.tree.map(lambda x: x[:rows] if x.shape[:1] > (rows,) else x, arrays)
+    return arrays
+
+
+@contextlib.contextmanager
+def joined(label: str, run: Sequence[Any], opener: Opener) -> Iterator[Mapping[str, Any]]:
+    """A run's parts as one table. One of them is open at a time."""
+    with contextlib.ExitStack() as stack:
+        stream = _Stream(label, run, opener, stack)
+
+        def group(node: Any, path: str) -> Any:
+            if isinstance(node, Mapping):
+                return {key: group(x, f"{path}{key}/") for key, x in node.items()}
+            return _Joined(stream, path[:-1], as_array(label, path[:-1], node))
+
+        yield group(stream.part(0), "") if len(run) > 1 else stream.part(0)
+
+
+class _Stream:
+    def __init__(
+        self, label: str, run: Sequence[Any], opener: Opener, stack: contextlib.ExitStack
+    ) -> None:
+        self.label, self._run, self._opener, self._stack = label, run, opener, stack
+        self._number, self._arrays = -1, None
+        if len(run) > 1:
+            marker = "step_type" if "step_type" in self.part(0) else "is_first"
+            self.sizes = np.array([self.column(i, marker).shape[0] for i in range(len(run))])
+
+    def part(self, number: int) -> Any:
+        if number != self._number:
+            self._stack.close()
+            self._arrays = self._stack.enter_context(self._opener(self._run[number]))  # type: ignore[assignment]
+            self._number = number
+        return self._arrays
+
+    def column(self, number: int, name: str) -> Any:
+        if (node := node_at(self.part(number), name)) is None:
+            raise problem(self.label, f"part {number} of the stream has no column {name!r}.")
+        return as_array(self.label, name, node)
+
+
+class _Joined:
+    """One column, over all the parts."""
+
+    def __init__(self, stream: _Stream, name: str, like: Any) -> None:
+        self._stream, self._name, self.dtype = stream, name, like.dtype
+        self.shape = like.shape and (int(stream.sizes.sum()), *like.shape[1:])
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        sizes, pieces = self._stream.sizes, []
+        for number, start, stop in streams.ranges_within(sizes, *rows.indices(self.shape[0])[:2]):
+            column, offset = self._stream.column(number, self._name), int(sizes[:number].sum())
+            if column.shape != (expected := (int(sizes[number]), *self.shape[1:])):
+                text = f"{self._name!r} has shape {column.shape} in part {number}, not {expected}."
+                raise problem(self._stream.label, text)
+            pieces.append(column[start - offset : stop - offset])
+        return concatenated(pieces)

@@ -6,226 +6,113 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import jax
 import numpy as np
 
-from jaxreplay.io.datasets import dreamer_chunks, minari_format, npz, records, steps, vault
+from jaxreplay.io.datasets import (
+    files,
+    lerobot_format,
+    minari_format,
+    records,
+    shards,
+    steps,
+    vault,
+)
 from jaxreplay.io.datasets.blocks import Block, joined
-from jaxreplay.io.datasets.columns import by_column, node_at, problem
-from jaxreplay.io.datasets.findings import Findings
-from jaxreplay.io.datasets.options import Options
-from jaxreplay.io.datasets.roles import NAMES
+from jaxreplay.io.datasets.columns import Column, as_group, node_at, problem
+from jaxreplay.io.datasets.options import Options, Pass
+from jaxreplay.io.datasets.roles import USUAL, listed
 from jaxreplay.io.datasets.tables import Origin, Table
 from jaxreplay.records import Trajectory, Transition
-from jaxreplay.validation.optional import require
 
-Source = Callable[[Findings], Iterator[Block]]
-
-_KINDS = (
-    "an HDF5 or .npz file or a folder of them, a Minari dataset or its id, a Vault's folder, a "
-    "dict of columns, or an iterable of episodes"
-)
-_GROUP_FORMATS = {"data/demo_": "robomimic", "traj_": "maniskill"}
-"""The formats that are known by the path of their episodes' groups, without the number."""
+Source = Callable[[Pass], Iterator[Block]]
 
 
 @contextlib.contextmanager
 def opened(source: Any, options: Options) -> Iterator[Source]:
     if isinstance(source, str | os.PathLike):
         source = _at_path(source)
-    minari = sys.modules.get("minari")
+    minari, is_list = sys.modules.get("minari"), isinstance(source, list | tuple)
+    is_lerobot = isinstance(source, Path) and lerobot_format.is_at(source)
+    if options.image_size and not is_lerobot:
+        raise ValueError("load_dataset: image_size= is only for the cameras of a LeRobot dataset.")
     with contextlib.ExitStack() as stack:
         once = False
         if minari is not None and isinstance(source, minari.MinariDataset):
             read = functools.partial(_minari, source)
+        elif is_lerobot:
+            read = functools.partial(_lerobot, lerobot_format.Dataset(source))
         elif isinstance(source, Path) and vault.structure_at(source) is not None:
             arrays, length = stack.enter_context(vault.opened(source))
-            origin = Origin(f"'{source}'", format="vault", run_length=length)
+            origin = Origin(f"'{source}'", place="vault", run_length=length)
             read = functools.partial(_table, origin, arrays)
         elif isinstance(source, Path):
-            read = functools.partial(_files, source)
+            read = functools.partial(_files, files.at(source))
+        elif is_list and source and all(isinstance(x, str | os.PathLike) for x in source):
+            read = functools.partial(_files, [x for path in source for x in files.at(path)])
         elif isinstance(source, Mapping):
             read = functools.partial(_tables_in, Origin("the dict"), source)
             once = _has_rlds_steps(source)
         elif isinstance(source, Transition | Trajectory):
             read = functools.partial(_episodes, [source])
         elif isinstance(source, Iterable):
-            read = functools.partial(_episodes, source)
-            once = not isinstance(source, list | tuple) or any(map(_has_rlds_steps, source[:1]))
+            once = not is_list or any(map(_has_rlds_steps, source[:1]))  # type: ignore[index]
+            are_dicts = not once and all(isinstance(x, Mapping) for x in source)
+            read = functools.partial(_dicts if are_dicts else _episodes, source)
         else:
             kind = type(source).__name__
-            raise TypeError(f"load_dataset: source is a {kind}, but must be {_KINDS}.")
+            raise TypeError(f"load_dataset: source is a {kind}, but must be {files.KINDS}.")
 
-        def blocks(findings: Findings) -> Iterator[Block]:
-            return joined(read(options, findings))
+        def blocks(this_pass: Pass) -> Iterator[Block]:
+            return joined(read(options, this_pass))
 
         yield _Spool(blocks, stack.enter_context(tempfile.TemporaryFile())) if once else blocks
 
 
 def _at_path(name: str | os.PathLike[str]) -> Any:
-    """The Minari dataset that `name` stands for, or else a path that exists."""
+    """The Minari dataset that `name` stands for, or else a path."""
     path = Path(name).expanduser()
-    if not path.exists():
-        if isinstance(name, str) and re.fullmatch(r"[\w-]+(/[\w-]+)*-v\d+", name):
-            return minari_format.by_id(name)
-        raise FileNotFoundError(f"load_dataset: there is no '{path}'. Pass {_KINDS}.")
+    if not path.exists() and isinstance(name, str) and re.fullmatch(r"[\w-]+(/[\w-]+)*-v\d+", name):
+        return minari_format.by_id(name)
     return path if vault.structure_at(path) is not None else minari_format.at_path(path) or path
 
 
-def _files(path: Path, options: Options, findings: Findings) -> Iterator[Block]:
-    for file in _files_in(path) if path.is_dir() else [path]:
-        shard = file != path
-        origin = Origin(f"'{file}'", shard and file.suffix.lower() == ".npz", shard=shard)
-        with _arrays_in(file) as arrays:
-            try:
-                written = dreamer_chunks.written_rows(file, arrays)
-                yield from _tables_in(origin, written, options, findings)
-            except (OSError, KeyError, RuntimeError) as error:  # as h5py reports a broken header
-                raise problem(origin.label, f"the file is damaged: {error}") from error
+def _files(paths: Sequence[Path], options: Options, this_pass: Pass) -> Iterator[Block]:
+    for run in shards.runs(paths, files.opened, options):
+        label = f"'{run[0]}'" + f" and the {len(run) - 1} files that go on from it" * (len(run) > 1)
+        with shards.joined(label, run, files.opened) as arrays:
+            yield from _tables_in(Origin(label, shard=True), arrays, options, this_pass)
 
 
-def _files_in(folder: Path) -> list[Path]:
-    """A folder's `.npz` files, or failing those its HDF5 files."""
-    entries = sorted(
-        (x for x in folder.iterdir() if x.name[0] != "."), key=lambda x: _natural(x.name)
-    )
-    for suffixes in ((".npz",), (".hdf5", ".h5")):
-        if files := [x for x in entries if x.suffix.lower() in suffixes]:
-            return dreamer_chunks.without_superseded(files)
-    versions = [str(x) for x in entries if vault.structure_at(x) is not None]
-    fix = f"one of the Vault's versions: {versions}" if versions else _KINDS
-    raise FileNotFoundError(
-        f"load_dataset: '{folder}' has no .npz files or HDF5 files. Pass {fix}."
-    )
+def _dicts(tables: Any, options: Options, this_pass: Pass) -> Iterator[Block]:
+    def opener(number: int) -> Any:
+        return contextlib.nullcontext(tables[number])
+
+    for run in shards.runs(range(len(tables)), opener, options):
+        with shards.joined(label := f"episode {run[0]}", run, opener) as arrays:
+            yield from _tables_in(Origin(label), arrays, options, this_pass)
 
 
-def _natural(name: str) -> list[Any]:
-    """Sorts episode 2 before episode 10."""
-    return [int(x) if i % 2 else x for i, x in enumerate(re.split(r"(\d+)", name))]
+def _lerobot(dataset: lerobot_format.Dataset, options: Options, this_pass: Pass) -> Iterator[Block]:
+    for origin, arrays in dataset.tables(options.image_size, this_pass.decodes):
+        yield from _table(origin, arrays, options, this_pass)
 
 
-def _arrays_in(path: Path) -> contextlib.AbstractContextManager[Any]:
-    with path.open("rb") as file:
-        if file.read(2) == b"PK" or path.suffix.lower() == ".npz":
-            return npz.opened(path)
-    try:
-        # The cache holds a compressed file's chunks, which may span many reads.
-        return require("h5py", "datasets").File(path, "r", rdcc_nbytes=32 * 2**20)
-    except OSError as error:
-        text = f"the file is truncated, or is neither HDF5 nor .npz ({error})."
-        raise problem(f"'{path}'", text) from error
+def _minari(dataset: Any, options: Options, this_pass: Pass) -> Iterator[Block]:
+    this_pass.formats.add("minari")
+    restore = minari_format.restorer(dataset, options)
+    yield from _episodes(map(restore, minari_format.episodes(dataset)), options, this_pass)
 
 
-def _tables_in(
-    origin: Origin, arrays: Mapping[str, Any], options: Options, findings: Findings
-) -> Iterator[Block]:
-    """Reads flat columns, RLDS's `steps`, or a group per episode."""
-    if _has_rlds_steps(arrays):
-        rows = arrays["steps"]
-        rows = rows if isinstance(rows, Mapping) else by_column(list(rows)) or {}
-        if rows:
-            yield from _table(origin._replace(episode=True), rows, options, findings)
-        return
-    if _has_actions(arrays, options) or not (found := _episode_groups(origin, arrays, options)):
-        yield from _table(origin, arrays, options, findings)
-        return
-    prefix, parent, keys = found
-    _note_names(arrays, findings)
-    _require_no_other_episodes(origin, arrays, {f"{prefix}{key}" for key in keys}, options)
-    for key in keys:
-        if options.ignores(path := f"{prefix}{key}"):
-            continue
-        known = _GROUP_FORMATS.get(path.rstrip("0123456789"))
-        group = dict(parent[key])
-        if known == "maniskill" and not {"terminated", "truncated"} & group.keys():
-            known = None  # Others name their groups so too.
-        episode = Origin(f"{path!r} of {origin.label}", episode=True, format=known, shard=not known)
-        yield from _table(episode, group, options, findings)
-
-
-def _has_rlds_steps(episode: Any) -> bool:
-    if not isinstance(episode, Mapping) or not episode.keys().isdisjoint(NAMES["action"]):
-        return False
-    rows = episode.get("steps")
-    return isinstance(rows, Iterable) and not hasattr(rows, "shape")
-
-
-def _has_actions(group: Any, options: Options) -> bool:
-    if not isinstance(group, Mapping):
-        return False
-    if name := options.columns.get("action"):
-        return node_at(group, name) is not None
-    return any(str(key).lower() in NAMES["action"] for key in group)
-
-
-def _episode_groups(
-    origin: Origin, root: Mapping[str, Any], options: Options
-) -> tuple[str, Mapping[Any, Any], list[Any]] | None:
-    """The path of the group whose numbered groups are episodes, that group, and their keys."""
-
-    def numbered(group: Any) -> list[Any]:
-        keys = [x for x in group if re.search(r"\d", str(x))] if isinstance(group, Mapping) else []
-        if not any(_has_actions(group[key], options) for key in keys):
-            return []
-        keys = [key for key in keys if isinstance(group[key], Mapping)]
-        return sorted(keys, key=lambda key: _natural(str(key)))
-
-    if keys := numbered(root):
-        return "", root, keys
-    found = [(f"{key}/", group, keys) for key, group in root.items() if (keys := numbered(group))]
-    if len(found) > 1:
-        raise problem(
-            origin.label,
-            f"both {found[0][0]!r} and {found[1][0]!r} hold episodes. Pass one of those groups, "
-            f"such as h5py.File(path)[{found[0][0][:-1]!r}].",
-        )
-    return found[0] if found else None
-
-
-def _require_no_other_episodes(
-    origin: Origin, group: Mapping[Any, Any], read: set[str], options: Options, prefix: str = ""
-) -> None:
-    """Raises for a group that has actions, and whose path is not among those that are `read`."""
-    for key in group:
-        path = f"{prefix}{key}"
-        if path in read or options.ignores(path) or not isinstance(group.get(key), Mapping):
-            continue
-        if _has_actions(group[key], options):
-            raise problem(
-                origin.label,
-                f"{path!r} has actions, but is not among the numbered groups. If it is an episode, "
-                f"pass the groups as a list. If it is not, pass columns={{{path!r}: None}}.",
-            )
-        _require_no_other_episodes(origin, group[key], read, options, f"{path}/")
-
-
-def _table(
-    origin: Origin, arrays: Mapping[str, Any], options: Options, findings: Findings
-) -> Iterator[Block]:
-    _note_names(arrays, findings)
-    return steps.blocks_of(Table(origin, arrays, options, findings), findings)
-
-
-def _note_names(arrays: Mapping[str, Any], findings: Findings) -> None:
-    """Strikes from `findings.unmet` the names that `arrays` has."""
-    findings.unmet -= {name for name in findings.unmet if node_at(arrays, name) is not None}
-
-
-def _minari(dataset: Any, options: Options, findings: Findings) -> Iterator[Block]:
-    findings.formats.add("minari")
-    restore = minari_format.restorer(dataset, options, findings)
-    yield from _episodes(map(restore, minari_format.episodes(dataset)), options, findings)
-
-
-def _episodes(episodes: Iterable[Any], options: Options, findings: Findings) -> Iterator[Block]:
+def _episodes(episodes: Iterable[Any], options: Options, this_pass: Pass) -> Iterator[Block]:
     for number, episode in enumerate(episodes):
         label = f"episode {number}"
         if isinstance(episode, Transition | Trajectory):
-            findings.discounts |= episode.env_discount is not None
+            this_pass.discounts |= episode.env_discount is not None
             yield from records.blocks_of(label, episode)
             continue
         arrays = episode._asdict() if hasattr(episode, "_asdict") else episode
@@ -236,8 +123,102 @@ def _episodes(episodes: Iterable[Any], options: Options, findings: Findings) -> 
                 "columns, or an rp.Transition with leaves [T, ...]."
             )
         known = "minari" if minari_format.is_episode(episode) else None
-        origin = Origin(label, True, not isinstance(episode, Mapping), known)
-        yield from _tables_in(origin, arrays, options, findings)
+        origin = Origin(label, known, exact=not isinstance(episode, Mapping))
+        yield from _tables_in(origin, arrays, options, this_pass)
+
+
+def _tables_in(
+    origin: Origin, arrays: Mapping[str, Any], options: Options, this_pass: Pass
+) -> Iterator[Block]:
+    """Reads flat columns, RLDS's `steps`, diffusion-policy's `data`, or a group per episode."""
+    if _has_rlds_steps(arrays):
+        rows = arrays["steps"]
+        if rows := rows if isinstance(rows, Mapping) else as_group(list(rows)):
+            yield from _table(origin._replace(format="rlds"), rows, options, this_pass)
+    elif _has_actions(arrays, options):
+        yield from _table(origin, arrays, options, this_pass)
+    elif "data" in arrays and (ends := node_at(arrays, "meta/episode_ends")) is not None:
+        data = dict(arrays["data"]) | {"episode_ends": _episode_numbers(origin.label, ends)}
+        yield from _table(origin._replace(format="diffusion-policy"), data, options, this_pass)
+    elif groups := _episode_groups(origin.label, arrays, options):
+        _note_names(arrays, this_pass)
+        for path in groups:
+            label, place = f"{path!r} of {origin.label}", path.rstrip("0123456789")
+            group = Origin(label, place=place, shard=place not in ("data/demo_", "traj_"))
+            yield from _table(group, dict(groups[path]()), options, this_pass)
+    else:
+        yield from _table(origin, arrays, options, this_pass)
+
+
+def _table(
+    origin: Origin, arrays: Mapping[str, Any], options: Options, this_pass: Pass
+) -> Iterator[Block]:
+    _note_names(arrays, this_pass)
+    table = Table(origin, arrays, options)
+    this_pass.formats.add(table.format.name)
+    return steps.blocks_of(table, this_pass)
+
+
+def _note_names(arrays: Mapping[str, Any], this_pass: Pass) -> None:
+    this_pass.unmet -= {x for x in this_pass.unmet if x in arrays or node_at(arrays, x) is not None}
+
+
+def _has_rlds_steps(episode: Any) -> bool:
+    if not isinstance(episode, Mapping) or not episode.keys().isdisjoint(USUAL["action"]):
+        return False
+    rows = episode.get("steps")
+    return isinstance(rows, Iterable) and not hasattr(rows, "shape")
+
+
+def _has_actions(group: Any, options: Options) -> bool:
+    if not isinstance(group, Mapping):
+        return False
+    if names := listed(options.columns.get("action")):
+        return node_at(group, names[0]) is not None
+    return any(str(key).lower() in USUAL["action"] for key in group)
+
+
+def _episode_numbers(label: str, episode_ends: Any) -> np.ndarray:
+    """The episode of each row, from the number of rows up to each one's end."""
+    column = Column(label, "meta/episode_ends", episode_ends)
+    lengths = np.diff(column.read(0, column.length).ravel(), prepend=0)
+    if lengths.dtype.kind != "i" or (lengths < 0).any():
+        raise problem(label, "'meta/episode_ends' must be whole numbers that rise. Correct it.")
+    return np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+
+
+def _episode_groups(
+    label: str, root: Mapping[str, Any], options: Options
+) -> dict[str, Callable[[], Any]]:
+    """The numbered groups that are episodes, in order: each one's path, and a way to open it."""
+
+    def numbered(group: Any, prefix: str) -> dict[str, Callable[[], Any]]:
+        keys = [x for x in group if re.search(r"\d", str(x))] if isinstance(group, Mapping) else []
+        keys = [key for key in keys if not options.ignores(f"{prefix}{key}")]
+        if not any(_has_actions(group[key], options) for key in keys):
+            return {}
+        keys = sorted((x for x in keys if isinstance(group[x], Mapping)), key=files.natural_order)
+        return {f"{prefix}{key}": functools.partial(group.get, key) for key in keys}
+
+    def require_no_others(group: Mapping[Any, Any], prefix: str) -> None:
+        for key in group:
+            path = f"{prefix}{key}"
+            if path in found or options.ignores(path) or not isinstance(group.get(key), Mapping):
+                continue
+            if _has_actions(group[key], options):
+                name = prefix[:-1] if prefix and numbered(group, prefix).keys() - found else path
+                raise problem(
+                    label,
+                    f"{path!r} has actions, but is not among the numbered groups that are read. "
+                    "If it is an episode, pass the groups as a list. If not, pass "
+                    f"ignore=[{name!r}].",
+                )
+            require_no_others(group[key], f"{path}/")
+
+    nested = (numbered(root[key], f"{key}/") for key in root)
+    if found := numbered(root, "") or next(filter(None, nested), {}):
+        require_no_others(root, "")
+    return found
 
 
 class _Spool:
@@ -247,14 +228,13 @@ class _Spool:
         self._source, self._file = source, file
         self._outlines: list[tuple[str, Any, list[tuple[Any, Any]]]] | None = None
 
-    def __call__(self, findings: Findings) -> Iterator[Block]:
+    def __call__(self, this_pass: Pass) -> Iterator[Block]:
         if self._outlines is None:
             self._outlines = []
-            for block in self._source(findings):
+            for block in self._source(this_pass):
                 leaves, structure = jax.tree.flatten(block[1:])
-                self._outlines.append(
-                    (block.label, structure, [(x.shape, x.dtype) for x in leaves])
-                )
+                outline = [(x.shape, x.dtype) for x in leaves]
+                self._outlines.append((block.label, structure, outline))
                 self._file.writelines(x.tobytes() for x in leaves)
                 yield block
             return

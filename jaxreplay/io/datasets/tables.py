@@ -6,15 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreplay.io.datasets import columns, formats, roles
+from jaxreplay.io.datasets import columns, formats, questions, roles
 from jaxreplay.io.datasets.columns import Column, leaves, problem
-from jaxreplay.io.datasets.findings import Findings
+from jaxreplay.io.datasets.formats import FLAGS
 from jaxreplay.io.datasets.options import Options
 from jaxreplay.io.limits import require_memory
 from jaxreplay.io.streams import CHUNK_BYTES
 from jaxreplay.records import PyTree
-
-_GROUPS = ("obs", "next_obs", "action")
 
 
 class Origin(NamedTuple):
@@ -22,16 +20,18 @@ class Origin(NamedTuple):
 
     label: str
     """How messages name it."""
-    episode: bool = False
-    """Whether it is taken for one episode, unless its columns show several."""
+    format: str | None = None
+    """The format of the files that hold it."""
+    place: str = ""
+    """As in `formats.Outline`."""
     exact: bool = False
     """Whether a column of `[n, 1]` integers is known to be meant so."""
-    format: str | None = None
-    """The format of the file that holds it."""
-    run_length: int | None = None
-    """The rows of each env, if it holds those of several, one after another."""
     shard: bool = False
     """Whether it is one of several files or groups, and so could go on from the one before."""
+    run_length: int | None = None
+    """The rows of each env, if it holds those of several, one after another."""
+    rows_in_all: int | None = None
+    """The rows of the whole dataset, if that is known and has cameras."""
 
 
 class Table:
@@ -42,42 +42,41 @@ class Table:
         rows: How many actions it has, placeholders included.
         markers: The roles among `found` that show where episodes meet.
         has_finals: Whether the observation after an episode's last step is in `obs`.
+        agents: The shape of a row's flags: `()`, or `(A,)` if each agent has its own.
     """
 
-    def __init__(
-        self, origin: Origin, arrays: Mapping[str, Any], options: Options, findings: Findings
-    ) -> None:
-        self.origin, self.arrays, self.options = origin, arrays, options
-        self.label, self._findings = origin.label, findings
-        self.names = roles.column_names(self.label, arrays, options.columns)
-        self.found = found = {role: self._column(role) for role in self.names}
-        if not leaves(found.get("action")):
-            raise roles.absent(self.label, arrays, "action")
-        like = leaves(found.get("reward") or found["action"])[0]
-        self.rows = like.length
-        longer = [x.length for x in leaves(found.get("obs"))[:1]] == [self.rows + 1]
-        longer &= "next_obs" not in found
+    def __init__(self, origin: Origin, arrays: Mapping[str, Any], options: Options) -> None:
+        self.origin, self.arrays, self.options, self.label = origin, arrays, options, origin.label
+        outline = formats.Outline(arrays, options, origin.place)
+        entry = formats.recognise(self.label, outline, origin.format)
+        if entry is not formats.GENERIC:
+            self.label += f" (read as {entry.name})"
+        self.names = roles.column_names(arrays, entry, options)
+        self.found = found = {role: self._role(role) for role in self.names}
+        for role in [x for x in roles.GROUPS if x in found and not leaves(found[x])]:
+            del found[role], self.names[role]
 
-        keys = frozenset(x for x in arrays if isinstance(x, str) and not self._is_ignored(x))
-        self.outline = formats.Outline(keys, frozenset(found), origin.episode, longer)
-        self.format = formats.recognise(self.outline, options, origin.format)
-        findings.formats.add(self.format.name)
-        self._take_the_formats_columns()
-        if self.format is not formats.GENERIC:
-            self.label = f"{origin.label} (read as {self.format.name})"
-        self._require_the_formats_columns()
+        lengths = [x.length for role in ("obs", "action") for x in leaves(found.get(role))[:1]]
+        longer = np.diff(lengths).tolist() == [-1] and "next_obs" not in found
+        marks_last_rows = not found.keys().isdisjoint({"last", "not_last", "step_type"})
+        only_rows = not longer and "next_obs" not in found
+        self.format = formats.aligned(entry, options, marks_last_rows, only_rows)
+        questions.require_none_open(self.label, arrays, self.names, self.format, options, longer)
         self.markers = [role for role in (*roles.MARKERS, "not_last") if role in found]
         self.has_finals = longer or self.format.final_rows
-        self.extras = {name: columns.named(self.label, arrays, name) for name in options.extras}
+        kept = [x for x in entry.extras if x in arrays and not options.ignores(x)]
+        self.extras = {name: self._named(name) for name in (*kept, *options.extras)}
 
+        like = leaves(found.get("reward") or found["action"])[0]
+        self.rows = like.length
         for role, tree in found.items():
             for column in leaves(tree):
-                integers = not origin.exact and column.dtype.kind in "iub"
-                if integers or role in ("reward", "discount"):
+                if role not in roles.GROUPS or (not origin.exact and column.dtype.kind in "iub"):
                     column.squeeze()
             columns.require_length(self.label, tree, like, int(longer and role == "obs"))
         for column in leaves(self.extras):
             columns.require_length(self.label, column, like, longer and column.length > self.rows)
+        self.agents = self._shape_of_flags()
         if "next_obs" in found:
             self._require_alike(found["obs"], found["next_obs"])
         self.row_bytes = sum(x.row_bytes for x in leaves((found, self.extras)))
@@ -89,55 +88,39 @@ class Table:
         ends[length - 1 :: length] = True
         return ends
 
-    def _is_ignored(self, name: str) -> bool:
-        return name not in roles.ROLES and self.options.ignores(name)
+    def _named(self, name: str, is_id: bool = False) -> PyTree:
+        if (node := columns.node_at(self.arrays, name)) is None:
+            has = sorted(map(str, self.arrays))
+            raise problem(self.label, f"there is no column {name!r}. It has {has}.")
+        if is_id:
+            return Column(self.label, name, node, is_id)
+        return columns.wrapped(self.label, name, node, self.options.ignores)
 
-    def _leave_out(self, name: str) -> None:
-        self._findings.note(f"left out {name!r}, which is text. A buffer holds only numbers.")
+    def _role(self, role: str) -> PyTree:
+        if isinstance(name := self.names[role], str):
+            tree = self._named(name, role == "episode")
+            if role in roles.GROUPS or isinstance(tree, Column):
+                return tree
+            raise problem(self.label, f"the {role} is a group. Choose one of it with columns=.")
+        keys = roles.listed(self.names.get("obs")) if role == "next_obs" else name
+        keys = keys if len(keys) == len(name) else name
+        return {key: self._named(x) for key, x in zip(keys, name, strict=True)}
 
-    def _column(self, role: str) -> PyTree:
-        tree = columns.named(self.label, self.arrays, self.names[role], self._leave_out)
-        if role not in _GROUPS and not isinstance(tree, Column):
-            raise problem(
-                self.label, f"the {role} is a group. Choose one array of it with columns=."
-            )
-        return tree
-
-    def _take_the_formats_columns(self) -> None:
-        entry, chosen, keys = self.format, self.options.columns, self.outline.keys
-        for role, name in list(self.names.items()):
-            if role not in chosen and name in (*entry.columns.values(), *entry.unread):
-                del self.names[role], self.found[role]
-        for role, name in entry.columns.items():
-            if role not in chosen and role not in self.names and name in keys:
-                self.names[role] = name
-                self.found[role] = self._column(role)
-        has_obs = "obs" in chosen or ("obs" in self.found and self.options.format is None)
-        if entry.other_columns_are_obs and not has_obs:
-            self.names.pop("obs", None)
-            others = keys - {*self.names.values(), *entry.columns.values(), *self.options.extras}
-            group = {x: self.arrays[x] for x in sorted(others) if not entry.leaves_unread(x)}
-            self.found["obs"] = columns.wrapped(self.label, "", group, self._leave_out)
-
-    def _require_the_formats_columns(self) -> None:
-        if "obs" not in self.found:
-            raise roles.absent(self.label, self.arrays, "obs")
-        if not leaves(self.found["obs"]):
-            raise problem(
-                self.label,
-                f"the observations hold no numbers. Choose among {sorted(map(str, self.arrays))} "
-                "with columns={'obs': ...}.",
-            )
-        for group in self.format.needs:
-            if not {*self.found, *self.options.columns}.intersection(group):
-                role = group[0]
-                name = self.format.columns.get(role) or roles.NAMES[role][0]
+    def _shape_of_flags(self) -> tuple[int, ...]:
+        """Only in a Vault is the first axis known to be time, and so a second one the agents."""
+        flags = {
+            role: self.found[role] for role in (*sorted(FLAGS), *self.markers) if role in self.found
+        }
+        agents = max((x.shape[:1] for role, x in flags.items() if role in FLAGS), default=())
+        agents = agents if self.origin.place == "vault" else ()
+        for role, column in flags.items():
+            if role != "episode" and column.shape not in ((), agents if role in FLAGS else ()):
                 raise problem(
                     self.label,
-                    f"no column is the {role}, such as {name!r}, so the ends of episodes would be "
-                    f"misread. It has {sorted(map(str, self.arrays))}. Name it with "
-                    f"columns={{{role!r}: ...}}, or pass None there if it would mark nothing.",
+                    f"{column.name!r} has rows of shape {column.shape}, but must have one flag per "
+                    "row. If the first axis counts episodes, pass them as a list of dicts.",
                 )
+        return tuple(agents)
 
     def _require_alike(self, obs: PyTree, next_obs: PyTree) -> None:
         forms = [jax.tree.map(lambda x: (x.dtype, x.shape), x) for x in (obs, next_obs)]
@@ -145,14 +128,16 @@ class Table:
             a, b = (jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", x) for x in (obs, next_obs))
             raise problem(
                 self.label,
-                f"the observations are {a}, but the next ones are {b}. "
-                "Correct them, or ignore the next ones with columns={'next_obs': None}.",
+                f"the observations are {a}, but the next ones are {b}. Choose others with "
+                "columns={'next_obs': ...}, or none with columns={'next_obs': None}.",
             )
 
     def _require_room(self) -> None:
         obs, action = (sum(x.row_bytes for x in leaves(self.found[k])) for k in ("obs", "action"))
-        depth = self.options.depth
-        size = self.rows * (16 + (0 if depth is None else obs // depth + action)) + self.row_bytes
+        depth, rows = self.options.depth, self.origin.rows_in_all or self.rows
+        size = rows * (16 + (0 if depth is None else obs // depth + action)) + self.row_bytes
         if size > CHUNK_BYTES:
             fix = "Check the file, or pass frame_stack= or a smaller capacity=."
-            require_memory("load_dataset", f"the {self.rows:,} rows of {self.label}", size, fix)
+            if self.origin.rows_in_all:
+                fix = "Pass a smaller image_size=, or leave cameras out with ignore=."
+            require_memory("load_dataset", f"the {rows:,} rows of {self.label}", size, fix)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxreplay.backend.memory import format_bytes
-from jaxreplay.io.datasets.columns import problem
+from jaxreplay.io.datasets.columns import problem, reading
 from jaxreplay.validation.optional import require
 
 
@@ -53,13 +53,8 @@ def _open(folder: Path, name: str) -> Any:
     return require("tensorstore", "datasets").open(spec, read=True).result()
 
 
-@contextlib.contextmanager
-def _reading(label: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, IndexError) as error:
-        cause = str(error).split(" [")[0]
-        raise problem(label, f"the Vault is damaged: {cause}") from error
+def _reading(label: str) -> contextlib.AbstractContextManager[None]:
+    return reading(label, "the Vault is damaged", ValueError, IndexError)
 
 
 class _Leaf:

@@ -1,4 +1,4 @@
-"""`load_dataset`'s first pass alone, which compiles nothing, and the advice in its errors."""
+"""`load_dataset`'s reading alone, which compiles nothing, and the advice in its errors."""
 
 import ast
 import re
@@ -7,21 +7,19 @@ import numpy as np
 
 from jaxreplay.io import streams
 from jaxreplay.io.datasets import sources
-from jaxreplay.io.datasets.findings import Findings
-from jaxreplay.io.datasets.options import Options
+from jaxreplay.io.datasets.options import Options, Pass
 
 
-def read_with_findings(source, **arguments):
-    findings = Findings()
-    with sources.opened(source, Options(**arguments)) as blocks:
-        steps, first = streams.concatenated([block[1:] for block in blocks(findings)])
-    findings.raise_doubts()
+def read_with_report(source, extras=(), **arguments):
+    report, extras = Pass(), extras if isinstance(extras, dict) else dict.fromkeys(extras)
+    with sources.opened(source, Options(extras=extras, **arguments)) as blocks:
+        steps, first = streams.concatenated([block[1:] for block in blocks(report)])
     np.testing.assert_array_equal(first, np.append(True, (steps.terminated | steps.truncated)[:-1]))
-    return steps if findings.discounts else steps.replace(env_discount=None), findings
+    return steps if report.discounts else steps.replace(env_discount=None), report
 
 
 def read(source, **arguments):
-    return read_with_findings(source, **arguments)[0]
+    return read_with_report(source, **arguments)[0]
 
 
 def pairs(steps):
@@ -30,5 +28,5 @@ def pairs(steps):
 
 def advice(error):
     """Each argument that an error spells out in full, as keywords."""
-    found = re.findall(r"(\w+)=(\{[^{}]*[^.]\}|'[\w-]+')", str(error))
-    return [{name: ast.literal_eval(value)} for name, value in found]
+    found = re.findall(r"(\w+)=(\{[^{}]*[^.]\}|\[[^][]*[^.]\]|'[\w-]+')", str(error))
+    return [{name: ast.literal_eval(value)} for name, value in found if "..." not in value]

@@ -7,8 +7,7 @@ import pytest
 import jaxreplay as rp
 from jaxreplay.io import streams
 from jaxreplay.io.datasets import feeding, sources
-from jaxreplay.io.datasets.findings import Findings
-from jaxreplay.io.datasets.options import Options
+from jaxreplay.io.datasets.options import Options, Pass
 
 
 def table_of(lengths):
@@ -69,11 +68,11 @@ def test_short_episodes_are_joined_even_from_a_source_that_reuses_its_arrays():
         seen = np.zeros(3, np.float32)
         for number in range(100):
             seen[:] = number
-            yield {"obs": seen, "action": seen[1:]}
+            yield {"obs": seen, "action": seen[1:], "terminated": [0, 1]}
 
     with sources.opened(episodes(), Options()) as blocks:
         for _ in range(2):
-            (block,) = blocks(Findings())
+            (block,) = blocks(Pass())
             assert block.steps.obs.tolist() == np.repeat(range(100), 2).tolist()
             assert block.first.tolist() == [True, False] * 100
 

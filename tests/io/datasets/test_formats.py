@@ -14,7 +14,7 @@ import jaxreplay as rp
 from jaxreplay.io import streams
 from jaxreplay.io.datasets import formats
 from tests.io.datasets import writers
-from tests.io.datasets.reading import advice, pairs, read, read_with_findings
+from tests.io.datasets.reading import advice, pairs, read, read_with_report
 from tests.io.scene import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error:load_dataset")
@@ -35,14 +35,41 @@ def test_random_episodes_are_read_back(tmp_path, monkeypatch, writer, seed):
     monkeypatch.setattr(streams, "_MOST_STEPS", [2**14, 1, 4][seed % 3])
     data = written(writer, seed)
     named = {"format": data.format} if seed % 2 else {}
-    steps, findings = read_with_findings(saved(data, tmp_path), **data.arguments | named)
+    steps, report = read_with_report(saved(data, tmp_path), **data.arguments | named)
     assert_same(steps, data.steps)
-    assert findings.formats == {data.format}
-    assert all(x.startswith("dropped") for x in findings.warnings(1))
+    assert report.formats == {data.format}
+
+
+WORDS = """
+    ball_over_net gripper_pad enemy_dead eop episode_id not_done obs2 mask step t goal padding
+    is_episode_end lengths success time_outs
+"""
+USUAL = "obs state act reward rews next_obs obs_next done dones timeout truncation termination"
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("writer", [x for x in writers.WRITERS if x is not writers.minari_dataset])
+def test_further_columns_of_any_name_change_nothing(tmp_path, writer, seed):
+    """Where every column is an observation or must be accounted for, `ignore=` names them."""
+    data, rng = written(writer, seed), np.random.default_rng(seed)
+    names = [*rng.choice(WORDS.split(), 6), *("".join(rng.choice([*"abc_ é"], 5)) for _ in "abc")]
+    arguments = data.arguments
+    if seed:
+        names, arguments = names + USUAL.split(), arguments | {"format": data.format}
+    names = sorted({str(x) for x in names} - {x.split("/")[0] for x in data.tables[0]})
+    if data.format in ("columns", "dreamer", "dreamerv3", "diffusion-policy"):
+        arguments = arguments | {"ignore": names}
+    elif "rewards" not in data.tables[0]:  # With format=, a usual name may stand in for the reward.
+        names = [x for x in names if "reward" in data.tables[0] or x not in ("reward", "rews")]
+    tables = [
+        table | {x: rng.random(len(table.get("action", table.get("actions")))) < 0.5 for x in names}
+        for table in data.tables
+    ]
+    assert_same(read(saved(data, tmp_path, tables), **arguments), data.steps)
 
 
 def test_each_format_has_a_writer_and_a_row_in_the_manual():
-    assert {written(x).format for x in writers.WRITERS} == set(formats.NAMES) - {"columns"}
+    assert {written(x).format for x in writers.WRITERS} == set(formats.NAMES) - {"lerobot"}
     manual = (Path(rp.__file__).parents[1] / "docs/datasets.md").read_text("utf-8")
     for name in formats.NAMES:
         assert f'"{name}"' in manual
@@ -58,31 +85,21 @@ def only_the_image(steps):
     return steps
 
 
-@pytest.mark.parametrize("rename", [None, "{}_flag", "my{camel}", "x"])
+@pytest.mark.parametrize("rename", [None, "x"])
 @pytest.mark.parametrize(
     ("writer", "marker"), [(x, name) for x in writers.WRITERS for name in written(x).markers]
 )
 def test_a_lost_marker_gives_the_right_steps_or_a_refusal(tmp_path, writer, marker, rename):
-    new = rename and rename.format(marker, camel=marker.title().replace("_", ""))
-    for seed in range(1 if writer is writers.vault_with_both_flags else 3):
+    for seed in range(1 if writer is writers.og_marl else 3):
         data = written(writer, seed)
         tables = [
-            {
-                new if name == marker else name: x
-                for name, x in table.items()
-                if new or name != marker
-            }
+            {rename if k == marker else k: x for k, x in table.items() if rename or k != marker}
             for table in data.tables
         ]
         try:
             steps = read(saved(data, tmp_path / str(seed), tables), **data.arguments)
         except ValueError as error:
-            assert re.match("load_dataset: in .*([Pp]ass|Name it)", str(error))
-            if rename not in (None, "x") and repr(new) not in str(error):
-                # Another question came first. Its answer must lead to this one.
-                answer = advice(error)[1 if writer is writers.drq else 0]
-                with pytest.raises(ValueError, match=repr(new)):
-                    read(saved(data, tmp_path / str(seed), tables), **answer)
+            assert re.match(r"(?s)load_dataset: in .*\w+=", str(error))
         else:
             assert_same(only_the_image(steps), data.steps)
 
@@ -90,10 +107,10 @@ def test_a_lost_marker_gives_the_right_steps_or_a_refusal(tmp_path, writer, mark
 def test_the_format_is_logged_and_named_in_errors(caplog):
     data = written(writers.rlds)
     with caplog.at_level(logging.INFO, "jaxreplay"):
-        buffer, state = rp.load_dataset(table := data.save(data.tables, None))
+        buffer, state = rp.load_dataset(table := data.save(data.tables, None), format="rlds")
     assert caplog.messages == [f"load_dataset: read {len(data.steps.obs)} steps as rlds."]
     assert_same(streams.concatenated(list(rp.export_episodes(buffer, state))), data.steps)
-    with pytest.raises(ValueError, match=r"\(read as v-d4rl\), no column is the step_type"):
+    with pytest.raises(ValueError, match=r"(?s)\(read as v-d4rl\), .* is the step_type"):
         rp.load_dataset(table, format="v-d4rl")
     with pytest.raises(ValueError, match=r"format.*'ogbench'"):
         rp.load_dataset(table, format="OGBench")
@@ -115,8 +132,8 @@ def test_v_d4rl_joins_no_episodes(tmp_path):
 
 
 def test_a_shard_that_begins_within_an_episode_counts_the_step_that_it_lacks():
-    steps, findings = read_with_findings({name: x[1:] for name, x in V_D4RL.items()})
-    assert (pairs(steps), findings.dropped) == ([(1, 2), (10, 11), (11, 12)], 1)
+    steps, report = read_with_report({name: x[1:] for name, x in V_D4RL.items()})
+    assert (pairs(steps), report.dropped) == ([(1, 2), (10, 11), (11, 12)], 1)
 
 
 RLDS = {
@@ -130,9 +147,7 @@ RLDS = {
 }
 
 
-@pytest.mark.parametrize(
-    "arguments", [{}, {"columns": {"terminated": "is_terminal"}}, {"first_row": "step"}]
-)
+@pytest.mark.parametrize("arguments", [{"format": "rlds"}, {"first_row": "step"}])
 @pytest.mark.parametrize("source", [RLDS, [RLDS], [{"steps": RLDS}]])
 def test_a_sparse_reward_in_rlds_is_not_shifted(source, arguments):
     steps = read(source, **arguments)
@@ -140,124 +155,166 @@ def test_a_sparse_reward_in_rlds_is_not_shifted(source, arguments):
     assert (pairs(steps), steps.terminated.tolist()) == ([(5, 6), (6, 7), (7, 8)], [0, 0, 1])
 
 
-@pytest.mark.parametrize("action", [[5, 6, 7], [0, 1, 1], [0.0, 1, 1], [0.5, 1, 1]])
-@pytest.mark.parametrize("names", [("action", "reward", "discount"), ("acts", "rews", "discounts")])
-def test_nor_is_any_sparse_episode_with_a_discount(action, names):
-    episode = {"observation": [5, 6, 7]} | dict(
-        zip(names, [action, [0, 0, 1], [1, 1, 0]], strict=True)
-    )
-    with pytest.raises(ValueError, match="first_row=") as error:
-        read([episode])
-    steps = read([episode], **advice(error.value)[0])
-    assert (steps.action.tolist(), steps.reward.tolist()) == (action, [0, 0, 1])
+def test_rlds_whose_last_rows_have_rewards_is_asked_about():
+    episode = {"steps": RLDS | {"action": [5, 6, 7, 8], "reward": [0, 0, 0, 1]}}
+    with pytest.raises(ValueError, match="last row has a 'reward'") as error:
+        read(episode, ignore=["discount"])
+    as_steps, as_finals = (read(episode, ignore=["discount"], **x) for x in advice(error.value))
+    assert as_steps.reward.tolist() == as_steps.terminated.tolist() == [0, 0, 0, 1]
+    assert pairs(as_finals) == [(5, 6), (6, 7), (7, 8)]
 
 
-def test_rlds_whose_last_rows_are_steps_says_how_to_keep_their_rewards():
-    episode = RLDS | {"action": [5, 6, 7, 8], "reward": [0, 0, 0, 1], "discount": [1] * 4}
-    (note,) = read_with_findings(episode)[1].notes
-    steps, findings = read_with_findings(episode, **advice(note)[0])
-    assert (steps.reward.tolist(), steps.terminated.tolist()) == ([0, 0, 0, 1], [0, 0, 0, 1])
-    assert not findings.notes
-
-
-def test_so_do_step_types_whose_last_rows_are_steps():
-    table = V_D4RL | {"action": [1] * 6, "discount": [1, 1, 0] * 2}
-    (note,) = read_with_findings(table, first_row="step")[1].notes
-    steps = read(table, first_row="step", **advice(note)[0])
-    assert steps.reward.tolist() == steps.terminated.tolist() == [0, 0, 1] * 2
-
-
-@pytest.mark.parametrize("fill", [0, np.nan])
-@pytest.mark.parametrize(("pad", "choice"), [(writers.before, 1), (writers.after, 0)])
-def test_placeholder_rows_under_d4rls_names_are_reported(pad, choice, fill):
-    episodes = writers.random_episodes(0)
+@pytest.mark.parametrize("name", ["observation", "obs"])
+@pytest.mark.parametrize("writer", [writers.rlds, writers.dreamer_v2, writers.dreamer_v3])
+def test_the_flags_that_three_formats_share_are_asked_about(writer, name):
+    data = written(writer)
     tables = [
-        {"observations": x.seen, "actions": pad(x.action, fill), "rewards": pad(x.reward, fill)}
-        | {"terminals": writers.before(x.terminated), "timeouts": writers.before(x.truncated)}
-        | {"is_first": writers.before(np.zeros_like(x.last), True)}
-        for x in episodes
+        {name if k in ("image", "observation") else k: x for k, x in table.items()}
+        for table in data.tables
     ]
-
-    def hunches(source, **arguments):
-        return [x for x in read_with_findings(source, **arguments)[1].warnings(1) if "row" in x]
-
-    (warning,) = hunches(tables)
-    assert hunches(tables, time_limit=writers.LIMIT) == [warning]
-    assert_same(read(tables, **advice(warning)[choice]), writers.all_steps(episodes))
-    assert not hunches(tables, **advice(warning)[1 - choice])
-    assert not hunches([*tables, tables[0] | {"actions": np.ones_like(tables[0]["actions"])}])
+    tables = [{k: x for k, x in table.items() if k != "stepid"} for table in tables]
+    with pytest.raises(ValueError, match="the columns fit 3 formats") as error:
+        read(tables)
+    assert {"format": data.format} in advice(error.value)
+    steps = read(tables, format=data.format, columns={"obs": name})
+    assert_same(steps, writers.all_steps(writers.random_episodes(0)))
 
 
-def test_one_formats_names_with_anothers_rows_are_refused():
-    episodes = writers.random_episodes(0)
-    expected = writers.all_steps(episodes)
-
-    def renamed(data, old, new):
-        return [{new if k == old else k: x for k, x in table.items()} for table in data.tables]
-
-    like_rlds = renamed(writers.dreamer_v2(episodes), "image", "observation")
-    like_dreamer = renamed(writers.rlds(episodes), "observation", "image")
-    like_v_d4rl = [
-        {k: x for k, x in table.items() if k not in writers.STEP_FLAGS}
-        | {"step_type": y["step_type"]}
-        for table, y in zip(
-            writers.rlds(episodes).tables, writers.v_d4rl(episodes).tables, strict=True
-        )
+@pytest.mark.parametrize("fill", [np.nan, 7, 2**40, None])
+@pytest.mark.parametrize("writer", [writers.v_d4rl, writers.dreamer_v1, writers.dreamer_v2])
+def test_a_row_that_holds_only_a_reset_may_hold_anything_else(writer, fill):
+    data = written(writer)
+    unused = {"reward", "discount", "is_terminal"}
+    tables = [
+        {k: [fill, *x[1:].tolist()] if k in unused else x for k, x in table.items()}
+        | {"action": [2**40, *range(len(table["action"]) - 1)]}
+        for table in data.tables
     ]
-    for tables, first_row, steps in [
-        (like_rlds, "reset", expected),
-        (like_dreamer, "step", writers.in_dicts(expected, "image")),
-        (like_v_d4rl, "step", expected),
-    ]:
-        with pytest.raises(ValueError, match=f"first_row='{first_row}'"):
-            read(tables)
-        assert_same(read(tables, first_row=first_row), steps)
+    if writer is writers.v_d4rl:
+        tables = {k: [row for table in tables for row in table[k]] for k in tables[0]}
+    steps = read(tables)
+    assert steps.action.max() == writers.LIMIT - 1
+    assert_same(steps.replace(action=data.steps.action), data.steps)
 
 
-@pytest.mark.parametrize(("name", "last_action"), [("obs", 0), ("obs", 1), ("image", 0)])
-def test_rlds_whose_first_steps_are_all_zeros_is_not_taken_for_dreamers(name, last_action):
-    table = {name: [0, 1, 2] * 2, "action": [0, 1, last_action] * 2, "reward": [0, 1, 0] * 2}
-    table |= {"is_first": [1, 0, 0] * 2, "is_last": [0, 0, 1] * 2, "is_terminal": [0, 0, 1] * 2}
-    with pytest.raises(ValueError, match=r"as in RLDS, or .* as in Dreamer's") as error:
-        read(table)
-    as_rlds, as_dreamer = (read(table, **x) for x in advice(error.value))
-    assert as_rlds.action.tolist() == as_rlds.reward.tolist() == [0, 1] * 2
-    assert as_dreamer.action.tolist() == [1, last_action] * 2
-
-
-def test_drqs_rows_are_known_under_any_usual_names():
-    data = written(writers.drq)
-    assert_same(read([{f"{k}s": x for k, x in table.items()} for table in data.tables]), data.steps)
-
-
-def test_dreamers_observation_is_a_column_with_a_usual_name_unless_the_format_is_named():
+def test_dreamers_observation_is_every_column_with_no_role():
     data = written(writers.dreamer_v2)
     tables = [table | {"state": table["image"]} for table in data.tables]
     image = data.steps.obs["image"]
-    assert_same(read(tables).obs, image)
-    assert_same(read(tables, format="dreamer").obs, {"image": image, "state": image})
+    assert_same(read(tables).obs, {"image": image, "state": image})
+    assert_same(read(tables, ignore=["image"]).obs, {"state": image})
+    assert_same(read(tables, columns={"obs": "state"}).obs, image)
 
 
-def test_dreamerv3s_rows_without_its_ids_are_met_with_its_name():
-    data = written(writers.dreamer_v3)
-    tables = [{k: x for k, x in table.items() if k != "stepid"} for table in data.tables]
-    with pytest.raises(ValueError, match="format='dreamerv3' if") as error:
-        read(tables)
-    assert_same(read(tables, **advice(error.value)[-1]), data.steps)
+def test_maze2d_and_antmaze_have_the_same_columns_so_it_is_asked_which():
+    rows = np.arange(100)
+    walk = {"observations": rows, "actions": rows, "rewards": rows, "infos/goal": rows}
+    walk |= {"terminals": rows < 0, "timeouts": rows % 10 == 9}
+    with pytest.raises(ValueError, match="fit 3 formats") as error:
+        read(walk)
+    assert advice(error.value)[1] == {"format": "d4rl-maze2d"}
+    for arguments in ({"format": "d4rl-maze2d"}, {"final_obs": "stored"}):
+        assert pairs(read(walk, **arguments)) == [(x, x + 1) for x in range(99)]
 
-    tables = [{k.replace("image", "observation"): x for k, x in y.items()} for y in tables]
-    (note,) = read_with_findings(tables)[1].notes
-    assert_same(read(tables, **advice(note)[-1]).reward, data.steps.reward)
+
+def test_ogbenchs_own_files_need_no_rewards():
+    obs = [0, 1, 2, 10, 11, 12]
+    table = {"observations": obs, "actions": obs, "terminals": [0, 0, 1, 0, 0, 1]}
+    with pytest.raises(ValueError, match="fit 2 formats") as error:
+        read(table)
+    for steps in (read(table, **advice(error.value)[0]), read(table | {"qpos": obs})):
+        assert pairs(steps) == [(0, 1), (1, 2), (10, 11), (11, 12)]
+        assert (steps.reward.tolist(), steps.truncated.tolist()) == ([0] * 4, [0, 1, 0, 1])
+    regular = table | {"next_observations": [1, 2, 3, 11, 12, 13]}
+    with pytest.raises(ValueError, match="fit 2 formats") as error:
+        read(regular)
+    as_ogbench, as_named = (read(regular, **x) for x in advice(error.value))
+    assert as_ogbench.truncated.tolist() == as_named.terminated.tolist() == table["terminals"]
 
 
-def test_dreamerv3s_unfinished_chunks_give_each_written_step_once(tmp_path):
-    data = written(writers.dreamer_v3)
-    for number, count in [(1, 2), (1, 4), (2, 5)]:
-        rows = streams.concatenated(data.tables[:count] if number == 1 else data.tables[4:])
-        length = len(rows["action"])
-        padded = {k: np.concatenate([x, np.ones_like(x[:3])]) for k, x in rows.items()}
-        np.savez(tmp_path / f"20230101T00000{number}F5-{number:022}-{0:022}-{length}.npz", **padded)
-    assert_same(read(tmp_path), data.steps)
+def test_terminals_that_ogbenchs_valids_do_not_confirm_are_named():
+    table = {"observations": [0, 1, 10, 11], "actions": [0] * 4, "rewards": [0] * 4}
+    table |= {"terminals": [0, 1, 0, 1], "valids": [1] * 4}
+    with pytest.raises(ValueError, match="'terminals' is set in row 1, but 'valids'") as error:
+        read(table)
+    steps = read(table, **advice(error.value)[0], **advice(error.value)[1], time_limit=math.inf)
+    assert steps.terminated.tolist() == table["terminals"]
+
+
+def test_stable_baselines_experts_need_their_time_limit():
+    obs = [0, 1, 10, 11, 12, 13]
+    table = {"obs": obs, "actions": obs, "rewards": obs, "episode_starts": [1, 0, 1, 0, 0, 0]}
+    with pytest.raises(ValueError, match="does not tell time limits from terminations") as error:
+        read(table)
+    assert pairs(read(table, **advice(error.value)[0])) == [(0, 1), (10, 11), (11, 12), (12, 13)]
+    steps = read(table, time_limit=4)
+    assert pairs(steps) == [(0, 1), (1, 1), (10, 11), (11, 12), (12, 13)]
+    assert steps.terminated.tolist() == [0, 1, 0, 0, 0]
+
+
+def test_maniskill_plays_on_after_a_success(tmp_path):
+    table = {"obs": [0, 1, 2, 3], "actions": [0] * 3, "terminated": [0, 1, 1], "truncated": [0] * 3}
+    with pytest.raises(ValueError, match="by 'terminated' an episode ends in row 1") as error:
+        read(table)
+    for steps in (
+        read(writers.as_groups("traj_")([table], tmp_path)),
+        read([table | {"env_states": {"cube": [0] * 4}}]),
+        read(table, **advice(error.value)[0]),
+    ):
+        assert (pairs(steps), steps.terminated.tolist()) == ([(0, 1), (1, 2), (2, 3)], [0, 1, 1])
+
+
+def test_chosen_parts_of_an_observation_are_taken_from_the_next_one_too(tmp_path):
+    data = written(writers.robomimic)
+    tables = [x | {"obs/eye": x["states"], "next_obs/eye": x["states"]} for x in data.tables]
+    path, pos = saved(data, tmp_path, tables), data.steps.next_obs["pos"]
+    assert_same(read(path, columns={"obs": ["obs/pos"]}).next_obs, {"obs/pos": pos})
+    assert_same(read(path, columns={"obs": "obs/pos"}).next_obs, pos)
+    assert_same(read(path, ignore=["obs/eye", "next_obs/eye"]), data.steps)
+    assert read(path, columns={"obs": "states"}).next_obs[-1, 0] == 452
+
+
+@pytest.mark.parametrize(("name", "version"), [("x.zarr.zip", 2), ("x.zarr", 3), ("x.zip", 3)])
+def test_zarr_stores_of_any_kind(tmp_path, name, version):
+    data = written(writers.diffusion_policy)
+    assert_same(read(writers.as_zarr(data.tables, tmp_path, name, version)), data.steps)
+
+
+def test_a_zarr_array_that_cannot_be_read_is_named(tmp_path):
+    data = written(writers.diffusion_policy)
+    path = saved(data, tmp_path, [x | {"img": x["state"]} for x in data.tables])
+    about = path / "data/img/.zarray"
+    about.write_text(about.read_text().replace("blosc", "imagecodecs_jpegxl"))
+    with pytest.raises(ValueError, match="'img' cannot be read") as error:
+        read(path)
+    assert_same(read(path, **advice(error.value)[0]), data.steps)
+    (path / "data/state/1.0").write_bytes(b"cut")
+    with pytest.raises(ValueError, match="'data/state' is damaged"):
+        read(path, ignore=["img"])
+
+
+def test_an_agent_that_is_done_early_stops_its_own_bootstrap(tmp_path):
+    rows = np.arange(6)
+    done = np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 1], [0, 1]], bool)
+    table = {"observation": rows, "action": rows, "reward": np.ones((6, 2)), "done": done}
+    folder = writers.as_vault([table | {"legal_action_mask": done}], tmp_path / "mava")
+    with pytest.raises(ValueError, match=r"(?s)\['legal_action_mask'\] have no role.*time_limit="):
+        read(folder)
+    with pytest.warns(UserWarning, match="dropped 2 of 12"):
+        buffer, state = rp.load_dataset(folder, extras=["legal_action_mask"], time_limit=9)
+    first, second, *_ = rp.export_episodes(buffer, state)
+    assert (pairs(first), first.terminated.tolist()) == ([(0, 1), (1, 2), (2, 2)], [0, 0, 1])
+    assert first.env_discount.tolist() == [[1, 1], [0, 1], [0, 0]]
+    assert first.active.tolist() == [[1, 1], [1, 1], [0, 1]]
+    assert (pairs(second), second.truncated.tolist()) == ([(3, 4), (4, 5)], [0, 1])
+    assert second.active.tolist() == [[1, 1], [1, 0]]
+
+    table |= {"reward": np.ones(6), "next_obs": rows + 0.5, "observation": 1.0 * rows}
+    steps = read(writers.as_vault([table], tmp_path / "team"), time_limit=9)
+    assert (steps.reward.shape, steps.env_discount[5].tolist()) == ((12, 2), [1, 0])
+    table["done"] = np.eye(6, 2, dtype=bool)
+    with pytest.raises(ValueError, match="agent 0 has a flag in row 0 and none in the next"):
+        read(writers.as_vault([table], tmp_path / "respawns"), time_limit=9)
 
 
 def test_ogbenchs_masks_are_discounts_and_its_trajectories_go_on():
@@ -269,34 +326,7 @@ def test_ogbenchs_masks_are_discounts_and_its_trajectories_go_on():
     later = buffer.future(state, jax.random.key(0), rp.Index(np.zeros(99, int), np.zeros(99, int)))
     assert later.position.max() == 2
     assert not read(table, columns={"discount": None}).terminated.any()
-
-
-def test_ogbenchs_own_files_need_no_rewards():
-    obs = [0, 1, 2, 10, 11, 12]
-    table = {"observations": obs, "actions": obs, "terminals": [0, 0, 1, 0, 0, 1]}
-    with pytest.raises(ValueError, match="'terminals' could mean two things") as error:
-        read(table)
-    told = {"columns": {"reward": None, "terminated": None, "truncated": "terminals"}}
-    for source in (table, table | {"qpos": np.zeros((6, 2))}):
-        for arguments in (advice(error.value)[0], told):
-            steps = read(source, **arguments)
-            assert pairs(steps) == [(0, 1), (1, 2), (10, 11), (11, 12)]
-            assert (steps.reward.tolist(), steps.truncated.tolist()) == ([0] * 4, [0, 1, 0, 1])
-    regular = table | {"next_observations": [1, 2, 3, 11, 12, 13]}
-    with pytest.raises(ValueError, match="could mean two things") as error:
-        read(regular)
-    as_ogbench, as_d4rl = (read(regular, **x) for x in advice(error.value))
-    assert as_ogbench.truncated.tolist() == as_d4rl.terminated.tolist() == table["terminals"]
-
-
-def test_terminals_that_ogbenchs_valids_do_not_confirm_are_named():
-    table = {"observations": [0, 1, 10, 11], "actions": [0] * 4, "rewards": [0] * 4}
-    table |= {"terminals": [0, 1, 0, 1], "valids": [1] * 4}
-    with pytest.raises(ValueError, match="'terminals' is set in row 1, but 'valids'") as error:
-        read(table)
-    as_d4rl, as_ogbench = (read(table, **x, time_limit=math.inf) for x in advice(error.value))
-    assert as_d4rl.terminated.tolist() == table["terminals"]
-    assert pairs(as_ogbench) == [(0, 1), (1, 10), (10, 11)]
+    assert not read(table, ignore=["masks"]).terminated.any()
 
 
 def test_maniskill_without_observations_can_use_the_envs_states(tmp_path):
@@ -306,19 +336,10 @@ def test_maniskill_without_observations_can_use_the_envs_states(tmp_path):
         for group in (x for name, x in file.items() if name != "mask"):
             del group["obs"]
             group.create_group("obs")
-    with pytest.raises(ValueError, match=r"hold no numbers.*'env_states'.*columns=\{'obs'"):
+    with pytest.raises(ValueError, match=r"is the obs.*'env_states'.*columns=\{'obs'"):
         read(path)
     steps = read(path, columns={"obs": "env_states"})
     assert_same(steps.next_obs, {"actors": {"cube": data.steps.next_obs / 2}})
-
-
-def test_stable_baselines_experts_are_not_joined():
-    obs = [0, 1, 10, 11, 12, 13]
-    table = {"obs": obs, "actions": obs, "rewards": obs, "episode_starts": [1, 0, 1, 0, 0, 0]}
-    assert pairs(read(table)) == [(0, 1), (10, 11), (11, 12), (12, 13)]
-    steps = read(table, time_limit=4)
-    assert pairs(steps) == [(0, 1), (1, 1), (10, 11), (11, 12), (12, 13)]
-    assert steps.terminated.tolist() == [0, 1, 0, 0, 0]
 
 
 def test_robomimic_plays_on_after_a_success_with_no_next_obs(tmp_path):
@@ -333,30 +354,6 @@ def test_robomimic_plays_on_after_a_success_with_no_next_obs(tmp_path):
         [1, 2, 3, 3],
         [0, 1, 1, 1],
     )
-
-
-@pytest.mark.parametrize("rewards", [{"rewards": [0, 0]}, {"rewards": [0.1, 0.3]}, {}])
-def test_robomimics_done_at_the_end_of_a_failed_rollout_is_reported(tmp_path, rewards):
-    table = {"obs": [0, 1], "next_obs": [1, 2], "actions": [0, 0], "dones": [0, 1]}
-    save = writers.as_groups("data/demo_")
-    solved = save([table | {"rewards": [0, 1]}] * 2, tmp_path)
-    assert not list(read_with_findings(solved)[1].warnings(4))
-    path = save([table | rewards], tmp_path)
-    (warning,) = read_with_findings(path)[1].warnings(2)
-    assert "pass time_limit=" in warning
-    assert read(path, time_limit=2).truncated.tolist() == [0, 1]
-
-
-def test_maniskill_plays_on_after_a_success(tmp_path):
-    table = {"obs": [0, 1, 2, 3], "actions": [0] * 3, "terminated": [0, 1, 1], "truncated": [0] * 3}
-    with pytest.raises(ValueError, match="by 'terminated' an episode ends in row 1") as error:
-        read(table)
-    for steps in (
-        read(writers.as_groups("traj_")([table], tmp_path)),
-        read([table]),
-        read(table, **advice(error.value)[0]),
-    ):
-        assert (pairs(steps), steps.terminated.tolist()) == ([(0, 1), (1, 2), (2, 3)], [0, 1, 1])
 
 
 def test_an_unbroken_walk_through_a_maze_loses_only_its_last_row():
@@ -376,12 +373,13 @@ def test_a_group_per_episode_of_any_origin(tmp_path):
         assert_same(read(path), writers.all_steps(episodes))
     with h5py.File(path, "a") as file:
         file.copy("all", "held out")
-    with pytest.raises(ValueError, match=r"both 'all/' and 'held out/' hold .*path\)\['all'\]"):
+    with pytest.raises(ValueError, match=r"'held out/episode0' has actions") as error:
         read(path)
+    assert_same(read(path, **advice(error.value)[0]), writers.all_steps(episodes))
     with h5py.File(path, "a") as file:
         assert_same(read(file["all"]), writers.all_steps(episodes))
         del file["all/episode10/actions"]
-        with pytest.raises(ValueError, match=r"'episode10' .* there is no column 'actions'"):
+        with pytest.raises(ValueError, match=r"(?s)'episode10' .* is the action"):
             read(file["all"])
 
 
@@ -394,7 +392,7 @@ def test_a_group_with_actions_and_no_number_is_named(tmp_path, name):
     with pytest.raises(ValueError, match=f"'{name}' has actions") as error:
         read(path)
     assert_same(read(path, **advice(error.value)[0]), writers.all_steps(episodes[:-1]))
-    steps = read(path, columns={name: None, "episode_0": None})
+    steps = read(path, ignore=[name, "episode_0"])
     assert_same(steps, writers.all_steps(episodes[1:-1]))
 
 
@@ -406,7 +404,7 @@ def test_a_vault_is_cut_where_each_envs_rows_end(tmp_path):
         "done": np.arange(5) == 1,
     }
     folder = writers.as_vault([table], tmp_path / "a: b")
-    assert pairs(read(folder)) == [(0, 1), (1, 1), (2, 3), (3, 4)] * 2
+    assert pairs(read(folder, time_limit=math.inf)) == [(0, 1), (1, 1), (2, 3), (3, 4)] * 2
     with pytest.raises(FileNotFoundError, match=r"one of the Vault's versions: \[.*first"):
         read(folder.parent)
     (folder / "manifest.ocdbt").write_bytes(b"")
@@ -419,6 +417,6 @@ def test_extras_follow_the_row_that_is_asked_for():
     for beside, field in [(None, "next_obs"), ("obs", "obs"), ("next_obs", "next_obs")]:
         steps = read(table, extras={"physics": beside})
         assert_same(steps.extras["physics"], getattr(steps, field))
-    flat = {"obs": [0, 1], "action": [0, 0], "n": [0, 1]}
+    flat = {"obs": [0, 1], "action": [0, 0], "n": [0, 1], "terminated": [0, 0]}
     with pytest.raises(ValueError, match=r"none for a final observation.*extras=\['n'\]"):
         read(flat, extras={"n": "next_obs"}, time_limit=math.inf)

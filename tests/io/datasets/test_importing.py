@@ -1,7 +1,5 @@
 """Every usual form of one small dataset gives the same buffer."""
 
-import math
-import warnings
 import zipfile
 
 import h5py
@@ -12,6 +10,8 @@ from jax.sharding import Mesh
 
 import jaxreplay as rp
 from jaxreplay.io import streams
+from jaxreplay.io.datasets.blocks import Block
+from jaxreplay.io.datasets.planning import Plan
 from tests import helpers
 from tests.io import scene
 from tests.io.scene import assert_same
@@ -61,14 +61,13 @@ def loaded(source, **options):
 def as_hdf5(path, table):
     with h5py.File(path, "w") as file:
         for name, column in table.items():
-            file.create_dataset(name, data=column, compression="gzip")
-        file["metadata/algorithm"] = "SAC"
+            file.create_dataset(name, data=column, compression="gzip" if column.ndim else None)
     return path
 
 
 def as_npz(path, table):
     with path.open("wb") as file:
-        np.savez_compressed(file, **table, notes=np.array([{"not": "read"}]))
+        np.savez_compressed(file, **table)
     return path
 
 
@@ -88,10 +87,11 @@ VARIANTS = {
     "capitals": {name.title(): x for name, x in CLEAN.items()},
     "states": renamed("states", "actions", "rewards", "terminated", "truncated", "next_states"),
     "dones for terminals": changed(terminals=None, dones=ROWS == 5),
-    "dones alone": changed(terminals=None, timeouts=None, dones=ROWS == 5),
     "dones and timeouts": changed(terminals=None, dones=ENDS),
     "dones and terminals": changed(timeouts=None, dones=ENDS),
-    "extra keys": changed(**{"infos/qpos": np.zeros((3, 2)), "state": ROWS, "goal": ROWS}),
+    "extra keys": changed(
+        **{"infos/qpos": np.zeros((3, 2)), "state": ROWS, "notes": np.bytes_("SAC")}
+    ),
 }
 
 
@@ -183,6 +183,7 @@ def test_groups_extras_and_an_example(tmp_path):
 def test_it_is_sized_to_fit_even_unrelated_steps_whose_stacks_do_not_overlap(capsys):
     obs, next_obs = np.random.default_rng(0).integers(0, 256, (2, 100, 4), np.uint8)
     table = {"obs": obs, "next_obs": next_obs, "action": obs[:, 0], "reward": obs[:, 0]}
+    table["terminated"] = np.zeros(100)
     buffer, state = rp.load_dataset(table, frame_stack=rp.FrameStack(2), progress=True)
     assert buffer.capacity == buffer.size(state) == 100
     assert "Loading: 100%" in capsys.readouterr().err
@@ -190,8 +191,46 @@ def test_it_is_sized_to_fit_even_unrelated_steps_whose_stacks_do_not_overlap(cap
 
 
 def test_a_small_capacity_keeps_the_newest_and_says_so():
-    with pytest.warns(UserWarning, match="dropped the oldest 2 of 10 steps"):
+    with pytest.warns(UserWarning, match="kept the newest 8 of 10 steps"):
         assert_same(loaded(CLEAN, capacity=8), streams.slice_leaves(STEPS, 2, None))
+
+
+def short_episodes(steps, length):
+    rows = np.arange(steps)
+    flags = {"terminated": rows % length == length - 1, "truncated": rows < 0}
+    return {
+        "obs": 1.0 * rows,
+        "next_obs": rows + 1.0 - flags["terminated"] / 2,
+        "action": rows,
+    } | flags
+
+
+def test_a_given_buffer_holds_short_episodes_or_refuses_them():
+    table = short_episodes(1000, 2)
+    buffer, state = rp.load_dataset(table, rp.Buffer(1000))
+    assert buffer.size(state) == 1000
+    with pytest.raises(ValueError, match=r"of 1,000 steps. Give it mean_episode_length=2.0\."):
+        rp.load_dataset(table, rp.Buffer(1000, mean_episode_length=100))
+    with pytest.raises(ValueError, match=r"one env gets 6 of the 10 steps.* capacity of 12"):
+        rp.load_dataset(CLEAN, rp.Buffer(10, num_envs=2))
+
+
+def test_room_that_is_left_for_online_steps_is_as_safe_as_a_default_buffers():
+    buffer, state = rp.load_dataset(short_episodes(200, 100), capacity=400)
+    assert buffer == rp.Buffer(400)
+    x, ends = np.arange(400, dtype=np.float32)[:, None], np.ones((400, 1), bool)
+    state = buffer.extend(state, rp.Transition(x, np.int32(x), x, ends, ~ends, -x))
+    assert buffer.size(state) == 400
+
+
+def test_a_large_buffer_gets_a_larger_reserve_if_the_dataset_needs_one():
+    """Nothing is allocated. The newest steps, which a small capacity keeps, are the short ones."""
+    frames = np.broadcast_to(np.uint8(0), (40, 2**24))
+    first = (np.arange(40) == 0) | (np.arange(40) >= 20)
+    plan = Plan(rp.Buffer(1), None)
+    plan.count(Block("", rp.Transition(frames, first, 1.0 * first, first, first, frames), first))
+    assert plan.buffer(20).mean_episode_length == 1
+    assert plan.buffer(4000).mean_episode_length == 1.9
 
 
 def test_episodes_are_dealt_whole_to_envs_and_shards():
@@ -223,46 +262,11 @@ def test_the_export_of_a_full_ring():
     assert [x.tolist() for x in rp.export_episodes(buffer, state)] == [[2, 3, 4, 5]]
 
 
-JOINED = changed(next_observations=np.roll(CLEAN["observations"], -1, axis=0))
-BARE = changed(next_observations=None, timeouts=None)
-UNMARKED = [changed(EPISODES[0], next_observations=None, timeouts=None, terminals=None)]
-
-
-@pytest.mark.parametrize(
-    ("source", "cause", "answer"),
-    [
-        (BARE, "no timeouts and no next observations.* time_limit=", {"time_limit": math.inf}),
-        (JOINED, "equals the following episode's first.* final_obs=", {"final_obs": "stored"}),
-        (
-            changed(obs=ROWS),
-            "both 'observations' and 'obs'.* columns=",
-            {"columns": {"obs": "observations"}},
-        ),
-        (
-            changed(rewards=None, r=ROWS),
-            "no column 'rewards'.* columns=",
-            {"columns": {"reward": "r"}},
-        ),
-        (
-            changed(terminals=None, is_terminal=ROWS == 5),
-            "'is_terminal' may hold them.* columns=",
-            {"columns": {"terminated": "is_terminal"}},
-        ),
-        (UNMARKED, "row 0 could be a step.* first_row=", {"first_row": "reset"}),
-    ],
-)
-def test_an_ambiguous_file_names_the_argument_that_settles_it(source, cause, answer):
-    with pytest.raises(ValueError, match=cause):
-        rp.load_dataset(source)
-    with warnings.catch_warnings(action="ignore"):
-        assert loaded(source, capacity=10, mean_episode_length=3.33, **answer).obs[0, 0] == 1
-
-
-def test_dones_that_look_like_a_time_limit_are_reported():
-    table = changed(terminals=None, timeouts=None, dones=ENDS)
-    with pytest.warns(UserWarning, match="2 episodes end after exactly 4 steps.* time_limit=4"):
-        assert loaded(table).terminated.sum() == 3
-    assert_same(loaded(table, time_limit=4), STEPS)
+def test_next_observations_that_never_show_a_reset_are_asked_about():
+    joined = changed(next_observations=np.roll(CLEAN["observations"], -1, axis=0))
+    with pytest.raises(ValueError, match=r"equals the following episode's first.* final_obs="):
+        rp.load_dataset(joined)
+    assert len(loaded(joined, final_obs="stored").obs) == 10
 
 
 @pytest.mark.parametrize(
@@ -277,7 +281,7 @@ def test_dones_that_look_like_a_time_limit_are_reported():
         (changed(terminals=np.full(10, np.nan)), "'terminals' holds nan in row 0"),
         (changed(terminals=np.zeros((10, 3))), "one flag per row"),
         (changed(actions=ROWS + 2**40), "'actions' holds 1099511627776, which does not fit"),
-        (changed(actions=np.array(["left"] * 10)), "must be rows of numbers"),
+        (changed(actions=np.array(["left"] * 10)), "holds only rows of numbers"),
         (changed(actions=[[1], [1, 2]]), "rows of 'actions' differ in shape"),
         (changed(next_observations=ROWS), "but the next ones are"),
         (
@@ -301,12 +305,18 @@ def test_bad_data(source, message):
 def test_bad_sources_and_arguments(tmp_path):
     for kind, message, source, options in [
         (FileNotFoundError, "there is no", tmp_path / "nothing.hdf5", {}),
-        (FileNotFoundError, "has no .npz files", tmp_path, {}),
+        (FileNotFoundError, "has no .npz, HDF5 or Parquet files", tmp_path, {}),
         (TypeError, "source is a int", 3, {}),
         (TypeError, "episode 0 is a int", [3], {}),
         (TypeError, "veiw", CLEAN, {"veiw": rp.Items()}),
         (TypeError, "either an rp.Buffer", CLEAN, {"buffer": rp.Buffer(3), "view": rp.Items()}),
         (ValueError, "a key of columns", CLEAN, {"columns": {"observations": "obs"}}),
+        (ValueError, "goes in extras= or ignore=", CLEAN, {"columns": {"timeouts": None}}),
+        (TypeError, "a list of names", CLEAN, {"columns": {"reward": ["a", "b"]}}),
+        (TypeError, "take columns' names, not 3", CLEAN, {"ignore": [3]}),
+        (ValueError, r"names \['timeout'\], which no table has", CLEAN, {"ignore": "timeout"}),
+        (TypeError, r"must be \(height, width\)", CLEAN, {"image_size": 64}),
+        (ValueError, "only for the cameras", CLEAN, {"image_size": (64, 64)}),
         (ValueError, "time_limit must be at least 1", CLEAN, {"time_limit": 0}),
     ]:
         with pytest.raises(kind, match=message):

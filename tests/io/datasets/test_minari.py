@@ -10,7 +10,7 @@ import pytest
 import jaxreplay as rp
 from tests import helpers
 from tests.io.datasets import writers
-from tests.io.datasets.reading import advice, read, read_with_findings
+from tests.io.datasets.reading import advice, read
 from tests.io.scene import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is set to None")
@@ -102,12 +102,14 @@ def one_episode(**changes):
     return [{"observations": seen, "actions": seen[1:], "rewards": np.ones(3)} | flags | changes]
 
 
-def test_text_in_an_observation_is_left_out_and_named():
+def test_text_in_an_observation_must_be_ignored():
     space = gym.spaces.Dict(mission=gym.spaces.Text(9), n=gym.spaces.Discrete(9))
     tables = one_episode(observations={"mission": ["go"] * 4, "n": np.arange(4)})
     dataset = writers.as_minari(tables, None, observation_space=space)
-    with pytest.warns(UserWarning, match="left out 'observations/mission', which is text"):
-        (episode,) = rp.export_episodes(*rp.load_dataset(dataset))
+    with pytest.raises(ValueError, match="holds only rows of numbers") as error:
+        rp.load_dataset(dataset)
+    assert advice(error.value) == [{"ignore": ["observations/mission"]}]
+    (episode,) = rp.export_episodes(*rp.load_dataset(dataset, ignore=["observations/mission"]))
     assert_same(episode.next_obs, {"n": np.int32([1, 2, 3])})
 
 
@@ -129,17 +131,18 @@ def test_exported_extras_outlast_combining():
     twice = np.array([1, 2, 3] * 2)
     assert_same(read(both).extras, {"z": (twice.astype(jnp.bfloat16),)})
 
-    found, findings = read_with_findings(both, columns={"done": None})
-    assert found.extras is None
-    assert "left out the exported infos ['extras.z.0']" in next(iter(findings.notes))
+    with pytest.raises(ValueError, match=r"infos \['extras.z.0'\] cannot be restored") as error:
+        read(both, columns={"done": None})
+    assert read(both, columns={"done": None}, **advice(error.value)[0]).extras is None
 
     plain = rp.export_minari("plain-v0", buffer, helpers.filled(buffer, steps))
     mixed = minari.combine_datasets([parts[0], plain], "mixed-v0")
-    with pytest.raises(ValueError, match=r"the exported infos are \[\], but") as error:
+    with pytest.raises(ValueError, match="its parts are gone or differ") as error:
         read(mixed)
     assert len(read(mixed, **advice(error.value)[0]).obs) == 6
 
     minari.delete_dataset("part0-v0")
-    found, findings = read_with_findings(both)
-    assert_same(found.extras, {"z.0": np.float32(twice)})
-    assert "by their names alone" in next(iter(findings.notes))
+    with pytest.raises(ValueError, match="cannot be restored") as error:
+        read(both)
+    found = read(both, **advice(error.value)[1])
+    assert_same(found.extras, {"infos/extras.z.0": np.float32(twice)})

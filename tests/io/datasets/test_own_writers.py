@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.io.datasets import writers
-from tests.io.datasets.reading import read_with_findings
+from tests.io.datasets.reading import read_with_report
 from tests.io.scene import assert_same
 
 pytestmark = pytest.mark.slow
@@ -20,9 +20,9 @@ def test_ogbenchs_dicts(tmp_path, compact, add_info):
     data = writers.ogbench(writers.random_episodes(0))
     path = data.save(data.tables, tmp_path)
     table = ogbench.load_dataset(str(path), compact_dataset=compact, add_info=add_info)
-    steps, findings = read_with_findings(table, format=None if compact or add_info else "ogbench")
+    steps, report = read_with_report(table, format=None if compact or add_info else "ogbench")
     assert_same(steps, data.steps)
-    assert (findings.formats, list(findings.warnings(1))) == ({"ogbench"}, [])
+    assert (report.formats, report.dropped) == ({"ogbench"}, 0)
 
 
 def test_envloggers_rlds(tmp_path):
@@ -70,6 +70,6 @@ def test_envloggers_rlds(tmp_path):
                 env.step(action)
 
     dataset = tfds.builder_from_directory(str(tmp_path)).as_dataset(split="all")
-    steps, findings = read_with_findings(tfds.as_numpy(dataset))
+    steps, report = read_with_report(tfds.as_numpy(dataset))
     assert_same(steps, writers.all_steps(episodes))
-    assert (findings.formats, list(findings.warnings(1))) == ({"rlds"}, [])
+    assert (report.formats, report.dropped) == ({"rlds"}, 0)

@@ -5,7 +5,8 @@ import pytest
 
 from jaxreplay.io import streams
 from tests.io.datasets import writers
-from tests.io.datasets.reading import pairs, read
+from tests.io.datasets.reading import pairs, read, read_with_report
+from tests.io.scene import assert_same
 
 
 def flat(obs, **columns):
@@ -25,42 +26,12 @@ APART = [writers.as_list, *SHARDED[1:]]
 
 
 @pytest.mark.parametrize("save", APART)
-def test_a_table_with_a_termination_inside_is_not_taken_for_one_episode(tmp_path, save):
+def test_no_table_is_taken_for_one_episode(tmp_path, save):
     table = flat([0, 1, 10, 11, 12, 20, 21, 22], terminals=[0, 1, 0, 0, 0, 0, 0, 0])
-    with pytest.raises(ValueError, match="Pass time_limit="):
+    with pytest.raises(ValueError, match="No column shows time limits"):
         read(source := save([table] * 2, tmp_path))
     expected = [(0, 1), (1, 1), (10, 11), (11, 12), (20, 21), (21, 22)]
     assert pairs(read(source, time_limit=3)) == expected * 2
-
-
-@pytest.mark.parametrize("save", APART)
-@pytest.mark.parametrize(
-    ("name", "values"), [("episode_ends", [3, 6]), ("episode_starts", [3]), ("lengths", [3, 3])]
-)
-def test_nor_is_one_that_lists_its_episodes(tmp_path, save, name, values):
-    with pytest.raises(ValueError, match=f"'{name}' could list where the episodes lie"):
-        read(save([flat([0, 1, 2, 10, 11, 12], **{name: values})], tmp_path))
-
-
-def test_an_episode_may_have_facts_about_itself():
-    facts = {"episode_id": [2], "length": [4], "start_pos": [1, 3], "indices": [0, 4]}
-    assert pairs(read([flat([0, 1, 2, 3], **facts)])) == [(0, 1), (1, 2), (2, 3)]
-
-
-def test_nor_is_one_with_drqs_reset_rows_at_even_intervals():
-    def table(action):
-        return flat(range(6), terminals=None, actions=action, rewards=[0] * 6, discount=[1] * 6)
-
-    with pytest.raises(ValueError, match="row 3 has no action or reward"):
-        read([table([0, 0.5, 0.5] * 2)])
-    assert len(read([table([0, 0.5, 0.5, 0.5, 0, 0.5])]).obs) == 5
-
-
-def test_nor_is_one_with_maniskills_names_whose_time_limit_does_not_stay_set():
-    table = {"obs": range(5), "actions": [0] * 4, "terminated": [0] * 4}
-    with pytest.raises(ValueError, match="by 'truncated' an episode ends in row 1"):
-        read([table | {"truncated": [0, 1, 0, 1]}])
-    assert len(read([table | {"truncated": [0, 1, 1, 1]}]).obs) == 4
 
 
 OBS = [0, 1, 2, 3, 10, 11, 12, 13, 20, 21, 22, 23]
@@ -95,7 +66,50 @@ def test_shards_that_end_with_an_episode_are_read(tmp_path, save):
     assert pairs(read(save([flat(OBS[:8]), flat(OBS[8:])], tmp_path), time_limit=4)) == STEPS
 
 
-@pytest.mark.parametrize("save", APART)
-def test_so_are_single_episodes_that_stop_before_the_time_limit(tmp_path, save):
-    source = save([flat(OBS[:3]), flat(OBS[4:8])], tmp_path)
-    assert pairs(read(source, time_limit=4)) == STEPS[:2] + STEPS[3:6]
+@pytest.mark.parametrize("rows", [1, 2, 5])
+def test_v_d4rls_shards_are_joined_in_a_folder_and_in_a_list(tmp_path, rows):
+    data = writers.v_d4rl(writers.random_episodes(0))
+    parts = writers.split(data.tables, rows)
+    folder = as_hdf5_folder(parts, tmp_path)
+    for source in (parts, folder, [folder / f"{x}.hdf5" for x in range(len(parts))]):
+        steps, report = read_with_report(source)
+        assert_same(steps, data.steps)
+        assert not report.dropped
+    del parts[1]["reward"]
+    with pytest.raises(ValueError, match="reward"):
+        read(parts)
+
+
+def chunk(image, is_first, reward=(0, 0)):
+    ends = np.array(reward) > 0
+    flags = {"is_first": is_first, "is_last": ends, "is_terminal": ends}
+    return {"image": image, "action": image, "reward": reward, "stepid": image} | flags
+
+
+def test_dreamerv3s_chunks_follow_their_own_successors(tmp_path):
+    """Two envs take turns. The first one's terminal row opens its second chunk."""
+    for name, table in [
+        ((1, 7, 3, 2), chunk([0, 1], [1, 0])),
+        ((2, 5, 9, 2), chunk([50, 51], [1, 0])),
+        ((3, 9, 4, 2), chunk([52, 53], [0, 0])),
+        ((4, 3, 0, 2), chunk([2, 10], [0, 1], [5, 0])),
+        ((5, 8, 0, 2), chunk([70, 71], [0, 0])),  # The chunk before it is gone.
+    ]:
+        np.savez(tmp_path / writers.chunk_name(*name), **table)
+    steps = read(tmp_path, columns={"obs": "image"})
+    assert pairs(steps) == [(0, 1), (1, 2), (50, 51), (51, 52), (52, 53), (70, 71)]
+    assert steps.reward.tolist() == [0, 5, 0, 0, 0, 0]
+    assert (steps.terminated.argmax(), np.flatnonzero(steps.truncated).tolist()) == (1, [4, 5])
+
+
+def test_dreamerv3s_unfinished_chunks_give_each_written_step_once(tmp_path):
+    data = writers.dreamer_v3(writers.random_episodes(0))
+    first, second = writers.split(data.tables, sum(len(x["action"]) for x in data.tables) - 3)
+    for number, successor, rows in [
+        (1, 0, streams.slice_leaves(first, 0, 4)),
+        (1, 2, first),
+        (2, 0, second),
+    ]:
+        padded = {k: np.concatenate([x, np.ones_like(x[:3])]) for k, x in rows.items()}
+        np.savez(tmp_path / writers.chunk_name(0, number, successor, len(rows["action"])), **padded)
+    assert_same(read(tmp_path), data.steps)

@@ -1,6 +1,6 @@
 """Random episodes, and the files that each format's writer would make of them.
 
-Minari and flashbax write their own files. The others need a simulator or TensorFlow, so their rows
+Minari, flashbax and Zarr write the files. The others need a simulator or TensorFlow, so their rows
 are laid out here. Each function gives the tables, how to save them, and the steps that they hold.
 """
 
@@ -16,6 +16,9 @@ import h5py
 import jax
 import minari
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import zarr
 from flashbax.vault import Vault
 
 import jaxreplay as rp
@@ -119,9 +122,41 @@ def as_hdf5(tables, folder, name="data.hdf5"):
     return folder / name
 
 
+def split(tables, rows=3):
+    """The same stream in parts that take no notice of episodes."""
+    whole = streams.concatenated(tables)
+    length = len(next(iter(whole.values())))
+    return [streams.slice_leaves(whole, x, x + rows) for x in range(0, length, rows)]
+
+
 def as_hdf5_shards(tables, folder):
-    as_hdf5(tables[:4], folder, "2.hdf5")
-    return as_hdf5(tables[4:], folder, "10.hdf5").parent
+    for number, part in enumerate(split(tables)):
+        as_hdf5([part], folder, f"shard_{number}.hdf5")
+    return folder
+
+
+def chunk_name(time, number, successor, rows):
+    return f"20240101T000000F{time}-{number:022}-{successor:022}-{rows}.npz"
+
+
+def as_chunks(tables, folder):
+    """DreamerV3's. Only the names' ids give their order."""
+    for number, part in enumerate(split(tables), 1):
+        name = chunk_name(number % 3, number, number + 1, len(part["action"]))
+        np.savez_compressed(folder / name, **part)
+    return folder
+
+
+def as_parquet(tables, folder, name="data.parquet", **options):
+    columns = {
+        k: pa.array(x.tolist(), arrow_type(x)) for k, x in streams.concatenated(tables).items()
+    }
+    pq.write_table(pa.table(columns), folder / name, **{"row_group_size": 7} | options)
+    return folder / name
+
+
+def arrow_type(x):
+    return pa.list_(arrow_type(x[0])) if x.ndim > 1 else pa.from_numpy_dtype(x.dtype)
 
 
 def as_groups(prefix):
@@ -182,6 +217,17 @@ def antmaze(episodes):
     return Written("d4rl-antmaze", tables, as_hdf5, kept, ("timeouts",), {"format": "d4rl-antmaze"})
 
 
+def maze2d(episodes):
+    """One unbroken walk, whose time limits only change the goal."""
+    steps = never_terminated(all_steps(episodes))
+    seen = np.concatenate([steps.obs, steps.next_obs[-1:]])
+    table = {"observations": steps.obs, "actions": steps.action, "rewards": steps.reward}
+    table |= {"terminals": steps.terminated, "timeouts": steps.truncated, "infos/goal": steps.obs}
+    steps = streams.slice_leaves(steps.replace(next_obs=seen[1:]), 0, -1)
+    steps = steps.replace(truncated=np.append(steps.truncated[:-1], True))
+    return Written("d4rl-maze2d", [table], as_hdf5, steps, (), {"format": "d4rl-maze2d"})
+
+
 def _after_reset(x):
     return {
         "action": before(x.action),
@@ -227,7 +273,8 @@ def rlds(episodes):
         | _step_flags(x)
         for x in episodes
     ]
-    return Written("rlds", tables, as_dict, all_steps(episodes), (*STEP_FLAGS, "discount"))
+    markers = (*STEP_FLAGS, "discount")
+    return Written("rlds", tables, as_dict, all_steps(episodes), markers, {"format": "rlds"})
 
 
 def rlds_episodes(episodes):
@@ -239,7 +286,7 @@ def rlds_episodes(episodes):
 
         return ({"steps": rows(table), "episode_id": 3} for table in tables)
 
-    return rlds(episodes)._replace(save=save)
+    return rlds(episodes)._replace(save=save, arguments={})
 
 
 def dreamer_v1(episodes):
@@ -267,6 +314,10 @@ def dreamer_v3(episodes):
         for x in episodes
     ]
     return Written("dreamerv3", tables, as_npz, dreamer_v1(episodes).steps, STEP_FLAGS)
+
+
+def dreamer_v3_chunks(episodes):
+    return dreamer_v3(episodes)._replace(save=as_chunks, markers=())
 
 
 def _unrewarded(episodes):
@@ -371,7 +422,8 @@ def stable_baselines(episodes):
         for x in episodes
     ]
     steps = without_finals(never_terminated(all_steps(episodes)))
-    return Written("stable-baselines", tables, as_npz, steps, ("episode_starts",))
+    told = {"columns": {"terminated": None}}
+    return Written("stable-baselines", tables, as_npz, steps, ("episode_starts",), told)
 
 
 def stable_baselines_with_its_limit(episodes):
@@ -422,23 +474,61 @@ def vault(episodes):
     ]
     steps = streams.concatenated([without_finals(all_steps(episodes))] * 2)
     # As for Stable Baselines, `done` cannot go while time_limit= stays.
-    return Written("vault", tables, as_vault, steps, (), {"time_limit": LIMIT})
+    return Written("columns", tables, as_vault, steps, (), {"time_limit": LIMIT})
 
 
-def vault_with_both_flags(episodes):
+def og_marl(episodes):
+    """Two agents, each with its own flags."""
+
+    def each(x):
+        return np.stack([x, x], axis=1)
+
     tables = [
-        {"obs": {"pos": x.seen[:-1]}, "action": x.action, "reward": x.reward}
-        | {"terminals": x.terminated, "timeouts": x.truncated}
+        {"observations": x.seen[:-1], "actions": x.action, "rewards": each(x.reward)}
+        | {"terminals": each(np.float32(x.terminated)), "truncations": each(x.truncated)}
+        | {"infos": {"state": x.seen[:-1]}}
         for x in episodes
     ]
-    steps = in_dicts(vault(episodes).steps, "pos")
-    return Written("vault", tables, as_vault, steps, ("terminals", "timeouts"))
+    steps = vault(episodes).steps
+    steps = steps.replace(reward=each(steps.reward), active=each(steps.reward >= 0))
+    return Written("vault", tables, as_vault, steps, ("terminals", "truncations"))
+
+
+def as_zarr(tables, folder, name="data.zarr", zarr_format=2):
+    """As diffusion-policy's `ReplayBuffer` lays out its store."""
+    path = folder / name
+    kind = zarr.storage.ZipStore if name.endswith(".zip") else zarr.storage.LocalStore
+    with kind(path, **{"mode": "w"} if name.endswith(".zip") else {}) as store:
+        root = zarr.create_group(store, zarr_format=zarr_format)
+        blosc = {"compressors": {"id": "blosc", "cname": "zstd"}} if zarr_format == 2 else {}
+        for key, x in streams.concatenated(tables).items():
+            root.create_array(f"data/{key}", data=x, chunks=(4, *x.shape[1:]), **blosc)
+        root.create_array("meta/episode_ends", data=np.cumsum([len(x["action"]) for x in tables]))
+    return path
+
+
+def diffusion_policy(episodes):
+    """Each episode's last row is a step, whose own observation stands in for the next."""
+    tables = [{"state": x.seen[:-1], "action": x.action} for x in episodes]
+    steps = _unrewarded(episodes)
+    steps = steps.replace(next_obs=np.where(steps.truncated[:, None], steps.obs, steps.next_obs))
+    return Written("diffusion-policy", tables, as_zarr, in_dicts(steps, "state"), ())
+
+
+def parquet(episodes):
+    tables = [
+        {"obs": x.seen[:-1], "next_obs": x.seen[1:], "action": x.action, "reward": x.reward}
+        | {"terminated": x.terminated, "truncated": x.truncated}
+        for x in episodes
+    ]
+    return Written("columns", tables, as_parquet, all_steps(episodes), ("terminated", "truncated"))
 
 
 WRITERS = [
     d4rl,
     d4rl_v2,
     antmaze,
+    maze2d,
     minari_dataset,
     drq,
     v_d4rl,
@@ -448,6 +538,7 @@ WRITERS = [
     dreamer_v1,
     dreamer_v2,
     dreamer_v3,
+    dreamer_v3_chunks,
     ogbench,
     ogbench_compact,
     ogbench_single_task,
@@ -456,5 +547,7 @@ WRITERS = [
     stable_baselines,
     stable_baselines_with_its_limit,
     vault,
-    vault_with_both_flags,
+    og_marl,
+    diffusion_policy,
+    parquet,
 ]

@@ -1,0 +1,133 @@
+"""Datasets from LeRobot's own writer read back as its own loader gives them.
+
+`lerobot/write.py` makes the zip files.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxreplay as rp
+from jaxreplay.io import streams
+from jaxreplay.io.datasets import cameras
+from tests.io.datasets.reading import advice, read
+from tests.io.scene import assert_same
+
+pytestmark = pytest.mark.filterwarnings("error:load_dataset")
+
+TOP, WRIST, STILL = (f"observation.images.{x}" for x in ("top", "wrist", "still"))
+LAST_ROWS = [4, 6, 13, 16]
+
+
+@pytest.fixture(params=["0.3.3", "0.4.4", "0.7.1"])
+def folder(request, tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("lerobot") / f"{request.param}.zip", tmp_path)
+    return tmp_path / "walks"
+
+
+@pytest.fixture
+def expected(folder):
+    return dict(np.load(folder.with_name("loaded.npz")))
+
+
+@pytest.fixture
+def no_decoding(monkeypatch):
+    monkeypatch.setattr(cameras.Video, "_frames_from", lambda *_: pytest.fail("It decoded."))
+
+
+def edit_info(folder, change):
+    info = json.loads((folder / "meta/info.json").read_text())
+    change(info)
+    (folder / "meta/info.json").write_text(json.dumps(info))
+
+
+def test_every_frame_is_that_of_lerobots_loader(folder, expected, capsys):
+    episodes = list(rp.export_episodes(*rp.load_dataset(folder, progress=True)))
+    assert "Loading: 100%" in capsys.readouterr().err
+    assert [len(x.reward) for x in episodes] == np.bincount(expected["episode_index"]).tolist()
+    steps = streams.concatenated(episodes)
+    obs = {name: x for name, x in expected.items() if name.startswith("observation.")}
+    following = np.arange(17) + ~np.isin(np.arange(17), LAST_ROWS)
+    assert_same(steps.obs, obs)
+    assert_same(steps.next_obs, {name: x[following] for name, x in obs.items()})
+    assert_same((steps.action, steps.reward), (expected["action"], expected["next.reward"]))
+    assert_same(steps.extras, {"task_index": np.int32(expected["task_index"])})
+    assert np.flatnonzero(steps.terminated).tolist() == [4, 13]
+    assert np.flatnonzero(steps.truncated).tolist() == [6, 16]
+    assert_same(steps.env_discount, np.float32(~expected["next.done"]))
+
+
+@pytest.mark.parametrize("chunk", [1, 3])
+def test_each_frame_is_decoded_once_in_chunks_of_any_size(folder, expected, monkeypatch, chunk):
+    monkeypatch.setattr(streams, "_MOST_STEPS", chunk)
+    frames_from, decoded = cameras.Video._frames_from, []
+    monkeypatch.setattr(
+        cameras.Video, "_frames_from", lambda *x: (decoded.append(y) or y for y in frames_from(*x))
+    )
+    assert_same(read(folder, ignore=[WRIST]).obs[TOP], expected[TOP])
+    assert len(decoded) == 17
+
+
+def test_image_size_resizes_videos_and_images(folder, expected):
+    obs = read(folder, image_size=(4, 4)).obs
+    for name in (TOP, WRIST, STILL):
+        height, width = expected[name].shape[1:3]
+        means = expected[name].reshape(17, 4, height // 4, 4, width // 4, 3).mean((2, 4))
+        assert obs[name].shape == means.shape
+        assert np.abs(obs[name] - means).mean() < 12
+
+
+def test_roles_and_ends_can_be_chosen(folder, expected, no_decoding):
+    state = {"obs": "observation.state"}
+    steps = read(folder, columns=state | {"terminated": None}, ignore=["task_index"])
+    assert (np.flatnonzero(steps.truncated).tolist(), steps.terminated.any()) == (LAST_ROWS, False)
+    assert (steps.extras, steps.env_discount) == (None, None)
+    steps = read(folder, columns=state, final_obs="missing", extras=["next.success"])
+    assert_same(steps.obs, np.delete(expected["observation.state"], [6, 16], axis=0))
+    assert sorted(steps.extras) == ["next.success", "task_index"]
+
+
+def test_a_dataset_that_cannot_fit_is_refused_before_decoding(folder, no_decoding):
+    with pytest.raises(ValueError, match=r"17 rows .* would need 1\.7 TB, .* smaller image_size="):
+        rp.load_dataset(folder, image_size=(100_000, 105_000))
+    with pytest.raises(ValueError, match=r"steps need .* \(.* TB\)"):
+        rp.load_dataset(folder, capacity=10**8)
+
+
+def test_a_missing_video_is_named_before_decoding(folder, no_decoding):
+    (video := max(folder.glob(f"videos/**/{WRIST}/**/*.mp4"))).unlink()
+    with pytest.raises(ValueError, match=rf"{video.name}', the video is missing"):
+        rp.load_dataset(folder)
+
+
+def test_a_video_that_lacks_frames_is_named(folder):
+    videos = sorted(folder.glob(f"videos/**/{TOP}/**/*.mp4"), key=lambda x: x.stat().st_size)
+    shutil.copy(videos[0], videos[-1])
+    with pytest.raises(ValueError, match=f"'{TOP}' has no frame at"):
+        read(folder)
+
+
+def test_a_depth_map_must_be_ignored(folder, expected):
+    edit_info(folder, lambda x: x["features"][TOP]["info"].update(is_depth_map=True))
+    with pytest.raises(ValueError, match="is a depth map") as error:
+        read(folder)
+    assert_same(read(folder, **advice(error.value)[0]).obs[WRIST], expected[WRIST])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"codebase_version": "v1.6"}, "is of version v1.6"),
+        ({"total_frames": 20}, "counts 20 frames, but the files in data/ have 17"),
+        ({"video_path": "../{video_key}.mp4"}, "lies outside the dataset's folder"),
+        ({"video_path": "{unknown}.mp4"}, "metadata is damaged"),
+        ({"features": None}, "metadata is damaged"),
+    ],
+)
+def test_bad_metadata(folder, change, message):
+    edit_info(folder, lambda info: info.update(change))
+    with pytest.raises(ValueError, match=message):
+        rp.load_dataset(folder)
