@@ -1,12 +1,13 @@
-"""Collecting and storing steps of 16 CartPole envs, beside a bare loop and a flashbax loop.
+"""Collecting and storing steps from the host, beside a bare loop and a flashbax loop.
 
-All run the same envs and the same small policy. `python -m benchmarks.collect` races the ways of
-jitting that policy against `jit=True`.
+`python -m benchmarks.collect jit` races the ways of jitting a policy on 16 CartPole envs against
+`jit=True`. `python -m benchmarks.collect pixels` races Atari-sized frame stacks.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -155,8 +156,88 @@ def jit_contenders(kind: str, steps_per_call: int) -> dict[str, Contender]:
     return {name: chunk(collector) for name, collector in collectors.items()}
 
 
+class Screens(gymnasium.vector.VectorEnv):
+    """Stacks of four 84x84 frames that cost nothing to make. An episode lasts 200 steps."""
+
+    single_observation_space = gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    single_action_space = gymnasium.spaces.Discrete(2)
+    autoreset_mode, num_envs, period = "NextStep", 32, 201
+
+    def __init__(self) -> None:
+        shape = self.num_envs, self.period + 3, 84, 84
+        self.frames = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        self.time = 0
+        return self.frames[:, :4], {}
+
+    def step(self, actions: Any) -> tuple[Any, ...]:
+        self.time = time = (self.time + 1) % self.period
+        ended = np.full(self.num_envs, time == self.period - 1)
+        return self.frames[:, time : time + 4], np.ones(len(ended)), ended, ended & False, {}
+
+
+@jax.jit
+def glance(params: None, obs: jax.Array, key: jax.Array) -> tuple[jax.Array, None]:
+    return jax.random.categorical(key, obs[:, -1, 0, :2] / 255), None
+
+
+def pixel_contenders(steps_per_call: int = 32, capacity: int = 2**13) -> dict[str, Contender]:
+    """The flashbax loop puts each stack on the device once, and stores no `next_obs`."""
+    envs, key = Screens(), jax.random.key(0)
+    obs, _ = envs.reset()
+    flat = require("flashbax", "bench").make_flat_buffer(
+        capacity, 32, 32, add_batch_size=envs.num_envs
+    )
+    flat_state = jax.jit(flat.init)((obs[0], np.int32(0), np.float32(0), False, False))
+    add = jax.jit(flat.add, donate_argnums=0)
+
+    @jax.jit
+    def act(obs: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        key, subkey = jax.random.split(key)
+        return glance(None, obs, subkey)[0], key
+
+    def with_flashbax() -> int:
+        nonlocal obs, key, flat_state
+        for _ in range(steps_per_call):
+            sent = jax.device_put(obs)
+            action, key = act(sent, key)
+            obs, *outcome, _ = envs.step(np.asarray(action))
+            flat_state = add(flat_state, (sent, action, *outcome))
+        jax.block_until_ready(flat_state)
+        return steps_per_call
+
+    def ours(work: Callable[[rp.Collector, rp.Buffer, Any], Any]) -> Contender:
+        collector = rp.Collector(Screens(), glance, seed=0)
+        buffer = rp.Buffer(capacity, envs.num_envs, frame_stack=rp.FrameStack(4))
+        state = buffer.init(collector.example(None))
+
+        def run() -> int:
+            nonlocal state
+            state = jax.block_until_ready(work(collector, buffer, state))
+            return steps_per_call
+
+        return run
+
+    def extend(collector: rp.Collector, buffer: rp.Buffer, state: Any) -> Any:
+        return buffer.extend(state, collector.collect(None, steps_per_call))
+
+    def add_each(collector: rp.Collector, buffer: rp.Buffer, state: Any) -> Any:
+        return functools.reduce(buffer.add, collector.steps(None, steps_per_call), state)
+
+    def collect(collector: rp.Collector, buffer: rp.Buffer, state: Any) -> Any:
+        return collector.collect(None, steps_per_call)
+
+    return {
+        "flashbax loop": with_flashbax,
+        "collect and extend": ours(extend),
+        "steps and add": ours(add_each),
+        "collect alone": ours(collect),
+    }
+
+
 def show(title: str, contenders: dict[str, Contender], rounds: int) -> None:
-    """Prints each contender's time for a step of all envs, and its speed over the first's."""
+    """Prints each contender's time for a unit of its work, and its speed over the first's."""
     results = race(contenders, rounds).items()
     cells = [f"{name} {x['us']:.0f} us ({1 / x['ratio']:.2f})" for name, x in results]
     print(f"{title}: {', '.join(cells)}", flush=True)
@@ -165,7 +246,11 @@ def show(title: str, contenders: dict[str, Contender], rounds: int) -> None:
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--rounds", type=int, default=21)
+    options.add_argument("part", choices=["jit", "pixels"])
     args = options.parse_args()
+    if args.part == "pixels":
+        show("32 envs of (4, 84, 84), 32 a call", pixel_contenders(), args.rounds)
+        return
     for kind in "arrays", "NNX module", "random_policy":
         for steps in 1, 128:
             show(f"{kind}, {steps} a call", jit_contenders(kind, steps), args.rounds)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -24,20 +25,63 @@ def _weights(scale: float = 1.0) -> Any:
     return nnx.initializers.variance_scaling(scale, "fan_in", "uniform")
 
 
+def _nhwc_conv(x: jax.Array, kernel: jax.Array, stride: int, pad: Any = "VALID", **how: Any) -> Any:
+    layouts = "NHWC", "HWIO", "NHWC"
+    return jax.lax.conv_general_dilated(
+        x, kernel, (stride,) * 2, pad, dimension_numbers=layouts, **how
+    )
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def convolve(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """A convolution with no padding, whose gradient is as fast inside `scan` as outside.
+
+    On a CPU, XLA's fast kernel takes only the layouts NHWC and HWIO. JAX's own gradient has others,
+    which XLA converts everywhere but in a loop's body. So this gradient does the transposes itself.
+    """
+    return _nhwc_conv(x, kernel, stride)
+
+
+def _convolve_backward(stride: int, inputs: Any, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+    (x, kernel), spread = inputs, (stride, stride)
+    size = len(kernel)
+    pad = [(size - 1, x.shape[i] - 1 - (grad.shape[i] - 1) * stride) for i in (1, 2)]
+    of_x = _nhwc_conv(grad, kernel[::-1, ::-1].swapaxes(2, 3), 1, pad, lhs_dilation=spread)
+    of_kernel = _nhwc_conv(x.swapaxes(0, 3), jnp.moveaxis(grad, 0, 2), 1, rhs_dilation=spread)
+    return of_x, jnp.moveaxis(of_kernel[:, :size, :size], 0, 2)
+
+
+convolve.defvjp(
+    lambda x, kernel, stride: (convolve(x, kernel, stride), (x, kernel)), _convolve_backward
+)
+
+
+class Conv(nnx.Module):
+    """A layer around `convolve`."""
+
+    def __init__(self, inputs: int, outputs: int, size: int, stride: int, rngs: nnx.Rngs) -> None:
+        kernel = nnx.initializers.lecun_normal()(rngs.params(), (size, size, inputs, outputs))
+        self.kernel, self.bias, self.stride = (
+            nnx.Param(kernel),
+            nnx.Param(jnp.zeros(outputs)),
+            stride,
+        )
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return convolve(x, self.kernel[...], self.stride) + self.bias[...][None, None, None]
+
+
 class Network(nnx.Module):
     """Two hidden layers on vectors, or DQN's conv net on images of `[channels, height, width]`."""
 
     def __init__(
         self, shape: Shape, outputs: int, rngs: nnx.Rngs, width: int = 64, last_scale: float = 1.0
     ) -> None:
-        self.shape, self.convs, hidden = shape, nnx.List[nnx.Conv](), [width, width]
+        self.shape, self.convs, hidden = shape, nnx.List[Conv](), [width, width]
         if len(shape) == 3:
             channels, *sides = shape
             for features, size, stride in (32, 8, 4), (64, 4, 2), (64, 3, 1):
-                conv = nnx.Conv(
-                    channels, features, (size, size), stride, padding="VALID", rngs=rngs
-                )
-                self.convs.append(conv)
+                self.convs.append(Conv(channels, features, size, stride, rngs))
                 channels, sides = features, [(side - size) // stride + 1 for side in sides]
             shape, hidden = (channels, *sides), [512]
         sizes = itertools.pairwise([math.prod(shape), *hidden])

@@ -1,5 +1,6 @@
 """Each example, run briefly. The full runs and their targets are in benchmarks/learn.py."""
 
+import re
 import threading
 import types
 from functools import partial
@@ -25,7 +26,7 @@ from jaxreplay.examples import (
     ppo,
     sac,
 )
-from jaxreplay.examples.networks import ActorCritic
+from jaxreplay.examples.networks import ActorCritic, convolve
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -134,6 +135,26 @@ def test_impalas_policy_gradient_ignores_an_offset_in_the_advantages_of_an_older
     reward = rng.normal(size=(8, 4))
     assert abs(gradient(reward)[-1]).max() > 1e-3
     chex.assert_trees_all_close(gradient(reward + 100), gradient(reward), atol=1e-5)
+
+
+@pytest.mark.parametrize(("size", "stride"), [(8, 4), (4, 2), (3, 1)])
+def test_a_convolutions_gradient_is_jaxs_own_and_keeps_the_fast_layout_in_a_loop(size, stride):
+    rng = np.random.default_rng(0)
+    x, kernel = (np.float32(rng.normal(size=s)) for s in [(2, 43, 38, 3), (size, size, 3, 5)])
+
+    def plain(x, kernel, stride):
+        layouts = "NHWC", "HWIO", "NHWC"
+        return jax.lax.conv_general_dilated(x, kernel, [stride] * 2, "VALID", None, None, layouts)
+
+    def in_a_loop(conv):
+        gradient = jax.grad(lambda args: (conv(*args, stride) ** 2).mean())
+        return jax.jit(lambda *args: jax.lax.fori_loop(0, 2, lambda _, x: gradient(x), args))
+
+    chex.assert_trees_all_close(
+        in_a_loop(convolve)(x, kernel), in_a_loop(plain)(x, kernel), atol=1e-3
+    )
+    program = in_a_loop(convolve).lower(x, kernel).compile().as_text()
+    assert set(re.findall(r"dim_labels=([\w>-]+)", program)) == {"b01f_01io->b01f"}
 
 
 def test_rows_of_no_weight_add_nothing_to_the_gradient():
