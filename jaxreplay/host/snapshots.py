@@ -22,13 +22,17 @@ def device_copy(params: PyTree) -> PyTree:
 
 def deep_copy(params: PyTree, number: int) -> PyTree:
     """A copy of the same types. Those with different `number`s draw different random numbers."""
+    leaves, treedef = jax.tree.flatten(params)  # An NNX module's own deep copy is slow.
+    arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+    ready: dict[int, Any] = {}
+    if len({leaf.sharding for leaf in arrays}) == 1:  # One dispatch copies them all.
+        ready = dict(zip(map(id, arrays), _copy_on_device(arrays), strict=True))
+    memo = dict(ready)
+    copied = copy.deepcopy(leaves, memo)
     # A copy of a random stream would repeat its numbers after each `set_params`.
-    memo: dict[int, Any] = {}
-    copied = copy.deepcopy(params, memo)
-    originals = memo.get(id(memo), ())
-    if generators := {id(x): x for x in originals if isinstance(x, _GENERATORS)}:
-        copied = copy.deepcopy(params, generators)
-    return with_fresh_rngs(copied, jax.random.key(number))
+    if generators := {id(x): x for x in memo.get(id(memo), ()) if isinstance(x, _GENERATORS)}:
+        copied = copy.deepcopy(leaves, ready | generators)
+    return with_fresh_rngs(jax.tree.unflatten(treedef, copied), jax.random.key(number))
 
 
 @jax.jit
