@@ -104,7 +104,9 @@ class Collector:
         self.num_envs: int = self._source.num_envs
         self.agents = self._source.agents
         self._placement = Placement(device, self.num_envs)
-        settings = StepperSettings(policy, critic, carry, critic_carry, info_keys, jit)
+        settings = StepperSettings(
+            policy, critic, carry, critic_carry, info_keys, jit, sender=self._placement.sender()
+        )
         first_env = self._placement.first_env
         self._stepper = make_stepper(self._source, Claim(envs), settings, seed, first_env)
         self.num_steps = 0
@@ -145,7 +147,7 @@ class Collector:
             >>> rp.Collector(gymnasium.make("CartPole-v1"), push_left).example(None).obs.shape
             (4,)
         """
-        return self._placement.locally(self._stepper.rows, params).example()
+        return self._placement.locally(self._stepper.example, params)
 
     def collect(
         self, params: PyTree, num_steps: int, *, policy: Callable[..., Any] | None = None
@@ -195,9 +197,16 @@ class Collector:
     def _collect(self, params: PyTree, num_steps: int, policy: Any, time_axis: bool) -> Trajectory:
         self._check_open()
         placement, stepper = self._placement, self._stepper
+        if stepper.sender is not None:
+            stepper.sender.begin()
         block, count, episodes, infos = placement.locally(self._run, params, num_steps, policy)
         try:
             steps = placement.trajectory(stepper.rows(params), block, time_axis)
+            if stepper.sender is not None:
+                obs, next_obs = map(
+                    self._source.obs.treedef.unflatten, stepper.sender.take(time_axis)
+                )
+                steps = steps.replace(obs=obs, next_obs=next_obs)
             if self._bar is not None:
                 self._show_progress(count, episodes)
         except BaseException:

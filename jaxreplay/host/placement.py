@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxreplay.backend.versions import no_mesh
 from jaxreplay.host.blocks import BlockLayout
+from jaxreplay.host.sender import ObsSender, mesh_hidden_for
 from jaxreplay.host.spaces import Leaves
 from jaxreplay.records import PyTree, Trajectory
 
@@ -79,10 +80,15 @@ class Placement:
             )
         self.first_env = min(local) * (num_envs // len(local))
 
+    def sender(self) -> ObsSender | None:
+        """A sender to the device, if there is only one."""
+        return None if self._sharded else ObsSender(self._targets[0])
+
     def trajectory(self, rows: BlockLayout, block: np.ndarray, time_axis: bool) -> Trajectory:
         """A block's steps on the device; without `time_axis`, its only step."""
         if block.nbytes <= _PACKED_BYTES and rows.can_unpack and not self._sharded:
-            leaves = rows.unpacked(block, time_axis, self._targets[0])
+            with mesh_hidden_for(self._targets[0]):
+                leaves = rows.unpacked(block, time_axis, self._targets[0])
         else:
             columns = rows.leaves(block)
             leaves = self.put(columns if time_axis else [x[0] for x in columns], time_axis)

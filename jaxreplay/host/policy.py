@@ -63,11 +63,16 @@ class Policy:
         """Chooses the `params` for the steps to come, and the policy unless `other` is None."""
         runner = self.main if other is None else self._runner_of(other)
         self._step: Step = runner.bind(params, _with_carry(self.carry, inputs))
+        self._needs_numpy = runner.needs_numpy
 
-    def start(self, obs: Leaves, ids: np.ndarray | None, bits: np.ndarray) -> Any:
-        """Dispatches the policy. The host is free until it hands the result to `finish`."""
+    def start(self, obs: Leaves, ids: np.ndarray | None, bits: np.ndarray, sent: Any = None) -> Any:
+        """Dispatches the policy. The host is free until it hands the result to `finish`.
+
+        Args:
+            sent: `obs` on the device, if it is there already.
+        """
         carry = self.carry.leaves if ids is None else self.carry.get(ids)
-        return self._step(carry, obs, bits), carry, ids
+        return self._step(carry, obs if self._needs_numpy else sent or obs, bits), carry, ids
 
     def finish(self, started: Any) -> tuple[Leaves, Leaves]:
         """The action's leaves; and all that is stored: action, extras, and the incoming carry."""
@@ -164,10 +169,11 @@ class Critic:
         self._step: Step = self.runner.bind(params, _with_carry(self.carry, inputs))
 
     def __call__(
-        self, obs: Leaves, ids: np.ndarray | None, bits: np.ndarray
+        self, obs: Leaves, ids: np.ndarray | None, bits: np.ndarray, sent: Any = None
     ) -> tuple[list[Any], list[Any]]:
         """The leaves of the value and of the next carry, which is not yet kept."""
-        outputs = self._step(self.carry.get(ids), obs, bits)
+        seen = obs if self.runner.needs_numpy else sent or obs
+        outputs = self._step(self.carry.get(ids), seen, bits)
         split = len(outputs) - len(self.carry.leaves)
         return outputs[:split], outputs[split:]
 

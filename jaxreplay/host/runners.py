@@ -19,7 +19,7 @@ from jaxreplay.records import PyTree
 Body: TypeAlias = Callable[["Runner", PyTree, Leaves, Leaves, jax.Array], list[Any]]
 """`body(runner, params, carry, obs, key)` calls the runner's function, and checks its outputs."""
 
-Step: TypeAlias = Callable[[Leaves, Leaves, np.ndarray], list[Any]]
+Step: TypeAlias = Callable[[Leaves, list[Any], np.ndarray], list[Any]]
 """`step(carry, obs, bits)`: a body that has its `params`, and takes a key's bits."""
 
 Arguments: TypeAlias = Callable[[], tuple[Any, ...]]
@@ -37,7 +37,10 @@ class Runner(abc.ABC):
 
     Attributes:
         is_compiled: Its steps run none of the user's Python, which might never end.
+        needs_numpy: The step that `bind` gave last takes no observations on a device.
     """
+
+    needs_numpy = False
 
     def __init__(self, who: str, function: Any, body: Body):
         self.who, self.function, self._body = who, function, body
@@ -74,6 +77,7 @@ class Runner(abc.ABC):
 class Unjitted(Runner):
     """Calls the function on copies of the NumPy arrays, which it is free to change."""
 
+    needs_numpy = True
     _rehearsed: tuple[list[Any], list[Any]] | None = None
 
     def bind(self, params: PyTree, inputs: Arguments) -> Step:
@@ -172,7 +176,9 @@ class Inlined(Runner):
         self._reads_params = not isinstance(function, RandomPolicy)
 
     def bind(self, params: PyTree, inputs: Arguments) -> Step:
-        return self._inlined(params, inputs) or self._plain.bind(params, inputs)
+        step = self._inlined(params, inputs)
+        self.needs_numpy = step is None
+        return step or self._plain.bind(params, inputs)
 
     def rehearse(self, params: PyTree, inputs: Arguments) -> None:
         if self._inlined(params, inputs) is None:

@@ -16,6 +16,10 @@ from jaxreplay.validation.describing import describe
 Channels: TypeAlias = Literal["first", "last"] | None
 Leaves: TypeAlias = list[np.ndarray]
 
+LARGE_BYTES = 2**17
+"""From this size on, an array's bytes cost more to send than the transfer itself does."""
+_ALIGNMENT = 64
+
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
@@ -53,6 +57,16 @@ def stored_dtype(dtype: Any) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
+def _copy(array: np.ndarray) -> np.ndarray:
+    """A large copy is aligned, so that a CPU device can take it without another."""
+    if array.nbytes < LARGE_BYTES:
+        return array.copy()
+    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    copy[...] = array
+    return copy
+
+
 def convert(value: Any, shape: tuple[int, ...], dtype: np.dtype, name: str) -> np.ndarray:
     """A copy of `value` that nobody else writes. Only floats may lose precision."""
     array = np.asarray(value)
@@ -62,7 +76,7 @@ def convert(value: Any, shape: tuple[int, ...], dtype: np.dtype, name: str) -> n
             "Correct the env's space, or the wrapper that changed the shape."
         )
     if array.dtype == dtype:
-        return array.copy()
+        return _copy(array)
     if array.dtype.kind not in "biuf":
         raise TypeError(
             f"Collector: the env's {name} has dtype {array.dtype}, but {dtype} was declared. "
@@ -104,7 +118,7 @@ class SpaceLayout:
         if self._plain and type(value) is np.ndarray:  # The commonest case, at every step.
             spec = self.specs[0]
             if value.dtype is self.dtypes[0] and value.shape == batch + spec.shape:
-                return [value.copy()]
+                return [_copy(value)]
         leaves = []
         for i, part in enumerate(_parts(self._tree, value, self._name)):
             leaf = convert(part, batch + self.specs[i].shape, self.dtypes[i], self.names[i])

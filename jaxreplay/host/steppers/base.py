@@ -17,9 +17,10 @@ from jaxreplay.host.infos import InfoColumns, InfoKeys
 from jaxreplay.host.keys import KeyStream, following_seed
 from jaxreplay.host.policy import Critic, Policy
 from jaxreplay.host.runners import Jitted, MakeRunner, unjitted_or_inlined
-from jaxreplay.host.spaces import Leaves
+from jaxreplay.host.sender import ObsSender
+from jaxreplay.host.spaces import LARGE_BYTES, Leaves
 from jaxreplay.policies.outputs import merge_extras
-from jaxreplay.records import PyTree, Trajectory
+from jaxreplay.records import PyTree, Trajectory, Transition
 from jaxreplay.validation.settings import check_choice, check_int
 
 
@@ -33,6 +34,8 @@ class StepperSettings(NamedTuple):
     info_keys: InfoKeys = ()
     jit: bool = False
     unjitted_runner: MakeRunner = unjitted_or_inlined
+    sender: ObsSender | None = None
+    """For large observations, if the steps go to one device."""
 
 
 class Cancelled(Exception):
@@ -47,6 +50,7 @@ class Stepper(abc.ABC):
 
     Attributes:
         seed: The latest seed that the envs and the keys were given.
+        sender: If there is one, it has the observations, and a row leaves them out.
         cancelled: Set by another thread, to have no further step taken.
     """
 
@@ -80,6 +84,8 @@ class Stepper(abc.ABC):
         )
         self._stores_infos = bool(settings.info_keys)
         self._rows: BlockLayout | None = None
+        is_large = sum(leaf.nbytes for leaf in start.obs) >= LARGE_BYTES * len(start.obs)
+        self.sender = settings.sender if is_large and source.batch_size == source.num_envs else None
 
     def reset(self, seed: int | None) -> ResetResult:
         """Starts new episodes. A seed also restarts the policy's keys."""
@@ -147,9 +153,16 @@ class Stepper(abc.ABC):
             self._rows = self._lay_out(params)
         return self._rows
 
+    def example(self, params: PyTree) -> Transition:
+        """Zeros for one step of one env."""
+        return self.rows(params).example().replace(obs=self._zero_obs(), next_obs=self._zero_obs())
+
+    def _zero_obs(self) -> PyTree:
+        return self.source.obs.treedef.unflatten([np.zeros_like(x[0, ...]) for x in self._obs])
+
     def _lay_out(self, params: PyTree) -> BlockLayout:
         source, rows, flag = self.source, BlockLayout(self.source.num_envs), np.zeros((), bool)
-        obs = source.obs.treedef.unflatten([leaf[0, ...] for leaf in self._obs])
+        obs = None if self.sender else self._zero_obs()
         action, extras = self.policy.examples(params, self._next_inputs)
         names = {"obs": rows.add(obs), "first": rows.add(flag), "action": rows.add(action)}
         extras = rows.add(extras)
@@ -220,7 +233,7 @@ class Stepper(abc.ABC):
 
     def _result_columns(self, step: StepResult) -> tuple[np.ndarray, ...]:
         return (
-            *step.next_obs,
+            *(() if self.sender else step.next_obs),
             step.reward,
             step.terminated,
             step.truncated,

@@ -24,18 +24,26 @@ class LockstepStepper(Stepper):
         carry, critic_carry = self._carries
         next_values: dict[int, list[jax.Array]] = {}
         values: list[Any] = []
-        last = None
+        last: Any = None
+        sender = self.sender
+        shares = sender is not None and sender.serves_policy
+        sent: Any = None
+        next_sent: Any = None
         for t in range(len(block)):
             obs, bits = self._obs, self._keys.take()
-            started = policy.start(obs, None, bits)
+            if sender is not None:
+                sent = sender.send(obs)
+            started = policy.start(obs, None, bits, sent if shares else None)
             if last is not None:  # The books are kept while the policy runs.
                 self._record(block, episodes, *last)
             action, stored = policy.finish(started)
-            if critic is not None:
+            if critic is not None:  # It runs while the envs step.
                 stored += critic_carry.leaves
-                values, advanced = critic(obs, None, bits)  # It runs while the envs step.
+                values, advanced = critic(obs, None, bits, sent if shares else None)
             step = self._step_envs(action)
-            last = t, obs, stored, step, values
+            if sender is not None:
+                next_sent = sender.send_next(step)
+            last = t, obs, stored, step, values, (sent, next_sent)
             infos.append(step.info)
             self._obs = step.obs
             if critic is not None:
@@ -43,11 +51,11 @@ class LockstepStepper(Stepper):
                 # Otherwise the next step's value is the same number, and comes for free.
                 cut = step.obs is not step.next_obs or (advanced and step.restarts.any())
                 if cut or t == len(block) - 1:
-                    next_values[t] = critic(step.next_obs, None, self._keys.peek())[0]
+                    shared = next_sent if shares else None
+                    next_values[t] = critic(step.next_obs, None, self._keys.peek(), shared)[0]
             if carry.leaves or critic_carry.leaves:
                 carry.restart(step.restarts)
                 critic_carry.restart(step.restarts)
-        assert last is not None
         self._record(block, episodes, *last)
         if critic is not None:
             self._fill_next_values(block, next_values)
@@ -61,7 +69,11 @@ class LockstepStepper(Stepper):
         stored: Leaves,
         step: StepResult,
         values: list[Any],
+        sent: tuple[Any, Any],
     ) -> None:
+        if self.sender is not None:
+            self.sender.append(*sent)
+            obs = []
         # The values stand in for the next values too, until those are known.
         block[t] = (
             *obs,

@@ -1,0 +1,149 @@
+"""Large observations cross to the device once, and the steps are those that a block would hold."""
+
+import collections
+
+import chex
+import gymnasium as gym
+import jax
+import numpy as np
+import pytest
+from gymnasium.vector import SyncVectorEnv
+
+import jaxreplay as rp
+from jaxreplay.backend.versions import set_mesh
+from jaxreplay.host import sender
+from tests.host.envs import MODES, Counter, assert_untorn, counters, joined
+from tests.host.test_pools import breakout, joystick
+
+LENGTHS, SHAPE = (9, 9, 9, 17, 23), (4, 84, 84)
+STEP_BYTES = len(LENGTHS) * np.prod(SHAPE)
+
+
+def screens(kind):
+    """`Counter`s that observe noise, which follows from their counts."""
+
+    def draw(obs):
+        return np.random.default_rng(obs.astype(int)).integers(256, size=SHAPE, dtype=np.uint8)
+
+    space = gym.spaces.Box(0, 255, SHAPE, np.uint8)
+    envs = [
+        gym.wrappers.TransformObservation(Counter(i, n), draw, space) for i, n in enumerate(LENGTHS)
+    ]
+    if kind == "list":
+        return envs
+    return SyncVectorEnv([lambda env=env: env for env in envs], copy=False, autoreset_mode=kind)
+
+
+def glance(params, obs, key):
+    return (obs[:, 0, 0, 0] % 2).astype(int), {"seen": obs[:, 1, 1]}
+
+
+def judge(params, obs):
+    return obs[:, 2, 2, 2].astype(np.float32)
+
+
+@pytest.fixture
+def large_from(monkeypatch):
+    return lambda size: monkeypatch.setattr("jaxreplay.host.steppers.base.LARGE_BYTES", size)
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda function: function])
+@pytest.mark.parametrize("kind", [*MODES, "list"])
+def test_the_steps_equal_those_of_a_block(kind, wrap, large_from):
+    def run():
+        collector = rp.Collector(screens(kind), wrap(glance), critic=wrap(judge), seed=0)
+        calls = [collector.collect(None, n) for n in (9, 1, 70)]
+        return collector.example(None), calls, list(collector.steps(None, 7)), collector.obs
+
+    sent = run()
+    large_from(2**30)
+    chex.assert_trees_all_equal(sent, run(), strict=True)
+
+
+def test_ales_steps_equal_those_of_a_block(large_from):
+    def run(size):
+        large_from(size)
+        envs = breakout(2, life_loss_info=True, autoreset_mode="SameStep")
+        with rp.Collector(envs, jax.jit(joystick), seed=0) as collector:
+            return collector.collect(None, 250)
+
+    steps = run(0)
+    assert steps.terminated.sum() > 10
+    chex.assert_trees_all_equal(steps, run(2**30))
+
+
+@pytest.mark.parametrize("steps_per_call", [1, 24])
+@pytest.mark.parametrize("kind", [*MODES, "list"])
+def test_each_observation_crosses_once_and_each_step_waits_once(kind, steps_per_call, monkeypatch):
+    collector, counts = rp.Collector(screens(kind), jax.jit(glance), seed=0), collections.Counter()
+    collector.collect(None, 1)
+
+    def counted(function):
+        def call(*args, **options):
+            leaves = [x for x in jax.tree.leaves(args) if isinstance(x, np.ndarray)]
+            counts["bytes"] += sum(x.nbytes for x in leaves)
+            return function(*args, **options)
+
+        return call
+
+    # These are all the ways in which NumPy arrays reach the device, and results the host.
+    policy = collector._stepper.policy
+    bind, finish = policy.main.bind, policy.finish
+    monkeypatch.setattr(jax, "device_put", counted(jax.device_put))
+    for name in "_with_rows", "_stacked", "_joined":
+        monkeypatch.setattr(sender, name, counted(getattr(sender, name)))
+    unpackers = collector._stepper.rows(None)._unpackers
+    unpackers[None] = counted(unpackers[None])
+    policy.main.bind = lambda *args: counted(bind(*args))
+    policy.finish = lambda started: counts.update(["waits"]) or finish(started)
+    for _ in range(48 // steps_per_call):
+        collector.collect(None, steps_per_call)
+    assert counts["waits"] == 48
+    assert 1 <= counts["bytes"] / (48 * STEP_BYTES) < 1.12
+
+
+def test_a_step_may_be_donated_and_one_that_is_held_never_changes():
+    collector = rp.Collector(screens(MODES[0]), jax.jit(glance), seed=0)
+    expected = rp.Collector(screens(MODES[0]), glance, seed=0).collect(None, 4)
+    erase = jax.jit(lambda step: jax.tree.map(lambda x: x & 0, step), donate_argnums=0)
+    held = collector.collect(None, 1)
+    for step in next(collector.steps(None)), collector.collect(None, 1):
+        erase((step.obs, step.next_obs))
+    after = collector.collect(None, 1)
+    for steps, t in (held, 0), (after, 3):
+        chex.assert_trees_all_equal(steps, jax.tree.map(lambda x, t=t: x[t : t + 1], expected))
+
+
+@pytest.mark.parametrize("params_on", [0, 1])
+@pytest.mark.parametrize("steps_on", [None, 2])
+def test_the_policy_runs_where_its_params_are(params_on, steps_on):
+    devices = jax.devices()
+    device = None if steps_on is None else devices[steps_on]
+    policy = jax.jit(lambda params, obs, key: (glance(None, obs, key)[0] * params, None))
+    collector = rp.Collector(screens("list"), policy, device=device)
+    steps = collector.collect(jax.device_put(1, devices[params_on]), 10)
+    assert {leaf.device for leaf in jax.tree.leaves(steps)} == {devices[steps_on or 0]}
+    np.testing.assert_array_equal(steps.action, steps.obs[:, :, 0, 0, 0] % 2)
+
+
+@pytest.mark.parametrize("device", [None, 1])
+def test_a_mesh_that_is_set_changes_nothing(device):
+    def run():
+        target = device and jax.devices()[device]
+        collector = rp.Collector(screens("list"), jax.jit(glance), seed=0, device=target)
+        return jax.device_get([collector.collect(None, 40), next(collector.steps(None))])
+
+    with set_mesh(jax.sharding.Mesh(jax.devices(), "envs")):
+        steps = run()
+    chex.assert_trees_all_equal(steps, run())
+
+
+@pytest.mark.parametrize("kind", [*MODES, "list"])
+def test_an_error_tears_no_step(kind, large_from):
+    large_from(0)
+    policy = rp.random_policy(Counter.action_space)
+    collector = rp.Collector(counters(kind, fail_at=5), policy, seed=0)
+    before = collector.collect(None, 3)
+    with pytest.raises(RuntimeError, match="the env broke"):
+        collector.collect(None, 4)
+    assert_untorn(joined(before, collector.collect(None, 4)))
