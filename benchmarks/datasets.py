@@ -184,13 +184,16 @@ def measured(work: str, path: Path, **arguments: Any) -> dict[str, float]:
 
 
 def report_lerobot(gigabytes: float, rounds: int) -> None:
-    print("\n| Cameras | State | Time | Speed over decoding alone | Peak memory above the state |")
-    print("|---|---|---|---|---|")
-    for size in (None, (224, 224)):
+    print(
+        "\n| Cameras | Videos | State | Time | Speed over decoding alone | Peak above the state |"
+    )
+    print("|---" * 6 + "|")
+    for size in (None, (224, 224), (64, 64)):
         height, width = size or CAMERA
         episodes = round(gigabytes * 1e9 / (CLIP * len(CAMERAS) * height * width * 3))
         with tempfile.TemporaryDirectory() as folder:
             write_lerobot(Path(folder), max(episodes, 1))
+            videos = sum(x.stat().st_size for x in Path(folder).glob("videos/*"))
             runs = [
                 [measured(work, Path(folder), image_size=size) for work in ("lerobot", "decode")]
                 for _ in range(rounds)
@@ -200,8 +203,9 @@ def report_lerobot(gigabytes: float, rounds: int) -> None:
         state = runs[0][0]["bytes"]
         extra = max(ours["peak"] for ours, _ in runs) - state
         print(
-            f"| {CAMERA[0]}x{CAMERA[1]} as {height}x{width} | {state / 1e9:.2f} GB "
-            f"| {seconds:.1f} s | {speed:.0%} | {extra / 1e6:.0f} MB, {extra / state:.0%} |",
+            f"| {CAMERA[0]}x{CAMERA[1]} as {height}x{width} | {videos / 1e9:.2f} GB "
+            f"| {state / 1e9:.2f} GB | {seconds:.1f} s | {speed:.0%} "
+            f"| {extra / 1e6:.0f} MB, {extra / state:.0%} |",
             flush=True,
         )
 

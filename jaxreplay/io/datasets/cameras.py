@@ -28,16 +28,21 @@ class Camera(abc.ABC):
 
     dtype = np.dtype(np.uint8)
 
-    def __init__(self, rows: int, size: tuple[int, int] | None, decodes: bool) -> None:
+    def __init__(
+        self, label: str, name: str, rows: int, size: tuple[int, int] | None, decodes: bool
+    ) -> None:
+        self._label, self._name = label, name
         self._rows, self._size, self._decodes = rows, size, decodes
         self._frames: Iterator[Any] | None = None
         self._next, self._last = 0, np.zeros((), np.uint8)
 
     @abc.abstractmethod
-    def _own_size(self) -> tuple[int, int]: ...
+    def _own_size(self) -> tuple[int, int]:
+        """The first picture's height and width. It raises if a file is missing."""
 
     @abc.abstractmethod
-    def _frames_from(self, row: int) -> Iterator[Any]: ...
+    def _frames_from(self, row: int) -> Iterator[Any]:
+        """PyAV's frames, one for each row."""
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
@@ -64,6 +69,9 @@ class Camera(abc.ABC):
         for row in range(start, stop):
             if row == self._next:  # Otherwise it is the row that two reads share.
                 self._last, self._next = self._convert(next(self._frames)).to_ndarray(), row + 1
+            if self._last.shape != shape[1:]:
+                text = f"the pictures of {self._name!r} differ in size. Pass image_size=."
+                raise problem(self._label, text)
             pictures[row - start] = self._last
         return pictures
 
@@ -74,11 +82,9 @@ class Camera(abc.ABC):
 class Video(Camera):
     """The frames at the `times` of each row, in seconds, of the MP4 file of each row."""
 
-    def __init__(
-        self, name: str, files: Sequence[Path], times: np.ndarray, fps: float, *settings: Any
-    ) -> None:
-        super().__init__(len(times), *settings)
-        self._name, self._files, self._times, self._slack = name, files, times, 0.5 / fps
+    def __init__(self, files: Sequence[Path], times: np.ndarray, fps: float, **camera: Any) -> None:
+        super().__init__(rows=len(times), **camera)
+        self._files, self._times, self._slack = files, times, 0.5 / fps
 
     def _damage(self, file: Path) -> Any:
         return reading(
@@ -86,15 +92,11 @@ class Video(Camera):
         )
 
     def _own_size(self) -> tuple[int, int]:
-        sizes = {}
+        sizes = []
         for file in dict.fromkeys(self._files):
             with self._damage(file), _av().open(str(file), format="mp4") as container:
                 codec = container.streams.video[0].codec_context
-                sizes[codec.height, codec.width] = file
-            if len(sizes) > 1 and not self._size:
-                raise problem(
-                    f"'{file}'", f"the videos have the sizes {list(sizes)}. Pass image_size=."
-                )
+                sizes.append((codec.height, codec.width))
         return next(iter(sizes), (0, 0))
 
     def _frames_from(self, row: int) -> Iterator[Any]:
@@ -103,7 +105,8 @@ class Video(Camera):
             with self._damage(file), _av().open(str(file), format="mp4") as container:
                 stream = container.streams.video[0]
                 stream.codec_context.thread_type = "AUTO"
-                container.seek(int(max(self._times[row], 0) / stream.time_base), stream=stream)
+                # A second early, since a frame may be shown before the key frame that it follows.
+                container.seek(int(max(self._times[row] - 1, 0) / stream.time_base), stream=stream)
                 frames = container.decode(stream)
                 frame = next(frames, None)
                 while True:
@@ -122,9 +125,9 @@ class Video(Camera):
 class Images(Camera):
     """A column that holds each picture as the bytes of a PNG or JPEG file."""
 
-    def __init__(self, label: str, name: str, column: Any, *settings: Any) -> None:
-        super().__init__(column.shape[0], *settings)
-        self._label, self._name, self._column = label, name, column
+    def __init__(self, column: Any, **camera: Any) -> None:
+        super().__init__(rows=column.shape[0], **camera)
+        self._column = column
 
     def _own_size(self) -> tuple[int, int]:
         return next(((x.height, x.width) for x in self._frames_from(0)), (0, 0))

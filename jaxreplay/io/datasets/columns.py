@@ -65,7 +65,7 @@ class Column:
             raise problem(
                 label,
                 f"{name!r} is {self.dtype} of shape {shape}, but a buffer holds only rows of "
-                f"numbers. Leave it out with ignore=[{name!r}], or choose another with columns=.",
+                f"numbers, one for each step. If it is not needed, pass ignore=[{name!r}].",
             )
         if not is_id:
             self.dtype = np.dtype(jax.dtypes.canonicalize_dtype(self.dtype.newbyteorder("=")))

@@ -18,7 +18,8 @@ def require_none(table: Table, ends: Ends, this_pass: Pass) -> None:
         _require_terminals_match_valids(table)
     elif table.format.final_rows and not table.format.arriving and table.format.done is None:
         _require_no_final_rewards(table, ends)
-    if table.origin.shard and table.options.time_limit not in (None, math.inf):
+    is_episode = table.format.name == "robomimic"
+    if table.origin.shard and not is_episode and table.options.time_limit not in (None, math.inf):
         _require_count_from_row_0(table, ends, this_pass)
 
 

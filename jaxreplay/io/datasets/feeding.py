@@ -35,7 +35,7 @@ class Feeder:
         longest = min(self._chunk, buffer.steps_per_env)
         lengths = {-(-longest // 2**k) for k in range(longest.bit_length() + 1)}
         self._shapes = [_Shape(x, min(self._chunk // x, envs)) for x in sorted(lengths)[::-1]]
-        self._compiled: list[_Shape] = []
+        self._compiled = self._shapes[:1] if envs == 1 else []
         self._wasted_calls = 0.0
 
         slots = 2 * self._chunk
@@ -47,6 +47,12 @@ class Feeder:
 
     def push(self, leaves: list[np.ndarray], first: np.ndarray, env: np.ndarray) -> None:
         """Takes steps `[T, ...]` and the env of each."""
+        if self._buffer.num_envs == 1 and len(first) == self._shapes[0].steps:
+            self.finish()  # A whole chunk for one env needs no waiting, which saves two copies.
+            self._send(
+                [x[:, None] for x in leaves], np.ones_like(first)[:, None], env[:1], first[:, None]
+            )
+            return
         done = 0
         while done < len(first):
             if not len(self._free):
@@ -77,12 +83,16 @@ class Feeder:
         mask = time < waiting
         places = np.where(mask, starts + time, 0)
         slots = queue[places]
-        record = self._schema.structure.unflatten([x.take(slots, axis=0) for x in self._leaves])
-        jax.block_until_ready(self._state)  # Otherwise chunks would pile up behind a slower device.
-        self._state = self._buffer.extend(
-            self._state, record, mask=mask, env_ids=self._env[slots[0]], first=self._first[slots]
-        )
+        leaves = [x.take(slots, axis=0) for x in self._leaves]
+        self._send(leaves, mask, self._env[slots[0]], self._first[slots])
         self._queue, self._free = np.delete(queue, places[mask]), np.append(self._free, slots[mask])
+
+    def _send(
+        self, leaves: list[np.ndarray], mask: np.ndarray, envs: np.ndarray, first: np.ndarray
+    ) -> None:
+        record = self._schema.structure.unflatten(leaves)
+        jax.block_until_ready(self._state)  # Otherwise chunks would pile up behind a slower device.
+        self._state = self._buffer.extend(self._state, record, mask=mask, env_ids=envs, first=first)
 
     def _shape_for(self, waiting: np.ndarray) -> _Shape:
         """The best compiled shape, until those have cost as much as compiling a better one."""

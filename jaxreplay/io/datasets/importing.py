@@ -182,8 +182,11 @@ def _room_for_steps(buffer: Buffer, plan: Plan) -> int:
 
 def _require_held(buffer: Buffer, state: State, room: int, plan: Plan) -> None:
     if (held := int(to_host(buffer.sizes(state)).sum())) < room:
-        fix = f"mean_episode_length={plan.mean_episode_length(buffer.steps_per_env)}"
-        fix += ", or a lower ratio of compression" * (buffer.compression is not None)
+        length = plan.mean_episode_length(buffer.steps_per_env)
+        fix = f"mean_episode_length={length}"
+        if buffer.compression is not None:
+            is_short = (buffer.mean_episode_length or math.inf) > length
+            fix = f"{fix}, or " * is_short + "a compression of a lower ratio, or none"
         raise ValueError(
             f"{_WHERE}: the buffer has room for the observations of only {held:,} of {room:,} "
             f"steps. Give it {fix}."

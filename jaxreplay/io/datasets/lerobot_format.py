@@ -74,25 +74,26 @@ class Dataset:
             label = f"{path.name!r} of {self._label}"
             with parquet.opened(path) as arrays, contextlib.ExitStack() as cameras:
                 for name in self._cameras:
+                    settings = {"label": label, "size": image_size, "decodes": decodes}
                     with self._metadata():
                         arrays[name] = camera = self._camera(
-                            label, name, arrays, image_size, decodes
+                            name, arrays, settings | {"name": name}
                         )
                     if isinstance(camera, Camera):
                         cameras.callback(camera.close)
                 yield Origin(label, "lerobot", exact=True, rows_in_all=rows), arrays
 
-    def _camera(self, label: str, name: str, arrays: dict[str, Any], *settings: Any) -> Any:
+    def _camera(self, name: str, arrays: dict[str, Any], settings: dict[str, Any]) -> Any:
         feature = self._cameras[name]
         about = (feature.get("info") or {}) | (feature.get("video_info") or {})
         if about.get("is_depth_map") or about.get("video.is_depth_map"):
             return _DepthMap(self._label, name)
         if feature["dtype"] == "image":
-            return Images(label, name, arrays[name]["bytes"], *settings)
+            return Images(arrays[name]["bytes"], **settings)
         episodes, rows = np.unique(arrays["episode_index"][:].ravel(), return_inverse=True)
         places = [self._video_of(name, episode) for episode in episodes.tolist()]
         times = np.array([start for _, start in places])[rows] + arrays["timestamp"][:].ravel()
-        return Video(name, [places[i][0] for i in rows], times, self._info["fps"], *settings)
+        return Video([places[i][0] for i in rows], times, self._info["fps"], **settings)
 
     def _video_of(self, name: str, episode: int) -> tuple[Path, float]:
         """The file that holds a camera's episode, and the time at which that begins."""

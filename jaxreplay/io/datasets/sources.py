@@ -27,6 +27,7 @@ from jaxreplay.io.datasets.columns import Column, as_group, node_at, problem
 from jaxreplay.io.datasets.options import Options, Pass
 from jaxreplay.io.datasets.roles import USUAL, listed
 from jaxreplay.io.datasets.tables import Origin, Table
+from jaxreplay.io.limits import require_memory
 from jaxreplay.records import Trajectory, Transition
 
 Source = Callable[[Pass], Iterator[Block]]
@@ -144,7 +145,7 @@ def _tables_in(
         _note_names(arrays, this_pass)
         for path in groups:
             label, place = f"{path!r} of {origin.label}", path.rstrip("0123456789")
-            group = Origin(label, place=place, shard=place not in ("data/demo_", "traj_"))
+            group = Origin(label, place=place, shard=True)
             yield from _table(group, dict(groups[path]()), options, this_pass)
     else:
         yield from _table(origin, arrays, options, this_pass)
@@ -181,9 +182,11 @@ def _has_actions(group: Any, options: Options) -> bool:
 def _episode_numbers(label: str, episode_ends: Any) -> np.ndarray:
     """The episode of each row, from the number of rows up to each one's end."""
     column = Column(label, "meta/episode_ends", episode_ends)
-    lengths = np.diff(column.read(0, column.length).ravel(), prepend=0)
+    lengths = np.diff(column.stored(0, column.length).ravel(), prepend=0)
     if lengths.dtype.kind != "i" or (lengths < 0).any():
         raise problem(label, "'meta/episode_ends' must be whole numbers that rise. Correct it.")
+    rows = int(lengths.sum())
+    require_memory("load_dataset", f"the {rows:,} rows of {label}", 16 * rows, "Check the file.")
     return np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
 
 

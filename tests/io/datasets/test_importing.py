@@ -215,6 +215,13 @@ def test_a_given_buffer_holds_short_episodes_or_refuses_them():
         rp.load_dataset(CLEAN, rp.Buffer(10, num_envs=2))
 
 
+def test_steps_that_compression_has_no_room_for_are_refused():
+    noise = np.random.default_rng(0).integers(0, 256, (201, 32, 32), np.uint8)
+    table = {"obs": noise, "action": np.arange(200), "terminated": np.zeros(200)}
+    with pytest.raises(ValueError, match=r"of 200 steps. Give it a compression of a lower ratio"):
+        rp.load_dataset(table, compression=rp.ChangedTiles(8))
+
+
 def test_room_that_is_left_for_online_steps_is_as_safe_as_a_default_buffers():
     buffer, state = rp.load_dataset(short_episodes(200, 100), capacity=400)
     assert buffer == rp.Buffer(400)

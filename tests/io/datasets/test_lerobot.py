@@ -7,6 +7,7 @@ import json
 import shutil
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 
@@ -71,6 +72,23 @@ def test_each_frame_is_decoded_once_in_chunks_of_any_size(folder, expected, monk
     assert len(decoded) == 17
 
 
+@pytest.mark.parametrize("codec", ["libx264", "libx265"])
+def test_a_read_may_begin_at_any_frame_of_a_video(tmp_path, codec):
+    with av.open(str(path := tmp_path / "x.mp4"), "w") as container:
+        stream = container.add_stream(codec, 30, {"g": "10", "bf": "3"})
+        stream.codec_context.height = stream.codec_context.width = 64
+        for t in range(64):
+            frame = av.VideoFrame.from_ndarray(np.full((64, 64, 3), 2 * t, np.uint8), "rgb24")
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    with av.open(str(path)) as container:
+        frames = [x.to_ndarray(format="rgb24") for x in container.decode(video=0)]
+    settings = {"label": "", "name": "", "size": None, "decodes": True}
+    video = cameras.Video([path] * 64, np.arange(64) / 30, 30, **settings)
+    for row in reversed(range(64)):
+        assert_same(video[row : row + 1][0], frames[row])
+
+
 def test_image_size_resizes_videos_and_images(folder, expected):
     obs = read(folder, image_size=(4, 4)).obs
     for name in (TOP, WRIST, STILL):
@@ -108,6 +126,14 @@ def test_a_video_that_lacks_frames_is_named(folder):
     shutil.copy(videos[0], videos[-1])
     with pytest.raises(ValueError, match=f"'{TOP}' has no frame at"):
         read(folder)
+
+
+def test_cameras_that_change_size_need_an_image_size(folder):
+    top, wrist = (max(folder.glob(f"videos/**/{x}/**/*.mp4")) for x in (TOP, WRIST))
+    shutil.copy(wrist, top)
+    with pytest.raises(ValueError, match=r"has shape \(64, 64, 3\) per step, but \(64, 80, 3\)"):
+        rp.load_dataset(folder)
+    assert read(folder, image_size=(8, 8)).obs[TOP].shape == (17, 8, 8, 3)
 
 
 def test_a_depth_map_must_be_ignored(folder, expected):
