@@ -77,8 +77,10 @@ class Column:
         self.shape = () if self.shape == (1,) else self.shape
 
     def rows(self, start: int, stop: int) -> np.ndarray:
-        with reading(self.label, f"{self.name!r} is damaged", OSError):
+        try:
             return np.asanyarray(self._array[start:stop])
+        except OSError as error:
+            raise problem(self.label, f"{self.name!r} is damaged: {error}") from error
 
     def stored(self, start: int, stop: int, keep: Any = ...) -> np.ndarray:
         """The rows that the mask `keep` selects, in the file's dtype. Each must have a value."""
@@ -114,6 +116,11 @@ class Column:
         return np.asarray(self.among((0, 1), "flags are bools, or 0 and 1", keep) != 0)
 
 
+def names_in(table: Mapping[str, Any]) -> list[Any]:
+    """Its keys, but for those of a dict that hold None."""
+    return [key for key in table if not isinstance(table, dict) or table[key] is not None]
+
+
 def node_at(table: Mapping[str, Any], name: str) -> Any:
     """What `table` has at a name, in which "/" leads into a group. None if it has nothing."""
     if name in table:
@@ -127,9 +134,11 @@ def node_at(table: Mapping[str, Any], name: str) -> Any:
 
 def as_group(node: Any) -> Any:
     """Turns a list or an array with a dict per step into a dict of lists. Anything else passes."""
-    rows = np.ravel(node).tolist() if _holds_objects(node) else node
-    if _holds_objects(node) and not node.shape and isinstance(rows[0], Mapping):
-        return rows[0]  # as `np.load` gives a dict back
+    rows = node
+    if _holds_objects(node):
+        rows = np.ravel(node).tolist()
+        if not node.shape and isinstance(rows[0], Mapping):
+            return rows[0]  # as `np.load` gives a dict back
     if not isinstance(rows, list | tuple):
         return node
     if not all(x is None or isinstance(x, Mapping) for x in rows) or not any(rows):

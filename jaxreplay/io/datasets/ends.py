@@ -1,5 +1,6 @@
 """Works out from a table's flags and markers which rows are steps, and where episodes end."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -87,7 +88,7 @@ def _last_rows(table: Table) -> np.ndarray:
                 f"{a!r} and {b!r} disagree on whether an episode ends in row {odd[0]}. Ignore the "
                 f"wrong one, with columns={{{role!r}: None}} or columns={{{other!r}: None}}.",
             )
-    return np.asarray(np.any([last_rows, *views.values()], axis=0))
+    return functools.reduce(np.logical_or, views.values(), last_rows)
 
 
 def _last_rows_by(role: str, column: Column) -> np.ndarray:
@@ -120,7 +121,7 @@ def _flags(
 ) -> tuple[np.ndarray, np.ndarray]:
     """`terminated` and `truncated` by the columns and the time limit, as `[rows, agents or 1]`."""
     found, entry, limit = table.found, table.format, table.options.time_limit
-    shape = (table.rows, math.prod(table.agents))
+    unset = np.zeros((table.rows, math.prod(table.agents)), bool)
 
     def of_steps(role: str) -> np.ndarray:
         flags = np.zeros(table.rows, bool)
@@ -128,7 +129,7 @@ def _flags(
             flags = earlier(found[role].flags(later(is_step)))
         elif role in found:
             flags = found[role].flags()
-        return np.broadcast_to(flags.reshape(table.rows, -1), shape)
+        return flags.reshape(table.rows, -1) | unset
 
     terminated, truncated, done = map(of_steps, ("terminated", "truncated", "done"))
     closes, only_done = closing[:, None], False
@@ -137,7 +138,7 @@ def _flags(
     if "terminated" in found or table.options.lacks("terminated"):
         pass
     elif "discount" in found:
-        terminated = np.broadcast_to(_zero_discounts(table, is_step)[:, None], shape)
+        terminated = _zero_discounts(table, is_step)[:, None] | unset
         if "done" in found or entry.done == "time limit":
             terminated = terminated & (done | truncated | closes)
     elif entry.done != "time limit":

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxreplay.io.datasets.columns import as_array, as_group, node_at, problem
+from jaxreplay.io.datasets.columns import as_array, as_group, names_in, node_at, problem
 from jaxreplay.io.datasets.options import Options
 
 FLAGS = frozenset({"terminated", "truncated", "done"})
@@ -18,15 +18,20 @@ class Outline(NamedTuple):
     """What a format is recognised by: names and shapes, and none of a table's values."""
 
     arrays: Mapping[str, Any]
+    names: frozenset[str]
     options: Options
-    place: str = ""
+    place: str
     """What holds the table: "vault", or the path of its group without the number."""
 
+    @classmethod
+    def of(cls, arrays: Mapping[str, Any], options: Options, place: str = "") -> "Outline":
+        return cls(arrays, frozenset(names_in(arrays)), options, place)
+
     def has(self, *names: str) -> bool:
-        return all(self.arrays.get(x) is not None for x in names)
+        return self.names.issuperset(names)
 
     def lacks(self, *names: str) -> bool:
-        return not any(map(self.has, names))
+        return self.names.isdisjoint(names)
 
     def shape(self, name: str) -> tuple[int, ...]:
         """That of a column, or of a group's first. It is empty if there is none."""
@@ -93,7 +98,7 @@ def _is_d4rl(x: Outline) -> bool:
 def _is_maze(x: Outline) -> bool:
     """It matters which maze it is only if the next observations are in doubt."""
     in_doubt = x.lacks("next_observations") and x.options.final_obs is None
-    return _is_d4rl(x) and in_doubt and node_at(x.arrays, "infos/goal") is not None
+    return in_doubt and _is_d4rl(x) and node_at(x.arrays, "infos/goal") is not None
 
 
 def _has_dm_envs_rows(x: Outline) -> bool:
@@ -307,4 +312,6 @@ def aligned(entry: Format, options: Options, marks_last_rows: bool, only_rows: b
         final_rows, arriving = marks_last_rows, frozenset()
     if not only_rows or (options.final_obs == "missing" and not arriving):
         final_rows, arriving = False, frozenset()
+    if (final_rows, arriving) == (entry.final_rows, entry.arriving):
+        return entry
     return dataclasses.replace(entry, final_rows=final_rows, arriving=arriving)

@@ -4,7 +4,7 @@ import fnmatch
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxreplay.io.datasets.columns import as_group, node_at
+from jaxreplay.io.datasets.columns import as_group, names_in, node_at
 from jaxreplay.io.datasets.formats import GENERIC, Format
 from jaxreplay.io.datasets.options import Options, is_within
 
@@ -37,7 +37,7 @@ def column_names(table: Mapping[str, Any], entry: Format, options: Options) -> N
     """The column, or columns, of each role that the table has."""
     chosen = {role: name for role, name in options.columns.items() if name}
     taken = [name for name in chosen.values() if isinstance(name, str)]
-    keys = [x for x in _keys(table) if isinstance(x, str) and not options.ignores(x)]
+    keys = [x for x in names_in(table) if isinstance(x, str) and not options.ignores(x)]
 
     def only(names: Sequence[str]) -> list[str]:
         found = [x for x in keys if x.lower() in names]
@@ -74,7 +74,7 @@ def unaccounted(table: Mapping[str, Any], names: Names, options: Options) -> lis
     settled = [*_all(names), *options.extras, *options.ignore]
 
     def within(group: Mapping[str, Any], prefix: str) -> Iterator[str]:
-        for key in _keys(group):
+        for key in names_in(group):
             name = f"{prefix}{key}"
             if name.lower() in declined or any(is_within(name, x) for x in settled):
                 continue
@@ -85,10 +85,6 @@ def unaccounted(table: Mapping[str, Any], names: Names, options: Options) -> lis
                 yield name
 
     return sorted(within(table, ""))
-
-
-def _keys(table: Mapping[str, Any]) -> list[Any]:
-    return [key for key in table if not isinstance(table, dict) or table[key] is not None]
 
 
 def _all(names: Names) -> list[str]:

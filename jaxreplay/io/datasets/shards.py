@@ -43,7 +43,7 @@ def runs(parts: Sequence[Any], opener: Opener, options: Options) -> list[list[An
 
 
 def _step_types(arrays: Mapping[str, Any], options: Options) -> list[Any] | None:
-    outline = formats.Outline(arrays, options)
+    outline = formats.Outline.of(arrays, options)
     fits = [x.name for x in formats.FORMATS if x.fits(outline)]
     if outline.has("step_type") and ([options.format] if options.format else fits) == ["v-d4rl"]:
         return list(np.ravel(arrays["step_type"][:]))

@@ -44,10 +44,12 @@ def blocks_of(table: Table, this_pass: Pass) -> Iterator[Block]:
         cut = truncated[part] | (breaks[part] & ~terminated)
         closes = terminated | cut | ~kept[part]
         first, ended = np.append(ended, closes[:-1]), closes[-1]
-        keep = ... if kept[part].all() else kept[part]
-        obs, next_obs, terminated, cut, first = jax.tree.map(
-            lambda x, keep=keep: x[keep], (obs, next_obs, terminated, cut, first)
-        )
+        keep: Any = ...
+        if not kept[part].all():
+            keep = kept[part]
+            obs, next_obs, terminated, cut, first = jax.tree.map(
+                lambda x, keep=keep: x[keep], (obs, next_obs, terminated, cut, first)
+            )
         fields = _fields(table, ends, part, keep)
         steps = Transition(obs, terminated=terminated, truncated=cut, next_obs=next_obs, **fields)
         if (discount := steps.env_discount) is not None:

@@ -47,7 +47,7 @@ class Table:
 
     def __init__(self, origin: Origin, arrays: Mapping[str, Any], options: Options) -> None:
         self.origin, self.arrays, self.options, self.label = origin, arrays, options, origin.label
-        outline = formats.Outline(arrays, options, origin.place)
+        outline = formats.Outline.of(arrays, options, origin.place)
         entry = formats.recognise(self.label, outline, origin.format)
         if entry is not formats.GENERIC:
             self.label += f" (read as {entry.name})"
@@ -57,7 +57,7 @@ class Table:
             del found[role], self.names[role]
 
         lengths = [x.length for role in ("obs", "action") for x in leaves(found.get(role))[:1]]
-        longer = np.diff(lengths).tolist() == [-1] and "next_obs" not in found
+        longer = len(lengths) == 2 and lengths[0] == lengths[1] + 1 and "next_obs" not in found
         marks_last_rows = not found.keys().isdisjoint({"last", "not_last", "step_type"})
         only_rows = not longer and "next_obs" not in found
         self.format = formats.aligned(entry, options, marks_last_rows, only_rows)

@@ -1,6 +1,6 @@
 """Files from writers that need MuJoCo or TensorFlow. Each test is skipped without its library.
 
-To run them: pip install ogbench "envlogger[tfds]". From 1.3 on, envlogger needs glibc 2.38.
+The `test-writers` extra installs them, on Python 3.11.
 """
 
 import numpy as np
