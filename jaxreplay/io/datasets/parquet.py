@@ -38,6 +38,18 @@ def opened(path: Path) -> Iterator[dict[str, Any]]:
         yield {x.name: node(x.type, (x.name,)) for x in file.schema_arrow}
 
 
+def _values(array: Any) -> np.ndarray:
+    """A flat array with no nulls. pyarrow's `to_numpy` would import pandas, which takes 50 MB."""
+    types = require("pyarrow", "lerobot").types
+    if types.is_dictionary(array.type):
+        return _values(array.dictionary_decode())
+    if types.is_boolean(array.type):
+        return _values(array.cast("uint8")).view(bool)
+    if types.is_integer(array.type) or types.is_floating(array.type):
+        return np.from_dlpack(array)
+    return np.fromiter(array.to_pylist(), object)
+
+
 class _Leaf:
     """One column. Reading on from the last rows that were read is fast."""
 
@@ -73,13 +85,13 @@ class _Leaf:
             rows = np.ma.masked_all((len(array), *self.shape[1:]), self.dtype)
             if array.null_count < len(array):
                 present = self._as_numpy(array.drop_null())
-                rows[array.is_valid().to_numpy(zero_copy_only=False)] = self._checked(present)
+                rows[_values(array.is_valid())] = self._checked(present)
             return rows
         if hasattr(array, "to_numpy_ndarray"):  # a tensor of a fixed shape
             return np.asarray(array.to_numpy_ndarray())
         if not hasattr(array := getattr(array, "storage", array), "value_lengths"):
-            return np.asarray(array.to_numpy(zero_copy_only=False))
-        if (values := array.flatten()).null_count or np.ptp(array.value_lengths().to_numpy()):
+            return _values(array)
+        if (values := array.flatten()).null_count or np.ptp(_values(array.value_lengths())):
             raise self._ragged()
         inner = self._as_numpy(values) if len(values) else np.zeros(0, np.float32)
         return inner.reshape(len(array), len(values) // len(array), *inner.shape[1:])
