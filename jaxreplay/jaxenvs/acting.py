@@ -10,7 +10,7 @@ from jax import Array
 from jax.tree_util import keystr
 
 from jaxreplay.backend.tracing import strongly_typed
-from jaxreplay.policies.bounds import map_spaces
+from jaxreplay.policies.bounds import action_bounds, map_spaces, stacked_over_agents
 from jaxreplay.policies.calling import call_critic, call_policy, takes_carry
 from jaxreplay.policies.outputs import check_action, check_carry, leaves_like, one_env_zeros
 from jaxreplay.policies.params import StaticParams, with_fresh_rngs
@@ -97,6 +97,9 @@ def action_shapes(space: Any, *batch: int) -> PyTree:
         dtype = jax.dtypes.canonicalize_dtype(part.dtype)
         return jax.ShapeDtypeStruct((*batch, *part.shape), dtype)
 
+    if agents := getattr(getattr(space, "__self__", None), "possible_agents", None):
+        each = [action_bounds("Rollout", space(agent)) for agent in agents]
+        return jax.tree.map(of, stacked_over_agents(each))
     return map_spaces("Rollout", of, space)
 
 

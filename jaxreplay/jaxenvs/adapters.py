@@ -1,7 +1,6 @@
-"""Each library's env as the `reset`, `step` and `action_space` of a `JaxEnv`."""
+"""The envs of gymnax, Jumanji, Craftax, Navix, XLand-MiniGrid and Pgx as parts of a `JaxEnv`."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,26 +8,18 @@ import numpy as np
 from jax import Array
 
 from jaxreplay.jaxenvs.libraries import (
+    Parts,
     import_library,
-    is_one_of,
     layers,
+    spaces,
     step_is_from,
     unknown_wrapper,
     unwrap,
+    with_later_limit,
 )
-from jaxreplay.validation.settings import check_int
-
-Parts: TypeAlias = tuple[Callable[..., Any], Callable[..., Any], Any]
+from jaxreplay.jaxenvs.resets import ResetKeeping
 
 _NO_LIMIT = np.iinfo(np.int32).max
-_BRAX_WRAPPERS = (
-    "AutoResetWrapper",
-    "BraxAutoResetWrapper",
-    "EpisodeWrapper",
-    "EvalWrapper",
-    "VmapWrapper",
-)
-_BRAX_RANDOMIZERS = ("DomainRandomizationVmapWrapper", "BraxDomainRandomizationVmapWrapper")
 
 
 def gymnax(env: Any, params: Any) -> Parts:
@@ -62,72 +53,45 @@ def gymnax(env: Any, params: Any) -> Parts:
         _, state, reward, *_, info = env.step(key, state, action, params)
         return state, info["final_observation"], reward, info["terminated"] != 0, info["truncated"]
 
-    step = step_wrapped if wrappers else step_bare
-    return lambda key: env.reset(key, params)[::-1], step, env.action_space(params)
-
-
-def brax(env: Any, episode_length: int | None, trust: bool) -> Parts:
-    where = "JaxEnv.from_brax"
-    base = import_library(where, "brax.envs", "brax").Env
-    chain = layers(where, env, base, "brax.envs.create or get_environment")
-    return _like_brax(where, chain, episode_length, {}, trust)
-
-
-def playground(env: Any, episode_length: int | None, trust: bool) -> Parts:
-    where = "JaxEnv.from_playground"
-    base = import_library(where, "mujoco_playground", "playground").MjxEnv
-    chain = layers(where, env, base, "mujoco_playground.registry.load")
-    return _like_brax(where, chain, episode_length, chain[-1]._config, trust)  # noqa: SLF001
-
-
-def _like_brax(where: str, chain: list[Any], length: int | None, config: Any, trust: bool) -> Parts:
-    """The bare env's `done` is a termination unless it says otherwise. Time is counted here."""
-    for layer in chain:
-        if is_one_of(layer, _BRAX_RANDOMIZERS):
-            raise ValueError(
-                f"{where}: {type(layer).__name__} steps a whole batch of models, but a JaxEnv is "
-                "one env. Write a JaxEnv(reset, step) that keeps its model's numbers in its state."
-            )
-        if is_one_of(layer, ["EpisodeWrapper"]):
-            config = vars(layer)
-    env, repeat = unwrap(where, chain, _BRAX_WRAPPERS, trust), config.get("action_repeat", 1)
-    length = config.get("episode_length", 1000) if length is None else length
-    length = check_int(where, "episode_length", length)
-
     def reset(key: Array) -> tuple[Any, Any]:
-        state = env.reset(key)
-        return (state, jnp.int32(0)), state.obs
+        return env.reset(key, params)[::-1]
 
-    def step(both: Any, action: Array, key: Array) -> tuple[Any, ...]:
-        def once(state: Any, _: None) -> tuple[Any, Array]:
-            state = env.step(state, action)
-            return state, state.reward
+    if not wrappers:
+        return reset, step_bare, env.action_space(params)
+    purerl = import_library(where, "gymnax.wrappers.purerl", "gymnax")
 
-        state, time = both
-        # An env may read the count that `EpisodeWrapper` would keep.
-        lent = {} if "steps" in state.info else {"steps": time.astype(float)}
-        state, rewards = jax.lax.scan(once, state.replace(info=state.info | lent), length=repeat)
-        state = state.replace(info={k: v for k, v in state.info.items() if k not in lent})
-        done, own_limit = state.done != 0, jnp.asarray(state.info.get("truncation", 0)) != 0
-        ends = done & ~own_limit, (done & own_limit) | (time + repeat >= length)
-        return (state, time + repeat), state.obs, rewards.sum(0), *ends
+    def keep(old: Any, fresh: Any) -> Any:
+        """A wrapper's own state lasts, since gymnax resets the env inside it."""
+        if type(old).__module__ != purerl.__name__:
+            return fresh
+        return old.replace(env_state=keep(old.env_state, fresh.env_state))
 
-    return reset, step, _spaces().Box(-1, 1, (env.action_size,), np.float32)
+    return reset, step_wrapped, env.action_space(params), ResetKeeping(reset, keep)
 
 
 def jumanji(env: Any, trust: bool) -> Parts:
     where = "JaxEnv.from_jumanji"
-    base = import_library(where, "jumanji", "jumanji dm-tree").Environment
-    needless = "AutoResetWrapper", "VmapAutoResetWrapper", "VmapWrapper"
-    env = unwrap(where, layers(where, env, base, "jumanji.make"), needless, trust)
+    own = import_library(where, "jumanji.wrappers", "jumanji dm-tree")
+    needless = own.AutoResetWrapper, own.VmapAutoResetWrapper, own.VmapWrapper
+    chain = layers(where, env, own.Environment, "jumanji.make")
+    chain = unwrap(where, chain, needless, [own.__name__], trust)
+    _refuse_host_wrappers(where, chain, own.Environment)
+    env, later = chain[0], with_later_limit(where, chain, "time_limit")
+    is_stock = all(step_is_from(layer, "jumanji.environments") for layer in chain)
 
     def reset(key: Array) -> tuple[Any, Any]:
         state, timestep = env.reset(key)
         return state, timestep.observation
 
     def step(state: Any, action: Array, key: Array) -> tuple[Any, ...]:
+        copy = jax.tree.map(lambda x: x, state)  # Some envs change their state in place.
         state, timestep = env.step(state, action)
-        return state, *_like_dm_env(timestep)
+        if later is not None:
+            # Most envs zero the discount at their time limit. XLA computes shared work once.
+            true_discount = later.step(copy, action)[1].discount
+            discount = jnp.where(timestep.last(), true_discount, timestep.discount)
+            timestep = timestep.replace(discount=discount)
+        return state, *_like_dm_env(timestep, is_stock)
 
     return reset, step, env.action_spec
 
@@ -138,15 +102,18 @@ def craftax(env: Any, params: Any) -> Parts:
     base = bases.EnvironmentAutoReset | bases.EnvironmentNoAutoReset
     if len(layers(where, env, base, "make_craftax_env_from_name")) > 1:
         raise unknown_wrapper(where, env)
+    if not step_is_from(env, "craftax"):
+        raise unknown_wrapper(where, env, "Put your change in its step_env.")
     params = env.default_params if params is None else params
     endless = params.replace(max_timesteps=_NO_LIMIT)
 
     def step(state: Any, action: Array, key: Array) -> tuple[Any, ...]:
-        obs, state, reward, *_ = env.step_env(key, state, action, params)
+        obs, state, reward, ended, _ = env.step_env(key, state, action, params)
         truncated = state.timestep >= params.max_timesteps
-        return state, obs, reward, env.is_terminal(state, endless), truncated
+        terminated = jnp.where(truncated, env.is_terminal(state, endless), ended)
+        return state, obs, reward, terminated, truncated
 
-    return lambda key: env.reset_env(key, params)[::-1], step, _spaces().Discrete(env.num_actions)
+    return lambda key: env.reset(key, params)[::-1], step, spaces().Discrete(env.num_actions)
 
 
 def navix(env: Any) -> Parts:
@@ -165,14 +132,16 @@ def navix(env: Any) -> Parts:
         ends = timestep.is_termination(), timestep.is_truncation()
         return timestep, timestep.observation, timestep.reward, *ends
 
-    return reset, step, _spaces().Discrete(len(env.action_set))
+    return reset, step, spaces().Discrete(len(env.action_set))
 
 
 def xminigrid(env: Any, params: Any, trust: bool) -> Parts:
     where = "JaxEnv.from_xminigrid"
-    base = import_library(where, "xminigrid.environment", "xminigrid").Environment
-    needless = "GymAutoResetWrapper", "DmEnvAutoResetWrapper"
-    env = unwrap(where, layers(where, env, base, "xminigrid.make"), needless, trust)
+    own = import_library(where, "xminigrid.wrappers", "xminigrid")
+    needless = own.GymAutoResetWrapper, own.DmEnvAutoResetWrapper
+    chain = layers(where, env, own.Environment, "xminigrid.make")
+    chain = unwrap(where, chain, needless, ["xminigrid"], trust)
+    env, is_stock = chain[0], all(step_is_from(layer, "xminigrid") for layer in chain)
 
     def reset(key: Array) -> tuple[Any, Any]:
         timestep = env.reset(params, key)
@@ -180,9 +149,9 @@ def xminigrid(env: Any, params: Any, trust: bool) -> Parts:
 
     def step(timestep: Any, action: Array, key: Array) -> tuple[Any, ...]:
         timestep = env.step(params, timestep, action)
-        return timestep, *_like_dm_env(timestep)
+        return timestep, *_like_dm_env(timestep, is_stock)
 
-    return reset, step, _spaces().Discrete(env.num_actions(params))
+    return reset, step, spaces().Discrete(env.num_actions(params))
 
 
 def pgx(env: Any) -> Parts:
@@ -200,21 +169,30 @@ def pgx(env: Any) -> Parts:
 
     def step(state: Any, action: Array, key: Array) -> tuple[Any, ...]:
         state = env.step(state, action, key)
-        return state, observe(state), state.rewards, state.terminated, state.truncated
+        ends = state.terminated, state.truncated
+        if env.id == "minatar-freeway":  # Only its timer ends it.
+            ends = False, state.terminated | state.truncated
+        return state, observe(state), state.rewards, *ends
 
     # `env.num_actions` would run a reset.
     (actions,) = jax.eval_shape(env.init, jax.random.key(0)).legal_action_mask.shape
-    return reset, step, _spaces().Discrete(actions)
+    return reset, step, spaces().Discrete(actions)
 
 
-def _like_dm_env(timestep: Any) -> tuple[Any, ...]:
-    """The observation, the reward and both flags. A last step with no discount left terminates."""
+def _refuse_host_wrappers(where: str, chain: list[Any], functional: type) -> None:
+    """Jumanji's wrappers for Gymnasium and dm_env keep their state on the host."""
+    for layer in chain:
+        if step_is_from(layer, "jumanji") and not isinstance(layer, functional):
+            raise unknown_wrapper(where, layer)
+
+
+def _like_dm_env(timestep: Any, is_stock: bool) -> tuple[Any, ...]:
+    """What `step` returns after the state. A last step with no discount left terminates.
+
+    The flags tell all of a stock env's one discount, so that is not stored.
+    """
     last, goes_on = timestep.last(), jnp.any(timestep.discount != 0)
-    return timestep.observation, timestep.reward, last & ~goes_on, last & goes_on
-
-
-def _spaces() -> Any:
-    """Gymnasium's spaces, which `import jaxreplay` does not load."""
-    from gymnasium import spaces
-
-    return spaces
+    results = timestep.observation, timestep.reward, last & ~goes_on, last & goes_on
+    if is_stock and jnp.ndim(timestep.discount) == 0:
+        return results
+    return *results, {"env_discount": timestep.discount}

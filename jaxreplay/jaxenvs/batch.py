@@ -9,6 +9,7 @@ from jax.tree_util import keystr
 
 from jaxreplay.backend.tracing import strongly_typed
 from jaxreplay.jaxenvs.env import JaxEnv
+from jaxreplay.jaxenvs.resets import ENV_AXIS, ResetKeeping
 from jaxreplay.records import PyTree
 from jaxreplay.validation.describing import describe
 
@@ -27,6 +28,9 @@ class Outcome(NamedTuple):
     reward: Array
     terminated: Array
     truncated: Array
+    extras: dict[str, PyTree]
+    env_discount: Array | None
+    active: Array | None
 
 
 class EnvBatch:
@@ -34,75 +38,157 @@ class EnvBatch:
 
     def __init__(self, env: JaxEnv):
         self._env = env
-        self.reset = jax.jit(jax.vmap(self._reset))
+        self.reset = jax.jit(jax.vmap(self._reset, axis_name=ENV_AXIS))
         self.step = jax.jit(jax.vmap(self._step))
 
+    def pool(self, keys: Array) -> Situation:
+        """Starts that belong to no env yet."""
+        try:
+            return jax.vmap(self._reset)(keys)
+        except Exception as error:
+            error.add_note(
+                "With reset_pool, reset gets a typed key, so that the keys in its state can be "
+                "found and made to differ. Use jax.random.key_data on it, or leave out reset_pool."
+            )
+            raise
+
+    def restart(self, before: Situation, keys: Array) -> Situation:
+        """The start of each env's next episode."""
+        reset_from = self._env.reset_from
+        if reset_from is None or isinstance(reset_from, ResetKeeping):
+            return self.resume(before, self.reset(keys))
+
+        def one(before: Situation, key: Array) -> Situation:
+            start = _returned("reset_from", reset_from(_copied(before.state), key), "state, obs")
+            return _like_reset("reset_from", before, Situation(*start))
+
+        return jax.vmap(one)(before, keys)
+
+    def resume(self, before: Situation, start: Situation) -> Situation:
+        """`start`, which `reset` gave, with what lasts from `before` and in its dtypes."""
+        if isinstance(reset_from := self._env.reset_from, ResetKeeping):
+            start = start._replace(state=jax.vmap(reset_from.keep)(before.state, start.state))
+        return _like_reset("reset_from", before, start)
+
+    def settled(self, start: Situation, action: PyTree, keys: Array) -> Situation:
+        """`start`, with each Python int in the dtype that `step` makes of it, as in a `scan`."""
+        while any(map(_is_python_int, leaves := jax.tree.leaves(start))):
+            later = jax.eval_shape(self.step, start, action, keys).situation
+            if [x.dtype for x in leaves] == [x.dtype for x in jax.tree.leaves(later)]:
+                break
+            start = jax.tree.map(lambda x, like: _cast(x, like.dtype), start, later)
+        return strongly_typed(start)
+
     def _reset(self, key: Array) -> Situation:
-        return strongly_typed(Situation(*_returned("reset", self._env.reset(key), "state, obs")))
+        start = Situation(*_returned("reset", self._env.reset(key), "state, obs"))
+        return jax.tree.map(lambda x: x if _is_python_int(x) else strongly_typed(x), start)
 
     def _step(self, before: Situation, action: PyTree, key: Array) -> Outcome:
-        # A copy of the containers, since some envs change the dicts in their state.
-        state = jax.tree.map(lambda x: x, before.state)
         shapes = jax.tree.map(_type_of, action)
         try:
-            result = self._env.step(state, action, key)
+            result = self._env.step(_copied(before.state), action, key)
         except Exception as error:
             error.add_note(f"Rollout called step(state, action, key) with one action: {shapes}.")
             raise
-        state, obs, reward, *flags = _returned(
-            "step", result, "state, obs, reward, terminated, truncated"
+        if isinstance(result, tuple | list) and len(result) == 5:
+            result = *result, {}
+        state, obs, reward, *flags, more = _returned(
+            "step", result, "state, obs, reward, terminated, truncated, an optional dict"
         )
         hint = "" if self._env.action_space is not None else f" The action was {shapes}."
-        after = Situation(
-            _like_reset("state", before.state, state, hint),
-            _like_reset("obs", before.obs, obs, hint),
-        )
+        after = _like_reset("step", before, Situation(state, obs), hint)
         terminated, truncated = map(_flag, ("terminated", "truncated"), flags)
         if not jax.tree_util.all_leaves([reward]):
             raise TypeError(
                 f"Rollout: the env's reward is {describe(reward)}, but must be one array. "
                 "Stack the rewards of several agents or objectives."
             )
-        return Outcome(after, strongly_typed(jnp.asarray(reward, float)), terminated, truncated)
+        reward = jnp.asarray(reward, float)
+        return strongly_typed(Outcome(after, reward, terminated, truncated, *_more(more, reward)))
+
+
+def _copied(state: PyTree) -> PyTree:
+    """A copy of the containers, since some envs change the dicts in their state."""
+    return jax.tree.map(lambda x: x, state)
 
 
 def _returned(name: str, result: Any, expected: str) -> tuple[Any, ...]:
-    """The values that `reset` or `step` returned, with arrays as their leaves."""
-    if not isinstance(result, tuple | list) or len(result) != len(expected.split()):
+    """The values that one of the env's functions returned, with arrays as their leaves."""
+    parts = expected.split(", ")
+    if not isinstance(result, tuple | list) or len(result) != len(parts):
         raise TypeError(
             f"Rollout: the env's {name} returned {describe(result)}, but must return ({expected})."
         )
-    for part, tree in zip(expected.split(", "), result, strict=True):
+    for part, tree in zip(parts, result, strict=True):
         for path, leaf in jax.tree.leaves_with_path(tree):
             if not (hasattr(leaf, "dtype") or isinstance(leaf, int | float)):
+                place = part.split()[-1] + keystr(path)
                 raise TypeError(
-                    f"Rollout: the env's {name} returned {describe(leaf)} as {part}{keystr(path)}, "
-                    "but only arrays can change in a compiled loop. Close over it, or make it a "
-                    "pytree of arrays."
+                    f"Rollout: the env's {name} returned {describe(leaf)} as {place}, but only "
+                    "arrays can change in a compiled loop. Close over it, or make it a pytree of "
+                    "arrays."
                 )
     return jax.tree.map(jnp.asarray, tuple(result))
 
 
-def _like_reset(name: str, first: PyTree, later: PyTree, hint: str) -> PyTree:
-    """`later`, which `step` returned, if it has the structure, shapes and dtypes of `first`."""
-    came: Any = jax.tree.structure(later)
-    if came != (expected := jax.tree.structure(first)):
-        raise TypeError(
-            f"Rollout: the env's reset returns its {name} as {expected}, but its step as {came}. "
-            "Return the same structure from both. reset gives (state, obs), in that order."
-        )
+def _like_reset(source: str, first: Situation, later: Situation, hint: str = "") -> Situation:
+    """`later`, which `source` returned, if it has the structure, shapes and dtypes of `first`."""
+    for name, old, new in zip(Situation._fields, first, later, strict=True):
+        came: Any = jax.tree.structure(new)
+        if came != (expected := jax.tree.structure(old)):
+            raise TypeError(
+                f"Rollout: the env's reset returns its {name} as {expected}, but its {source} as "
+                f"{came}. Return the same structure from both: (state, obs), in that order."
+            )
 
     def fitted(path: Any, old: Array, new: Any) -> Array:
         # A Python number has no dtype of its own.
         fits = new.dtype == old.dtype or (new.weak_type and jnp.result_type(old, new) == old.dtype)
-        if new.shape != old.shape or not fits:
+        if new.shape != old.shape or not (fits or _is_python_int(old)):
             raise ValueError(
-                f"Rollout: the env's reset returns {name}{keystr(path)} as {_type_of(old)}, but "
-                f"its step as {_type_of(new)}. Make them the same.{hint}"
+                f"Rollout: the env's reset returns {keystr(path)[1:]} as {_type_of(old)}, but "
+                f"its {source} as {_type_of(new)}. Make them the same.{hint}"
             )
-        return strongly_typed(new if new.dtype == old.dtype else new.astype(old.dtype))
+        return strongly_typed(_cast(new, old.dtype) if fits else new)
 
     return jax.tree.map_with_path(fitted, first, later)
+
+
+def _is_python_int(x: Any) -> bool:
+    return getattr(x, "weak_type", False) and jnp.issubdtype(x.dtype, jnp.integer)
+
+
+def _cast(x: Array, dtype: Any) -> Array:
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+def _more(more: Any, reward: Array) -> tuple[dict[str, PyTree], Array | None, Array | None]:
+    """The `extras`, `env_discount` and `active` in the sixth result of `step`."""
+    if not isinstance(more, dict) or not more.keys() <= {"extras", "env_discount", "active"}:
+        came = f"a dict of {list(more)}" if isinstance(more, dict) else describe(more)
+        raise TypeError(
+            f"Rollout: the sixth result of the env's step is {came}, but must be a dict with any "
+            "of 'env_discount', 'active' and 'extras'. To store an info, return {'extras': info}."
+        )
+    extras, discount, active = more.get("extras", {}), more.get("env_discount"), more.get("active")
+    if not isinstance(extras, dict):
+        raise TypeError(
+            f"Rollout: the env's extras are {describe(extras)}, but must be a dict, since they "
+            "join the policy's. Return {'extras': {'name': value}}."
+        )
+    if discount is not None and getattr(discount, "shape", None) not in ((), reward.shape):
+        raise ValueError(
+            f"Rollout: the env's env_discount is {describe(discount)}, but must be one number, or "
+            f"have the reward's shape {reward.shape}."
+        )
+    if active is not None and not (isinstance(active, Array) and active.dtype == bool):
+        raise TypeError(f"Rollout: the env's active is {describe(active)}, but must hold bools.")
+    if active is not None and active.shape != reward.shape:
+        raise ValueError(
+            f"Rollout: the env's active has shape {active.shape}, but must have the reward's, "
+            f"{reward.shape}. Give each agent a reward."
+        )
+    return extras, None if discount is None else discount.astype(float), active
 
 
 def _flag(name: str, value: Any) -> Array:

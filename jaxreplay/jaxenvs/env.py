@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from jax import Array
 
-from jaxreplay.jaxenvs import adapters
+from jaxreplay.jaxenvs import adapters, multiagent, physics
 from jaxreplay.records import PyTree
 from jaxreplay.validation.describing import describe
 
@@ -18,9 +18,14 @@ class JaxEnv:
     Args:
         reset: `reset(key) -> (state, obs)`. Both are pytrees of arrays.
         step: `step(state, action, key) -> (state, obs, reward, terminated, truncated)`. At an
-            episode's end, `obs` is the final observation.
+            episode's end, `obs` is the final observation. A sixth result may be a dict with any of
+            `env_discount`, `active` and `extras` (a dict), which go into the `Trajectory`.
         action_space: Any space that `random_policy` takes. If it is given, the policy's actions
             are checked against its shapes. Every adapter sets it.
+        reset_from: `reset_from(state, key) -> (state, obs)` begins each episode after an env's
+            first, from the state in which the last one ended. So a curriculum can last.
+        with_state: The policy and the critic also see the env's state, as `obs["state"]`, for a
+            search. It is not stored. `obs` must be a dict.
 
     Example:
         >>> def reset(key):
@@ -32,12 +37,14 @@ class JaxEnv:
     """
 
     reset: Callable[[Array], tuple[PyTree, PyTree]]
-    step: Callable[[PyTree, PyTree, Array], tuple[PyTree, PyTree, Any, Any, Any]]
+    step: Callable[[PyTree, PyTree, Array], tuple[Any, ...]]
     action_space: Any = None
+    reset_from: Callable[[PyTree, Array], tuple[PyTree, PyTree]] | None = None
+    with_state: bool = False
 
     def __post_init__(self) -> None:
-        for name, function in (("reset", self.reset), ("step", self.step)):
-            if not callable(function):
+        for name in ("reset", "step", *["reset_from"] * (self.reset_from is not None)):
+            if not callable(function := getattr(self, name)):
                 raise TypeError(
                     f"JaxEnv: {name} is {describe(function)}, but must be a function. For a "
                     "library's env, use its adapter, such as JaxEnv.from_gymnax(env, params)."
@@ -55,21 +62,22 @@ class JaxEnv:
         """Adapts a Brax env, and takes off the wrappers that batch it and reset it.
 
         Episodes are truncated at `episode_length`: by default the wrapped env's, or else 1,000.
-        A wrapper with a `step` of your own is refused, unless `trust_wrappers` says that it never
-        resets the env. The same holds for Playground, Jumanji and XLand-MiniGrid.
+        With a `randomization_fn`, env `i` keeps model `i`. A wrapper with a `step` of your own is
+        refused, unless `trust_wrappers` says that it never resets the env. The same holds for
+        Playground, Jumanji and XLand-MiniGrid.
         """
-        return cls(*adapters.brax(env, episode_length, trust_wrappers))
+        return cls(*physics.brax(env, episode_length, trust_wrappers))
 
     @classmethod
     def from_playground(
         cls, env: Any, *, episode_length: int | None = None, trust_wrappers: bool = False
     ) -> Self:
         """Adapts a MuJoCo Playground env, like `from_brax`. The default length is its config's."""
-        return cls(*adapters.playground(env, episode_length, trust_wrappers))
+        return cls(*physics.playground(env, episode_length, trust_wrappers))
 
     @classmethod
     def from_jumanji(cls, env: Any, *, trust_wrappers: bool = False) -> Self:
-        """Adapts a Jumanji env. A last step is a termination if its discount is all zero."""
+        """Adapts a Jumanji env. Its `time_limit` truncates, and each agent has its own discount."""
         return cls(*adapters.jumanji(env, trust_wrappers))
 
     @classmethod
@@ -88,10 +96,19 @@ class JaxEnv:
         return cls(*adapters.xminigrid(env, params, trust_wrappers))
 
     @classmethod
-    def from_pgx(cls, env: Any) -> Self:
+    def from_pgx(cls, env: Any, *, with_state: bool = False) -> Self:
         """Adapts a Pgx game, in which the policy makes every player's moves.
 
         The observation is a dict of `"observation"`, `"action_mask"` and `"player"`, the one to
-        move. The reward has an entry for each player.
+        move. The reward has an entry for each player. `with_state` adds the game's `"state"` for
+        the policy and the critic, and does not store it.
         """
-        return cls(*adapters.pgx(env))
+        return dataclasses.replace(cls(*adapters.pgx(env)), with_state=with_state)
+
+    @classmethod
+    def from_jaxmarl(cls, env: Any) -> Self:
+        """Adapts a JaxMARL env, with `env.agents` along one axis, as `Collector` does PettingZoo's.
+
+        `max_steps` truncates. As in PettingZoo, `action_space` is a method that takes an agent.
+        """
+        return cls(*multiagent.jaxmarl(env))

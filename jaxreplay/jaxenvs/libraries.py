@@ -3,12 +3,13 @@
 import importlib
 from collections.abc import Collection
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 from jaxreplay.validation.describing import describe
 
-_LIBRARIES = ("brax", "mujoco_playground", "jumanji", "xminigrid")
-"""Those that have a class `Wrapper`, on which all their functional wrappers are built."""
+Parts: TypeAlias = tuple[Any, ...]
+"""The arguments of a `JaxEnv`."""
+
 _WRITE_YOUR_OWN = (
     "To keep what it does, write a JaxEnv(reset, step) around the adapted env's two functions."
 )
@@ -38,34 +39,67 @@ def layers(where: str, env: Any, kind: Any, maker: str) -> list[Any]:
     return found
 
 
-def unwrap(where: str, chain: list[Any], needless: Collection[str], trust: bool) -> Any:
-    """The first of these layers that is none of the wrappers named `needless`.
+def unwrap(
+    where: str, chain: list[Any], needless: Collection[type], packages: Collection[str], trust: bool
+) -> list[Any]:
+    """These layers, without the outer ones that are exactly one of the wrappers `needless`.
 
     One of those further in cannot be taken off, since the wrapper around it may rely on it.
-    Without `trust`, those that stay must be ones that are known not to reset the env.
+    Without `trust`, those that stay must be wrappers whose `step` is from `packages`.
     """
-    while is_one_of(chain[0], needless):
+    while is_exactly(chain[0], needless):
         chain = chain[1:]
-    for layer in chain:
-        if is_one_of(layer, needless):
-            outer, inner = type(chain[0]).__name__, type(layer).__name__
-            raise ValueError(
-                f"{where}: {inner} cannot be taken off, because {outer} is around it. Rollout "
-                "batches, ends and resets envs itself, to keep each final observation. Build the "
-                f"env without {inner}."
-            )
     for layer in chain[:-1]:
-        if not (trust or (is_one_of(layer, ["Wrapper"]) and step_is_from(layer, *_LIBRARIES))):
+        if is_exactly(layer, needless):
+            name, why = type(layer).__name__, f"{type(chain[0]).__name__} is around it"
+        elif isinstance(layer, tuple(needless)):
+            name, why = type(layer).__name__, "it is not exactly the library's own"
+        else:
+            continue
+        raise ValueError(
+            f"{where}: {name} cannot be taken off, because {why}. Rollout batches, ends and "
+            f"resets envs itself, to keep each final observation. Build the env without {name}, "
+            "and put any change of yours in a plain wrapper next to the bare env."
+        )
+    for layer in chain[:-1]:
+        if not (trust or step_is_from(layer, *packages)):
             raise unknown_wrapper(
                 where, layer, "If it never resets the env, pass trust_wrappers=True."
             )
-    return chain[0]
+    return chain
+
+
+def is_exactly(layer: Any, kinds: Collection[type]) -> bool:
+    """Whether `layer` is of one of these classes, not a subclass, and has its class's methods."""
+    return type(layer) in kinds and not _fields(layer).keys() & {"reset", "step"}
 
 
 def step_is_from(layer: Any, *packages: str) -> bool:
     """Whether one of these packages or modules defines the `step` of `layer`."""
     owner = next((kind for kind in type(layer).__mro__ if "step" in vars(kind)), type(layer))
-    return f"{owner.__module__}.".startswith(tuple(f"{name}." for name in packages))
+    is_theirs = f"{owner.__module__}.".startswith(tuple(f"{name}." for name in packages))
+    return is_theirs and "step" not in _fields(layer)
+
+
+def with_later_limit(where: str, chain: list[Any], name: str) -> Any:
+    """A copy of the outermost layer, whose bare env has the time limit `name` one step later.
+
+    At the time limit, only a true ending ends that copy's episode. Gives `None` if it has no limit.
+    """
+    if _fields(chain[-1]).get(name) is None:
+        return None
+    changes = {name: vars(chain[-1])[name] + 1}
+    for layer, outer in zip(chain[::-1], [*chain[-2::-1], None], strict=True):
+        if "step" in vars(layer):
+            raise ValueError(
+                f"{where}: the step of this {type(layer).__name__} was replaced, so its time limit "
+                "cannot be told from a termination. Pass the env as it was made: Rollout jits it."
+            )
+        # Not `copy.copy`, on which a wrapper's `__getattr__` may recurse.
+        copy = object.__new__(type(layer))
+        vars(copy).update(vars(layer), **changes)
+        changes = {key: copy for key, x in _fields(outer).items() if x is layer}
+    return copy
 
 
 def unknown_wrapper(where: str, wrapper: Any, or_else: str = _WRITE_YOUR_OWN) -> ValueError:
@@ -75,9 +109,9 @@ def unknown_wrapper(where: str, wrapper: Any, or_else: str = _WRITE_YOUR_OWN) ->
     )
 
 
-def is_one_of(layer: Any, names: Collection[str]) -> bool:
-    """Whether the class of `layer`, or one of its bases, has one of these names."""
-    return any(kind.__name__ in names for kind in type(layer).__mro__)
+def spaces() -> Any:
+    """Gymnasium's spaces, which `import jaxreplay` does not load."""
+    return importlib.import_module("gymnasium.spaces")
 
 
 def _fields(env: Any) -> dict[str, Any]:

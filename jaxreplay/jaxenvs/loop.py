@@ -21,7 +21,7 @@ from jaxreplay.jaxenvs.acting import (
 )
 from jaxreplay.jaxenvs.batch import EnvBatch, Situation
 from jaxreplay.jaxenvs.env import JaxEnv
-from jaxreplay.jaxenvs.resets import from_pool, where_ended
+from jaxreplay.jaxenvs.resets import from_pool, is_typed_key, where_ended, with_own_keys
 from jaxreplay.jaxenvs.state import EpisodeEnds, Keys, RolloutState
 from jaxreplay.policies.calling import PolicyIdentity
 from jaxreplay.policies.outputs import merge_extras, one_env_zeros
@@ -43,15 +43,21 @@ class Loop:
     ):
         self._envs, self._space, self._num_envs = EnvBatch(env), env.action_space, num_envs
         self._policy, self._critic, self._carries = policy, critic, carries
-        self._pool_size = reset_pool
+        self._pool_size, self._with_state = reset_pool, env.with_state
         self.init = jax.jit(self._init)
-        self.collect = jax.jit(self._collect, static_argnums=(2, 3, 4, 5))
+        self.collect = jax.jit(self.collect_unjitted, static_argnums=(2, 3, 4, 5))
 
     def _init(self, key: Array) -> RolloutState:
+        is_raw = not is_typed_key(key)
+        key = jax.random.wrap_key_data(key) if is_raw else key
         first, *keys = jax.random.split(key, (4, self._num_envs))
+        first = jax.random.key_data(first) if is_raw else first
         start, reward_shape = self._envs.reset(first), (self._num_envs,)
-        if self._space is not None:
+        if self._space is None:
+            start = strongly_typed(start)
+        else:
             action = action_shapes(self._space, self._num_envs)
+            start = self._envs.settled(start, action, first)
             reward_shape = jax.eval_shape(self._envs.step, start, action, first).reward.shape
         state = RolloutState(
             start.state,
@@ -62,6 +68,7 @@ class Loop:
             num_steps=jnp.zeros(self._num_envs, jnp.uint32),
             key_data=Keys(*map(jax.random.key_data, keys)),
             key_impl=jax.random.key_impl(key),
+            has_raw_keys=is_raw,
         )
         return vary_like(varying_zero(key), state)
 
@@ -69,7 +76,7 @@ class Loop:
         carries = strongly_typed(self._carries)
         return jax.tree.map(lambda x: jnp.broadcast_to(x, (self._num_envs, *x.shape[1:])), carries)
 
-    def _collect(
+    def collect_unjitted(
         self,
         state: RolloutState,
         traced: list[Any],
@@ -94,17 +101,21 @@ class Loop:
         keys = _keys_of_steps(state, num_steps)
         pool = None
         if self._pool_size is not None:
-            pool = self._envs.reset(jax.random.split(keys.reset[0, 0], self._pool_size))
-            keys = keys._replace(reset=None)
+            first = jax.random.clone(keys.reset[0, 0])
+            pool = self._envs.pool(jax.random.split(first, self._pool_size))
+        if state.has_raw_keys:
+            keys = Keys(*map(jax.random.key_data, keys))
 
         def once(carried: tuple[RolloutState, Array], keys: Keys) -> tuple[Any, Any]:
             state, turn = carried
             state, step = self._step(state, params, other, keys)
             ended = step.terminated | step.truncated
+            final = Situation(state.env_state, state.obs)
             if self._pool_size is None:
-                start = self._envs.reset(keys.reset)
+                start = self._envs.restart(final, keys.reset)
             else:
                 start, turn = from_pool(pool, self._pool_size, turn, ended)
+                start = self._envs.resume(final, with_own_keys(start, keys.reset, final))
             ends = _episode_ends(state, step, ended) if episodes else None
             return (self._restart(state, ended, start), turn), (step, ends)
 
@@ -126,8 +137,9 @@ class Loop:
         values: dict[str, PyTree] = {}
         critic_carry = None
         if self._critic is not None:
+            seen = self._seen(state.env_state, state.obs), self._seen(env_state, next_obs)
             values, critic_carry = criticize(
-                self._critic, params, state.critic_carry, state.obs, next_obs, keys.policy
+                self._critic, params, state.critic_carry, *seen, keys.policy
             )
             one_env_zeros("Rollout", "the critic's value", values["value"], self._num_envs)
         carries = {"carry": state.carry, "critic_carry": state.critic_carry}
@@ -139,7 +151,9 @@ class Loop:
             after.terminated,
             after.truncated,
             next_obs,
-            merge_extras("Rollout", choice.extras, [carries, values]),
+            merge_extras("Rollout", choice.extras, [carries, values, after.extras]),
+            after.env_discount,
+            after.active,
         )
         is_tallied = state.return_.shape == after.reward.shape
         return state.replace(
@@ -157,7 +171,7 @@ class Loop:
         """The action to send to the envs, and the choice to store."""
 
         def checked(policy: Any) -> tuple[PyTree, Choice]:
-            choice = act(policy, params, state.carry, state.obs, key)
+            choice = act(policy, params, state.carry, self._seen(state.env_state, state.obs), key)
             one_env_zeros("Rollout", "extras", choice.extras, self._num_envs)
             return action_for_env(policy, self._space, choice.action, self._num_envs), choice
 
@@ -168,6 +182,17 @@ class Loop:
             choice = like_own_policy(own, checked(other.policy)[1], self._num_envs)
             action = action_for_env(other.policy, self._space, choice.action, self._num_envs)
         return action, choice
+
+    def _seen(self, env_state: PyTree, obs: PyTree) -> PyTree:
+        """What the policy and the critic are given."""
+        if not self._with_state:
+            return obs
+        if not isinstance(obs, dict) or "state" in obs:
+            raise TypeError(
+                "Rollout: with_state adds obs['state'], so the env's obs must be a dict without "
+                f"that key, but it is {jax.tree.structure(obs)}. Return {{'observation': obs}}."
+            )
+        return obs | {"state": env_state}
 
     def _restart(self, state: RolloutState, ended: Array, start: Situation) -> RolloutState:
         carry, critic_carry = self._first_carries()
@@ -187,11 +212,16 @@ def _keys_of_steps(state: RolloutState, num_steps: int) -> Keys:
     """`[T]` for the policy and `[T, N]` for the envs. How steps are cut into calls changes none."""
     data, impl = state.key_data, state.key_impl
     numbers = state.num_steps[None] + jnp.arange(num_steps, dtype=jnp.uint32)[:, None]
-    return Keys(
-        folded_in(data.policy[0], numbers[:, 0], impl),
-        folded_in(data.step, numbers, impl),
-        folded_in(data.reset, numbers, impl),
-    )
+
+    def keys(numbers: Array) -> Keys:
+        return Keys(
+            folded_in(data.policy[0], numbers[..., 0], impl),
+            folded_in(data.step, numbers, impl),
+            folded_in(data.reset, numbers, impl),
+        )
+
+    # `unsafe_rbg` makes a whole batch of keys from the first, so each step's are made apart.
+    return jax.lax.map(keys, numbers) if impl == "unsafe_rbg" else keys(numbers)
 
 
 def _episode_ends(state: RolloutState, step: Trajectory, ended: Array) -> EpisodeEnds:

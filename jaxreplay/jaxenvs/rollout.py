@@ -12,6 +12,7 @@ from jax import Array
 from jaxreplay.backend.random import key_of_device
 from jaxreplay.jaxenvs.env import JaxEnv
 from jaxreplay.jaxenvs.loop import Loop
+from jaxreplay.jaxenvs.resets import ResetKeeping
 from jaxreplay.jaxenvs.state import RolloutState
 from jaxreplay.policies.calling import PolicyIdentity, check_signature
 from jaxreplay.policies.outputs import check_initial_carry
@@ -28,7 +29,7 @@ class Rollout:
 
     It resets each env itself, with a fresh key, so every step is `valid` and `next_obs` at an
     episode's end is the final observation. Each call works under `jit`, `scan`, `vmap`, `pmap`
-    and `shard_map`.
+    and `shard_map`. `collect` is jitted, so whatever changes must reach the policy in `params`.
 
     Args:
         env: One env.
@@ -40,8 +41,8 @@ class Rollout:
             envs. The one that went into each step is stored as `extras["carry"]`.
         critic_carry: The same for the critic, stored as `extras["critic_carry"]`.
         reset_pool: For costly resets: each `collect` draws this many, and deals them to the envs
-            that end. If more episodes end in the call, some start alike. By default every env
-            draws one at every step.
+            that end. If more episodes end in the call, some start alike, but with keys of their
+            own. By default every env draws one at every step.
 
     Example:
         >>> def step(count, action, key):
@@ -72,6 +73,12 @@ class Rollout:
         set_frozen_fields(self, num_envs=check_int("Rollout", "num_envs", self.num_envs))
         if self.reset_pool is not None:
             set_frozen_fields(self, reset_pool=check_int("Rollout", "reset_pool", self.reset_pool))
+            if not isinstance(self.env.reset_from, ResetKeeping | None):
+                raise ValueError(
+                    "Rollout: reset_pool deals any start to any env, but this env's starts depend "
+                    "on its own state, through reset_from or a randomised model. Leave out "
+                    "reset_pool."
+                )
         check_signature("Rollout", "policy", self.policy, self.carry is not None)
         if self.critic is not None:
             check_signature("Rollout", "critic", self.critic, self.critic_carry is not None)
@@ -83,16 +90,24 @@ class Rollout:
     def init(self, key: Array, *, axis_name: str | None = None) -> RolloutState:
         """Resets every env. All later randomness, the policy's too, follows from `key`.
 
+        The env and the policy get raw keys if `key` is a raw `PRNGKey`, and otherwise typed ones.
         In your own `pmap` or `shard_map`, `axis_name` gives each device other envs from one key.
         """
         check_key("init", key)
-        if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
-            key = jax.random.wrap_key_data(key)
         return self._loop.init(key if axis_name is None else key_of_device(key, axis_name))
 
     def example(self, params: PyTree) -> Transition:
         """Zeros like one step of one env, for `Buffer.init`. No env is stepped."""
-        shapes = jax.eval_shape(lambda: self.collect(self.init(jax.random.key(0)), params, 1)[1])
+        traced, static = split_params("Rollout", params)
+
+        def one_step(key: Array) -> Any:
+            # Not through `collect`, whose cache would keep the policy as it is at this call.
+            return self._loop.collect_unjitted(self.init(key), traced, static, 1, None, False)[1]
+
+        try:
+            shapes = jax.eval_shape(lambda: one_step(jax.random.key(0)))
+        except (TypeError, IndexError, ValueError):  # Some envs take only raw keys.
+            shapes = jax.eval_shape(lambda: one_step(jax.random.PRNGKey(0)))
         return jax.tree.map(lambda x: np.zeros(x.shape[2:], x.dtype), shapes.transitions())
 
     def collect(

@@ -13,7 +13,7 @@ class Keys(NamedTuple):
 
     policy: Array
     step: Array
-    reset: Any
+    reset: Array
 
 
 class RolloutState(struct.PyTreeNode):
@@ -38,6 +38,7 @@ class RolloutState(struct.PyTreeNode):
     num_steps: Array
     key_data: Keys
     key_impl: Any = struct.field(pytree_node=False)
+    has_raw_keys: bool = struct.field(pytree_node=False, default=False)
 
 
 class EpisodeEnds(NamedTuple):

@@ -39,12 +39,35 @@ def trace(env=WALK, policy=zeros, other=None, **options):
         (({"t": 0}, 0.0, 0, np.nan, 0), "terminated is float32, but must be a bool"),
         (({"t": 0}, 0.0, {"a": 1}, 0, 0), "reward is a dict"),
         (({"t": 0}, 0.0, None, 0, 0), "reward is None"),
+        (({"t": 0}, 0.0, 0, 0, 0, {"score": 1}), r"a dict of \['score'\].*\{'extras': info\}"),
+        (({"t": 0}, 0.0, 0, 0, 0, 1.0), "sixth result .* must be a dict"),
+        (({"t": 0}, 0.0, 0, 0, 0, {"extras": 1}), "extras are .* must be a dict"),
+        (({"t": 0}, 0.0, 0, 0, 0, {"env_discount": np.ones(2)}), r"the reward's shape \(\)"),
+        (({"t": 0}, 0.0, 0, 0, 0, {"active": 1.0}), "must hold bools"),
+        (({"t": 0}, 0.0, 0, 0, 0, {"active": np.ones(2, bool)}), r"active has shape \(2,\)"),
         (({"t": "left"}, 0.0, 0, 0, 0), r"a str as state\['t'\]"),
     ],
 )
 def test_a_step_that_disagrees_with_reset(result, message):
     with pytest.raises((TypeError, ValueError), match=message):
         trace(rp.JaxEnv(lambda key: ({"t": 0}, 0.0), lambda *_: result))
+
+
+def test_a_wrong_reset_from():
+    with pytest.raises(TypeError, match=r"reset returns its state as .* its reset_from as"):
+        trace(rp.JaxEnv(walk.reset, walk.step, reset_from=lambda _, key: walk.reset(key)[::-1]))
+    with pytest.raises(ValueError, match=r"through reset_from.*Leave out reset_pool"):
+        trace(rp.JaxEnv(walk.reset, walk.step, reset_from=lambda *_: None), reset_pool=2)
+    with pytest.raises(TypeError, match="reset_from is a str"):
+        rp.JaxEnv(walk.reset, walk.step, reset_from="last")
+
+
+def test_the_envs_extras_and_state_overwrite_nothing():
+    env = rp.JaxEnv(walk.reset, lambda *x: (*walk.step(*x), {"extras": {"logit": 0.0}}))
+    with pytest.raises(ValueError, match=r"extras\['logit'\] would be filled twice"):
+        trace(env, lambda _, *x: walk.policy(1.0, *x))
+    with pytest.raises(TypeError, match="obs must be a dict without that key"):
+        trace(rp.JaxEnv(walk.reset, walk.step, with_state=True))
 
 
 def test_a_reset_of_one_value():
@@ -125,7 +148,7 @@ def test_wrong_calls():
 
 
 @pytest.mark.parametrize(
-    "library", ["gymnax", "brax", "playground", "jumanji", "craftax", "navix", "xminigrid", "pgx"]
+    "library", [name[5:] for name in vars(rp.JaxEnv) if name.startswith("from_")]
 )
 def test_a_missing_library(library, monkeypatch):
     top = "mujoco_playground" if library == "playground" else library

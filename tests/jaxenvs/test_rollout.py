@@ -72,12 +72,82 @@ def test_a_pool_computes_only_its_own_resets():
     assert len(drawn) == 4 + 2
 
 
-def test_how_steps_are_cut_into_calls_changes_nothing():
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_copies_of_a_pooled_start_draw_their_own_noise(make_key):
+    def step(state, action, key):
+        own, use = jax.random.split(state[0])
+        return (own, state[1] + 1), jax.random.normal(use), 0, False, state[1] == 1
+
+    env = rp.JaxEnv(lambda key: ((key, 0), jax.random.normal(key)), step)
+    rollout = rp.Rollout(env, still, 4, reset_pool=1)
+    _, steps = rollout.collect(rollout.init(make_key(0)), None, 6)
+    assert len(np.unique(steps.obs[2::2])) == 1 and len(np.unique(steps.next_obs)) == 6 * 4
+
+
+def test_raw_keys_stay_raw():
+    env = rp.JaxEnv(lambda key: (key, key[0]), lambda _, action, key: (key, key[0], 0, True, False))
+    rollout = rp.Rollout(env, lambda params, obs, key: (obs + key[0], None), 2)
+    state, steps = rollout.collect(rollout.init(jax.random.PRNGKey(0)), None, 3)
+    assert np.asarray(state.env_state).shape == (2, 2) and len(np.unique(steps.obs)) == 6
+    assert rollout.example(None).obs.dtype == np.uint32
+
+
+@pytest.mark.parametrize("reset_pool", [None, 1])
+def test_a_python_int_from_reset_takes_the_dtype_that_step_gives_it(reset_pool):
+    def step(state, action, key):
+        total, before, time = state
+        return (total + 0.5, total, time + 1), before, 0, False, time == 2
+
+    env = rp.JaxEnv(lambda key: ((0, 0, 0), 0), step, gymnasium.spaces.Discrete(2))
+    state, steps = run(rp.Rollout(env, still, reset_pool=reset_pool), None, 6)
+    assert steps.next_obs[:, 0].tolist() == [0, 0, 0.5] * 2
+    assert [x.dtype for x in state.env_state] == ["float32", "float32", "int32"]
+
+
+def test_reset_from_begins_each_later_episode_from_the_final_state():
+    def step(state, action, key):
+        level, time = state
+        return (level, time + 1), time + 1, level, False, time == 1
+
+    env = rp.JaxEnv(lambda key: ((0, 0), 0), step, reset_from=lambda x, key: ((sum(x), 0), -1))
+    _, steps = run(rp.Rollout(env, still), None, 6)
+    assert steps.reward[:, 0].tolist() == [0, 0, 2, 2, 4, 4]
+    assert steps.obs[:, 0].tolist() == [0, 1, -1, 1, -1, 1]
+
+
+def test_a_sixth_result_reaches_the_buffer():
+    def step(time, action, key):
+        alive = jnp.array([True, time < 1])
+        more = {"env_discount": jnp.array([1, 0]), "active": alive, "extras": {"time": time}}
+        return time + 1, time + 1, alive * 1.0, False, time == 2, more
+
+    rollout = rp.Rollout(rp.JaxEnv(lambda key: (0, 0), step), still, critic=lambda _, obs: obs)
+    buffer, (_, steps) = rp.Buffer(8, view=rp.NStep(2, gamma=0.5)), run(rollout, None, 3)
+    state = buffer.extend(buffer.init(rollout.example(None)), steps)
+    data = buffer.read(state, rp.Index(0, np.arange(2))).data
+    assert data.discount.tolist() == [[0.25, 0]] * 2 and data.reward[0].tolist() == [1.5, 1]
+    assert data.active.tolist() == [[True, True], [True, False]]
+    assert data.extras["time"].tolist() == data.extras["value"].tolist() == [0, 1]
+
+
+def test_with_state_shows_the_state_and_does_not_store_it():
+    env = rp.JaxEnv(
+        lambda key: (5, {"x": 0}), lambda n, *_: (n + 1, {"x": 1}, 0, n == 6, 0), with_state=True
+    )
+    seen = lambda params, obs: obs["state"]  # noqa: E731
+    _, steps = run(rp.Rollout(env, lambda *x: (seen(*x[:2]), None), critic=seen), None, 3)
+    assert steps.action[:, 0].tolist() == [5, 6, 5] and steps.obs.keys() == {"x"}
+    assert steps.extras["next_value"][:, 0].tolist() == [6, 7, 6]
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg"])
+def test_how_steps_are_cut_into_calls_changes_nothing(impl):
     rollout = rp.Rollout(WALK, walk.policy, 3)
-    state, *early = run(rollout, 1.0, 7, episodes=True)
+    first = rollout.init(jax.random.key(0, impl=impl))
+    state, *early = rollout.collect(first, 1.0, 7, episodes=True)
     state, *late = rollout.collect(state, 1.0, 7, episodes=True)
     joined = jax.tree.map(lambda *parts: np.concatenate(parts), early, late)
-    assert_close((state, *joined), run(rollout, 1.0, 14, episodes=True))
+    assert_close((state, *joined), rollout.collect(first, 1.0, 14, episodes=True))
 
 
 def test_episode_returns_and_lengths():
@@ -181,6 +251,10 @@ def test_a_new_rollout_sees_a_changed_attribute():
     agent = Agent()
     for agent.move in (0, 1):
         assert run(rp.Rollout(COUNTER, agent.act), None, 1)[1].action.item() == agent.move
+    rollout = rp.Rollout(COUNTER, agent.act)
+    rollout.example(None)
+    agent.move = 2
+    assert run(rollout, None, 1)[1].action.item() == 2
 
 
 def test_an_env_that_changes_its_state_in_place():

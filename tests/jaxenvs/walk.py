@@ -33,15 +33,15 @@ def policy(weight, obs, key):
 def showing_keys(env):
     """The same env, whose observation also has the key that made it."""
 
-    def reset(key):
-        state, obs = env.reset(key)
-        return state, (obs, jax.random.key_data(key))
+    def shown(function):
+        def call(*args):
+            state, obs, *rest = function(*args)
+            return state, (obs, jax.random.key_data(args[-1])), *rest
 
-    def step(state, action, key):
-        state, obs, *rest = env.step(state, action, key)
-        return state, (obs, jax.random.key_data(key)), *rest
+        return call
 
-    return rp.JaxEnv(reset, step, env.action_space)
+    reset_from = env.reset_from and shown(env.reset_from)
+    return rp.JaxEnv(shown(env.reset), shown(env.step), env.action_space, reset_from)
 
 
 def assert_close(got, expected, tolerance=1e-5):

@@ -12,37 +12,12 @@ import pytest
 import jaxreplay as rp
 from jaxreplay.examples import anakin, sac_brax
 from tests.helpers import KEY
-from tests.jaxenvs.walk import assert_equals_plain_loop, showing_keys
+from tests.jaxenvs.libraries.comparing import BOTH, beside, compare, like_dm_env, played
+from tests.jaxenvs.walk import assert_close
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
-BOTH = {"terminated", "truncated"}
-
-
-def compare(env, reset, step, ends=BOTH, policy=None, num_steps=24, tolerance=1e-5, **options):
-    """`ends` are the kinds that must occur. The steps must also come back from a buffer."""
-    policy = policy or rp.random_policy(env.action_space)
-    shown = lambda params, obs, key: policy(params, obs[0], key)  # noqa: E731
-    rollout = rp.Rollout(showing_keys(env), shown, 4, **options)
-    _, steps = rollout.collect(rollout.init(KEY), None, num_steps)
-    found = {"terminated": steps.terminated, "truncated": steps.truncated & ~steps.terminated}
-    assert {name for name, flags in found.items() if flags.any()} == set(ends)
-    assert_equals_plain_loop(steps, reset, step, tolerance)
-    rp.Buffer(64, 4).nbytes(rollout.example(None))
-    return steps
-
-
-def with_clock(reset, step, limit):
-    """For a `step` that gives `(state, obs, reward, done)`: it is truncated after `limit` calls."""
-
-    def timed_reset(key):
-        state, obs = reset(key)
-        return (state, 0), obs
-
-    def timed_step(both, action, key):
-        state, obs, reward, done = step(both[0], action, key)
-        return (state, both[1] + 1), obs, reward, done, both[1] + 1 == limit
-
-    return timed_reset, timed_step
+MANUAL = (Path(__file__).parents[3] / "docs/jax-envs.md").read_text("utf-8")
+ONE_KEY = jax.random.PRNGKey(0)
 
 
 @pytest.mark.parametrize(
@@ -65,6 +40,28 @@ def test_gymnax(name, wrapped):
     compare(adapted, lambda key: env.reset(key, params)[::-1], step, ends, num_steps=30)
 
 
+def test_gymnax_as_trained():
+    from gymnax.environments.classic_control import CartPole
+    from gymnax.wrappers import purerl
+
+    class OneStart(CartPole):
+        def reset_env(self, key, params):
+            return super().reset_env(ONE_KEY, params)
+
+    # The last action sticks from one episode to the next.
+    env = purerl.LogWrapper(purerl.StickyActionWrapper(OneStart(), 0.6))
+    params = env.default_params.replace(max_steps_in_episode=12)
+
+    @jax.vmap
+    def step(state, action, key):
+        obs, state, reward, terminated, truncated, _ = env.step(key, state, action, params)
+        return state, obs, reward, terminated | truncated, terminated
+
+    reset = jax.vmap(lambda key: env.reset(key, params)[::-1])
+    steps, terminated = beside(rp.JaxEnv.from_gymnax(env, params), reset, step, 60)
+    assert (steps.terminated == terminated).all() and terminated.any() and steps.truncated.any()
+
+
 def test_gymnax_params_may_be_traced():
     import gymnax
 
@@ -77,11 +74,6 @@ def test_gymnax_params_may_be_traced():
 
     slow, fast = jax.vmap(speed)(jnp.array([1.0, 3.0]))
     assert fast - slow == pytest.approx(2 * 3 * params.dt, abs=1e-5)
-
-
-def played(env, num_steps, num_envs=1):
-    rollout = rp.Rollout(env, rp.random_policy(env.action_space), num_envs)
-    return rollout.collect(rollout.init(KEY), None, num_steps)[1]
 
 
 @pytest.mark.parametrize("falls_at", [2, 3, 9])
@@ -102,138 +94,37 @@ def test_an_older_gymnax_envs_time_limit_is_no_termination(falls_at):
     assert steps.truncated[:, 0].tolist() == [False, False, falls_at > 2]
 
 
-def test_a_brax_env_may_read_its_steps_and_have_a_limit_of_its_own():
-    from brax import envs
-    from brax.envs.fast import Fast
-
-    class Clock(Fast):
-        def reset(self, key):
-            return super().reset(key).replace(info={"truncation": 0.0})
-
-        def step(self, state, action):
-            over = (state.info["steps"] == 2) * 1.0
-            obs, info = state.obs * 0 + state.info["steps"], state.info | {"truncation": over}
-            return state.replace(obs=obs, done=over, info=info)
-
-    steps = played(rp.JaxEnv.from_brax(envs.training.wrap(Clock(), 9)), 4)
-    assert steps.next_obs[:, 0, 0].tolist() == [0, 1, 2, 0]
-    assert steps.truncated[:, 0].tolist() == [False, False, True, False]
-    assert not steps.terminated.any()
-
-
-def test_a_random_policy_keeps_to_jumanjis_masks():
-    import jumanji
-
-    steps = played(rp.JaxEnv.from_jumanji(jumanji.make("TSP-v1")), 20, 4)
-    assert jnp.take_along_axis(steps.obs.action_mask, steps.action[..., None], -1).all()
-
-
-def like_brax(env, limit, repeat=1):
-    reset, step = jax.jit(env.reset), jax.jit(env.step)
-
-    def repeated(state, action, key):
-        total = 0
-        for _ in range(repeat):
-            state = step(state, action)
-            total += state.reward
-        return state, state.obs, total, state.done
-
-    return with_clock(lambda key: (state := reset(key), state.obs), repeated, limit)
-
-
-def test_brax():
-    from brax import envs
-
-    bare = envs.get_environment("inverted_pendulum", backend="spring")
-    env = rp.JaxEnv.from_brax(envs.training.wrap(bare, episode_length=12, action_repeat=2))
-    steps = compare(env, *like_brax(bare, 6, repeat=2), tolerance=1e-3)
-    # Brax's own wrapper would go back to the same first state.
-    starts = np.asarray(steps.obs[0][:, 0])[np.asarray(steps.first[:, 0])]
-    assert len(np.unique(starts, axis=0)) == len(starts) > 2
-
-
-@pytest.mark.parametrize("maker", ["get_environment", "create"])
-def test_brax_takes_the_length_that_it_is_given(maker):
-    from brax import envs
-
-    env = rp.JaxEnv.from_brax(getattr(envs, maker)("fast"), episode_length=3)
-    compare(env, *like_brax(envs.get_environment("fast"), 3), {"truncated"}, num_steps=7)
-
-
-def test_playground():
-    from mujoco_playground import registry, wrapper
-
-    changes = {"impl": "jax", "episode_length": 5}
-    bare = registry.load("PendulumSwingup", config_overrides=changes)
-
-    class Fragile(wrapper.Wrapper):
-        """These tasks terminate only at a NaN."""
-
-        def step(self, state, action):
-            return self.env.step(state, action).replace(done=(action[0] > 0.7).astype(float))
-
-    with pytest.raises(ValueError, match=r"Fragile has a step of its own.*trust_wrappers=True"):
-        rp.JaxEnv.from_playground(Fragile(bare))
-    env = rp.JaxEnv.from_playground(Fragile(bare), trust_wrappers=True)
-    compare(env, *like_brax(Fragile(bare), 5), tolerance=1e-3)
-
-
-def test_playgrounds_training_wrappers_come_off():
-    from mujoco_playground import registry, wrapper
-
-    bare = registry.load("PendulumSwingup", config_overrides={"impl": "jax"})
-    env = rp.JaxEnv.from_playground(wrapper.wrap_for_brax_training(bare, episode_length=7))
-    state, obs = jax.eval_shape(env.reset, KEY)
-    assert obs.shape == (3,) and state[0].info.keys() == {"rng"}
-
-
-def like_dm_env(timestep):
-    terminated = timestep.last() and not np.any(timestep.discount)
-    return timestep.observation, timestep.reward, terminated, timestep.last()
-
-
-@pytest.mark.parametrize("name", ["Snake-v1", "LevelBasedForaging-v0"])
-def test_jumanji(name):
-    import jumanji
-    from jumanji import wrappers
-
-    env = jumanji.make(name, time_limit=4)
-    reset, step = jax.jit(env.reset), jax.jit(env.step)
-
-    def plain_step(state, action, key):
-        state, timestep = step(state, action)
-        return state, *like_dm_env(timestep)
-
-    # Snake shows its step count, and calls its time limit a termination.
-    compare(
-        rp.JaxEnv.from_jumanji(wrappers.VmapAutoResetWrapper(env)),
-        lambda key: ((both := reset(key))[0], both[1].observation),
-        plain_step,
-        {"terminated" if name == "Snake-v1" else "truncated"},
-        num_steps=10,
-    )
-
-
-def test_craftax():
+def test_craftax_as_trained():
     from craftax.craftax_classic.envs import craftax_symbolic_env as classic
+
+    small = classic.CraftaxClassicSymbolicEnv.default_static_params().replace(map_size=(16, 16))
+    bare = classic.CraftaxClassicSymbolicEnv(small)
+    params = bare.default_params.replace(max_timesteps=5)
+    start = bare.reset(ONE_KEY, params)
 
     class Frail(classic.CraftaxClassicSymbolicEnv):
         """A player who lives for thousands of steps would leave terminations untried."""
 
+        def reset_env(self, key, params):
+            return start
+
         def step_env(self, key, state, action, params):
             health = jnp.where(action < 2, -9, state.player_health)
-            return super().step_env(key, state.replace(player_health=health), action, params)
+            state = state.replace(player_health=health)
+            obs, state, *rest, _ = super().step_env(ONE_KEY, state, action, params)
+            return obs, state, *rest, (obs, state.player_health <= 0)
 
-    env = Frail(Frail.default_static_params().replace(map_size=(16, 16)))
-    params = env.default_params.replace(max_timesteps=5)
-    reset, step = (jax.jit(functools.partial(f, params=params)) for f in (env.reset, env.step_env))
+    env = Frail(small)
 
-    def plain_step(state, action, key):
-        obs, state, reward, done, _ = step(key, state, action)
-        return state, obs, reward, state.player_health <= 0, done
+    @jax.vmap
+    def step(state, action, key):
+        obs, state, reward, done, info = env.step(key, state, action, params)
+        return state, obs, reward, done, *info
 
-    adapted = rp.JaxEnv.from_craftax(env, params)
-    compare(adapted, lambda key: reset(key)[::-1], plain_step, num_steps=12, reset_pool=4)
+    reset = jax.vmap(lambda key: env.reset(key, params)[::-1])
+    steps, next_obs, is_dead = beside(rp.JaxEnv.from_craftax(env, params), reset, step, 24)
+    assert_close((steps.next_obs[0], steps.terminated), (next_obs, is_dead))
+    assert is_dead.any() and (steps.truncated & ~is_dead).any()
 
 
 def test_navix():
@@ -249,6 +140,30 @@ def test_navix():
 
     plain_reset = lambda key: (timestep := reset(key), timestep.observation)  # noqa: E731
     compare(rp.JaxEnv.from_navix(env), plain_reset, plain_step, policy=wander(3), num_steps=60)
+
+
+def test_navix_as_trained():
+    import navix
+    from navix.environments import Room
+
+    class OneStart(Room):
+        def reset(self, key, cache=None):
+            return super().reset(ONE_KEY, cache)
+
+    env = OneStart.create(
+        height=4, width=4, max_steps=6, observation_fn=navix.observations.symbolic
+    )
+
+    @jax.vmap
+    def step(timestep, action, key):
+        """Navix spends a step on each reset, which is no transition."""
+        last = env.step(timestep, action)
+        timestep = jax.lax.cond(last.is_done(), env.step, lambda x, _: x, last, action)
+        return timestep, timestep.observation, last.reward, last.is_done(), last.is_termination()
+
+    reset = jax.vmap(lambda key: (timestep := env.reset(key), timestep.observation))
+    steps, terminated = beside(rp.JaxEnv.from_navix(env), reset, step, 60, wander(3), 4)
+    assert (steps.terminated == terminated).all() and terminated.any() and steps.truncated.any()
 
 
 def wander(actions):
@@ -272,6 +187,86 @@ def test_xminigrid():
     compare(adapted, plain_reset, plain_step, policy=wander(3), num_steps=60)
 
 
+def test_xminigrid_as_trained():
+    import xminigrid
+    from xminigrid import wrappers
+
+    class OneStart(wrappers.Wrapper):
+        def reset(self, params, key):
+            return self._env.reset(params, ONE_KEY)
+
+    env, params = xminigrid.make("MiniGrid-Empty-5x5", height=4, width=4, max_steps=6)
+    env = wrappers.GymAutoResetWrapper(OneStart(env))
+
+    @jax.vmap
+    def step(timestep, action, key):
+        timestep = env.step(params, timestep, action)
+        return timestep, timestep.observation, timestep.reward, timestep.last(), timestep.discount
+
+    reset = jax.vmap(lambda key: (timestep := env.reset(params, key), timestep.observation))
+    steps, discount = beside(rp.JaxEnv.from_xminigrid(env, params), reset, step, 60, wander(3), 4)
+    assert (steps.terminated == (discount == 0)).all()
+    assert steps.terminated.any() and steps.truncated.any()
+
+
+def test_pgx_as_trained():
+    from pgx.experimental import auto_reset
+    from pgx.tic_tac_toe import TicTacToe
+
+    class OneStart(TicTacToe):
+        def _init(self, key):
+            return super()._init(ONE_KEY)
+
+    env = OneStart()
+
+    @jax.vmap
+    def step(*args):
+        state = auto_reset(env.step, env.init)(*args)
+        return *seen(state), state.rewards, state.terminated
+
+    reset = jax.vmap(lambda key: seen(env.init(key)))
+    assert not beside(rp.JaxEnv.from_pgx(env), reset, step, 24)[0].truncated.any()
+
+
+def test_the_timer_of_pgxs_freeway_truncates():
+    import pgx
+
+    steps = played(rp.JaxEnv.from_pgx(pgx.make("minatar-freeway")), 2501)
+    assert np.flatnonzero(steps.truncated).tolist() == [2500] and not steps.terminated.any()
+
+
+def test_the_manuals_alphazero_gives_each_mover_the_outcome_of_the_game():
+    names = {}
+    exec(re.search(r"```py\n(.*?)```", MANUAL, re.DOTALL)[1], names)
+    steps, target = jax.device_get((names["steps"], names["value_target"]))
+    assert "state" not in steps.obs
+    outcome, decided = np.full((target.shape[1], 2), np.nan), 0
+    for t in reversed(range(len(target))):
+        outcome[steps.terminated[t]] = steps.reward[t][steps.terminated[t]]
+        expected = outcome[np.arange(len(outcome)), steps.obs["player"][t]]
+        known = ~np.isnan(expected)
+        assert_close(target[t, known], expected[known])
+        decided += (expected[known] != 0).sum()
+    assert decided > 100 and set(steps.obs["player"][0]) == {0, 1}
+
+    # The search takes a win, and blocks a loss, as either player.
+    game, keys = names["game"], jax.random.split(KEY, 16)
+    for moves, best in ([0, 3, 1, 4], 2), ([0, 3, 8, 4], 5):
+        state = jax.vmap(game.init)(keys)
+        for move in moves:
+            state = jax.jit(jax.vmap(game.step))(state, jnp.full(16, move))
+        _, extras = jax.jit(names["policy"])(
+            names["params"], seen(state)[1] | {"state": state}, KEY
+        )
+        assert set(state.current_player.tolist()) == {0, 1}
+        assert (extras["weights"].argmax(-1) == best).mean() > 0.9
+
+
+def seen(state):
+    mask, player = state.legal_action_mask, state.current_player
+    return state, {"observation": state.observation, "action_mask": mask, "player": player}
+
+
 def test_pgx():
     import pgx
     from pgx.tic_tac_toe import TicTacToe
@@ -285,10 +280,6 @@ def test_pgx():
     env = Hurried()
     assert isinstance(env, pgx.Env)
     reset, step = jax.jit(env.init), jax.jit(env.step)
-
-    def seen(x):
-        mask, player = x.legal_action_mask, x.current_player
-        return x, {"observation": x.observation, "action_mask": mask, "player": player}
 
     def plain_step(state, action, key):
         assert state.legal_action_mask[action]
@@ -304,10 +295,9 @@ def test_each_line_of_the_manual_makes_an_env():
     from mujoco_playground import registry
 
     names = {"registry": registry, "make_craftax_env_from_name": make_craftax_env_from_name}
-    for module in "brax.envs", "gymnax", "jumanji", "navix", "pgx", "xminigrid":
+    for module in "brax.envs", "gymnax", "jaxmarl", "jumanji", "navix", "pgx", "xminigrid":
         names[module.split(".")[0]] = __import__(module)
-    page = (Path(__file__).parents[3] / "docs/jax-envs.md").read_text("utf-8")
-    lines = re.findall(r"`(rp\.JaxEnv\.from_.*)`", page)
+    lines = re.findall(r"`(rp\.JaxEnv\.from_.*)`", MANUAL)
     assert len(lines) == sum(name.startswith("from_") for name in vars(rp.JaxEnv))
     for line in lines:
         env = eval(line, names | {"rp": rp})
@@ -346,19 +336,22 @@ def test_a_wrapper_that_could_lose_the_final_observation_is_refused():
 
     grid, params = xminigrid.make("MiniGrid-Empty-5x5")
     grid = wrappers.DirectionObservationWrapper(wrappers.GymAutoResetWrapper(grid))
-    pendulum = envs.get_environment("inverted_pendulum")
-    varied = envs.training.wrap(pendulum, randomization_fn=lambda sys: (sys, None))
     craftax = make_craftax_env_from_name("Craftax-Classic-Symbolic-v1", True)
+
+    class Stepping(type(craftax)):
+        def step(self, *args):
+            return super().step(*args)
+
     for adapter, args, message in [
         ("gymnax", [Mine(gymnax.make("CartPole-v1")[0])], "Mine has a step of its own"),
         ("gymnax", [GymnaxToGymWrapper(*gymnax.make("CartPole-v1"))], "GymWrapper has a step"),
-        ("brax", [Mine(pendulum)], "Mine has a step of its own"),
+        ("brax", [Mine(envs.get_environment("fast"))], "Mine has a step of its own"),
         ("jumanji", [Mine(jumanji.make("Snake-v1"))], "Mine has a step of its own"),
         ("pgx", [Mine(pgx.make("tic_tac_toe"))], "Mine has a step of its own"),
         ("craftax", [Mine(craftax)], "Mine has a step of its own"),
         ("navix", [ToGymnax(navix.make("Navix-Empty-5x5-v0"))], "ToGymnax has a step of its own"),
         ("brax", [envs.Wrapper(envs.create("fast"))], "AutoResetWrapper cannot be taken off"),
-        ("brax", [varied], "a whole batch of models"),
+        ("craftax", [Stepping()], "Stepping has a step of its own"),
         ("xminigrid", [grid, params], "GymAutoResetWrapper cannot be taken off"),
     ]:
         with pytest.raises(ValueError, match=message):
