@@ -44,7 +44,7 @@ def resume(
 ) -> tuple[Any, Learner]:
     """Resumes the collector, and returns the saved buffer state and learner, or `None, learner`."""
     # Better to hear of a missing library or a bad folder now than at the first save.
-    require("orbax.checkpoint", "checkpoint")
+    require("tensorstore", "checkpoint")
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / "learner.npz").exists():
         return None, learner

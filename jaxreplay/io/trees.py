@@ -39,7 +39,11 @@ def encode(tree: PyTree, leaf: Callable[[Any], Any] = lambda _: True) -> Any:
         }
     if jax.tree_util.all_leaves([tree]):
         return {"leaf": leaf(tree)}
-    return {"class": f"{kind.__module__}.{kind.__qualname__}"}
+    return {"class": class_name(kind)}
+
+
+def class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def decode(node: Any, leaf: Callable[[Any], Any] = lambda x: x) -> PyTree:

@@ -1,5 +1,6 @@
 """Each mistake or accident gets a clear error, and leaves the disk as it was."""
 
+import concurrent.futures
 import errno
 import json
 import os
@@ -14,6 +15,7 @@ import pytest
 import jaxreplay as rp
 from jaxreplay.io.checkpoints import arrays
 from jaxreplay.io.checkpoints.folder import open_folder
+from tests import helpers
 from tests.io.scene import EXAMPLE, edit_manifest, make, on_disk, played
 
 
@@ -43,7 +45,7 @@ def test_a_missing_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize("harm", ["remove", "truncate", "flip"])
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_harm_to_any_file_is_found(tmp_path, harm, version):
     folder = shutil.copytree(Path(__file__).with_name(f"format-{version}"), tmp_path / "copy")
     files = [x for x in folder.rglob("*") if x.is_file()]
@@ -61,6 +63,27 @@ def test_harm_to_any_file_is_found(tmp_path, harm, version):
         file.write_bytes(data)
 
 
+def test_no_array_or_chunk_of_another_save_passes_for_this_ones(tmp_path):
+    buffer = rp.Buffer(4, sampler=rp.Prioritized())
+    for name, x in [("ours", 1.0), ("theirs", 11.0)]:
+        steps = helpers.episode([x, x + 1, x + 2], [x, x]).replace(action=np.full((2, 1), int(x)))
+        rp.save(tmp_path / name, buffer, helpers.filled(buffer, steps, priority=steps.reward))
+    (ours,), (theirs,) = (tmp_path.glob(f"{name}/data-*") for name in ("ours", "theirs"))
+    own = on_disk(ours)
+    differing = [name for name, data in on_disk(theirs).items() if data != own[name]]
+    assert {x.parts[0] for x in differing} == {"part-0-0", "sampler-0"} and len(differing) == 5
+    for name in differing:
+        shutil.copy(theirs / name, ours / name)
+        with pytest.raises(ValueError, match=f"damaged.*{name.parts[1]} is not the one that was"):
+            rp.load(ours.parent)
+        (ours / name).write_bytes(own[name])
+
+    # Nor does another array of the same save.
+    shutil.copytree(ours / "part-0-0/leaf_1", ours / "part-0-0/leaf_2", dirs_exist_ok=True)
+    with pytest.raises(ValueError, match="leaf_2 is not the one that was saved"):
+        rp.load(ours.parent)
+
+
 def test_no_flipped_byte_in_a_header_changes_what_is_read(tmp_path):
     folder = open_folder("save", tmp_path)
     with arrays.Writer(folder) as writer:
@@ -74,7 +97,7 @@ def test_no_flipped_byte_in_a_header_changes_what_is_read(tmp_path):
     for i, byte in enumerate(header):
         path.write_bytes(header[:i] + bytes([byte ^ 1]) + header[i + 1 :])
         try:
-            found = arrays.start_reading(folder, "part", ["x"], vet)()
+            found = arrays.start_reading(folder, "part", ["x"], vet, None)()
         except ValueError:
             continue
         np.testing.assert_array_equal(found["x"], value)
@@ -88,9 +111,9 @@ def test_a_damaged_checkpoint_can_be_saved_over(folder):
 
 
 def test_a_newer_version_is_neither_read_nor_replaced(folder):
-    edit_manifest(folder, lambda m: m.update(version=3))
-    refuses(folder, ValueError, "version 3.*Upgrade", lambda: rp.load(folder))
-    refuses(folder, ValueError, "version 3", lambda: rp.save(folder, make(), played(make())))
+    edit_manifest(folder, lambda m: m.update(version=4))
+    refuses(folder, ValueError, "version 4.*Upgrade", lambda: rp.load(folder))
+    refuses(folder, ValueError, "version 4", lambda: rp.save(folder, make(), played(make())))
 
 
 @pytest.mark.parametrize(
@@ -110,6 +133,7 @@ def test_a_newer_version_is_neither_read_nor_replaced(folder):
         (lambda m: m["sampler_leaves"][3].update(shape=[1, 10**15]), "would need"),
         (lambda m: m["sampler_leaves"][3].update(shape=[1, 5]), "damaged: the arrays of data.*r-0"),
         (lambda m: m["sampler_parts"][0].update(envs=1), "damaged: its sampler's parts"),
+        (lambda m: m["parts"][0].pop("arrays"), "damaged.*arrays"),
         (lambda m: m.pop("counters"), "damaged.*counters"),
     ],
 )
@@ -152,7 +176,7 @@ def test_wrong_arguments(folder):
     refuses(folder, TypeError, "path is a Buffer", lambda: rp.save(buffer, buffer, state))
     refuses(folder, ValueError, "path or URL", lambda: rp.save("", buffer, state))
     refuses(folder, ValueError, "unsupported URL", lambda: rp.save("nope://x", buffer, state))
-    refuses(folder, ValueError, "lost a slash", lambda: rp.load(Path("gs:/bucket")))
+    refuses(folder, ValueError, "sampler_state must", lambda: rp.load(folder, sampler_state=True))
     refuses(folder, ValueError, "not 3 of 12", lambda: rp.save(folder, make(3), state))
     traced = jax.jit(lambda state: rp.save(folder, buffer, state))
     refuses(folder, TypeError, "outside jit", lambda: traced(state))
@@ -186,16 +210,41 @@ def test_writes_that_the_system_refuses(folder, limit, name):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    refuses(folder.parent, OSError, "could not write.* too large.* is untouched", save)
+    refuses(folder.parent, OSError, "could not write.* too large.* whole one still is", save)
 
 
-def test_a_full_disk_in_the_background_is_raised_and_warned_of(folder, monkeypatch):
+def fill_the_disk(monkeypatch):
     def full(handle):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
+    monkeypatch.setattr(os, "fsync", full)
+
+
+def test_a_full_disk_in_the_background_is_raised_and_warned_of(folder, monkeypatch):
     def save():
         rp.save(folder, make(), played(make()), background=True).result()
 
-    monkeypatch.setattr(os, "fsync", full)
+    fill_the_disk(monkeypatch)
     with pytest.warns(RuntimeWarning, match="A background save failed"):
         refuses(folder, OSError, "No space left", save)
+    assert make().sizes(rp.load(folder, make())[1]).tolist() == [12, 7]
+
+
+def test_a_background_failure_that_nobody_asked_for_is_raised_by_the_next_call(folder, monkeypatch):
+    def save():
+        return rp.save(folder, make(), played(make(), (1, 2)), background=True)
+
+    def fail_unnoticed():
+        fill_the_disk(monkeypatch)
+        with pytest.warns(RuntimeWarning, match="A background save failed"):
+            concurrent.futures.wait([save()])
+
+    fail_unnoticed()
+    refuses(folder, OSError, "No space left", save)
+    refuses(folder, OSError, "latest background save.* failed", lambda: rp.load(folder))
+    assert make().sizes(rp.load(folder, make())[1]).tolist() == [12, 7]
+
+    fail_unnoticed()
+    monkeypatch.undo()
+    assert save().done()
+    assert make().sizes(rp.load(folder)[1]).tolist() == [1, 2]

@@ -72,5 +72,5 @@ def test_20_kills_each_leave_the_old_or_the_new_checkpoint_whole(tmp_path):
     assert len(left) == 20
     assert all(held(folder) in both.tolist() for folder in left)
     # Kills did land inside saves, and what they left did not pile up.
-    assert max(len(list(folder.glob("data-*"))) for folder in left) == 2
+    assert max(len(list(folder.glob("data-*/"))) for folder in left) == 2
     assert held(tmp_path / "at-exit") == both[1].tolist()

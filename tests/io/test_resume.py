@@ -5,7 +5,7 @@ import collections
 import dataclasses
 import json
 import threading
-import warnings
+import zlib
 from pathlib import Path
 
 import jax
@@ -89,7 +89,7 @@ def test_indices_stay_stale_after_a_clear_and_counters_are_kept(tmp_path):
 
 
 def test_steps_go_on_leaving_early_as_they_would_have(tmp_path):
-    buffer = rp.Buffer(40)
+    buffer = rp.Buffer(40, mean_episode_length=40)
     blocks = [helpers.episode(range(10 * i, 10 * i + 2 + i % 2)) for i in range(60)]
     blocks = [streams.slice_leaves(x, t, t + 1) for x in blocks for t in range(len(x.reward))]
     state = helpers.filled(buffer, *blocks[:71])
@@ -105,7 +105,7 @@ def test_steps_go_on_leaving_early_as_they_would_have(tmp_path):
 def test_restored_frames_take_the_room_that_they_took(tmp_path, monkeypatch, part_bytes):
     """Each episode starts where the last ended, so none of them draws on the reserve."""
     monkeypatch.setattr(packing, "PART_BYTES", part_bytes)
-    buffer = rp.Buffer(40)
+    buffer = rp.Buffer(40, mean_episode_length=40)
     steps = helpers.episode(range(41)).replace(terminated=np.ones((40, 1), bool))
     state = helpers.filled(buffer, steps)
     _, restored = again(tmp_path, buffer, state)
@@ -198,17 +198,64 @@ def test_the_state_can_be_donated_as_soon_as_save_returns(tmp_path, monkeypatch,
     assert_same(contents(*rp.load(tmp_path)), contents(buffer, played(buffer)))
 
 
-def test_another_capacity_keeps_the_newest_and_says_so(tmp_path):
+def test_too_small_a_capacity_is_refused_or_keeps_the_newest_if_told(tmp_path):
     buffer, small = make(), rp.Buffer(10, 2)
     state = played(buffer, (31, 5))
-    with pytest.warns(UserWarning, match="dropped the oldest 7 of 17 saved steps.* capacity of 24"):
-        loaded, restored = again(tmp_path, buffer, state, small)
+    with pytest.raises(ValueError, match=r"12 steps, .* 5 per env.* capacity of 24.* drop_oldest"):
+        again(tmp_path, buffer, state, small)
+    loaded, restored = rp.load(tmp_path, small, drop_oldest=True)
     assert loaded is small
     expected = jax.tree.map(lambda x: np.stack([x[0, 7:], x[1, :5]]), contents(buffer, state))
     assert_same(contents(small, restored), expected)
 
     _, grown = again(tmp_path, small, restored, buffer)
     assert_same(jax.tree.map(lambda x: x[:, :5], contents(buffer, grown)), expected)
+
+
+def test_too_little_room_for_frames_is_refused_or_keeps_the_newest_if_told(tmp_path):
+    buffer, tight = rp.Buffer(200, mean_episode_length=1), rp.Buffer(200, mean_episode_length=200)
+    steps = helpers.episode(range(201))
+    state = helpers.filled(buffer, steps.replace(next_obs=-steps.next_obs))
+    with pytest.raises(ValueError, match=r"200 steps, .* frames of only 109.* drop_oldest=True"):
+        again(tmp_path, buffer, state, tight)
+    batch = contents(*rp.load(tmp_path, tight, drop_oldest=True))
+    assert batch.data.obs[batch.valid].tolist() == list(range(91, 200))
+
+
+def test_the_buffer_given_to_save_gets_every_step_back_whatever_room_the_state_had(tmp_path):
+    maker, tight = rp.Buffer(200, mean_episode_length=1), rp.Buffer(200, mean_episode_length=200)
+    steps = helpers.episode(range(201))
+    state = helpers.filled(maker, steps.replace(next_obs=-steps.next_obs))
+    expected = contents(maker, state)
+    for _ in range(2):
+        loaded, state = again(tmp_path, tight, state, tight)
+        assert loaded is tight
+        assert_same(contents(tight, state), expected)
+
+
+def test_a_samplers_state_goes_only_to_its_own_class_unless_told(tmp_path):
+    def buffer_of(module, name="Mine", base=rp.Prioritized):
+        return rp.Buffer(2, sampler=type(name, (base,), {"__module__": module})(alpha=1))
+
+    def priorities(buffer, **options):
+        state = rp.load(tmp_path, buffer, **options)[1]
+        return [round(x, 3) for x in buffer.priorities(state, helpers.at(0, 1)).tolist()]
+
+    ours, theirs = buffer_of("ours"), buffer_of("theirs")
+    rp.save(tmp_path, ours, helpers.filled(ours, helpers.column([0, 0]), priority=[[2], [3]]))
+    assert priorities(ours) == priorities(buffer_of("x", "Child", type(ours.sampler))) == [2, 3]
+    with pytest.raises(ValueError, match=r"ours.Mine, but .* theirs.Mine.* sampler_state="):
+        rp.load(tmp_path, theirs)
+    assert priorities(theirs, sampler_state="restore") == [2, 3]
+    assert priorities(theirs, sampler_state="reset") == [1, 1]
+
+    plain = rp.Buffer(2, sampler=rp.Prioritized())
+    rp.save(tmp_path, plain, plain.init(0))
+    namesake = type("Prioritized", (rp.Uniform,), {"init_state": lambda _, n, __: jnp.zeros(n)})
+    with pytest.raises(ValueError, match=r"that of a jaxreplay\..*Prioritized, but"):
+        rp.load(tmp_path, rp.Buffer(2, sampler=namesake()))
+    with pytest.raises(ValueError, match=r"do not fit .* sampler_state='reset'"):
+        rp.load(tmp_path, rp.Buffer(2, sampler=namesake()), sampler_state="restore")
 
 
 def test_another_view_and_sampler_act_as_if_they_had_been_there(tmp_path):
@@ -236,8 +283,7 @@ def test_priorities_follow_their_steps_into_another_capacity(tmp_path, steps):
     index = contents(buffer, state).index
     state = buffer.update_priorities(state, index, 1.0 + index.position + 100 * index.env)
     other = make(steps=steps, sampler=SAMPLERS["prioritized"], skip_oldest=1)
-    with warnings.catch_warnings(action="ignore" if steps < 12 else "error", category=UserWarning):
-        _, restored = again(tmp_path, buffer, state, other)
+    _, restored = again(tmp_path, buffer, state, other, drop_oldest=steps < 12)
     assert rp.load(tmp_path)[0] == buffer
     kept = other.read(restored, index).valid
     assert kept.sum() == min(steps, 12) + min(steps, 7)
@@ -315,7 +361,7 @@ def test_the_state_is_a_plain_pytree_in_your_own_orbax_checkpoint(tmp_path):
     assert buffer.sizes(restored).tolist() == [12, 7]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_checkpoint_of_each_format_opens(version):
     """Never rewrite a fixture: a new version of the format gets one of its own beside it."""
     folder = Path(__file__).with_name(f"format-{version}")
@@ -346,15 +392,25 @@ def test_a_checkpoint_of_each_format_opens(version):
 
 @pytest.mark.parametrize("given", [False, True], ids=["saved settings", "equal buffer"])
 def test_many_short_rings_of_format_1_open_whole_and_save_whole(given, tmp_path):
-    """The fixture has 512 envs of 4 one-step episodes, which today's default has no room for."""
+    """The fixture has 512 envs of 4 one-step episodes."""
     own = rp.Buffer(4 * 512, 512)
     folder = Path(__file__).with_name("format-1-short-rings")
     buffer, state = rp.load(folder, own if given else None)
     rp.save(tmp_path, buffer, state)
     assert buffer == own
-    for loaded in (state, rp.load(tmp_path)[1]):
+    for loaded in (state, rp.load(tmp_path)[1], rp.load(tmp_path, own)[1]):
         batch = buffer.read_all(loaded)
         assert batch.valid.all() and (batch.data.obs == np.arange(4)).all()
+
+
+def test_a_compressed_buffer_of_format_2_opens_whole_though_its_settings_give_less_room(tmp_path):
+    own = rp.Buffer(60, compression=rp.ChangedTiles(4), mean_episode_length=1)
+    for folder in (Path(__file__).with_name("format-2-short-of-tiles"), tmp_path):
+        _, state = rp.load(folder, own)
+        batch = contents(own, state)
+        obs = batch.data.obs[batch.valid]
+        assert (len(obs), zlib.crc32(obs.tobytes())) == (14, 311328235)
+        rp.save(tmp_path, own, state)
 
 
 def test_the_reserve_of_many_short_rings_is_the_same_in_each_shard(tmp_path):

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxreplay as rp
-from jaxreplay.io.checkpoints import arrays
+from jaxreplay.io.checkpoints import arrays, reading
 from tests.processes import join_pair
 
 RECORDS = np.arange(24, dtype=np.int32).reshape(6, 4)
@@ -40,6 +40,19 @@ def main(process, folder):
         np.testing.assert_array_equal(held, RECORDS[2:].T)
     assert touched == [f"part-{2 * process}-0"] * 4
 
+    # If a save replaces the checkpoint under one process, both read it again.
+    def replaced_once(*_):
+        arrays.start_reading = read
+        raise reading.Replaced
+
+    arrays.start_reading = replaced_once if process else read
+    assert buffer.size(rp.load(folder, buffer)[1]) == 16
+
+    # Shards of two saves are never put together.
+    rp.save(other := folder.with_name("other"), buffer, state)
+    with pytest.raises(OSError, match="not the same in every process"):
+        rp.load(other if process else folder, buffer)
+
     def broken(*_):
         raise OSError("No space left on device")
 
@@ -47,7 +60,7 @@ def main(process, folder):
     for unlucky in range(2):
         both = (broken, broken) if process == unlucky else (read, write)
         arrays.start_reading, arrays.Writer.write = both
-        with pytest.raises(OSError, match="is untouched"):
+        with pytest.raises(OSError, match="whole one still is"):
             rp.save(folder, buffer, state)
         with pytest.raises(OSError if process == unlucky else RuntimeError):
             rp.load(folder, buffer)

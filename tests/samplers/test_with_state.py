@@ -128,22 +128,21 @@ def test_it_is_saved_on_two_devices_and_loads_on_others(tmp_path, steps, devices
     rp.save(tmp_path, buffer, state, background=True)
 
     other = rp.Buffer(4 * steps, 4, sampler=Counting()).shard(mesh(devices), "envs")
-    with pytest.warns(match="dropped the oldest") if steps < 6 else np.errstate():
-        state = rp.load(tmp_path, other)[1]
+    state = rp.load(tmp_path, other, drop_oldest=steps < 6)[1]
     np.testing.assert_allclose(other.priorities(state, index), expected)
     assert other.describe(state).faults == {"bad_priorities": 1}
     state = other.add(other.clear(state), np.zeros(4))
     np.testing.assert_allclose(other.priorities(state, other.newest(state)), 0.01)
 
 
-def test_another_samplers_saved_state_is_dropped_with_a_warning(tmp_path):
+def test_another_samplers_saved_state_is_refused_or_reset(tmp_path):
     buffer = rp.Buffer(4, sampler=Counting())
     rp.save(tmp_path, buffer, filled(buffer, column([1, 2])))
     twin = type("Twin", (rp.Uniform,), {"init_state": Counting.init_state})
-    with pytest.warns(UserWarning, match="does not fit Twin"):
-        rp.load(tmp_path, rp.Buffer(4, sampler=twin()))
-    with pytest.warns(UserWarning, match="does not fit Prioritized"):
-        other, state = rp.load(tmp_path, rp.Buffer(4, sampler=rp.Prioritized()))
+    for sampler in (twin(), rp.Prioritized()):
+        with pytest.raises(ValueError, match=r"state is that of a .*Counting"):
+            rp.load(tmp_path, other := rp.Buffer(4, sampler=sampler))
+    state = rp.load(tmp_path, other, sampler_state="reset")[1]
     np.testing.assert_allclose(other.priorities(state, at(0, 1)), 1, rtol=1e-5)
 
 

@@ -1,5 +1,7 @@
 """Host arrays as Zarr arrays, which TensorStore compresses and checks on threads of its own."""
 
+import functools
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -19,12 +21,16 @@ class Writer:
         self._folder = folder
         self._writes: list[Any] = []
 
-    def write(self, path: str, arrays: Arrays) -> None:
-        """Starts to write arrays, which are not empty and will not change, each under its name."""
+    def write(self, path: str, arrays: Arrays) -> dict[str, int]:
+        """Starts to write arrays, which are not empty and will not change, each under its name.
+
+        Returns their checksums, by which the manifest tells them from any other save's.
+        """
         self._finish()
         opening = [_open(self._folder, f"{path}/{name}", _new(x)) for name, x in arrays.items()]
         for store, value in zip(_results(opening), arrays.values(), strict=True):
             self._writes.append(store.write(value, can_reference_source_data_indefinitely=True))
+        return {name: _checksum(x) for name, x in arrays.items()}
 
     def __enter__(self) -> "Writer":
         return self
@@ -38,7 +44,11 @@ class Writer:
 
 
 def start_reading(
-    folder: Folder, path: str, names: Iterable[str], vet: Callable[[dict[str, Any]], None]
+    folder: Folder,
+    path: str,
+    names: Iterable[str],
+    vet: Callable[[dict[str, Any]], None],
+    checksums: dict[str, int] | None,
 ) -> Callable[[], Arrays]:
     """Returns a function that waits for the arrays. `vet` first sees their shapes and dtypes."""
     strictly = {"open": True, "fill_missing_data_reads": False}
@@ -46,7 +56,20 @@ def start_reading(
     stores = {name: x.result() for name, x in opening.items()}
     vet({name: (x.shape, x.dtype.numpy_dtype) for name, x in stores.items()})
     reads = {name: x.read() for name, x in stores.items()}
-    return lambda: {name: x.result() for name, x in reads.items()}
+
+    @functools.cache
+    def finish() -> Arrays:
+        found = {name: x.result() for name, x in reads.items()}
+        for name, x in found.items():
+            if checksums is not None and _checksum(x) != checksums[name]:
+                raise ValueError(f"the array {path}/{name} is not the one that was saved")
+        return found
+
+    return finish
+
+
+def _checksum(value: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(value, value.dtype.newbyteorder("<")).data)
 
 
 def _results(futures: list[Any]) -> list[Any]:

@@ -4,15 +4,19 @@ import contextlib
 import errno
 import functools
 import os
+import re
 import shutil
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from jaxreplay.validation.optional import require
+
+MANIFEST = "manifest.json"
+CLAIM_SUFFIX = ".claim"
 
 
 def tensorstore() -> Any:
@@ -22,7 +26,7 @@ def tensorstore() -> Any:
 @functools.cache
 def context() -> Any:
     """One for the process, since it holds what is saved to `memory://`."""
-    # Some file systems have no locks, and cannot sync a folder. `LocalFolder` does what they can.
+    # Some file systems have no locks, and cannot sync a folder. `LocalFolder` syncs what they can.
     return tensorstore().Context({"file_io_locking": {"mode": "none"}, "file_io_sync": False})
 
 
@@ -32,7 +36,11 @@ def cause_of(error: Exception) -> str:
 
 
 class Folder:
-    """The files under a URL."""
+    """The files under a URL, and the claim that a save needs to replace the manifest.
+
+    A claim is a version of the manifest that nobody else has written. The commit is a write on
+    condition of that version, so any other write ends the claim.
+    """
 
     def __init__(self, name: str, spec: Any) -> None:
         self._name = name
@@ -49,10 +57,6 @@ class Folder:
         """Writes a file, or with None deletes it."""
         self._result(self.store.write(key, value))
 
-    def generation(self, key: str) -> bytes:
-        """A stamp that changes whenever the file is written."""
-        return self._result(self.store.read(key)).stamp.generation
-
     def names(self) -> set[str]:
         """The files and folders at the top."""
         return {os.fsdecode(key).partition("/")[0] for key in self._result(self.store.list())}
@@ -62,17 +66,35 @@ class Folder:
         with contextlib.suppress(ValueError):
             (self.store / f"{name}/").delete_range(tensorstore().KvStore.KeyRange()).result()
 
-    def publish(self, key: str, value: str, generation: bytes, data: str) -> bool:
-        """Once the folder `data` is safely stored, replaces a file in one step.
+    def claim(self, data: str) -> None:
+        """Takes the right to commit the folder `data`, before anything is written to it."""
+        self._claimed_version = self._write_new_version()
 
-        Returns False, and does not, if the file is no longer at `generation`.
-        """
-        return bool(self._result(self.store.write(key, value, if_equal=generation)).generation)
+    def revoke(self, names: Iterable[str]) -> None:
+        """Ends the claims of the saves that write these folders, if they have not committed."""
+        self._write_new_version()
 
-    @contextlib.contextmanager
-    def locked(self, *, to_write: bool) -> Iterator[bool]:
-        """Makes other programs' saves wait, where that can be done. Yields whether it was."""
-        yield False
+    def commit(self, data: str, manifest: str) -> bool:
+        """Spends the claim to replace the manifest, in one step. Returns False if it has ended."""
+        return bool(self._write_manifest(manifest.encode(), self._claimed_version))
+
+    def release(self, data: str) -> bool:
+        """Ends this save's own claim. Returns False if it had ended."""
+        content = (self.read(MANIFEST) or b"").rstrip() + b"\n"
+        return bool(self._write_manifest(content, self._claimed_version))
+
+    def _write_new_version(self) -> bytes:
+        # S3 tells versions apart by their bytes, so each ends in blanks of its own.
+        blanks = bytes(b" \t"[x % 2] for x in os.urandom(64))
+        while True:
+            found = self._result(self.store.read(MANIFEST))
+            content = found.value.rstrip() + blanks
+            if version := self._write_manifest(content, found.stamp.generation):
+                return version
+
+    def _write_manifest(self, content: bytes, version: bytes) -> bytes:
+        """Returns the new version, or nothing if the manifest was not at `version`."""
+        return self._result(self.store.write(MANIFEST, content, if_equal=version)).generation
 
     def _result(self, future: Any) -> Any:
         try:
@@ -82,10 +104,14 @@ class Folder:
 
 
 class LocalFolder(Folder):
-    """Adds what a key-value store has no notion of: locks, syncing and empty folders."""
+    """A folder on a disk or a network file system, which has no conditional write.
+
+    A claim is a file beside the data folder. The commit renames it to the manifest, so deleting it
+    ends the claim: of the two, the file system lets only one succeed.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._path, root = path, path.as_posix()
+        self._path, self._is_new, root = path, False, path.as_posix()
         if "\\" in root or not root.isprintable():
             # TensorStore would take a backslash for a slash, and needs UTF-8.
             root = os.path.join(tempfile.gettempdir(), f"jaxreplay-{os.urandom(8).hex()}")
@@ -94,71 +120,78 @@ class LocalFolder(Folder):
         super().__init__(str(path), {"driver": "file", "path": root.rstrip("/") + "/"})
 
     def names(self) -> set[str]:
-        names = os.listdir(self._path) if self._path.is_dir() else ()
-        return set(names) - {".DS_Store", "lost+found"}
+        if self._path.is_file():
+            raise FileExistsError(f"save: '{self}' is a file, but a checkpoint is a folder.")
+        try:
+            return set(os.listdir(self._path)) - {".DS_Store", "lost+found"}
+        except FileNotFoundError:
+            return set()
 
     def remove(self, name: str) -> None:
         shutil.rmtree(self._path / name, ignore_errors=True)
+        if self._is_new:
+            with contextlib.suppress(OSError):  # It is not empty.
+                self._path.rmdir()
 
-    def publish(self, key: str, value: str, generation: bytes, data: str) -> bool:
-        self.write(f"{data}/{key}", value)
-        for path in (*(self._path / data).rglob("*"), self._path / data, self._path):
-            _sync(path)
-        if self.generation(key) != generation:
+    def claim(self, data: str) -> None:
+        self._is_new = not self._path.exists()
+        self._path.mkdir(parents=True, exist_ok=True)
+        self._claim_file(data).touch(exist_ok=False)
+        (self._path / data).mkdir(parents=True)  # An empty state writes nothing to it.
+
+    def revoke(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._claim_file(name).unlink(missing_ok=True)
+        # A commit that came first must last before older data is deleted.
+        with contextlib.suppress(FileNotFoundError):
+            _sync(self._path)
+
+    def commit(self, data: str, manifest: str) -> bool:
+        claim = self._claim_file(data)
+        try:
+            with claim.open("r+b") as file:  # This mode cannot make the file again.
+                file.write(manifest.encode())
+            for path in (*(self._path / data).rglob("*"), self._path / data, claim, self._path):
+                _sync(path)
+            os.replace(claim, self._path / MANIFEST)
+        except FileNotFoundError:
             return False
-        os.replace(self._path / data / key, self._path / key)
         _sync(self._path)
         return True
 
-    @contextlib.contextmanager
-    def locked(self, *, to_write: bool) -> Iterator[bool]:
-        path = self._path
-        with contextlib.ExitStack() as stack:
-            if to_write and not path.is_dir():
-                if path.exists():
-                    raise FileExistsError(
-                        f"save: '{path}' is a file, but a checkpoint is a folder."
-                    )
-                path.mkdir(parents=True, exist_ok=True)
-                stack.callback(_remove_if_empty, path)
-            yield sys.platform != "win32" and _lock(stack, path, to_write)
+    def release(self, data: str) -> bool:
+        try:
+            self._claim_file(data).unlink()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def _claim_file(self, data: str) -> Path:
+        return self._path / f"{data}{CLAIM_SUFFIX}"
 
 
 def open_folder(where: str, path: Any) -> Folder:
     """The folder at a path or a URL. It need not exist, and a later `chdir` does not move it."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{where}: path is a {type(path).__name__}, but must be a str or a Path.")
-    if not (text := os.fspath(path)):
+    if not (text := os.fsdecode(path)):
         raise ValueError(f"{where}: path is '', but must be a folder's path or URL.")
-    scheme, is_url, rest = text.partition("://")
     try:
-        if is_url and scheme.isalnum() and scheme != "file":
-            return Folder(text, text.removesuffix("/") + "/" if rest else text)
-        if text.startswith(("gs:/", "s3:/")):
-            raise ValueError("it looks like a URL that lost a slash in a Path. Pass it as a str")
-        local = tensorstore().KvStore.Spec(text).path if scheme == "file" and is_url else text
-        return LocalFolder(Path(local).expanduser().resolve())
+        if text.startswith("file://"):
+            spec = tensorstore().KvStore.Spec(text)
+            if spec.to_json()["driver"] != "file":
+                raise ValueError("a file URL must name a plain folder")
+            return LocalFolder(Path(spec.path).resolve())
+        if "://" in text[2:]:  # One letter and a colon are a drive.
+            return Folder(text, text if text.endswith("/") else f"{text}/")
+        if re.match(r"[A-Za-z][\w+.-]+:/", text):
+            raise ValueError(
+                "it looks like a URL that lost a slash in a Path. Pass a URL as a str, or a local "
+                "folder by its absolute path"
+            )
+        return LocalFolder(Path(text).expanduser().resolve())
     except ValueError as error:
         raise ValueError(f"{where}: cannot use the path '{text}': {cause_of(error)}.") from error
-
-
-def _remove_if_empty(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.rmdir()
-
-
-def _lock(stack: contextlib.ExitStack, path: Path, exclusive: bool) -> bool:
-    import fcntl
-
-    try:
-        handle = os.open(path, os.O_RDONLY)
-        stack.callback(os.close, handle)
-        fcntl.flock(handle, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
-    except OSError:
-        return False
-    # An env worker forked meanwhile shares the handle, so closing is not enough.
-    stack.callback(fcntl.flock, handle, fcntl.LOCK_UN)
-    return True
 
 
 def _sync(path: Path) -> None:

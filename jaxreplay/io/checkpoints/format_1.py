@@ -1,17 +1,13 @@
-"""What differs in format 1: its checksums, the masses of `Prioritized`, and the default reserve."""
+"""What differs in format 1: its checksums, and the masses of `Prioritized`."""
 
-import dataclasses
 import zlib
-from typing import Any
 
 import numpy as np
 
-from jaxreplay.buffer import Buffer
 from jaxreplay.io.checkpoints.cursors import EnvRanges
 from jaxreplay.io.checkpoints.folder import Folder
 from jaxreplay.io.checkpoints.manifest import Manifest
 from jaxreplay.io.checkpoints.sampler_state import ByPath, each_step
-from jaxreplay.records import PyTree
 
 
 def upgraded(manifest: Manifest) -> Manifest:
@@ -23,19 +19,6 @@ def upgraded(manifest: Manifest) -> Manifest:
         "sampler_leaves": [],
         "sampler_parts": [],
     }
-
-
-def with_its_reserve(manifest: Manifest, buffer: Any, example: PyTree) -> Any:
-    """`buffer`, or one with as much room as its default reserve had when format 1 was saved.
-
-    That was the room of a single env, even for many short rings.
-    """
-    if manifest["version"] > 1 or not isinstance(buffer, Buffer):
-        return buffer
-    one = dataclasses.replace(buffer, capacity=buffer.steps_per_env, num_envs=1, placement=None)
-    if buffer.nbytes(example) == buffer.num_envs * one.nbytes(example):
-        return buffer
-    return dataclasses.replace(buffer, mean_episode_length=buffer.steps_per_env)
 
 
 def has_masses(manifest: Manifest) -> bool:

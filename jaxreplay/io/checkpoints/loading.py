@@ -1,9 +1,10 @@
 """`load`: the saved steps are added again, to a buffer that starts where the saved one did."""
 
+import contextlib
 import dataclasses
+import functools
 import os
-import warnings
-from typing import Any, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 import jax
 import numpy as np
@@ -14,32 +15,52 @@ from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import calls_of, init_part
 from jaxreplay.core.state import State, host_cursor
 from jaxreplay.io import shards, streams, trees
-from jaxreplay.io.checkpoints import batches, cursors, format_1, sampler_state, settings
+from jaxreplay.io.checkpoints import background_saves, batches, cursors, format_1, settings
+from jaxreplay.io.checkpoints import sampler_state as sampler_states
 from jaxreplay.io.checkpoints.folder import open_folder
 from jaxreplay.io.checkpoints.parts import PartFormat
 from jaxreplay.io.checkpoints.process_group import ProcessGroup
-from jaxreplay.io.checkpoints.reading import Checkpoint
+from jaxreplay.io.checkpoints.reading import Checkpoint, Replaced
 from jaxreplay.io.checkpoints.refilling import Refiller
-from jaxreplay.io.checkpoints.saving import finish_saves
 from jaxreplay.io.limits import require_memory
 from jaxreplay.queue import Queue
 from jaxreplay.records import POSITION_MASK, PyTree
 from jaxreplay.storage.stacks import splits_of
 from jaxreplay.validation.schema import Schema
+from jaxreplay.validation.settings import check_choice
 
 _Given = TypeVar("_Given", Buffer, Queue)
+_SamplerState = Literal["restore", "reset"] | None
+
+_ATTEMPTS = 5
+"""How often a load starts again because a save has replaced the checkpoint under it."""
 
 
 @overload
 def load(
-    path: str | os.PathLike[str], buffer: None = None, *, example: PyTree = None
+    path: str | os.PathLike[str],
+    buffer: None = None,
+    *,
+    example: PyTree = None,
+    drop_oldest: bool = False,
+    sampler_state: _SamplerState = None,
 ) -> tuple[Any, State]: ...
 @overload
 def load(
-    path: str | os.PathLike[str], buffer: _Given, *, example: PyTree = None
+    path: str | os.PathLike[str],
+    buffer: _Given,
+    *,
+    example: PyTree = None,
+    drop_oldest: bool = False,
+    sampler_state: _SamplerState = None,
 ) -> tuple[_Given, State]: ...
 def load(
-    path: str | os.PathLike[str], buffer: Buffer | Queue | None = None, *, example: PyTree = None
+    path: str | os.PathLike[str],
+    buffer: Buffer | Queue | None = None,
+    *,
+    example: PyTree = None,
+    drop_oldest: bool = False,
+    sampler_state: Literal["restore", "reset"] | None = None,
 ) -> tuple[Any, State]:
     """*Host.* Restores what `save` wrote. It needs the `checkpoint` extra.
 
@@ -48,11 +69,15 @@ def load(
 
     Args:
         path: The checkpoint's folder, or its URL.
-        buffer: Restore into this, which may differ in all but `num_envs`. If it has less room, the
-            newest steps are kept, with a warning. It is needed for a mesh or `Buffer.on`, and for
-            a view or a sampler of your own. By default, the saved settings, on one device.
+        buffer: Restore into this, which may differ in all but `num_envs`. It is needed for a mesh
+            or `Buffer.on`, and for a view or a sampler of your own. By default, the saved
+            settings, on one device.
         example: One record, as given to `init`. It is needed if records hold classes of your own.
             Its structure, shapes and dtypes must be the saved ones.
+        drop_oldest: If `buffer` has no room for every step, keep the newest, and do not raise.
+        sampler_state: By default, a sampler with state must be of the saved class or a subclass.
+            `"restore"` gives the saved state to another class, such as one that you have moved.
+            `"reset"` starts the sampler as if the steps had just been added.
 
     Returns:
         The `Buffer` or `Queue`, and its state, or the batch of states that was saved.
@@ -60,6 +85,7 @@ def load(
     Raises:
         FileNotFoundError: If there is no checkpoint at `path`.
         ValueError: If it is damaged or too new, or does not fit `buffer`, `example` or the memory.
+        OSError: If saves keep replacing it, or a background save to it failed unnoticed.
 
     Example:
         >>> import tempfile
@@ -71,39 +97,42 @@ def load(
         >>> buffer.capacity, int(buffer.size(state))
         (8, 1)
     """
+    check_choice("load", "drop_oldest", drop_oldest, (False, True))
+    check_choice("load", "sampler_state", sampler_state, (None, "restore", "reset"))
     folder = open_folder("load", path)
-    mesh_axis = None if buffer is None else calls_of("load", buffer).mesh_axis
-    finish_saves()
-    together = ProcessGroup(mesh_axis).fail_together("load")
-    with together, folder.locked(to_write=False), no_mesh():
-        saved = Checkpoint(folder)
-        restorer = _Restorer(saved, buffer, example)
-        buffer, state = restorer.buffer, restorer.restore()
-    if restorer.sampler_starts_anew:
-        warnings.warn(
-            f"load: the saved sampler's state does not fit {restorer.operations.sampler}, "
-            "which starts as if the steps had just been added. To keep that state, load with the "
-            "saved sampler and capacity.",
-            stacklevel=2,
-        )
+    processes = ProcessGroup(None if buffer is None else calls_of("load", buffer).mesh_axis)
+    background_saves.finish()
+    with processes.fail_together("load"):
+        background_saves.require_no_unseen_failure(str(folder))
     with no_mesh():
-        kept = int(host_cursor(state).size.sum())
-    if kept < (held := int((saved.ranges.size - saved.ranges.consumed).sum())):
-        warnings.warn(
-            f"load: dropped the oldest {held - kept:,} of {held:,} saved steps, "
-            f"and kept the newest {kept:,}. To keep all, use a capacity of "
-            f"{int(saved.ranges.size.max()) * buffer.num_envs:,} and the saved frame_stack "
-            "and mean_episode_length, with no compression or with the saved one and view.",
-            stacklevel=2,
-        )
-    return buffer, state
+        for _ in range(_ATTEMPTS):
+            with contextlib.suppress(Replaced):
+                with processes.fail_together("load"):
+                    restorer = _Restorer(
+                        Checkpoint(folder), buffer, example, drop_oldest, sampler_state
+                    )
+                if processes.agree_on(restorer.saved.data):
+                    return restorer.buffer, restorer.restore(processes)
+    differs = ", or is not the same in every process" if processes.size > 1 else ""
+    raise OSError(
+        f"load: the checkpoint in '{folder}' was replaced by another save each of the {_ATTEMPTS} "
+        f"times that it was read{differs}. Load it when saves have stopped, or save less often."
+    )
 
 
 class _Restorer:
     """A checkpoint that has been found to fit `buffer`."""
 
-    def __init__(self, saved: Checkpoint, buffer: Buffer | Queue | None, example: PyTree) -> None:
-        self.saved = saved
+    def __init__(
+        self,
+        saved: Checkpoint,
+        buffer: Buffer | Queue | None,
+        example: PyTree,
+        drop_oldest: bool,
+        sampler_state: _SamplerState,
+    ) -> None:
+        self.saved, self.drop_oldest, self.sampler_state = saved, drop_oldest, sampler_state
+        self.where = f"load: in '{saved.folder}',"
         self.buffer = buffer or self._rebuilt(
             settings.rebuild, saved.settings, "load(path, buffer)"
         )
@@ -112,10 +141,9 @@ class _Restorer:
             example = self._rebuilt(settings.rebuild_record, saved.record, call)
         self.schema, self.calls = Schema.of(example), calls_of("load", self.buffer)
         self.operations = self.calls.operations
+        self.sizes = saved.ranges.size - saved.ranges.consumed
         self._require_fit()
-        self.laid_out_as = format_1.with_its_reserve(saved.manifest, self.buffer, example)
         self.form = PartFormat(self.schema, splits_of(self.schema, saved.stacks), saved.has_masses)
-        self.sampler_starts_anew = False
 
     def _rebuilt(self, rebuild: Any, described: Any, call: str) -> Any:
         try:
@@ -128,7 +156,7 @@ class _Restorer:
             ) from None
 
     def _require_fit(self) -> None:
-        buffer, saved, where = self.buffer, self.saved, f"load: in '{self.saved.folder}',"
+        buffer, saved, where = self.buffer, self.saved, self.where
         if mismatch := settings.record_mismatch(saved.record, self.schema):
             raise ValueError(f"{where} {mismatch}. Load it with records like the saved ones.")
         if buffer.num_envs != (envs := saved.settings["num_envs"]):
@@ -137,10 +165,15 @@ class _Restorer:
                 f"{where} the checkpoint has {envs} envs, but the buffer has "
                 f"{buffer.num_envs}. Use num_envs={envs}{anew * self.schema.episodic}."
             )
-        if isinstance(buffer, Queue) and (most := saved.ranges.size.max()) > buffer.steps_per_env:
+        if (most := int(self.sizes.max())) > buffer.steps_per_env and isinstance(buffer, Queue):
             raise ValueError(
                 f"{where} an env has {most} unread steps, which a queue never drops, but "
                 f"this one holds {buffer.steps_per_env} per env. Raise its capacity."
+            )
+        if most > buffer.steps_per_env and not self.drop_oldest:
+            raise ValueError(
+                f"{where} an env has {most:,} steps, but the buffer holds {buffer.steps_per_env:,} "
+                f"per env. Use a capacity of {most * envs:,}, or pass drop_oldest=True."
             )
         if saved.batch and (self.calls.mesh_axis or self.calls.home):
             raise ValueError(
@@ -151,16 +184,47 @@ class _Restorer:
             size = len(saved.ranges.size) // envs * buffer.nbytes(self.schema.example())
             require_memory("load", f"the states in '{saved.folder}'", size, "Lower the capacity.")
 
-    def restore(self) -> State:
-        """Returns the state, or the batch of them."""
+    def restore(self, processes: ProcessGroup) -> State:
+        """Returns the state, or the batch of them.
+
+        The saved settings always get every step. They can give less room than the state had, if it
+        came of another release, view or buffer. Then it is restored again, with more.
+        """
+        laid_out_as, factor = self.buffer, 1.05
+        while True:
+            with processes.fail_together("load"):
+                state = self._restore_as(laid_out_as)
+            layout, kept = state.store.layout, int(host_cursor(state).size.sum())
+            if kept == self.sizes.sum() or not (layout.can_fall_short and self._has_saved_room()):
+                break
+            del state
+            assert isinstance(laid_out_as, Buffer)
+            laid_out_as, factor = settings.with_more_room(laid_out_as, layout, factor), factor**2
+        if kept < self.sizes.sum() and not (self.drop_oldest and isinstance(self.buffer, Buffer)):
+            raise ValueError(
+                f"{self.where} there are {self.sizes.sum():,} steps, but the buffer has room for "
+                f"the frames of only {kept:,}. Use a Buffer with the saved capacity, frame_stack, "
+                "mean_episode_length and compression, or one with drop_oldest=True."
+            )
+        return state
+
+    def _has_saved_room(self) -> bool:
+        return (
+            isinstance(self.buffer, Buffer)
+            and self.buffer.steps_per_env >= self.saved.steps_per_env
+            and settings.has_saved_storage(self.saved.settings, self.buffer)
+        )
+
+    def _restore_as(self, laid_out_as: Buffer | Queue) -> State:
+        restore = functools.partial(self._restore_shard, laid_out_as)
         if batch := self.saved.batch:
             envs, total = self.buffer.num_envs, len(self.saved.ranges.size)
             each = (shards.Shard(x, envs, [host_device()], True) for x in range(0, total, envs))
-            return batches.stacked(batch, map(self._restore_shard, each))
+            return batches.stacked(batch, map(restore, each))
         local = shards.local_shards(self.calls)
-        return shards.join_shards(self.calls, local, [self._restore_shard(x) for x in local])
+        return shards.join_shards(self.calls, local, [restore(x) for x in local])
 
-    def _restore_shard(self, shard: shards.Shard) -> State:
+    def _restore_shard(self, laid_out_as: Buffer | Queue, shard: shards.Shard) -> State:
         buffer, envs = self.buffer, slice(shard.first_env, shard.first_env + shard.num_envs)
         ranges = streams.slice_leaves(self.saved.ranges, envs.start, envs.stop)
         skipped = np.zeros_like(ranges.consumed)
@@ -174,9 +238,10 @@ class _Restorer:
 
         with jax.default_device(device := shard.devices[0] or jax.config.jax_default_device):
             own = _with_envs_on_one_device(buffer, shard.num_envs)
-            state = init_part(own, self.laid_out_as, self.schema.example())
+            state = init_part(own, laid_out_as, self.schema.example())
         if shard.devices[0] is not None:
             state = jax.device_put(state, device)
+        with_sampler_state = self._restores_sampler(state)
         state = cursors.start_at(state, ranges)
         refiller = Refiller(self.operations, self.form, state, ranges.size, skipped)
         masses = [np.zeros(0, np.uint32)]
@@ -185,24 +250,46 @@ class _Restorer:
             masses += [part["mass"][start - offset : stop - offset]] if "mass" in part else []
         counters = {k: x[envs] for k, x in self.saved.counters.items() if k in cursors.COUNTERS}
         state = cursors.restore_counters(refiller.state, ranges.consumed, counters)
+        if not with_sampler_state:
+            return state
         return self._with_sampler_state(state, envs, np.concatenate(masses).view(np.float32))
 
+    def _restores_sampler(self, state: State) -> bool:
+        """Whether the sampler gets a saved state. Raises if that is another class's."""
+        if state.sampler_state is None or not self.saved.has_sampler_state:
+            return False
+        if self.sampler_state is not None:
+            return self.sampler_state == "restore"
+        with self.saved.reading():
+            saved = settings.sampler_class(self.saved.settings)
+        if saved not in (
+            own := [trees.class_name(x) for x in type(self.operations.sampler).__mro__]
+        ):
+            raise ValueError(
+                f"{self.where} the sampler's state is that of a {saved}, but the buffer has a "
+                f"{own[0]}. Pass sampler_state='restore' if that class can take it, as when it was "
+                "only moved or renamed, or sampler_state='reset' to start it anew."
+            )
+        return True
+
     def _with_sampler_state(self, state: State, envs: slice, masses: np.ndarray) -> State:
-        saved, restored = self.saved, None
-        if state.sampler_state is None or not saved.has_sampler_state:
-            return state
-        if settings.is_saved_kind(saved.settings, self.operations.sampler):
-            ranges = streams.slice_leaves(saved.ranges, envs.start, envs.stop)
-            exported = (
-                format_1.exported_priorities(saved.manifest, ranges, masses)
-                if saved.has_masses
-                else saved.exported_by_sampler(envs)
+        saved = self.saved
+        ranges = streams.slice_leaves(saved.ranges, envs.start, envs.stop)
+        exported = (
+            format_1.exported_priorities(saved.manifest, ranges, masses)
+            if saved.has_masses
+            else saved.exported_by_sampler(envs)
+        )
+        restored = sampler_states.restored(
+            self.operations, state, exported, ranges, saved.steps_per_env
+        )
+        if restored is None:
+            raise ValueError(
+                f"{self.where} the arrays of the sampler's state do not fit "
+                f"{self.operations.sampler}. Use the saved sampler and capacity, or pass "
+                "sampler_state='reset' to start it anew."
             )
-            restored = sampler_state.restored(
-                self.operations, state, exported, ranges, saved.steps_per_env
-            )
-        self.sampler_starts_anew = restored is None
-        return state if restored is None else restored
+        return restored
 
 
 def _with_envs_on_one_device(buffer: Buffer | Queue, num_envs: int) -> Buffer | Queue:

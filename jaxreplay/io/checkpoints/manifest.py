@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from jaxreplay.io.checkpoints.cursors import EnvRanges
-from jaxreplay.io.checkpoints.folder import Folder
+from jaxreplay.io.checkpoints.folder import MANIFEST, Folder
 
-NAME = "manifest.json"
 FORMAT = "jaxreplay checkpoint"
-VERSION = 2
+VERSION = 3
 
 Manifest = dict[str, Any]
 
@@ -26,8 +25,8 @@ class Damaged(ValueError):
         )
 
 
-def dumps(content: Manifest) -> str:
-    manifest = {"format": FORMAT, "version": VERSION, **content}
+def dumps(entries: Manifest) -> str:
+    manifest = {"format": FORMAT, "version": VERSION, **entries}
     # Settings may be NumPy scalars.
     manifest = json.loads(json.dumps(manifest, default=lambda x: x.item()))
     return json.dumps(manifest | {"crc32": _checksum(manifest)}) + "\n"
@@ -37,26 +36,32 @@ def _checksum(manifest: Manifest) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())
 
 
-def read(where: str, folder: Folder) -> Manifest:
-    """The manifest in `folder`, if it is whole and of a version that this release knows."""
-    if (content := folder.read(NAME)) is None:
+def content(folder: Folder) -> bytes:
+    """The manifest's bytes. In a bucket, it is blank until the first save has committed."""
+    found = folder.read(MANIFEST)
+    return b"\n" if found is None else found
+
+
+def parse(where: str, folder: Folder, text: bytes) -> Manifest:
+    """Returns the manifest, if it is whole and of a version that this release knows."""
+    if text.isspace():
         raise FileNotFoundError(
-            f"{where}: no checkpoint in '{folder}': there is no such folder, or it has no {NAME}. "
-            "Pass the path of a finished save()."
+            f"{where}: no checkpoint in '{folder}': there is no such folder, or it has no "
+            f"{MANIFEST}. Pass the path of a finished save()."
         )
     try:
-        manifest = json.loads(content)
+        manifest = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise Damaged(folder, f"{NAME} is truncated or is not JSON ({error})") from error
+        raise Damaged(folder, f"{MANIFEST} is truncated or is not JSON ({error})") from error
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise Damaged(folder, f"{NAME} is not one that save() wrote")
+        raise Damaged(folder, f"{MANIFEST} is not one that save() wrote")
     if isinstance(version := manifest.get("version"), int) and version > VERSION:
         raise ValueError(
             f"{where}: the checkpoint in '{folder}' has format version {version}, but this "
             f"release knows versions up to {VERSION}. Upgrade to a newer jaxreplay."
         )
     if manifest.pop("crc32", None) != _checksum(manifest):
-        raise Damaged(folder, f"{NAME} does not match its checksum")
+        raise Damaged(folder, f"{MANIFEST} does not match its checksum")
     return manifest
 
 

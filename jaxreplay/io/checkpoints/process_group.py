@@ -5,6 +5,7 @@ since a collective from a background thread could cross one of the training loop
 """
 
 import contextlib
+import hashlib
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +18,9 @@ from jax.experimental import multihost_utils
 from jaxreplay.backend.versions import no_mesh
 from jaxreplay.core.mesh_axis import MeshAxis
 from jaxreplay.io.checkpoints.folder import Folder
+from jaxreplay.io.checkpoints.reading import Replaced
 
+_DONE, _REPLACED, _FAILED = range(3)
 _PATIENCE = 3600.0
 """Seconds to wait for the slowest process."""
 
@@ -34,6 +37,11 @@ class ProcessGroup:
         """Returns the leader's `token` in every process."""
         return self._gather(np.frombuffer(token, np.uint8))[0].tobytes()
 
+    def agree_on(self, text: str) -> bool:
+        """Whether every process has the same `text`."""
+        digests = self._gather(np.frombuffer(hashlib.sha256(text.encode()).digest(), np.uint8))
+        return bool((digests == digests[0]).all())
+
     def _gather(self, value: np.ndarray) -> np.ndarray:
         if self.size == 1:
             return value[None]
@@ -45,10 +53,18 @@ class ProcessGroup:
         """If the block raises in any process, it raises in all, so that none is left waiting."""
         try:
             yield
-        except Exception:
-            self._gather(np.array(True))
+        except Replaced:
+            self._require_no_failure(where, self._gather(np.array(_REPLACED)))
             raise
-        if (failed := np.flatnonzero(self._gather(np.array(False)))).size:
+        except Exception:
+            self._gather(np.array(_FAILED))
+            raise
+        self._require_no_failure(where, outcomes := self._gather(np.array(_DONE)))
+        if _REPLACED in outcomes:
+            raise Replaced
+
+    def _require_no_failure(self, where: str, outcomes: np.ndarray) -> None:
+        if (failed := np.flatnonzero(outcomes == _FAILED)).size:
             raise RuntimeError(f"{where}: it failed in process {failed[0]}. See its error.")
 
     def announce_writing(self, folder: Folder, data: str) -> None:
@@ -77,7 +93,7 @@ class ProcessGroup:
                 folder.write(_note(data, self.rank, "done"), json.dumps(write()))
             finally:  # Deleting needs no room on a full disk.
                 folder.write(_note(data, self.rank, "writing"), None)
-            _wait(gone([self.rank], "done"), 2 * _PATIENCE)
+            _wait(gone([0], "writing"), 2 * _PATIENCE)
             return None
         others = range(1, self.size)
         try:
@@ -94,7 +110,7 @@ class ProcessGroup:
 
     def announce_commit(self, folder: Folder, data: str) -> None:
         """Tells the others that the save is committed."""
-        for rank in range(self.size if self.size > 1 else 0):
+        for rank in reversed(range(self.size if self.size > 1 else 0)):
             folder.write(_note(data, rank, "done" if rank else "writing"), None)
 
 

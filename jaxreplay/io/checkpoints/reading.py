@@ -19,6 +19,10 @@ from jaxreplay.io.limits import require_memory
 from jaxreplay.storage.stacks import FrameStack
 
 
+class Replaced(OSError):
+    """A save committed, and deleted the data that was being read."""
+
+
 class Checkpoint:
     """A manifest that does not contradict itself, and the parts that it names.
 
@@ -26,14 +30,14 @@ class Checkpoint:
     """
 
     def __init__(self, folder: Folder) -> None:
-        self.folder, self._generation = folder, folder.generation(manifests.NAME)
-        manifest = manifests.read("load", folder)
+        self.folder, self._text = folder, manifests.content(folder)
+        manifest = manifests.parse("load", folder, self._text)
         with self.reading():
             self.manifest = manifest = (
                 format_1.upgraded(manifest) if manifest["version"] == 1 else manifest
             )
             self.settings, self.record = manifest["settings"], manifest["record"]
-            self.batch = manifest["batch"]
+            self.batch, self.data = manifest["batch"], str(manifest["data"])
             self.ranges = manifests.env_ranges(manifest)
             self.counters = manifests.columns(manifest, "counters")
             self.steps_per_env = -(-self.settings["capacity"] // self.settings["num_envs"])
@@ -60,11 +64,8 @@ class Checkpoint:
         try:
             yield
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-            if self.folder.generation(manifests.NAME) != self._generation:
-                raise OSError(
-                    f"load: the checkpoint in '{self.folder}' was replaced by another save while "
-                    "it was being read. Load it again."
-                ) from error
+            if manifests.content(self.folder).rstrip() != self._text.rstrip():
+                raise Replaced from error
             problem = cause_of(error) if type(error) is ValueError else repr(error)
             raise manifests.Damaged(self.folder, problem) from error
 
@@ -94,14 +95,21 @@ class Checkpoint:
 
     def _start_reading_part(self, form: PartFormat, number: int) -> Callable[[], arrays.Arrays]:
         entry = self.manifest["parts"][number]
-        format_1.check_files(self.folder, self._path_of(entry), entry.get("files", {}))
-        vet = functools.partial(form.vet, entry["steps"], entry["bytes"])
-        return arrays.start_reading(self.folder, self._path_of(entry), form.names, vet)
+        path, vet = (
+            self._path_of(entry),
+            functools.partial(form.vet, entry["steps"], entry["bytes"]),
+        )
+        format_1.check_files(self.folder, path, entry.get("files", {}))
+        return arrays.start_reading(self.folder, path, form.names, vet, self._checksums(entry))
 
     def _read_sampler_part(self, number: int) -> sampler_state.ByPath:
         with self.reading():
             entry, leaves = self.manifest["sampler_parts"][number], self.manifest["sampler_leaves"]
-            return sampler_state.read_part(self.folder, self._path_of(entry), entry["envs"], leaves)
+            path, checksums = self._path_of(entry), self._checksums(entry)
+            return sampler_state.read_part(self.folder, path, entry["envs"], leaves, checksums)
+
+    def _checksums(self, entry: dict[str, Any]) -> dict[str, int] | None:
+        return dict(entry["arrays"]) if self.manifest["version"] >= 3 else None
 
     def _path_of(self, entry: dict[str, Any]) -> str:
-        return "/".join(PurePosixPath(x).name for x in (self.manifest["data"], entry["name"]))
+        return "/".join(PurePosixPath(x).name for x in (self.data, entry["name"]))

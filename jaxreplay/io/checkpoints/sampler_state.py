@@ -45,7 +45,13 @@ def exported_arrays(operations: Operations, state: State) -> arrays.Arrays:
     return {f"leaf_{i}": bits(x.ravel()) for i, x in enumerate(leaves) if x.size}
 
 
-def read_part(folder: Folder, path: str, envs: int, leaves: list[dict[str, Any]]) -> ByPath:
+def read_part(
+    folder: Folder,
+    path: str,
+    envs: int,
+    leaves: list[dict[str, Any]],
+    checksums: dict[str, int] | None,
+) -> ByPath:
     """Reads what `exported_arrays` gave for `envs` envs."""
     named = {f"leaf_{i}": x for i, x in enumerate(leaves) if math.prod(x["shape"])}
 
@@ -56,7 +62,7 @@ def read_part(folder: Folder, path: str, envs: int, leaves: list[dict[str, Any]]
         }:
             raise ValueError(f"the arrays of {path} are not those that it lists")
 
-    content = arrays.start_reading(folder, path, named, vet)()
+    content = arrays.start_reading(folder, path, named, vet, checksums)()
     return {
         x["path"]: content[name].view(jnp.dtype(x["dtype"])).reshape(envs, *x["shape"])
         for name, x in named.items()

@@ -4,17 +4,15 @@ import contextlib
 import dataclasses
 import itertools
 import os
-import threading
-import warnings
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, wait
+from collections.abc import Iterable
+from concurrent.futures import Future
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxreplay.backend.memory import host_device
-from jaxreplay.backend.versions import enable_x64, no_mesh
+from jaxreplay.backend.versions import no_mesh
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import calls_of
 from jaxreplay.core.calls import Calls
@@ -22,6 +20,7 @@ from jaxreplay.core.state import State, require_usable
 from jaxreplay.io import shards
 from jaxreplay.io.checkpoints import (
     arrays,
+    background_saves,
     batches,
     cursors,
     packing,
@@ -35,8 +34,6 @@ from jaxreplay.io.checkpoints.process_group import ProcessGroup
 from jaxreplay.queue import Queue
 from jaxreplay.validation.arguments import require_eager
 
-_running: set[Future[None]] = set()
-
 
 def save(
     path: str | os.PathLike[str], buffer: Buffer | Queue, state: State, *, background: bool = False
@@ -44,7 +41,8 @@ def save(
     """*Host.* Writes a checkpoint of a buffer or a queue. It needs the `checkpoint` extra.
 
     A checkpoint that is already at `path` is replaced atomically: whatever happens, the old or the
-    new one is left whole. If the buffer's mesh spans processes, all of them must call.
+    new one is left whole. Of two saves to one path at once, the later takes over. If the buffer's
+    mesh spans processes, all of them must call.
 
     Args:
         path: A folder that is new, empty or a checkpoint, or the URL of one, such as `gs://...`.
@@ -52,14 +50,15 @@ def save(
         state: One state, or the batch that `vmap` or `pmap` gives. It is not changed, and may be
             donated as soon as the call returns.
         background: Return once the state is copied to host memory, and write from a thread.
-            A later `save` or `load`, and the program's exit, wait for it.
+            A later `save` or `load`, and the program's exit, wait for it. If it fails and nobody
+            asks for its result, the next `save` runs in the foreground, where it can raise.
 
     Returns:
         A future, already done unless `background`. Its `result()` waits, and raises any error.
 
     Raises:
         FileExistsError: If `path` holds something other than a checkpoint.
-        OSError: If writing fails, as on a full disk. What was at `path` is untouched.
+        OSError: If writing fails, as on a full disk, or another save takes over.
 
     Example:
         >>> import tempfile
@@ -79,7 +78,8 @@ def save(
     calls.check_state_on_host("save", batches.one_shape(state) if batch else state)
     folder, processes = open_folder("save", path), ProcessGroup(calls.mesh_axis)
     local = shards.local_shards(calls)
-    finish_saves()
+    background_saves.finish()
+    background = background and not background_saves.latest_failed_unseen()
 
     with contextlib.ExitStack() as cleanup, no_mesh():
         calls, layout = shards.calls_of_shard(calls, local[0]), state.store.layout
@@ -102,16 +102,12 @@ def save(
         form = PartFormat(layout.schema, layout.splits)
         job = _Job(cleanup.pop_all(), processes, folder, data, commit, head, form, calls, states)
     if background:
-        return _in_background(job.run)
+        return background_saves.start(str(folder), job.run)
     job.run()
+    background_saves.note_success(str(folder))
     done: Future[None] = Future()
     done.set_result(None)
     return done
-
-
-def finish_saves() -> None:
-    """Waits for background saves."""
-    wait(list(_running))
 
 
 def _states_to_write(
@@ -163,12 +159,14 @@ class _Job:
                 if reports is not None and self.commit is not None:
                     self.commit({**self.head, "data": data, **_merged(reports)})
                     self.processes.announce_commit(folder, data)
-                elif staging.current_data(folder) != data:
+                elif data not in staging.named_data(folder):
                     raise OSError("another process failed")
+        except staging.Overtaken:
+            raise
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             raise OSError(
-                f"save: could not write to '{folder}': {cause_of(error)}. Any checkpoint that was "
-                "there is untouched. If the disk is full, make room for a second copy beside it."
+                f"save: could not write to '{folder}': {cause_of(error)}. If a checkpoint was "
+                "there, a whole one still is. If the disk is full, make room for a second copy."
             ) from error
 
     def _write_shards(self) -> list[dict[str, Any]]:
@@ -181,14 +179,14 @@ class _Job:
         parts: list[dict[str, Any]] = []
         for steps, content in packing.pack(self.form, self.calls, state):
             name = f"part-{first_env}-{len(parts)}"
-            writer.write(f"{self.data}/{name}", content)
+            checksums = writer.write(f"{self.data}/{name}", content)
             size = sum(x.nbytes for x in content.values())
-            parts.append({"name": name, "steps": steps, "bytes": size})
+            parts.append({"name": name, "steps": steps, "bytes": size, "arrays": checksums})
         sampler_parts = []
         if content := sampler_state.exported_arrays(self.calls.operations, state):
             name = f"sampler-{first_env}"
-            writer.write(f"{self.data}/{name}", content)
-            sampler_parts.append({"name": name, "envs": state.store.num_envs})
+            checksums = writer.write(f"{self.data}/{name}", content)
+            sampler_parts.append({"name": name, "envs": state.store.num_envs, "arrays": checksums})
         return {
             "first_env": first_env,
             "envs": jax.tree.map(np.ndarray.tolist, ranges._asdict()),
@@ -208,27 +206,3 @@ def _merged(reports: list[dict[str, Any]]) -> dict[str, Any]:
     return tables | {
         key: [x for r in reports for x in r[key]] for key in ("parts", "sampler_parts")
     }
-
-
-def _in_background(job: Callable[[], None]) -> Future[None]:
-    future: Future[None] = Future()
-    future.set_running_or_notify_cancel()
-    x64 = jax.config.jax_enable_x64
-
-    def run() -> None:
-        try:
-            with enable_x64(x64):  # The setting is per thread.
-                job()
-        except BaseException as error:
-            try:  # The caller may never ask for the result.
-                warnings.warn(f"A background save failed. {error}", RuntimeWarning, stacklevel=1)
-            finally:
-                future.set_exception(error)
-        else:
-            future.set_result(None)
-
-    # Python waits for it before exiting.
-    threading.Thread(target=run, name="jaxreplay-save", daemon=False).start()
-    _running.add(future)
-    future.add_done_callback(_running.discard)
-    return future

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.buffer import Buffer
-from jaxreplay.core.base import calls_of
 from jaxreplay.io import trees
 from jaxreplay.queue import Queue
 from jaxreplay.records import PyTree
@@ -34,58 +33,74 @@ def describe(buffer: Buffer | Queue, layout: Layout) -> dict[str, Any]:
     if isinstance(buffer, Queue):
         return settings
     # A buffer also serves a state that keeps its frames in another way, and then that way counts.
-    storing = buffer.frame_stack, buffer.mean_episode_length, buffer.compression
-    to_draw = calls_of("save", buffer).operations.steps_to_draw
-    if not _makes(layout, *storing, to_draw, buffer.num_envs):
+    storing = given = buffer.frame_stack, buffer.mean_episode_length, buffer.compression
+    if not _makes(buffer, layout):
         obs = layout.schema.example().obs if layout.schema.episodic else None
-        stacks, tiles = (_like(obs, x) for x in (layout.stacks, _as_roomy(layout, to_draw)))
+        stacks, tiles = (_like(obs, x) for x in (layout.stacks, layout.compressions))
         storing = stacks, layout.mean_episode_length, tiles
-    frame_stack, length, compression = storing
     return settings | {
         "view": _describe_part(buffer.view),
         "sampler": _describe_part(buffer.sampler),
         "skip_oldest": buffer.skip_oldest,
-        "frame_stack": trees.encode(frame_stack, dataclasses.asdict),
+        **_describe_storage(*storing),
+        "given": _describe_storage(*given),
+    }
+
+
+def _describe_storage(stack: PyTree, length: float | None, compression: PyTree) -> dict[str, Any]:
+    return {
+        "frame_stack": trees.encode(stack, dataclasses.asdict),
         "compression": trees.encode(compression, dataclasses.asdict),
         "mean_episode_length": None if length is None else float(length),
     }
 
 
-def _makes(layout: Layout, *settings: Any) -> bool:
+def _makes(buffer: Buffer, layout: Layout) -> bool:
+    """Whether the buffer's own settings keep frames as `layout` does."""
+    settings = buffer.frame_stack, buffer.mean_episode_length, buffer.compression
     try:
-        return Layout.of(layout.schema, layout.capacity, *settings) == layout
+        own = Layout.of(
+            layout.schema, layout.capacity, *settings, layout.sure_steps, buffer.num_envs
+        )
     except ValueError:  # These settings do not fit its records.
         return False
-
-
-def _as_roomy(layout: Layout, sure_steps: int) -> tuple[ChangedTiles | None, ...]:
-    """The compressions, but with lower ratios where the state had more room for another view."""
-    if layout.sure_steps <= sure_steps:
-        return layout.compressions
-    found: list[ChangedTiles | None] = []
-    for number, asked in zip(layout.schema.under("obs"), layout.compressions, strict=True):
-        plan = layout.tile_plans.get(number)
-        ratio = plan.costs.ratio_at((plan.room + 1) / layout.frames) if plan else 0
-        found.append(ChangedTiles(min(ratio, asked.ratio)) if asked and ratio >= 1 else None)
-    return tuple(found)
+    return own == layout
 
 
 def _like(obs: PyTree, per_leaf: tuple[Any, ...]) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(obs), per_leaf) if any(per_leaf) else None
 
 
+def has_saved_storage(settings: dict[str, Any], buffer: Buffer) -> bool:
+    """Whether `buffer` keeps frames as the saved state did, or as the buffer given to `save`."""
+    own = _describe_storage(buffer.frame_stack, buffer.mean_episode_length, buffer.compression)
+    saved = {name: settings.get(name) for name in own}
+    return settings["kind"] == "Buffer" and own in (saved, settings.get("given"))
+
+
+def with_more_room(buffer: Buffer, layout: Layout, factor: float) -> Buffer:
+    """`buffer`, with about `factor` times the frames, and the tiles for each, that `layout` has."""
+
+    def lowered(tiles: ChangedTiles) -> ChangedTiles | None:
+        return ChangedTiles(tiles.ratio / factor) if tiles.ratio >= factor else None
+
+    reserve = layout.frames * factor - layout.capacity
+    length = max(layout.depth * layout.capacity / reserve, 0.5)
+    compression = jax.tree.map(lowered, buffer.compression)
+    return dataclasses.replace(buffer, mean_episode_length=length, compression=compression)
+
+
 def _describe_part(part: Any) -> dict[str, Any]:
     kind = type(part)
     if kind in _PARTS.values():
         return {kind.__name__: dataclasses.asdict(part)}
-    return {"class": f"{kind.__module__}.{kind.__qualname__}"}
+    return {"class": trees.class_name(kind)}
 
 
-def is_saved_kind(settings: dict[str, Any], sampler: Any) -> bool:
-    """Whether `sampler` is of a class, or a subclass of one, with the saved sampler's name."""
+def sampler_class(settings: dict[str, Any]) -> str:
+    """The saved sampler's class, with its module."""
     ((name, content),) = settings["sampler"].items()
-    saved = content.rpartition(".")[2] if name == "class" else name
-    return any(kind.__name__ == saved for kind in type(sampler).__mro__)
+    return content if name == "class" else trees.class_name(_PARTS[name])
 
 
 def rebuild(settings: dict[str, Any]) -> Buffer | Queue:
