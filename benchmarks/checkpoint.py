@@ -37,7 +37,10 @@ def settings(workload: str, gigabytes: float) -> tuple[rp.Buffer, rp.Transition]
         obs, action, stack = np.zeros(17, np.float32), np.zeros(6, np.float32), None
     example = rp.Transition(obs, action, np.float32(0), False, False, obs)
     if workload in ("atari", "vector"):
-        steps = int(gigabytes * 1e15 / rp.Buffer(10**6, frame_stack=stack).nbytes(example))
+        steps = 10**6
+        for _ in range(6):  # The reserve does not grow in proportion.
+            size = rp.Buffer(steps, ENVS[workload], frame_stack=stack).nbytes(example)
+            steps = max(int(steps * gigabytes * 1e9 / size), 1)
     else:
         steps = 8192 * 128
     return rp.Buffer(steps, ENVS[workload], frame_stack=stack), example
