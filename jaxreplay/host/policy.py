@@ -34,6 +34,7 @@ class Policy:
 
     Attributes:
         main: The runner of the collector's own policy.
+        is_plain: The policy that is bound is called as it is.
     """
 
     def __init__(
@@ -59,11 +60,12 @@ class Policy:
         assert self._examples is not None
         return self._examples
 
-    def bind(self, params: PyTree, inputs: Inputs, other: Any) -> None:
+    def bind(self, params: PyTree, inputs: Inputs, other: Any, changing: bool = False) -> None:
         """Chooses the `params` for the steps to come, and the policy unless `other` is None."""
         runner = self.main if other is None else self._runner_of(other)
-        self._step: Step = runner.bind(params, _with_carry(self.carry, inputs))
-        self._needs_numpy = runner.needs_numpy
+        bind = runner.bind_changing if changing else runner.bind
+        self._step: Step = bind(params, _with_carry(self.carry, inputs))
+        self.is_plain = runner.is_plain
 
     def start(self, obs: Leaves, ids: np.ndarray | None, bits: np.ndarray, sent: Any = None) -> Any:
         """Dispatches the policy. The host is free until it hands the result to `finish`.
@@ -72,7 +74,7 @@ class Policy:
             sent: `obs` on the device, if it is there already.
         """
         carry = self.carry.leaves if ids is None else self.carry.get(ids)
-        return self._step(carry, obs if self._needs_numpy else sent or obs, bits), carry, ids
+        return self._step(carry, obs if self.is_plain else sent or obs, bits), carry, ids
 
     def finish(self, started: Any) -> tuple[Leaves, Leaves]:
         """The action's leaves; and all that is stored: action, extras, and the incoming carry."""
@@ -164,15 +166,16 @@ class Critic:
             self.runner.rehearse(params, _with_carry(self.carry, inputs))
         return self._example[0]
 
-    def bind(self, params: PyTree, inputs: Inputs) -> None:
+    def bind(self, params: PyTree, inputs: Inputs, changing: bool) -> None:
         """Chooses the `params` for the steps to come."""
-        self._step: Step = self.runner.bind(params, _with_carry(self.carry, inputs))
+        bind = self.runner.bind_changing if changing else self.runner.bind
+        self._step: Step = bind(params, _with_carry(self.carry, inputs))
 
     def __call__(
         self, obs: Leaves, ids: np.ndarray | None, bits: np.ndarray, sent: Any = None
     ) -> tuple[list[Any], list[Any]]:
         """The leaves of the value and of the next carry, which is not yet kept."""
-        seen = obs if self.runner.needs_numpy else sent or obs
+        seen = obs if self.runner.is_plain else sent or obs
         outputs = self._step(self.carry.get(ids), seen, bits)
         split = len(outputs) - len(self.carry.leaves)
         return outputs[:split], outputs[split:]

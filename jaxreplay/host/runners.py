@@ -37,10 +37,11 @@ class Runner(abc.ABC):
 
     Attributes:
         is_compiled: Its steps run none of the user's Python, which might never end.
-        needs_numpy: The step that `bind` gave last takes no observations on a device.
+        is_plain: The latest step calls the function as it is: on NumPy observations, and on
+            `params` that it may change.
     """
 
-    needs_numpy = False
+    is_plain = False
 
     def __init__(self, who: str, function: Any, body: Body):
         self.who, self.function, self._body = who, function, body
@@ -49,6 +50,10 @@ class Runner(abc.ABC):
     @abc.abstractmethod
     def bind(self, params: PyTree, inputs: Arguments) -> Step:
         """The step for these `params`."""
+
+    def bind_changing(self, params: PyTree, inputs: Arguments) -> Step:
+        """The same, for `params` that another function may change between two steps."""
+        return self.bind(params, inputs)
 
     @abc.abstractmethod
     def rehearse(self, params: PyTree, inputs: Arguments) -> None:
@@ -77,7 +82,7 @@ class Runner(abc.ABC):
 class Unjitted(Runner):
     """Calls the function on copies of the NumPy arrays, which it is free to change."""
 
-    needs_numpy = True
+    is_plain = True
     _rehearsed: tuple[list[Any], list[Any]] | None = None
 
     def bind(self, params: PyTree, inputs: Arguments) -> Step:
@@ -177,8 +182,12 @@ class Inlined(Runner):
 
     def bind(self, params: PyTree, inputs: Arguments) -> Step:
         step = self._inlined(params, inputs)
-        self.needs_numpy = step is None
+        self.is_plain = step is None
         return step or self._plain.bind(params, inputs)
+
+    def bind_changing(self, params: PyTree, inputs: Arguments) -> Step:
+        self.is_plain = True
+        return self._plain.bind(params, inputs)
 
     def rehearse(self, params: PyTree, inputs: Arguments) -> None:
         if self._inlined(params, inputs) is None:

@@ -288,6 +288,28 @@ def test_by_default_actors_and_a_critic_freeze_nothing():
     assert last.steps.action.all() and last.steps.extras["value"].all()
 
 
+@pytest.mark.parametrize("counter", ["policy", "critic"])
+def test_a_jitted_policy_or_critic_sees_what_the_other_does_to_params(counter):
+    def count(params, obs):
+        params["count"] += 1
+        return np.zeros(len(obs))
+
+    def tell(params, obs):
+        return jnp.full(len(obs), params["count"])
+
+    def acting(extra):
+        return lambda params, obs, key: ([0, 0], {"seen": extra(params, obs)})
+
+    policy, critic, name = {
+        "policy": (acting(count), jax.jit(tell), "value"),
+        "critic": (jax.jit(acting(tell)), count, "seen"),
+    }[counter]
+    collector, params = rp.Collector(counters(), policy, critic=critic), {"count": 0}
+    collector.collect(params, 1)  # Both were called ahead of this step, for their shapes.
+    steps = collector.collect(params, 4)
+    assert np.diff(steps.extras[name][:, 0]).tolist() == [1, 1, 1]
+
+
 def test_nnx_jit_writes_its_changes_back_to_the_module():
     net = Noisy()
     rp.Collector(cartpoles(), nnx.jit(Noisy.act)).collect(net, 7)

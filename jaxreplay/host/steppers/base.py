@@ -197,7 +197,10 @@ class Stepper(abc.ABC):
                 raise
         self.policy.bind(params, self._next_inputs, policy)
         if self._critic is not None:
-            self._critic.bind(params, self._next_inputs)
+            # If either is called as it is, the other must see what it does to `params`.
+            self._critic.bind(params, self._next_inputs, changing=self.policy.is_plain)
+            if self._critic.runner.is_plain:
+                self.policy.bind(params, self._next_inputs, policy, changing=True)
 
     def run(self, num_steps: int) -> tuple[np.ndarray, int, list[Episode], Any]:
         """A new block of `num_steps` rows, its count of valid steps, its episodes and its infos."""
