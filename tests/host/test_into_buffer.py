@@ -51,7 +51,7 @@ def test_every_atari_stack_reads_back_as_the_env_gave_it(life_loss_info):
     assert not steps.valid.all()
     assert steps.terminated.sum() >= (10 if life_loss_info else 1)
     assert_reads_back(buffer, state, steps)
-    large = rp.Buffer(2**15, 2, frame_stack=rp.FrameStack(4))
+    large = rp.Buffer(2**15, 2, frame_stack=rp.FrameStack(4), mean_episode_length=1000)
     padded_frame = 7168  # 84 * 84, in a TPU's lanes of 128
     assert large.nbytes(collector.example(None)) <= 1.05 * 2**15 * padded_frame
 
