@@ -30,8 +30,18 @@ def reading(label: str, text: str, *errors: type[BaseException]) -> Iterator[Non
         raise problem(label, f"{text}: {cause}") from error
 
 
+def as_mapping(source: Any) -> Any:
+    """A dict of the columns of a DataFrame, a Zarr group or a structured array. Others pass."""
+    if isinstance(source, np.ndarray) and source.dtype.names:
+        return {name: as_mapping(source[name]) for name in source.dtype.names}
+    if hasattr(source, "keys") and not (isinstance(source, Mapping) or hasattr(source, "dtype")):
+        return {name: as_mapping(source[name]) for name in source.keys()}  # noqa: SIM118
+    return source
+
+
 def as_array(label: str, name: str, node: Any) -> Any:
     """`node` if it can be sliced like a NumPy array, and otherwise a conversion."""
+    node = node.to_numpy() if hasattr(node, "iloc") else node  # pandas may slice by label.
     node = node.tolist() if _holds_objects(node) else node
     if isinstance(getattr(node, "dtype", None), np.dtype) and hasattr(node, "shape"):
         return node
@@ -65,7 +75,9 @@ class Column:
             raise problem(
                 label,
                 f"{name!r} is {self.dtype} of shape {shape}, but a buffer holds only rows of "
-                f"numbers, one for each step. If it is not needed, pass ignore=[{name!r}].",
+                f"numbers, one for each step. If it is not needed, pass ignore=[{name!r}]."
+                + " If each dict is one step, gather them in one dict of lists."
+                * (not shape),
             )
         if not is_id:
             self.dtype = np.dtype(jax.dtypes.canonicalize_dtype(self.dtype.newbyteorder("=")))

@@ -12,6 +12,8 @@ from jaxreplay.io.datasets.tables import Table
 
 def require_none(table: Table, ends: Ends, this_pass: Pass) -> None:
     """Does the checks that need no observations."""
+    if not table.found.keys().isdisjoint({"episode", "step"}):
+        _require_rows_together(table, ends)
     if "next_obs" not in table.found and (table.has_finals or table.markers):
         _require_flags_at_marked_ends(table, ends)
     if "not_last" in table.found and "terminals" in table.arrays:
@@ -39,6 +41,27 @@ def _require_flags_at_marked_ends(table: Table, ends: Ends) -> None:
         f"by {by} an episode ends in row {row + table.format.final_rows}, but {cause}. If the "
         f"env played on with no reset, pass final_obs='stored'. Otherwise {fix}.",
     )
+
+
+def _require_rows_together(table: Table, ends: Ends) -> None:
+    """Raises if episodes take turns, as in the log of a vector env."""
+    column = table.found.get("episode") or table.found["step"]
+    values = column.stored(0, table.rows)
+    rows = np.flatnonzero(ends.closing)
+    is_open = ~(ends.terminated | ends.truncated | table.run_ends())[rows]
+    if "episode" in table.found:
+        ids = [str(x) for x in values[rows].tolist()]
+        newest = dict(zip(ids, rows, strict=True))
+        returns = np.array([newest[x] for x in ids], int) > rows
+    else:  # Only episodes of one step repeat a count, and it is the lowest.
+        returns = (values[rows] == earlier(values)[rows]) & (values[rows] > values.min())
+    if len(odd := rows[is_open & returns]):
+        raise problem(
+            table.label,
+            f"by {column.name!r} the episode of row {odd[0]} stops with no flag, but seems to go "
+            "on later. Sort the rows so that each episode's are together, and give each episode "
+            "an id of its own.",
+        )
 
 
 def _require_terminals_match_valids(table: Table) -> None:

@@ -1,37 +1,49 @@
 """Finds the files of a folder, and opens each as a mapping of arrays, whatever its kind."""
 
 import contextlib
-import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxreplay.io.datasets import npz, parquet, shards, vault, zarr_store
-from jaxreplay.io.datasets.columns import reading
+from jaxreplay.io.datasets.columns import problem, reading
 from jaxreplay.validation.optional import require
 
 KINDS = (
     "an HDF5, .npz or Parquet file or a folder of them, a Zarr store, a Minari dataset or its id, "
-    "the folder of a LeRobot dataset or a Vault, a dict of columns, or an iterable of episodes"
+    "the folder of a LeRobot dataset or a Vault, a list of any of these, a dict of columns, or an "
+    "iterable of episodes"
 )
+_SUFFIXES = {".npz": "NumPy", ".hdf5": "HDF5", ".h5": "HDF5", ".parquet": "Parquet"}
 
 
-def at(name: str | os.PathLike[str]) -> list[Path]:
-    """A file itself. Of a folder, the `.npz` files, or else those in HDF5, or else in Parquet."""
-    if not (path := Path(name).expanduser()).exists():
+def at(path: Path) -> list[Path]:
+    """A file itself, or the files of a folder, which must be of one kind."""
+    if not path.exists():
         raise FileNotFoundError(f"load_dataset: there is no '{path}'. Pass {KINDS}.")
     if not path.is_dir() or zarr_store.is_at(path):
         return [path]
     entries = sorted((x for x in path.iterdir() if x.name[0] != "."), key=natural_order)
-    for suffixes in ((".npz",), (".hdf5", ".h5"), (".parquet",)):
-        if files := [x for x in entries if x.suffix.lower() in suffixes]:
-            return files
+    kinds = {x: kind for x in entries if (kind := _kind(x))}
+    if len(examples := {kind: x.name for x, kind in kinds.items()}) > 1:
+        raise problem(
+            f"'{path}'",
+            f"the files are of several kinds, such as {list(examples.values())}, and may be copies "
+            "of each other. Pass those to read as a list.",
+        )
+    if kinds:
+        return list(kinds)
     versions = [str(x) for x in entries if vault.structure_at(x) is not None]
     fix = f"one of the Vault's versions: {versions}" if versions else KINDS
     raise FileNotFoundError(
-        f"load_dataset: '{path}' has no .npz, HDF5 or Parquet files. Pass {fix}."
+        f"load_dataset: '{path}' has no .npz, HDF5 or Parquet files, and its subfolders are not "
+        f"searched. Pass {fix}."
     )
+
+
+def _kind(path: Path) -> str | None:
+    return "Zarr" if zarr_store.is_at(path) else _SUFFIXES.get(path.suffix.lower())
 
 
 def natural_order(name: Any) -> list[Any]:

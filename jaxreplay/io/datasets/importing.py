@@ -52,9 +52,10 @@ def load_dataset(
     lacks is dropped, and a warning counts such steps.
 
     Args:
-        source: The path of an HDF5, `.npz` or Parquet file, or a folder or list of them; of a Zarr
-            store, a LeRobot dataset or a flashbax Vault; a Minari dataset, its id or its folder; a
-            dict of columns; or an iterable of dicts, or of `Transition`s of `[T, ...]`.
+        source: The path of an HDF5, `.npz`, Parquet or Zarr file, or of a folder of one kind; of a
+            LeRobot dataset or a flashbax Vault; a Minari dataset, its id or its folder; a list of
+            these; a dict of columns or a DataFrame; or an iterable of those, or of `Transition`s
+            of `[T, ...]`.
         buffer: Fill this, such as a sharded one, and not one that is sized to fit.
         format: Names the format outright: `"d4rl"`, `"d4rl-maze2d"`, `"d4rl-antmaze"`, `"minari"`,
             `"lerobot"`, `"diffusion-policy"`, `"drq"`, `"v-d4rl"`, `"rlds"`, `"dreamer"`,

@@ -39,12 +39,18 @@ def by_id(name: str) -> Any:
 def at_path(path: Path) -> Any:
     """The dataset that `path` is the folder, the data folder or the main file of, or None."""
     for data in (path / "data", path.parent if path.name == "main_data.hdf5" else path):
-        if (data / "metadata.json").is_file() and not any(data.glob("*.npz")):
+        has_episodes = (data / "main_data.hdf5").is_file() or (data / "0/metadata.json").is_file()
+        if has_episodes and (data / "metadata.json").is_file():
             try:
                 return library().MinariDataset(data)
             except (ValueError, LookupError, AssertionError) as error:
                 raise problem(f"'{data}'", f"Minari cannot open the dataset: {error!r}") from error
     return None
+
+
+def is_dataset(source: Any) -> bool:
+    minari = sys.modules.get("minari")
+    return minari is not None and isinstance(source, minari.MinariDataset)
 
 
 def is_episode(episode: Any) -> bool:

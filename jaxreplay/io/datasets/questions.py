@@ -97,7 +97,8 @@ def _of_ends(
         yield _Question(
             "No column shows time limits. Name one with columns={'truncated': ...}, or pass "
             "time_limit= with the env's most steps per episode, or math.inf if none ends an "
-            "episode before the table's last row.",
+            "episode before the table's last row. Each row is taken for a step: if the first axis "
+            "counts episodes or envs, pass them as a list of dicts.",
             ("time_limit",),
         )
 

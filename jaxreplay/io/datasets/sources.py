@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -23,7 +23,7 @@ from jaxreplay.io.datasets import (
     vault,
 )
 from jaxreplay.io.datasets.blocks import Block, joined
-from jaxreplay.io.datasets.columns import Column, as_group, node_at, problem
+from jaxreplay.io.datasets.columns import Column, as_group, as_mapping, node_at, problem
 from jaxreplay.io.datasets.options import Options, Pass
 from jaxreplay.io.datasets.roles import USUAL, listed
 from jaxreplay.io.datasets.tables import Origin, Table
@@ -31,47 +31,70 @@ from jaxreplay.io.limits import require_memory
 from jaxreplay.records import Trajectory, Transition
 
 Source = Callable[[Pass], Iterator[Block]]
+_Reader = Callable[[Options, Pass], Iterator[Block]]
 
 
 @contextlib.contextmanager
 def opened(source: Any, options: Options) -> Iterator[Source]:
-    if isinstance(source, str | os.PathLike):
-        source = _at_path(source)
-    minari, is_list = sys.modules.get("minari"), isinstance(source, list | tuple)
-    is_lerobot = isinstance(source, Path) and lerobot_format.is_at(source)
-    if options.image_size and not is_lerobot:
+    source = as_mapping(source)
+    is_list = isinstance(source, list | tuple)
+    if _is_saved(source):
+        saved = [source]
+    else:
+        saved = source if is_list and all(map(_is_saved, source)) else []
+    saved = [_at_path(x) if isinstance(x, str | os.PathLike) else x for x in saved]
+    robots = [x for x in saved if isinstance(x, Path) and lerobot_format.is_at(x)]
+    if options.image_size and not robots:
         raise ValueError("load_dataset: image_size= is only for the cameras of a LeRobot dataset.")
+    if len(robots) > 1 and not options.ignores("task_index"):
+        raise ValueError(
+            "load_dataset: each LeRobot dataset numbers its own tasks, so their 'task_index' would "
+            "be confused. Pass ignore=['task_index'], or merge the datasets with LeRobot."
+        )
     with contextlib.ExitStack() as stack:
         once = False
-        if minari is not None and isinstance(source, minari.MinariDataset):
-            read = functools.partial(_minari, source)
-        elif is_lerobot:
-            read = functools.partial(_lerobot, lerobot_format.Dataset(source))
-        elif isinstance(source, Path) and vault.structure_at(source) is not None:
-            arrays, length = stack.enter_context(vault.opened(source))
-            origin = Origin(f"'{source}'", place="vault", run_length=length)
-            read = functools.partial(_table, origin, arrays)
-        elif isinstance(source, Path):
-            read = functools.partial(_files, files.at(source))
-        elif is_list and source and all(isinstance(x, str | os.PathLike) for x in source):
-            read = functools.partial(_files, [x for path in source for x in files.at(path)])
+        if saved:
+            readers = list(_readers(saved, stack))
         elif isinstance(source, Mapping):
-            read = functools.partial(_tables_in, Origin("the dict"), source)
+            readers = [functools.partial(_tables_in, Origin("the dict"), source)]
             once = _has_rlds_steps(source)
         elif isinstance(source, Transition | Trajectory):
-            read = functools.partial(_episodes, [source])
+            readers = [functools.partial(_episodes, [source])]
         elif isinstance(source, Iterable):
             once = not is_list or any(map(_has_rlds_steps, source[:1]))  # type: ignore[index]
             are_dicts = not once and all(isinstance(x, Mapping) for x in source)
-            read = functools.partial(_dicts if are_dicts else _episodes, source)
+            readers = [functools.partial(_dicts if are_dicts else _episodes, source)]
         else:
             kind = type(source).__name__
             raise TypeError(f"load_dataset: source is a {kind}, but must be {files.KINDS}.")
 
         def blocks(this_pass: Pass) -> Iterator[Block]:
-            return joined(read(options, this_pass))
+            return joined(block for read in readers for block in read(options, this_pass))
 
         yield _Spool(blocks, stack.enter_context(tempfile.TemporaryFile())) if once else blocks
+
+
+def _is_saved(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) or minari_format.is_dataset(source)
+
+
+def _readers(saved: list[Any], stack: contextlib.ExitStack) -> Iterator[_Reader]:
+    """One for each dataset. Files that follow each other share one, since they may be shards."""
+    own = [_dataset_reader(x, stack) for x in saved]
+    for reader, pairs in itertools.groupby(zip(own, saved, strict=True), lambda x: x[0]):
+        yield reader or functools.partial(_files, [x for _, path in pairs for x in files.at(path)])
+
+
+def _dataset_reader(saved: Any, stack: contextlib.ExitStack) -> _Reader | None:
+    """None for a plain file, or a folder of them."""
+    if not isinstance(saved, Path):
+        return functools.partial(_minari, saved)
+    if lerobot_format.is_at(saved):
+        return functools.partial(_lerobot, lerobot_format.Dataset(saved))
+    if vault.structure_at(saved) is None:
+        return None
+    arrays, length = stack.enter_context(vault.opened(saved))
+    return functools.partial(_table, Origin(f"'{saved}'", place="vault", run_length=length), arrays)
 
 
 def _at_path(name: str | os.PathLike[str]) -> Any:
@@ -79,7 +102,7 @@ def _at_path(name: str | os.PathLike[str]) -> Any:
     path = Path(name).expanduser()
     if not path.exists() and isinstance(name, str) and re.fullmatch(r"[\w-]+(/[\w-]+)*-v\d+", name):
         return minari_format.by_id(name)
-    return path if vault.structure_at(path) is not None else minari_format.at_path(path) or path
+    return minari_format.at_path(path) or path
 
 
 def _files(paths: Sequence[Path], options: Options, this_pass: Pass) -> Iterator[Block]:
@@ -110,7 +133,7 @@ def _minari(dataset: Any, options: Options, this_pass: Pass) -> Iterator[Block]:
 
 
 def _episodes(episodes: Iterable[Any], options: Options, this_pass: Pass) -> Iterator[Block]:
-    for number, episode in enumerate(episodes):
+    for number, episode in enumerate(map(as_mapping, episodes)):
         label = f"episode {number}"
         if isinstance(episode, Transition | Trajectory):
             this_pass.discounts |= episode.env_discount is not None
@@ -121,7 +144,8 @@ def _episodes(episodes: Iterable[Any], options: Options, this_pass: Pass) -> Ite
         if arrays is None:
             raise TypeError(
                 f"load_dataset: {label} is a {type(episode).__name__}, but must be a dict of "
-                "columns, or an rp.Transition with leaves [T, ...]."
+                "columns, or an rp.Transition with leaves [T, ...]. Paths must come in a list of "
+                "their own, as from sorted(folder.glob(...))."
             )
         known = "minari" if minari_format.is_episode(episode) else None
         origin = Origin(label, known, exact=not isinstance(episode, Mapping))
@@ -182,8 +206,10 @@ def _has_actions(group: Any, options: Options) -> bool:
 def _episode_numbers(label: str, episode_ends: Any) -> np.ndarray:
     """The episode of each row, from the number of rows up to each one's end."""
     column = Column(label, "meta/episode_ends", episode_ends)
-    lengths = np.diff(column.stored(0, column.length).ravel(), prepend=0)
-    if lengths.dtype.kind != "i" or (lengths < 0).any():
+    lengths: np.ndarray = np.diff(
+        column.stored(0, column.length).ravel().astype(np.int64), prepend=0
+    )
+    if column.dtype.kind not in "iu" or (lengths < 0).any():
         raise problem(label, "'meta/episode_ends' must be whole numbers that rise. Correct it.")
     rows = int(lengths.sum())
     require_memory("load_dataset", f"the {rows:,} rows of {label}", 16 * rows, "Check the file.")

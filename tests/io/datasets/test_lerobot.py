@@ -98,6 +98,14 @@ def test_image_size_resizes_videos_and_images(folder, expected):
         assert np.abs(obs[name] - means).mean() < 12
 
 
+def test_datasets_in_a_list_do_not_share_their_tasks_numbers(folder, expected):
+    with pytest.raises(ValueError, match="numbers its own tasks") as error:
+        read([folder, folder])
+    steps = read([folder, folder], image_size=(4, 4), **advice(error.value)[0])
+    assert_same(steps.action, np.concatenate([expected["action"]] * 2))
+    assert steps.obs[TOP].shape == (34, 4, 4, 3)
+
+
 def test_roles_and_ends_can_be_chosen(folder, expected, no_decoding):
     state = {"obs": "observation.state"}
     steps = read(folder, columns=state | {"terminated": None}, ignore=["task_index"])

@@ -3,9 +3,11 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zarr
 
 from jaxreplay.io import streams
 from tests.io.datasets import writers
@@ -157,6 +159,38 @@ def test_used_columns_that_disagree_are_named():
         read(table, columns={"episode": "a", "step": "b"})
     with pytest.raises(ValueError, match=r"by 'terminals' an episode ends .* 'a' marks no end"):
         read(table | {"a": 0 * NUMBER}, columns={"episode": "a"}, ignore=["b"])
+
+
+@pytest.mark.parametrize("role", ["episode", "step"])
+def test_envs_that_take_turns_are_refused_until_their_rows_are_sorted(role):
+    obs = np.array([0, 10, 1, 11, 2, 12])
+    table = {"obs": obs, "action": obs, "terminated": obs % 10 == 2}
+    table["x"] = obs // 10 if role == "episode" else obs % 10
+    with pytest.raises(ValueError, match="Sort the rows"):
+        read(table, columns={role: "x"})
+    table = {name: np.tile(x[np.argsort(obs)], 2) for name, x in table.items()}
+    expected = [(x + t, x + min(t + 1, 2)) for x in (0, 10) for t in range(3)]
+    assert pairs(read(table, columns={role: "x"})) == expected * 2
+
+
+def test_advice_allows_for_rows_that_are_not_steps():
+    table = {"obs": np.arange(8).reshape(2, 4), "action": np.ones((2, 3))}
+    with pytest.raises(ValueError, match="if the first axis counts episodes or envs, pass them as"):
+        read(table, **NEVER)
+    with pytest.raises(ValueError, match="If each dict is one step"):
+        read([{"obs": [0, 1], "action": 1, "terminated": False, "truncated": False}])
+
+
+def test_data_frames_structured_arrays_and_zarr_groups_are_tables():
+    table = BARE | TERMINALS | TIMEOUTS
+    frame = pd.DataFrame({k: list(x) for k, x in table.items()}, index=np.arange(len(AGE)) / 2)
+    records = np.zeros(len(AGE), [(k, x.dtype, x.shape[1:]) for k, x in table.items()])
+    group = zarr.create_group({})
+    for name, x in table.items():
+        records[name] = group[name] = x
+    for source in (frame, dict(frame), records, group):
+        assert_same(read(source), OPEN)
+        assert_same(read([source]), OPEN)
 
 
 def test_several_columns_make_a_dict(tmp_path):

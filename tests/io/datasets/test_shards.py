@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import zarr
 
 from jaxreplay.io import streams
 from tests.io.datasets import writers
@@ -78,6 +79,41 @@ def test_v_d4rls_shards_are_joined_in_a_folder_and_in_a_list(tmp_path, rows):
     del parts[1]["reward"]
     with pytest.raises(ValueError, match="reward"):
         read(parts)
+
+
+def test_a_folder_with_several_kinds_of_file_is_refused_until_they_are_listed(tmp_path):
+    tables = [flat([x, x + 1], terminals=[0, 1], timeouts=[0, 0]) for x in (0, 10)]
+    paths = [writers.as_npz(tables[:1], tmp_path), writers.as_hdf5(tables[1:], tmp_path)]
+    with pytest.raises(ValueError, match=r"several kinds.* as a list"):
+        read(tmp_path)
+    with pytest.raises(TypeError, match="Paths must come in a list"):
+        read(iter(paths))
+    assert read(paths).obs.tolist() == [0, 1, 10, 11]
+
+
+@pytest.mark.parametrize("save", [writers.as_hdf5, writers.as_parquet])
+def test_a_folders_own_metadata_does_not_make_it_minaris(tmp_path, save):
+    save([flat([0, 1], terminals=[0, 1], timeouts=[0, 0])], tmp_path)
+    (tmp_path / "metadata.json").write_text('{"env": "Hopper"}')
+    assert read(tmp_path).obs.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "write", [writers.minari_dataset, writers.og_marl, writers.diffusion_policy]
+)
+def test_a_dataset_in_a_list_is_read_as_it_is_alone(tmp_path, write):
+    data = write(writers.random_episodes(0))
+    source = data.save(data.tables, tmp_path)
+    twice = streams.concatenated([data.steps] * 2)
+    assert_same(read([source, getattr(source, "id", source)]), twice)
+
+
+def test_a_folder_of_zarr_stores(tmp_path):
+    data = writers.diffusion_policy(writers.random_episodes(0))
+    writers.as_zarr(data.tables[:2], tmp_path, "2.zarr")
+    root = zarr.open_group(writers.as_zarr(data.tables[2:], tmp_path, "10.zarr"))
+    root["meta/episode_ends"] = np.uint64(root["meta/episode_ends"][:])
+    assert_same(read(tmp_path), data.steps)
 
 
 def chunk(image, is_first, reward=(0, 0)):
