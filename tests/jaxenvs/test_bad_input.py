@@ -70,6 +70,14 @@ def test_the_envs_extras_and_state_overwrite_nothing():
         trace(rp.JaxEnv(walk.reset, walk.step, with_state=True))
 
 
+def test_a_pool_of_an_env_that_takes_only_raw_keys():
+    env = rp.JaxEnv(lambda key: (key[0], 0), lambda x, *_: (x, 0, 0, 0, 0))
+    rollout = rp.Rollout(env, lambda *_: (np.zeros(1), None), reset_pool=1)
+    with pytest.raises(IndexError) as caught:
+        rollout.collect(rollout.init(jax.random.PRNGKey(0)), None, 1)
+    assert "reset gets a typed key" in " ".join(caught.value.__notes__)
+
+
 def test_a_reset_of_one_value():
     with pytest.raises(TypeError, match=r"reset returned an array .* must return \(state, obs\)"):
         trace(rp.JaxEnv(lambda key: jnp.zeros(2), walk.step))
