@@ -105,16 +105,21 @@ def _adapt(where: str, chain: list[Any], length: int | None, trust: bool, playgr
             break
 
     timers = [vars(layer) for layer in off if is_exactly(layer, [training.EpisodeWrapper])]
+    claimed = {"steps", "episode_done", _DONE_COUNT} if timers else set()
     timers = timers or [chain[-1]._config if playground else {}]  # noqa: SLF001
     repeat = math.prod(timer.get("action_repeat", 1) for timer in timers)
     if length is None:
         length = min(timer.get("episode_length", 1000) for timer in timers)
     length = check_int(where, "episode_length", length)
     keeps_info = any(type(x) in resetters and not vars(x).get("_full_reset") for x in off)
-    return _parts(stay[0], models, length, repeat, keeps_info)
+    return _parts(stay[0], models, length, repeat, keeps_info, claimed)
 
 
-def _parts(env: Any, models: Models | None, length: int, repeat: int, keeps_info: bool) -> Parts:
+def _parts(
+    env: Any, models: Models | None, length: int, repeat: int, keeps_info: bool, claimed: set[str]
+) -> Parts:
+    """`claimed` are the entries of `info` that the wrappers would fill even if the env has them."""
+
     def env_with(model: Array | None) -> contextlib.AbstractContextManager[Any]:
         return models.env_with(model) if models else contextlib.nullcontext(env)
 
@@ -139,12 +144,12 @@ def _parts(env: Any, models: Models | None, length: int, repeat: int, keeps_info
                 state = chosen.step(state, action)
             return state, state.reward
 
-        state, counts = running.state, running.counts
-        lent = {name: x for name, x in counts.items() if name not in state.info}
-        state, rewards = jax.lax.scan(once, state.replace(info=state.info | lent), length=repeat)
+        state, counts, own = running.state, running.counts, running.state.info
+        lent = {name: x for name, x in counts.items() if name in claimed or name not in own}
+        state, rewards = jax.lax.scan(once, state.replace(info=own | lent), length=repeat)
         # An env may say that its `done` is a time limit of its own.
         done, own_limit = state.done != 0, state.info["truncation"] > lent.get("truncation", 0)
-        state = state.replace(info={k: x for k, x in state.info.items() if k not in lent})
+        state = state.replace(info={k: (own if k in lent else state.info)[k] for k in own})
         steps = counts["steps"] + repeat
         terminated, truncated = done & ~own_limit, (done & own_limit) | (steps >= length)
         counts = {

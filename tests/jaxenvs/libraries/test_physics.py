@@ -287,6 +287,18 @@ def test_brax_keeps_an_info_that_starts_as_a_python_int():
     assert steps.reward[:, 0].tolist() == [1.5, 3.5, 5.5, 7.5]
 
 
+def test_the_wrapper_counts_steps_that_the_env_only_made_room_for():
+    class Timed(Fast):
+        def reset(self, key):
+            return super().reset(key).replace(info={"steps": 0})
+
+        def step(self, state, action):
+            return state.replace(reward=state.info["steps"])
+
+    steps, _ = as_trained(rp.JaxEnv.from_brax, training.wrap(Timed(), 3), 6)
+    assert steps.reward[:, 0].tolist() == [0, 1, 2] * 2
+
+
 def test_only_the_librarys_own_wrappers_come_off():
     class Hundredfold(training.EpisodeWrapper):
         def step(self, state, action):
