@@ -12,6 +12,7 @@ from jaxreplay.backend.memory import to_host
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import calls_of
 from jaxreplay.core.state import State
+from jaxreplay.inspection.survey import OPEN
 from jaxreplay.plots.common import BLUE, GREY, ORANGE, finish, mark_above, mark_ends, panel
 from jaxreplay.plots.place import find_step
 from jaxreplay.records import Index, PyTree
@@ -58,7 +59,7 @@ def episode(buffer: Buffer, state: State, index: Index, *, ax: Axes | None = Non
     if 1 < parts <= _MOST_NAMED:
         for part, line in enumerate(lines):
             line.set_label(f"reward {part}")
-    ax.axhline(0, color=GREY, lw=0.5, zorder=0)
+    ax.update_datalim([(0, 0)])  # So that the axis shows how far the rewards are from 0.
     ax.axvline(place.rank - place.start, color=GREY, ls=":", label="index", zorder=0)
     mark_ends(ax, np.full(parts, place.length - 1), reward[-1], np.full(parts, place.end))
     bad = np.flatnonzero(~np.isfinite(reward).all(axis=1))
@@ -191,7 +192,8 @@ def window(
     offset, reward = np.arange(start, stop) - place.rank, place.rewards(start, stop).mean(axis=1)
     inside, ax = (offset >= 0) & (offset < summed), panel(ax)
     ax.axvspan(-0.5, nstep.n - 0.5, color=ORANGE, alpha=0.15, lw=0, label=f"n = {nstep.n}")
-    ax.bar(offset[~inside], reward[~inside], 0.6, color=GREY)
+    if not inside.all():
+        ax.bar(offset[~inside], reward[~inside], 0.6, color=GREY, label="not summed")
     no_bar = reward == 0
     ax.scatter(offset[no_bar], reward[no_bar], 16, np.where(inside, BLUE, GREY)[no_bar].tolist())
     if summed:
@@ -201,10 +203,11 @@ def window(
     last = spans.start + spans.length - 1
     near = (spans.env == place.env) & (last >= start) & (last < stop)
     edge = last[near] - place.rank + 0.5
-    ax.vlines(edge, 0, 1, "black", lw=0.8, transform=ax.get_xaxis_transform())
-    mark_ends(
-        ax, edge, np.full(len(edge), 0.95), spans.end[near], transform=ax.get_xaxis_transform()
-    )
+    top = ax.get_xaxis_transform()
+    if (ended := spans.end[near] != OPEN).any():
+        ax.vlines(edge[ended], 0, 1, "black", lw=0.8, transform=top, label="episode's end")
+    mark_ends(ax, edge, np.full(len(edge), 0.95), spans.end[near], transform=top)
+    ax.margins(y=0.15)  # With room for those marks above the bars.
     ax.locator_params("x", integer=True)
     target = f"target = {total.mean():.4g} + {discount.mean():.4g} * V(next_obs)"
     title = f"{target}, after {summed} of {nstep.n} steps" if summed else "not a valid window"

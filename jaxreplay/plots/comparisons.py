@@ -163,10 +163,11 @@ def envs(buffer: Buffer, state: State, *, axes: Sequence[Axes] | None = None) ->
             ax.plot(each, ".", color=BLUE, ms=3)
         mark_above(ax, np.flatnonzero((count > 0) & ~np.isfinite(each)), "not finite")
         if shards > 1:
-            borders, label = edges[:: number // shards], "shard's mean" if ax is shown[0] else "_"
-            means = _means(total, count, shards)
-            ax.hlines(means, borders[:-1], borders[1:], ORANGE, lw=2, label=label)
-            ax.vlines(borders[1:-1], 0, 1, "black", lw=0.5, transform=ax.get_xaxis_transform())
+            borders, means = edges[:: number // shards], _means(total, count, shards)
+            mean, border = ("shard's mean", "shard's border") if ax is shown[0] else ("_", "_")
+            ax.hlines(means, borders[:-1], borders[1:], ORANGE, lw=2, label=mean)
+            whole_height = ax.get_xaxis_transform()
+            ax.vlines(borders[1:-1], 0, 1, "black", lw=0.5, transform=whole_height, label=border)
         ax.locator_params("x", integer=True, min_n_ticks=1)
         finish(ax, title if ax is shown[0] else "", xlim=edges[[0, -1]], ylabel=name)
     shown[-1].set_xlabel("env")

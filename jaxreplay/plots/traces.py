@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_PANELS, _MOST_LINES, _MOST_ROWS, _STEPS_AT_ONCE = 12, 6, 256, 128
-_NAME_WIDTH = 20
+_NAME_WIDTH = 16
 
 
 class _Trace(NamedTuple):
@@ -92,8 +92,9 @@ def timeline(
     origin = int(place.at(start).position)
     for ax, i in zip(shown, chosen, strict=True):
         _draw(ax, schema.leaves[i], traces[i], origin)
-        ax.axvline(origin + place.rank - start, color=GREY, ls=":")
-        ax.set_ylabel(_wrapped(names[i]), rotation=0, ha="right", va="center", parse_math=False)
+        label = "index" if ax is shown[0] else "_"
+        ax.axvline(origin + place.rank - start, color=GREY, ls=":", label=label)
+        ax.set_ylabel(_wrapped(names[i]), fontsize="small", parse_math=False)
         ax.locator_params("x", integer=True)
         ax.ticklabel_format(axis="x", style="plain", useOffset=False)
         finish(
@@ -106,7 +107,7 @@ def timeline(
 
 
 def _wrapped(name: str) -> str:
-    """A long name with a line for each key, so that it leaves the panel its width."""
+    """A long name with a line for each key, so that it fits beside its panel."""
     if len(name) <= _NAME_WIDTH:
         return name
     keys = re.split(r"(?=\[)", name)
@@ -166,6 +167,7 @@ def _draw(ax: Axes, leaf: Leaf, trace: _Trace, origin: int) -> None:
         smooth = jnp.issubdtype(leaf.dtype, jnp.floating)
         marker = "." if len(time) < 100 else None
         lines = ax.plot(time, values, drawstyle="default" if smooth else "steps-mid", marker=marker)
+        ax.locator_params("y", integer=not smooth, min_n_ticks=1)
         for part, line in zip(np.ndindex(leaf.shape), lines, strict=True):
             line.set_label(str(list(part)) if leaf.size > 1 else "_")
     mark_above(ax, time[trace.has_infinity], "infinite", "|", "black")

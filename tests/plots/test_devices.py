@@ -69,7 +69,7 @@ def test_the_storage_stays_on_the_devices(monkeypatch):
     buffer = buffer.shard(jax.make_mesh((2,), ("envs",)), "envs")
     obs, zeros = np.ones((1024, 4, 48, 48), np.float32), np.zeros((1024, 4), np.float32)
     ends = np.arange(4096).reshape(1024, 4) % 799 == 798
-    block = rp.Transition(obs, zeros, zeros, ends, zeros > 0, obs, {"latent": obs[:, :, :16]})
+    block = rp.Transition(obs, zeros, zeros + 1, ends, zeros > 0, obs, {"latent": obs[:, :, :16]})
     state = helpers.filled(buffer, block)
     array_type, fetched = type(state.store.cursors), []
     fetch = array_type._value.fget

@@ -190,3 +190,12 @@ def test_a_missing_matplotlib_names_the_extra(state, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ModuleNotFoundError, match="'plots' extra"):
         plots.ring(BUFFER, state)
+
+
+@pytest.mark.parametrize("plot", [plots.episode, plots.window, plots.timeline])
+def test_each_vertical_line_is_in_a_legend_beside_the_data(plot, state):
+    options = {"view": rp.NStep(3)} if plot is plots.window else {}
+    ax = np.ravel(plot(BUFFER, state, at(4), **options))[0]
+    ax.figure.canvas.draw()
+    assert ("episode's end" if plot is plots.window else "index") in labelled(ax)
+    assert not ax.get_legend().get_window_extent().overlaps(ax.get_window_extent())

@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.usefixtures("quick_compiles"), pytest.mark.filterwarni
 
 def test_an_episode_ends_with_its_final_observation(state):
     obs, action, reward = plots.timeline(BUFFER, state, at(4))
-    assert list(labelled(obs)) == ["[0, 0]", "[0, 1]", "[1, 0]", "[1, 1]"]
+    assert list(labelled(obs)) == ["[0, 0]", "[0, 1]", "[1, 0]", "[1, 1]", "index"]
     assert obs.lines[0].get_xydata().tolist() == [[3, 103], [4, 104], [5, 105], [6, 106]]
     assert action.lines[0].get_xydata().tolist() == [[3, 0], [4, 0], [5, 0]]
     assert reward.lines[0].get_ydata().tolist() == [4, 5, 6]
