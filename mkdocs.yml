@@ -12,7 +12,6 @@ nav:
       - Episode ends: episodes.md
       - Samplers and views: sampling.md
       - Your own sampler or view: custom.md
-      - A sampler with state: stateful-sampler.md
       - Memory and donation: memory.md
       - Looking inside: inspecting.md
       - Several devices: devices.md

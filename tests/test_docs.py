@@ -22,7 +22,7 @@ from jaxreplay import plots
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^( *)```python\b.*?\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 PAGES = [*sorted(ROOT.glob("docs/**/*.md")), ROOT / "README.md"]
-QUICK_PAGES = ("README", "index", "custom", "stateful-sampler")
+QUICK_PAGES = ("README", "index", "custom")
 MODULES = [
     importlib.import_module(found.name)
     for found in pkgutil.walk_packages(rp.__path__, "jaxreplay.")
