@@ -1,4 +1,4 @@
-"""`Buffer`: the public calls. Each copies what it is given from the host, and enters `jit`."""
+"""`Buffer`: the public calls. Each enters the pure function of its name in `core/`."""
 
 from __future__ import annotations
 
@@ -15,18 +15,16 @@ from jax.typing import ArrayLike
 
 from jaxreplay.backend.memory import fetch
 from jaxreplay.backend.tracing import is_eager
-from jaxreplay.backend.transfers import moved_to
-from jaxreplay.core import nonempty
+from jaxreplay.backend.transfers import allowing_transfers, moved_to
+from jaxreplay.core import calls, nonempty, sampling
 from jaxreplay.core.base import BufferOrQueue
-from jaxreplay.core.calls import Calls, check_view, check_view_fits
-from jaxreplay.core.mesh_axis import MeshAxis
-from jaxreplay.core.on_device import OnDevice
-from jaxreplay.core.operations import Operations, Request
+from jaxreplay.core.placement import MeshAxis, OnDevice
+from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State
 from jaxreplay.inspection.check import check_buffer
 from jaxreplay.inspection.describe import summarize
 from jaxreplay.inspection.holdout import split_held_steps
-from jaxreplay.inspection.stats import read_priorities, stats_of
+from jaxreplay.inspection.stats import stats
 from jaxreplay.inspection.summary import Summary
 from jaxreplay.records import Batch, Index, PyTree
 from jaxreplay.samplers import Sampler, Uniform
@@ -43,7 +41,7 @@ from jaxreplay.validation.settings import (
     check_shape_setting,
     set_frozen_fields,
 )
-from jaxreplay.views import Items, NStep, View
+from jaxreplay.views import Items, NStep, View, check_view, check_view_fits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,22 +181,20 @@ class Buffer(BufferOrQueue):
             axis_name: In your own `pmap` or `shard_map`: devices draw different rows from one
                 key, and probabilities and weights are global.
         """
-        self._calls.check_state("sample", state)
         if sampler is not None:
             check_hashable_instance("sample", "sampler", sampler, Sampler, "rp.Uniform()")
-        request = Request(
+        request = sampling.Request(
             check_shape_setting("sample", "batch_size", batch_size),
             self._view_or_own("sample", view),
             self.sampler if sampler is None else sampler,
             bool(replace),
             bool(per_env),
             max(check_int("sample", "skip_oldest", skip_oldest, minimum=0), self.skip_oldest),
-            axis_name,
         )
-        key = arguments.key_from_host("sample", key)
-        beta = arguments.option_from_host("sample", "beta", beta, 0, 1)
         options = _view_options("sample", request.view, gamma, horizon)
-        batch, spare = self._calls.sample(state, key, beta, options, request=request)
+        batch, spare = sampling.sample(
+            self._setup, state, key, options, beta, request=request, axis_name=axis_name
+        )
         if not (isinstance(spare, jax.core.Tracer) or nonempty.is_known(state, request)):
             if (steps := int(fetch(spare))) < 0:
                 skipped = f" after the {request.skip_oldest} oldest" * bool(request.skip_oldest)
@@ -209,7 +205,7 @@ class Buffer(BufferOrQueue):
                 )
             if request.sampler.always_draws:
                 nonempty.remember(state, request, steps)
-        return self._calls.deliver("sample", batch)
+        return self._setup.deliver("sample", batch)
 
     def read(
         self,
@@ -228,14 +224,12 @@ class Buffer(BufferOrQueue):
         window is incomplete, or outside the episode of `same_episode_as`, which broadcasts.
         `local` is for a sharded buffer: see `shard`.
         """
-        self._calls.check_state("read", state)
         view = self._view_or_own("read", view)
-        index = arguments.index_from_host("read", "index", index)
-        if same_episode_as is not None:
-            same_episode_as = arguments.index_from_host("read", "same_episode_as", same_episode_as)
         options = _view_options("read", view, gamma, horizon)
-        batch = self._calls.read(state, index, same_episode_as, options, view=view, local=local)
-        return self._calls.deliver("read", batch)
+        batch = calls.read(
+            self._setup, state, index, same_episode_as, options, view=view, local=local
+        )
+        return self._setup.deliver("read", batch)
 
     def read_all(
         self,
@@ -249,11 +243,12 @@ class Buffer(BufferOrQueue):
 
         `time_major` transposes it. With `trajectory`, the data is a `Trajectory`, ready for `gae`.
         """
-        self._calls.check_state("read_all", state)
         env_ids = arguments.env_ids_from_host("read_all", env_ids)
         if is_eager():
             check_range("read_all", "env_ids", env_ids, 0, self.num_envs - 1)
-        return self._calls.read_all(state, env_ids, time_major=time_major, trajectory=trajectory)
+        return calls.read_all(
+            self._setup, state, env_ids, time_major=time_major, trajectory=trajectory
+        )
 
     def write(
         self,
@@ -274,10 +269,8 @@ class Buffer(BufferOrQueue):
             mask: `[S]` bool, such as a padded sequence's `valid`.
             local: For a sharded buffer: see `shard`.
         """
-        values = records.fields_from_host(self._calls.check_state("write", state), fields)
-        index = arguments.index_from_host("write", "index", index)
-        mask = arguments.mask_from_host("write", "mask", mask)
-        written = self._calls.write(state, index, values, mask, local=local)
+        values = records.fields_from_host(self._setup.check_state("write", state), fields)
+        written = calls.write(self._setup, state, index, values, mask, local=local)
         return nonempty.carried_over(state, written)
 
     def update_priorities(
@@ -288,7 +281,7 @@ class Buffer(BufferOrQueue):
         *,
         mask: ArrayLike | None = None,
         axis_name: str | None = None,
-        local: bool | None = None,
+        local: bool = False,
     ) -> State:
         """Sets the priorities of stored steps. With `Uniform` it changes nothing.
 
@@ -301,17 +294,14 @@ class Buffer(BufferOrQueue):
             priority: `[S]`, such as TD errors. The sign is ignored.
             mask: `[S]` bool. Rows where it is false are skipped.
             axis_name: In your own `pmap` or `shard_map`, shares the largest priority.
-            local: For a sharded buffer: see `shard`. By default, every index is served.
+            local: For a sharded buffer: see `shard`.
         """
-        where = "update_priorities"
-        self._calls.check_state(where, state)
-        index = arguments.index_from_host(where, "index", index)
         if priority is None:
-            raise TypeError(f"{where}: priority is None, but must be one number per index.")
-        priority = arguments.priority_from_host(priority)
-        mask = arguments.mask_from_host(where, "mask", mask)
-        updated = self._calls.update_priorities(
-            state, index, priority, mask, axis_name=axis_name, local=bool(local)
+            raise TypeError(
+                "update_priorities: priority is None, but must be one number per index."
+            )
+        updated = calls.update_priorities(
+            self._setup, state, index, priority, mask, axis_name=axis_name, local=local
         )
         return nonempty.carried_over(state, updated)
 
@@ -322,10 +312,7 @@ class Buffer(BufferOrQueue):
         epsilon`. It keeps none if `alpha` is 0, and then this raises `ValueError`, as it does for
         `Uniform`.
         """
-        self._calls.check_state("priorities", state)
-        index = arguments.index_from_host("priorities", "index", index)
-        found = self._calls.inspect(state, index, where="priorities", reader=read_priorities)
-        return self._calls.deliver("priorities", found)
+        return self._setup.deliver("priorities", calls.priorities(self._setup, state, index))
 
     def future(
         self,
@@ -347,15 +334,10 @@ class Buffer(BufferOrQueue):
         as if the episode had no end, and an offset past the last step lands on that step. So with
         neither `max_offset` nor a `gamma` below 1, `clip` always gives the last step.
         """
-        self._calls.check_state("future", state)
-        key = arguments.key_from_host("future", key)
-        index = arguments.index_from_host("future", "index", index)
-        if max_offset is not None:
-            max_offset = arguments.integers_from_host("future", "max_offset", max_offset)
-        check_range("future", "max_offset", max_offset, 0)
-        gamma = arguments.option_from_host("future", "gamma", gamma, 0, 1)
-        later = self._calls.future(state, key, index, max_offset, gamma, clip=clip, local=local)
-        return self._calls.deliver("future", later)
+        later = calls.future(
+            self._setup, state, key, index, max_offset, gamma, clip=clip, local=local
+        )
+        return self._setup.deliver("future", later)
 
     def after(self, state: State, *batches: Batch) -> State:
         """Returns the same state, whose next change waits until `batches` have been read.
@@ -364,26 +346,24 @@ class Buffer(BufferOrQueue):
         This orders the two where nothing else does, as when an `add` follows a `sample` that it
         does not depend on. Eagerly it does nothing.
         """
-        self._calls.check_state("after", state)
+        self._setup.check_state("after", state)
         if not all(isinstance(batch, Batch) for batch in batches):
             raise TypeError("after: pass the Batches that sample() or read() returned.")
-        return state if is_eager() else self._calls.after(state, batches)
+        return state if is_eager() else calls.after(self._setup, state, batches)
 
     def newest(self, state: State) -> Index:
         """Returns the index of each env's newest step, `[N]`."""
-        self._calls.check_state("newest", state)
-        return self._calls.newest(state)
+        return calls.newest(self._setup, state)
 
     def offset(self, a: Index, b: Index) -> Array:
         """Counts the steps from `a` to `b` in one env, below 0 if `b` is earlier. It broadcasts."""
-        a, b = (
-            arguments.check_index("offset", name, arguments.index_from_host("offset", name, index))
-            for name, index in (("a", a), ("b", b))
-        )
-        if (home := self._calls.home) is not None and is_eager():
-            a, b = moved_to(home.device, (a, b))
-        a, b = arguments.check_index_pair("offset", a, b)
-        return ((b.position - a.position) << 1) >> 1  # the sign, modulo 2**31
+        a, b = (arguments.index_from_host("offset", *pair) for pair in (("a", a), ("b", b)))
+        with allowing_transfers():
+            a, b = (arguments.check_index("offset", *pair) for pair in (("a", a), ("b", b)))
+            if (home := self._setup.home) is not None and is_eager():
+                a, b = moved_to(home.device, (a, b))
+            a, b = arguments.check_index_pair("offset", a, b)
+            return ((b.position - a.position) << 1) >> 1  # the sign, modulo 2**31
 
     def can_sample(
         self, state: State, min_size: ArrayLike = 1, *, axis_name: str | None = None
@@ -392,10 +372,9 @@ class Buffer(BufferOrQueue):
 
         With `axis_name`, it answers for all devices together, and alike on each.
         """
-        self._calls.check_state("can_sample", state)
         # Whatever can be drawn is a step, so the default needs no number sent to the device.
         least = None if type(min_size) is int and min_size <= 1 else min_size
-        return self._calls.can_sample(state, least, axis_name=axis_name)
+        return calls.can_sample(self._setup, state, least, axis_name=axis_name)
 
     def split(
         self,
@@ -409,7 +388,7 @@ class Buffer(BufferOrQueue):
 
         Returns two disjoint flat indices: the rest, and those held out.
         """
-        return split_held_steps(self._calls, state, key, fraction, by)
+        return split_held_steps(self._setup, state, key, fraction, by)
 
     def check(self, state: State) -> None:
         """*Host.* Raises `ValueError` if steps were lost, or were added wrongly.
@@ -420,21 +399,19 @@ class Buffer(BufferOrQueue):
         a setting that saves memory leaves the buffer well short. It reads every stored float, so
         call it now and then. It also takes the batched states of `vmap` and `pmap`.
         """
-        with self._calls.apart_from_learner():
+        with self._setup.outside_any_mesh():
             for problem in check_buffer(self.view, state):
                 warnings.warn(f"check: {problem}", stacklevel=2)
 
     def describe(self, state: State) -> Summary:
         """*Host.* Returns a summary that prints as text, and as HTML in a notebook."""
         settings = {x.name: getattr(self, x.name) for x in dataclasses.fields(self) if x.repr}
-        with self._calls.apart_from_learner():
-            return summarize(self._calls, state, settings)
+        with self._setup.outside_any_mesh():
+            return summarize(self._setup, state, settings)
 
     def stats(self, state: State) -> dict[str, Array]:
         """Returns the main scalars of `describe`, cheaply enough to log inside a jitted loop."""
-        self._calls.check_state("stats", state)
-        with self._calls.apart_from_learner():
-            return stats_of(self._calls, state)
+        return stats(self._setup, state)
 
     def shard(self, mesh: Mesh, axis_name: str) -> Buffer:
         """Returns this buffer with its envs split across one axis of a mesh, for global arrays.
@@ -472,15 +449,21 @@ class Buffer(BufferOrQueue):
             )
         return dataclasses.replace(self, placement=placement)
 
-    def _make_calls(self) -> Calls:
-        operations = Operations(self.view, self.sampler, self.skip_oldest)
-        mesh_axis = self.placement if isinstance(self.placement, MeshAxis) else None
-        home = self.placement if isinstance(self.placement, OnDevice) else None
-        return Calls(operations, self.num_envs, self.steps_per_env, self.donate, mesh_axis, home)
+    def _make_setup(self) -> Setup:
+        return Setup(
+            self.view,
+            self.sampler,
+            self.num_envs,
+            self.steps_per_env,
+            self.donate,
+            self.skip_oldest,
+            mesh_axis=self.placement if isinstance(self.placement, MeshAxis) else None,
+            home=self.placement if isinstance(self.placement, OnDevice) else None,
+        )
 
     def _layout(self, example: PyTree) -> Layout:
         settings = self.frame_stack, self.mean_episode_length, self.compression
-        to_draw, schema = self._calls.operations.steps_to_draw, Schema.of(example)
+        to_draw, schema = self._setup.steps_to_draw, Schema.of(example)
         layout = Layout.of(schema, self.steps_per_env, *settings, to_draw, self.num_envs)
         check_view("init", self.view, layout)
         return layout
@@ -496,7 +479,7 @@ def _view_options(where: str, view: View, gamma: Any, horizon: Any) -> dict[str,
     """The keywords for `view.read`."""
     options = {}
     if gamma is not None:
-        options["gamma"] = arguments.option_from_host(where, "gamma", gamma, 0, 1)
+        options["gamma"] = arguments.fraction_from_host(where, "gamma", gamma)
     if horizon is not None:
         options["horizon"] = arguments.integers_from_host(where, "horizon", horizon)
         check_range(where, "horizon", horizon, 1, view.n if isinstance(view, NStep) else np.inf)

@@ -2,20 +2,19 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxreplay.backend.reductions import count
 from jaxreplay.backend.tracing import is_eager
+from jaxreplay.core import calls
 from jaxreplay.core.base import BufferOrQueue
-from jaxreplay.core.calls import Calls
-from jaxreplay.core.operations import Operations
+from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, host_cursor
 from jaxreplay.inspection.check import raise_faults
 from jaxreplay.records import Batch, PyTree
 from jaxreplay.samplers import Uniform
 from jaxreplay.storage.layout import Layout
+from jaxreplay.validation.arguments import env_ids_from_host
 from jaxreplay.validation.schema import Schema
 from jaxreplay.validation.settings import check_int, check_range
 from jaxreplay.views import Items
@@ -93,44 +92,41 @@ class Queue(BufferOrQueue):
             The new state, and a `Batch` whose data is a `Trajectory`, or plain records, of
             `[envs, length + overlap]`. Its `index`, `[envs]`, is each row's first step.
         """
-        self._calls.check_state("pop", state)
         span, envs = self._span_and_envs("pop", length, overlap, num_envs)
         if is_eager():
-            self._calls.require_own("pop", state)
+            self._setup.check_state_on_host("pop", state)
             sizes = host_cursor(state).size
             if (ready := int((sizes >= span).sum())) < envs:
                 raise ValueError(
                     f"pop: {envs} envs must hold {span} steps, but only {ready} do; the fullest "
                     f"holds {sizes.max()}. Add more, and ask can_pop() first."
                 )
-        return self._calls.pop(state, length=length, span=span, envs=envs, time_major=time_major)
+        return calls.pop(
+            self._setup, state, length=length, span=span, envs=envs, time_major=time_major
+        )
 
     def can_add(
         self, state: State, steps: ArrayLike = 1, *, env_ids: ArrayLike | None = None
     ) -> Array:
         """Returns whether every env, or each of `env_ids`, has room for `steps` more."""
-        sizes = self.sizes(state)
-        if env_ids is not None:
-            ids = jnp.asarray(env_ids)
-            ids = jnp.where(ids < 0, self.num_envs, ids)  # Indexing would wrap these.
-            sizes = sizes.at[ids].get(mode="fill", fill_value=self.steps_per_env)
-        return jnp.all(sizes + steps <= self.steps_per_env)
+        return calls.can_add(self._setup, state, steps, env_ids_from_host("can_add", env_ids))
 
     def can_pop(
         self, state: State, length: int, *, overlap: int = 0, num_envs: int | None = None
     ) -> Array:
         """Returns whether `pop` with these arguments has enough steps."""
         span, envs = self._span_and_envs("can_pop", length, overlap, num_envs)
-        return count(self.sizes(state) >= span) >= envs
+        return calls.can_pop(self._setup, state, span=span, envs=envs)
 
     def check(self, state: State) -> None:
         """*Host.* Raises `ValueError` if a traced call refused or left out steps, or if an env's
         resets were stored as steps."""
         raise_faults(state)
 
-    def _make_calls(self) -> Calls:
-        operations = Operations(Items(), Uniform(), is_queue=True)
-        return Calls(operations, self.num_envs, self.steps_per_env, self.donate)
+    def _make_setup(self) -> Setup:
+        return Setup(
+            Items(), Uniform(), self.num_envs, self.steps_per_env, self.donate, is_queue=True
+        )
 
     def _layout(self, example: PyTree) -> Layout:
         return Layout.of(Schema.of(example), self.steps_per_env, mean_episode_length=1)

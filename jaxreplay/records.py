@@ -13,6 +13,7 @@ from flax import struct
 from jax.typing import ArrayLike
 
 from jaxreplay.backend.meshes import indexed
+from jaxreplay.backend.transfers import allowing_transfers
 
 PyTree: TypeAlias = Any
 
@@ -157,17 +158,19 @@ class Index(struct.PyTreeNode):
 
     def shift(self, steps: ArrayLike) -> Index:
         """The index `steps` later in the same env, or earlier if negative. It broadcasts."""
-        steps = jnp.asarray(steps)
-        if not jnp.issubdtype(steps.dtype, jnp.integer):
-            raise TypeError(f"shift: steps has dtype {steps.dtype}, but must be an integer.")
-        env, position, steps = jnp.broadcast_arrays(
-            *(jnp.asarray(x, jnp.int32) for x in (self.env, self.position, steps))
-        )
-        return Index(env, (position + steps) & POSITION_MASK)
+        with allowing_transfers():
+            steps = jnp.asarray(steps)
+            if not jnp.issubdtype(steps.dtype, jnp.integer):
+                raise TypeError(f"shift: steps has dtype {steps.dtype}, but must be an integer.")
+            env, position, steps = jnp.broadcast_arrays(
+                *(jnp.asarray(x, jnp.int32) for x in (self.env, self.position, steps))
+            )
+            return Index(env, (position + steps) & POSITION_MASK)
 
     def __getitem__(self, item: Any) -> Index:
-        env, position = jnp.broadcast_arrays(jnp.asarray(self.env), jnp.asarray(self.position))
-        return Index(indexed(env, item), indexed(position, item))
+        with allowing_transfers():
+            env, position = jnp.broadcast_arrays(jnp.asarray(self.env), jnp.asarray(self.position))
+            return Index(indexed(env, item), indexed(position, item))
 
     def __len__(self) -> int:
         if not self.shape:

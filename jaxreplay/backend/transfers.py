@@ -1,11 +1,21 @@
 """Moves arrays to one device, without waiting for the computations that make them."""
 
 import functools
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+_NOTHING = nullcontext()
+
+
+def allowing_transfers() -> AbstractContextManager[Any]:
+    """Lifts `jax.transfer_guard`. Handing a call of ours a host value is an explicit transfer."""
+    config: Any = jax.config
+    guarded = config.jax_transfer_guard_host_to_device or config.jax_transfer_guard_device_to_device
+    return jax.transfer_guard("allow") if guarded else _NOTHING  # Entering it takes microseconds.
 
 
 def moved_to(device: Any, tree: Any) -> Any:

@@ -11,10 +11,12 @@ from jax import Array
 
 from jaxreplay.backend.memory import default_device, total_bytes
 from jaxreplay.backend.tracing import is_eager, varying_zero
-from jaxreplay.core import nonempty
-from jaxreplay.core.calls import Calls
+from jaxreplay.backend.transfers import allowing_transfers
+from jaxreplay.core import calls, nonempty
 from jaxreplay.core.room import require_room
-from jaxreplay.core.state import State, host_cursor
+from jaxreplay.core.setup import Setup
+from jaxreplay.core.shortfall import ShortfallWatch
+from jaxreplay.core.state import State, host_cursor, require_usable
 from jaxreplay.records import PyTree
 from jaxreplay.storage.layout import Layout
 from jaxreplay.validation import records
@@ -23,7 +25,7 @@ from jaxreplay.validation.settings import check_int, set_frozen_fields
 
 @dataclasses.dataclass(frozen=True)
 class BufferOrQueue(abc.ABC):
-    """A ring of steps for each env. A subclass gives its `Calls` and its `Layout`."""
+    """A ring of steps for each env. A subclass gives its `Setup` and its `Layout`."""
 
     capacity: int
     num_envs: int = 1
@@ -50,19 +52,21 @@ class BufferOrQueue(abc.ABC):
         return self._init(self._layout(example), example, axis_name)
 
     def _init(self, layout: Layout, example: PyTree, axis_name: str | None) -> State:
-        mesh_axis = self._calls.mesh_axis
-        if (home := self._calls.home) is not None:
+        setup = self._setup
+        home, mesh_axis = setup.home, setup.mesh_axis
+        if home is not None:
             home.require_runs_here("init")
-            require_room(self._one_env(layout), self.num_envs, home.device)
-            with jax.default_device(home.device), self._calls.apart_from_learner():
-                state = self._calls.init(varying_zero(example, axis_name), layout=layout)
-            return jax.device_put(state, home.device)  # It commits the state, and copies nothing.
-        if mesh_axis is None:
-            require_room(self._one_env(layout), self.num_envs, default_device())
-            return self._calls.init(varying_zero(example, axis_name), layout=layout)
-        envs, device = self.num_envs // mesh_axis.size, mesh_axis.mesh.local_devices[0]
-        require_room(self._one_env(layout), envs, device)
-        return self._calls.init(None, layout=layout)
+        device = home.device if home else default_device()
+        device = mesh_axis.mesh.local_devices[0] if mesh_axis else device
+        require_room(
+            self._one_env(layout), setup.per_shard("init", "num_envs", self.num_envs), device
+        )
+        varying = None if mesh_axis else varying_zero(example, axis_name)
+        if home is None:
+            return calls.init(setup, layout, varying)
+        with jax.default_device(device), setup.outside_any_mesh():
+            state = calls.init(setup, layout, varying)
+        return jax.device_put(state, device)  # It commits the state, and copies nothing.
 
     def nbytes(self, example: PyTree) -> int:
         """*Host.* Returns the memory that `init(example)` would take, over all devices."""
@@ -70,37 +74,37 @@ class BufferOrQueue(abc.ABC):
 
     def sizes(self, state: State) -> Array:
         """Returns the steps that each env holds, as `[N]` int32. A queue holds only unread ones."""
-        self._calls.check_state("sizes", state)
-        return self._calls.sizes(state)
+        return calls.sizes(self._setup, state)
 
     def size(self, state: State) -> Array:
         """Returns the steps held in all."""
-        self._calls.check_state("size", state)
-        return self._calls.size(state)
+        return calls.size(self._setup, state)
 
     def clear(self, state: State) -> State:
         """Drops every step, which makes earlier indices stale. Positions and counters go on."""
-        self._calls.check_state("clear", state)
-        return self._calls.clear(state)
+        return calls.clear(self._setup, state)
 
     def clear_faults(self, state: State) -> State:
         """Resets the counts that `check` reports. The steps stay."""
-        self._calls.check_state("clear_faults", state)
-        return nonempty.carried_over(state, self._calls.clear_faults(state))
+        return nonempty.carried_over(state, calls.clear_faults(self._setup, state))
 
     @abc.abstractmethod
-    def _make_calls(self) -> Calls: ...
+    def _make_setup(self) -> Setup: ...
 
     @abc.abstractmethod
     def _layout(self, example: PyTree) -> Layout: ...
 
     @functools.cached_property
-    def _calls(self) -> Calls:
-        return self._make_calls()
+    def _setup(self) -> Setup:
+        return self._make_setup()
+
+    @functools.cached_property
+    def _shortfall_watch(self) -> ShortfallWatch:
+        return ShortfallWatch()
 
     def _one_env(self, layout: Layout) -> State:
         """The shapes of a state with one env."""
-        return jax.eval_shape(lambda: self._calls.operations.init(None, layout=layout, num_envs=1))
+        return jax.eval_shape(lambda: calls.empty_state(self._setup, layout, 1))
 
     def _add(
         self,
@@ -114,30 +118,40 @@ class BufferOrQueue(abc.ABC):
         axis_name: str | None = None,
     ) -> State:
         """Does `add` or `extend`, whichever `where` names."""
-        calls = self._calls
-        schema = calls.check_state(where, state)
+        require_usable(where, state)
+        setup, layout = self._setup, state.store.layout
         given, time_axis = records.add_arguments_from_host(
-            where, schema, record, mask, env_ids, first, priority
+            where, layout.schema, record, mask, env_ids, first, priority
         )
-        if (env_ids is not None or calls.operations.is_queue) and is_eager():
-            calls.require_own(where, state)
-            checked = records.check_add_arguments(schema, self.num_envs, given, time_axis)
-            steps = records.count_steps_by_env(where, self.num_envs, checked, time_axis)
-            if calls.operations.is_queue:
-                _require_unread_steps_stay(
-                    where, steps, self.steps_per_env - host_cursor(state).size
+        if (env_ids is not None or setup.is_queue) and is_eager():
+            setup.check_state_on_host(where, state)
+            with allowing_transfers():
+                checked = records.check_add_arguments(
+                    layout.schema, self.num_envs, given, time_axis
                 )
-        added = calls.add(state, given, time_axis=time_axis, axis_name=axis_name)
-        return nonempty.carried_over(state, added, records.steps_per_call(schema, given, time_axis))
+                steps = records.count_steps_by_env(where, self.num_envs, checked, time_axis)
+            if setup.is_queue:
+                room = self.steps_per_env - host_cursor(state).size
+                _require_unread_steps_stay(where, steps, room)
+        if watched := layout.can_fall_short and not layout.saves_memory and is_eager():
+            self._shortfall_watch.warn_if_short()
+        added = calls.add(
+            setup, state, given, where=where, time_axis=time_axis, axis_name=axis_name
+        )
+        length = records.steps_per_call(layout.schema, given, time_axis)
+        if watched:
+            with setup.outside_any_mesh():
+                self._shortfall_watch.note_added(added, length)
+        return nonempty.carried_over(state, added, length)
 
 
-def calls_of(where: str, buffer: Any) -> Calls:
-    """Returns the `Calls` of a buffer or a queue, for the modules that save and plot them."""
+def setup_of(where: str, buffer: Any) -> Setup:
+    """Returns the `Setup` of a buffer or a queue, for the modules that save and plot them."""
     if not isinstance(buffer, BufferOrQueue):
         raise TypeError(
             f"{where}: buffer is a {type(buffer).__name__}, but must be an rp.Buffer or rp.Queue."
         )
-    return buffer._calls
+    return buffer._setup
 
 
 def init_part(part: BufferOrQueue, whole: BufferOrQueue, example: PyTree) -> State:

@@ -1,292 +1,301 @@
-"""The jitted function behind each public call. It checks shapes while it traces, then operates."""
+"""Each call but `sample`, as a pure function of one shard's state and of checked arguments."""
 
+import dataclasses
 import functools
-import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec
 
-from jaxreplay.backend.tracing import is_eager
-from jaxreplay.backend.transfers import moved_to
-from jaxreplay.backend.versions import no_mesh
-from jaxreplay.core.mesh_axis import MeshAxis
-from jaxreplay.core.on_device import OnDevice
-from jaxreplay.core.operations import Operations, Reader, Request
-from jaxreplay.core.sharding import ShardedOperations
-from jaxreplay.core.state import State, require_usable
-from jaxreplay.records import Batch, Index, PyTree
+from jaxreplay.backend.bits import zero_unless
+from jaxreplay.backend.random import fraction_from_bits, int_below, random_words
+from jaxreplay.backend.tracing import vary_like, varying_zero
+from jaxreplay.core import sampler_hooks
+from jaxreplay.core.call import call
+from jaxreplay.core.kinds import (
+    BATCHES,
+    COUNT,
+    FIELDS,
+    FRACTION,
+    INDEX,
+    KEY,
+    MASK,
+    PRIORITY,
+    STEPS,
+    VIEW_OPTIONS,
+    WHOLE,
+    Result,
+)
+from jaxreplay.core.setup import Setup
+from jaxreplay.core.state import State, after_reads, written_after
+from jaxreplay.core.tags import tagged
+from jaxreplay.records import POSITION_MASK, Batch, Index, PyTree
+from jaxreplay.samplers import Sampler
 from jaxreplay.samplers.base import has_state
+from jaxreplay.samplers.pool import Pool
+from jaxreplay.storage.append import CheckedSteps, append
 from jaxreplay.storage.layout import Layout
-from jaxreplay.storage.starts import has_gaps
-from jaxreplay.validation import arguments, records
-from jaxreplay.validation.schema import Schema
-from jaxreplay.views import View
+from jaxreplay.storage.new_steps import cast_and_mask, refuse_unless_all_fit
+from jaxreplay.storage.overwrite import overwrite
+from jaxreplay.storage.start_list import StartList
+from jaxreplay.storage.starts import find_new_starts, has_gaps
+from jaxreplay.storage.steps import Steps, locate, reads_made
+from jaxreplay.storage.store import Store
+from jaxreplay.validation.arguments import check_env_ids
+from jaxreplay.validation.contracts import Contract
+from jaxreplay.validation.records import AddArguments
+from jaxreplay.views import View, read_view, window_of
 
-Method = TypeVar("Method", bound=Callable[..., Any])
-Rows = TypeVar("Rows")
-
-
-def jitted(method: Method, donates: bool = False) -> Method:
-    """Jits a method of `Calls`. `self` and the keyword-only arguments are static."""
-    static = ("self", *inspect.getfullargspec(method).kwonlyargs)
-    keeping = jax.jit(method, static_argnames=static)
-    donating = jax.jit(method, static_argnames=static, donate_argnames="state" if donates else ())
-
-    @functools.wraps(method)
-    def call(self: "Calls", state: State, *args: Any, **static: Any) -> Any:
-        # Under the caller's transformation, only their own donation counts.
-        function = donating if donates and self.donate and is_eager() else keeping
-        if self.mesh_axis is not None:
-            args = self.mesh_axis.move_onto_mesh(args)
-        if self.home is None or not is_eager():
-            return function(self, state, *args, **static)
-        with self.apart_from_learner():
-            return function(self, state, *moved_to(self.home.device, args), **static)
-
-    return cast(Method, call)
+Reader = Callable[[Sampler, Pool, Index, Steps], PyTree]
+"""Gives arrays of the index's shape, for calls that look into a buffer. It must be hashable."""
 
 
-def jitted_donating(method: Method) -> Method:
-    """Like `jitted`, but an eager call reuses the state's memory, unless `donate` is false."""
-    return jitted(method, donates=True)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def init(setup: Setup, layout: Layout, varying: Array | None) -> State:
+    """Makes each shard's empty state on its own device."""
+    envs = setup.per_shard("init", "num_envs", setup.num_envs)
+    if (axis := setup.mesh_axis) is None:
+        return tagged(vary_like(varying, empty_state(setup, layout, envs)), "init")
+    return axis.shard_map(
+        lambda: tagged(empty_state(setup, layout, envs), "init"),
+        (),
+        (),
+        PartitionSpec(axis.axis_name),
+    )
 
 
-@dataclass(frozen=True)
-class Calls:
-    """The jitted calls of a buffer or a queue. Equal instances share their compilations."""
+def empty_state(setup: Setup, layout: Layout, num_envs: int) -> State:
+    starts = StartList.empty(layout.capacity, num_envs) if has_gaps(setup.view.starts) else None
+    sampler_state = sampler_hooks.initial_state(setup.sampler, num_envs, layout.capacity)
+    return State(Store.empty(layout, num_envs), starts, sampler_state, setup.state_settings)
 
-    operations: Operations
-    num_envs: int
-    steps_per_env: int
-    donate: bool
-    mesh_axis: MeshAxis | None = None
-    home: OnDevice | None = None
 
-    def check_state(self, where: str, state: State) -> Schema:
-        """Raises unless `state` can be used here, and returns its schema. Each call does this."""
-        require_usable(where, state)
-        if (placement := self.mesh_axis or self.home) is not None:
-            placement.require_placed(where, state)
-        return state.store.layout.schema
+@call(given=STEPS, returns=Result.BY_ENV, donates=True)
+def add(
+    setup: Setup, state: State, given: AddArguments, *, time_axis: int | None, axis_name: Any
+) -> State:
+    store, new = cast_and_mask(state.store, given, time_axis)
+    if 0 in new.leaves[0].shape[:2]:
+        return state
+    if setup.is_queue:
+        store, new = refuse_unless_all_fit(store, new)
+    return add_checked(setup, state.replace(store=store), new, axis_name)
 
-    def check_state_on_host(self, where: str, state: State) -> Schema:
-        """Does the checks of `check_state` and `require_own`, for a call that cannot be traced."""
-        schema = self.check_state(where, state)
-        self.require_own(where, state)
-        arguments.require_eager(where)
-        return schema
 
-    def apart_from_learner(self) -> AbstractContextManager[Any]:
-        """Hides any mesh that is set, if the state lives on a device of its own."""
-        return no_mesh() if self.home and is_eager() else nullcontext()
+def add_checked(setup: Setup, state: State, new: CheckedSteps, axis_name: Any = None) -> State:
+    """Appends steps to the store, and tells the list of starts and the sampler."""
+    store, appended = append(state.store, new)
+    state = state.replace(store=store)
+    if state.starts is not None:
+        new_starts = find_new_starts(setup.view.starts, appended)
+        state = state.replace(starts=state.starts.updated(store, appended, *new_starts))
+    if has_state(setup.sampler):
+        pool = setup.pool(state, axis_name)
+        state = sampler_hooks.after_add(setup.sampler, pool, state, new, appended)
+    return tagged(state, "add")
 
-    def deliver(self, where: str, rows: Rows) -> Rows:
-        """Sends a result that has a row per step to where the batches go."""
-        return rows if self.home is None else self.home.deliver(where, rows)
 
-    def require_own(self, where: str, state: State) -> Operations | ShardedOperations:
-        """Raises unless `state` was made with settings like these. Returns its operations."""
-        held = state.store.num_envs, state.store.layout.capacity
-        if held != (self.num_envs, self.steps_per_env):
-            problem = (
-                f"has {held[0]} envs of {held[1]} steps, not {self.num_envs} of "
-                f"{self.steps_per_env}"
-            )
-        elif difference := state.settings.mismatch_with(self.operations.settings):
-            problem = f"was made for {difference}"
-        else:
-            return self._placed_operations()
+@call(index=INDEX, same_episode_as=INDEX, options=VIEW_OPTIONS, returns=Result.READ)
+def read(
+    setup: Setup,
+    state: State,
+    index: Index,
+    same_episode_as: Index | None = None,
+    options: dict[str, Any] | None = None,
+    *,
+    view: View,
+) -> Batch:
+    steps, layout = locate(state.store, index), state.store.layout
+    if same_episode_as is not None:
+        layout.schema.require_episodes("read: same_episode_as")
+        other = locate(state.store, same_episode_as)
+        same = other.held & (same_episode_as.env == index.env)
+        steps = steps.where(same & (other.episode == steps.episode))
+        reads_made(steps).extend(reads_made(other))
+    data, valid = read_view("read", view, layout, steps, options)
+    return _unweighted(data, after_reads(index, reads_made(steps)), valid, window_of(view))
+
+
+@call(env_ids=WHOLE, returns=Result.GLOBAL)
+def read_all(
+    setup: Setup, state: State, env_ids: Any, *, time_major: bool, trajectory: bool
+) -> Batch:
+    if trajectory:
+        state.store.layout.schema.require_episodes("read_all: trajectory=True")
+    first = oldest(setup, state)
+    if (env_ids := check_env_ids("read_all", env_ids)) is not None:
+        first = Index(env_ids, first[env_ids].position)
+    offsets = jnp.arange(setup.steps_per_env, dtype=jnp.int32)
+    index = first[None].shift(offsets[:, None]) if time_major else first[:, None].shift(offsets)
+    view, local = _AsStored(trajectory, time_major), env_ids is None
+    return read(setup, state, index, None, None, view=view, local=local, local_axis=int(time_major))
+
+
+@dataclasses.dataclass(frozen=True)
+class _AsStored(View):
+    """Reads records, or a `Trajectory` whose axes are those of the steps."""
+
+    trajectory: bool
+    time_major: bool
+
+    def read(self, steps: Steps) -> tuple[PyTree, Array]:
+        if not self.trajectory:
+            return steps.record(), steps.held
+        return steps.sequence().replace(time_major=self.time_major), steps.held
+
+
+@call(index=INDEX, returns=Result.BY_ROW)
+def inspect(setup: Setup, state: State, index: Index, *, reader: Reader) -> PyTree:
+    """Returns what `reader` gives at the steps, with zeros where they are not held."""
+    steps = locate(state.store, index)
+    held, found = steps.held, reader(setup.sampler, setup.pool(state), index, steps)
+    return jax.tree.map(lambda x: zero_unless(held, x), found)
+
+
+@call(index=INDEX, values=FIELDS, mask=MASK, returns=Result.BY_ENV, donates=True)
+def write(
+    setup: Setup, state: State, index: Index, values: dict[int, Array], mask: Array | None = None
+) -> State:
+    return state.replace(store=overwrite(state.store, index, values, mask))
+
+
+@call(index=INDEX, priority=PRIORITY, mask=MASK, returns=Result.BY_ENV, donates=True)
+def update_priorities(
+    setup: Setup,
+    state: State,
+    index: Index,
+    priority: Array,
+    mask: Array | None = None,
+    *,
+    axis_name: Any,
+) -> State:
+    if not has_state(setup.sampler) or priority.size == 0:
+        return state
+    pool, steps = setup.pool(state, axis_name), locate(state.store, index, mask)
+    return sampler_hooks.after_update(setup.sampler, pool, state, steps, priority)
+
+
+@call(index=INDEX, returns=Result.BY_ROW)
+def priorities(setup: Setup, state: State, index: Index) -> Array:
+    sampler, pool, steps = setup.sampler, setup.pool(state), locate(state.store, index)
+    if (found := sampler.read_priorities(pool, sampler_hooks.held_slots(pool, steps))) is None:
         raise ValueError(
-            f"{where}: this state {problem}. Use it with the object whose init() made it."
+            f"priorities: {sampler} keeps no priorities. Use rp.Prioritized with an alpha above 0."
         )
-
-    @jitted
-    def init(self, varying: Array | None, *, layout: Layout) -> State:
-        return self._placed_operations().init(varying, layout=layout, num_envs=self.num_envs)
-
-    @jitted_donating
-    def add(
-        self, state: State, given: records.AddArguments, *, time_axis: int | None, axis_name: Any
-    ) -> State:
-        operations = self.require_own("add" if time_axis is None else "extend", state)
-        schema = state.store.layout.schema
-        given = records.check_add_arguments(schema, self.num_envs, given, time_axis)
-        return operations.add(state, given, time_axis=time_axis, axis_name=axis_name)
-
-    @jitted
-    def sample(
-        self, state: State, key: Array, beta: Any, options: dict[str, Any], *, request: Request
-    ) -> tuple[Batch, Array]:
-        operations = self.require_own("sample", state)
-        arguments.check_key("sample", key)
-        arguments.check_options("sample", (), beta=beta, **options)
-        check_view("sample", request.view, state.store.layout)
-        self._check_request(state, request)
-        return operations.sample(state, key, beta, options, request=request)
-
-    @jitted
-    def read(
-        self,
-        state: State,
-        index: Index,
-        same_episode_as: Index | None,
-        options: dict[str, Any],
-        *,
-        view: View,
-        local: bool,
-    ) -> Batch:
-        operations = self.require_own("read", state)
-        check_view("read", view, state.store.layout)
-        index = arguments.check_index("read", "index", index)
-        if same_episode_as is not None:
-            state.store.layout.schema.require_episodes("read: same_episode_as")
-            other = arguments.check_index("read", "same_episode_as", same_episode_as)
-            index, same_episode_as = arguments.check_index_pair("read", index, other)
-        arguments.check_options("read", index.shape, **options)
-        return operations.read(state, index, same_episode_as, options, view=view, local=local)
-
-    @jitted
-    def read_all(self, state: State, env_ids: Any, *, time_major: bool, trajectory: bool) -> Batch:
-        operations = self.require_own("read_all", state)
-        if trajectory:
-            state.store.layout.schema.require_episodes("read_all: trajectory=True")
-        env_ids = arguments.check_env_ids("read_all", env_ids)
-        return operations.read_all(state, env_ids, time_major=time_major, trajectory=trajectory)
-
-    @jitted
-    def inspect(self, state: State, index: Index, *, where: str, reader: Reader) -> PyTree:
-        index = arguments.check_index(where, "index", index)
-        return self.require_own(where, state).inspect(state, index, reader=reader)
-
-    @jitted_donating
-    def write(
-        self, state: State, index: Index, values: dict[int, Any], mask: Any, *, local: bool
-    ) -> State:
-        operations = self.require_own("write", state)
-        index = arguments.check_index("write", "index", index)
-        values = records.check_fields(state.store.layout.schema, values, index.shape)
-        mask = arguments.check_mask("write", mask, index.shape)
-        return operations.write(state, index, values, mask, local=local)
-
-    @jitted_donating
-    def update_priorities(
-        self, state: State, index: Index, priority: Any, mask: Any, *, axis_name: Any, local: bool
-    ) -> State:
-        where = "update_priorities"
-        operations = self.require_own(where, state)
-        index = arguments.check_index(where, "index", index)
-        priority = arguments.check_per_row(where, "priority", priority, index.shape)
-        mask = arguments.check_mask(where, mask, index.shape)
-        return operations.update_priorities(
-            state, index, priority, mask, axis_name=axis_name, local=local
-        )
-
-    @jitted
-    def future(
-        self,
-        state: State,
-        key: Array,
-        index: Index,
-        max_offset: Any,
-        gamma: Any,
-        *,
-        clip: bool,
-        local: bool,
-    ) -> Index:
-        operations = self.require_own("future", state)
-        state.store.layout.schema.require_episodes("future")
-        arguments.check_key("future", key)
-        index = arguments.check_index("future", "index", index)
-        max_offset = arguments.check_integers("future", "max_offset", max_offset)
-        arguments.check_options("future", index.shape, max_offset=max_offset, gamma=gamma)
-        return operations.future(state, index, key, max_offset, gamma, clip=clip, local=local)
-
-    @jitted_donating
-    def pop(
-        self, state: State, *, length: int, span: int, envs: int, time_major: bool
-    ) -> tuple[State, Batch]:
-        self.require_own("pop", state)
-        return self.operations.pop(
-            state, length=length, span=span, envs=envs, time_major=time_major
-        )
-
-    @jitted
-    def after(self, state: State, batches: tuple[Batch, ...]) -> State:
-        return self.require_own("after", state).after(state, batches)
-
-    @jitted
-    def newest(self, state: State) -> Index:
-        return self.require_own("newest", state).newest(state)
-
-    @jitted
-    def sizes(self, state: State) -> Array:
-        return self.require_own("sizes", state).sizes(state)
-
-    @jitted
-    def size(self, state: State) -> Array:
-        return self.require_own("size", state).sizes(state).sum(dtype="int32")
-
-    @jitted
-    def can_sample(self, state: State, min_size: Any, *, axis_name: Any) -> Array:
-        operations = self.require_own("can_sample", state)
-        return operations.can_sample(state, min_size, axis_name=axis_name)
-
-    @jitted_donating
-    def clear(self, state: State) -> State:
-        return self.require_own("clear", state).clear(state)
-
-    @jitted_donating
-    def clear_faults(self, state: State) -> State:
-        return self.require_own("clear_faults", state).clear_faults(state)
-
-    def _placed_operations(self) -> Operations | ShardedOperations:
-        if self.mesh_axis is None:
-            return self.operations
-        return ShardedOperations(self.operations, self.mesh_axis)
-
-    def _check_request(self, state: State, request: Request) -> None:
-        """Raises if this state cannot serve the view, sampler, `skip_oldest` or `per_env`."""
-        own, sampler, rule = self.operations, request.sampler, request.view.starts
-        if has_state(sampler) and not state.settings.has_state_for(sampler):
-            raise ValueError(
-                f"sample: {sampler} needs a state of its own, but this buffer was made with "
-                f"{own.sampler}. Make it the buffer's sampler, or pass one that keeps no state, "
-                "such as rp.Uniform()."
-            )
-        if rule != own.view.starts and (has_state(sampler) or has_gaps(rule)):
-            raise ValueError(
-                f"sample: {request.view} can be drawn at other steps than this buffer's "
-                f"{own.view}, and only those are tracked. Make it the buffer's view, or pass "
-                "batch.index to read()."
-            )
-        if request.skip_oldest != own.skip_oldest and has_state(sampler):
-            raise ValueError(
-                f"sample: {sampler} cannot serve skip_oldest for one call. Pass "
-                f"skip_oldest={request.skip_oldest} to Buffer."
-            )
-        if request.per_env and request.shape[-1] % self.num_envs:
-            raise ValueError(
-                f"sample: with per_env=True, batch_size {request.shape[-1]} must be a multiple of "
-                f"the {self.num_envs} envs."
-            )
+    Contract("priorities", sampler, "read_priorities").check_rows(index.shape, priorities=found)
+    return zero_unless(steps.held, found.astype(jnp.float32))
 
 
-def check_view(where: str, view: View, layout: Layout) -> None:
-    """Raises unless `view` can read from a state of this layout."""
-    check_view_fits(where, view, layout.capacity)
-    if view.needs_episodes:
-        layout.schema.require_episodes(f"{where}: {view}")
+@call(key=KEY, index=INDEX, max_offset=COUNT, gamma=FRACTION, returns=Result.BY_ROW)
+def future(
+    setup: Setup,
+    state: State,
+    key: Array,
+    index: Index,
+    max_offset: Array | None = None,
+    gamma: Array | None = None,
+    *,
+    clip: bool,
+) -> Index:
+    state.store.layout.schema.require_episodes("future")
+    remaining = locate(state.store, index).remaining()
+    reach = jnp.full_like(remaining, POSITION_MASK - 1) if clip else remaining
+    if max_offset is not None:
+        reach = jnp.clip(jnp.broadcast_to(max_offset, reach.shape), 0, reach)
+    words = random_words(key, reach.shape)
+    offset = remaining if clip and max_offset is None else int_below(words, reach + 1)
+    if gamma is not None:
+        # The inverse of the geometric distribution's CDF, cut off at `reach`.
+        log = jnp.log(gamma.astype(jnp.float32))
+        mass = jnp.expm1((reach + 1).astype(jnp.float32) * log)
+        geometric = (jnp.log1p(fraction_from_bits(words[0]) * mass) / log).astype(jnp.int32)
+        offset = jnp.where(log < 0, jnp.clip(geometric, 0, reach), offset)
+    return index.shift(jnp.minimum(offset, remaining))
 
 
-def check_view_fits(where: str, view: View, capacity: int, skip_oldest: int = 0) -> None:
-    """Raises if an env of `capacity` steps could never hold a step at which `view` is drawn."""
-    if view.starts.length + skip_oldest > capacity:
-        skipped = f" after the {skip_oldest} of skip_oldest" if skip_oldest else ""
-        raise ValueError(
-            f"{where}: {view} needs {view.starts.length} consecutive steps{skipped}, but each env "
-            f"holds {capacity}, its share of the capacity. Raise the capacity, or shorten the view."
-        )
+@call(returns=Result.GLOBAL, donates=True)
+def pop(
+    setup: Setup, state: State, *, length: int, span: int, envs: int, time_major: bool
+) -> tuple[State, Batch]:
+    """Reads the `span` oldest steps of the fullest `envs`, and drops `length` of them."""
+    store, size = state.store, state.store.cursor.size
+    env = store.envs if envs == store.num_envs else jnp.sort(lax.top_k(size, envs)[1])
+    chosen = store.cursor_of(env)
+    valid = jnp.broadcast_to((chosen.size >= span).all(), env.shape)
+    index = Index(env, chosen.tail)
+    steps = locate(store, index, valid)
+    data = steps.window(span).sequence(time_major)
+    size = size.at[env].add(zero_unless(valid, jnp.full_like(env, -length)))
+    state = state.replace(store=store.with_cursor(size=size))
+    reads = [*reads_made(steps), *jax.tree.leaves(data)]
+    return written_after(state, reads), _unweighted(data, index, valid)
+
+
+@call(batches=BATCHES, returns=Result.BY_ENV)
+def after(setup: Setup, state: State, batches: tuple[Batch, ...]) -> State:
+    return written_after(state, jax.tree.leaves(batches))
+
+
+@call(returns=Result.BY_ENV)
+def oldest(setup: Setup, state: State) -> Index:
+    return Index(state.store.envs, state.store.cursor.tail)
+
+
+@call(returns=Result.BY_ENV)
+def newest(setup: Setup, state: State) -> Index:
+    return Index(state.store.envs, state.store.cursor.head).shift(-1)
+
+
+@call(returns=Result.BY_ENV)
+def sizes(setup: Setup, state: State) -> Array:
+    return state.store.cursor.size
+
+
+@call(returns=Result.GLOBAL)
+def size(setup: Setup, state: State) -> Array:
+    return state.store.cursor.size.sum(dtype=jnp.int32)
+
+
+@call(min_size=WHOLE, returns=Result.SAME)
+def can_sample(setup: Setup, state: State, min_size: Any, *, axis_name: Any) -> Array:
+    ready = setup.sampler.can_draw(setup.pool(state, axis_name))
+    Contract("can_sample", setup.sampler, "can_draw").check_rows((), answer=ready)
+    counts = state.store.cursor.size.sum(dtype=jnp.int32), ready.astype(jnp.int32)
+    held, ready = counts if axis_name is None else lax.psum(counts, axis_name)
+    return ready > 0 if min_size is None else (held >= min_size) & (ready > 0)
+
+
+@call(steps=WHOLE, env_ids=WHOLE, returns=Result.GLOBAL)
+def can_add(setup: Setup, state: State, steps: Any, env_ids: Any) -> Array:
+    held = state.store.cursor.size
+    if env_ids is not None:
+        ids = jnp.where(env_ids < 0, setup.num_envs, env_ids)  # Indexing would wrap these.
+        held = held.at[ids].get(mode="fill", fill_value=setup.steps_per_env)
+    return jnp.all(held + steps <= setup.steps_per_env)
+
+
+@call(returns=Result.GLOBAL)
+def can_pop(setup: Setup, state: State, *, span: int, envs: int) -> Array:
+    return (state.store.cursor.size >= span).sum(dtype=jnp.int32) >= envs
+
+
+@call(returns=Result.BY_ENV, donates=True)
+def clear_faults(setup: Setup, state: State) -> State:
+    return state.replace(store=state.store.without_faults())
+
+
+@call(returns=Result.BY_ENV, donates=True)
+def clear(setup: Setup, state: State) -> State:
+    starts = None if state.starts is None else state.starts.cleared()
+    state = state.replace(store=state.store.cleared(), starts=starts)
+    cleared = sampler_hooks.after_clear(setup.sampler, setup.pool(state), state)
+    return vary_like(varying_zero(state.store.cursors), cleared)
+
+
+def _unweighted(data: Any, index: Index, valid: Array, window: range | None = None) -> Batch:
+    """A `Batch` of steps that were asked for, not drawn."""
+    ones = jnp.ones_like(valid, jnp.float32)
+    return Batch(data, index, ones, zero_unless(valid, ones), valid, window)

@@ -7,7 +7,7 @@ notes hang on the `State` object, outside its pytree, so a state from the user's
 import math
 from typing import Any, NamedTuple
 
-from jaxreplay.core.operations import Request
+from jaxreplay.core.sampling import Request
 from jaxreplay.core.state import State
 from jaxreplay.storage.starts import Starts
 

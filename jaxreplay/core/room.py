@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jaxreplay.backend.memory import bytes_on, format_bytes, memory_of
+from jaxreplay.backend.tracing import is_eager
 from jaxreplay.core.state import State
 from jaxreplay.storage.ring import Ring
 
@@ -23,7 +24,8 @@ def require_room(one_env: State, num_envs: int, device: Any) -> None:
             "device, and 2**30 steps, frames or tiles in an env. Lower the capacity, or use "
             "buffer.shard()."
         )
-    if (limit := memory_of(device)) is not None and size > limit:
+    # A trace allocates nothing, and may be for another machine.
+    if is_eager() and (limit := memory_of(device)) is not None and size > limit:
         raise ValueError(
             f"{needs}, but the device has {format_bytes(limit)}. Lower the capacity, declare "
             "stacked frames with frame_stack=, pass compression=, keep it in the host's memory "

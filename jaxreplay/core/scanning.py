@@ -6,14 +6,15 @@ import jax
 import numpy as np
 
 from jaxreplay.backend.memory import fetch
-from jaxreplay.core.calls import Calls
-from jaxreplay.core.operations import Reader
+from jaxreplay.core import calls
+from jaxreplay.core.calls import Reader
+from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, host_cursor
 from jaxreplay.records import POSITION_MASK, Index, PyTree
 
 
 def scan_steps(
-    where: str, calls: Calls, state: State, reader: Reader, most: int
+    where: str, setup: Setup, state: State, reader: Reader, most: int
 ) -> Iterator[PyTree]:
     """Yields what `reader` gives for up to `most` steps at a time: env after env, oldest first.
 
@@ -29,5 +30,5 @@ def scan_steps(
         env = np.searchsorted(ends, number, side="right")
         position = (cursor.head[env] - (ends[env] - number)) & POSITION_MASK
         index = Index(env.astype(np.int32), position.astype(np.int32))
-        chunk = fetch(calls.inspect(state, index, where=where, reader=reader))
+        chunk = fetch(calls.inspect(setup, state, index, where=where, reader=reader))
         yield jax.tree.map(lambda x, steps=total - start: x[:steps], chunk)

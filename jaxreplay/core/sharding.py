@@ -1,4 +1,4 @@
-"""The operations of a buffer whose envs are split across devices: each in a `shard_map`."""
+"""Runs a call on each shard of a buffer whose envs are split across devices."""
 
 import dataclasses
 import functools
@@ -7,238 +7,231 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
 from jaxreplay.backend.bits import from_bits, to_bits, zero_unless
 from jaxreplay.backend.random import key_of_device
 from jaxreplay.backend.reductions import count
-from jaxreplay.core.mesh_axis import MeshAxis
-from jaxreplay.core.operations import Operations, Reader, Request
-from jaxreplay.core.row_axes import find_row_axes
+from jaxreplay.core.kinds import INDEX, KEY, Argument, Result, Site, Split
+from jaxreplay.core.placement import MeshAxis
 from jaxreplay.core.state import State
 from jaxreplay.records import Batch, Index, PyTree
-from jaxreplay.samplers.base import has_state
-from jaxreplay.storage.layout import Layout
+from jaxreplay.storage.steps import locate
 from jaxreplay.validation.records import AddArguments
-from jaxreplay.views import View, window_of
+from jaxreplay.views import View, read_view, window_of
 
 
 @dataclasses.dataclass(frozen=True)
-class ShardedOperations:
-    """The methods of `Operations`, on global arrays and global env numbers."""
+class OnShards:
+    """One call, with its checked arguments. Outside it envs have global numbers, inside local."""
 
-    one_device: Operations
     mesh_axis: MeshAxis
+    site: Site
+    kinds: dict[str, Argument]
+    given: dict[str, Any]
+
+    def run(
+        self, function: functools.partial[Any], state: State, returns: Result | tuple[Result, ...]
+    ) -> Any:
+        """Calls `function(shard, **arguments)` in a `shard_map`, and joins the results."""
+        if function.keywords.get("axis_name") is not None:
+            raise ValueError(
+                "axis_name= is for an unsharded buffer inside your own pmap or shard_map. "
+                "A sharded buffer is global already: leave it out."
+            )
+        if "axis_name" in function.keywords:
+            function = functools.partial(function, axis_name=self._axis)
+        axes = self._row_axes_of_data(state)
+
+        def on_shard(shard: State, given: dict[str, Any]) -> Any:
+            own = {name: self._own(self.kinds[name], x) for name, x in given.items()}
+            return jax.tree.map(
+                lambda kind, x: self._joined(kind, x, given, axes), returns, function(shard, **own)
+            )
+
+        specs = {name: self._spec(self.kinds[name].split, x) for name, x in self.given.items()}
+        out = jax.tree.map(lambda kind: self._result_spec(kind, axes), returns)
+        return self.mesh_axis.shard_map(on_shard, (state, self.given), (self._along(0), specs), out)
+
+    def _spec(self, split: Split, value: Any) -> Any:
+        """How an argument is handed out."""
+        if split is Split.BY_ENV and value.env_ids is None:
+            return self._along(int(self.site.static["time_axis"] == 0))
+        if split is Split.BY_ROW and self._local_axis is not None:
+            return jax.tree.map(lambda x: self._along(self._local_axis) if x.ndim else P(), value)
+        if split is Split.BY_BATCH:
+            return tuple(map(self._spec_of_drawn, value))
+        return P()
+
+    def _spec_of_drawn(self, batch: Batch) -> Any:
+        rows = batch.valid.shape[0] if batch.valid.ndim else 0
+        if not rows or rows % self.mesh_axis.size:
+            return P()
+        return jax.tree.map(lambda x: self._along(x.shape.index(rows)), batch)
+
+    def _own(self, kind: Argument, value: Any) -> Any:
+        """An argument as this shard's function takes it."""
+        if kind is INDEX:
+            return _renumbered(value, -self._first_env())
+        if kind is KEY and self._local_axis is not None:
+            return key_of_device(value, self._axis)
+        if kind.split is Split.BY_ENV and value.env_ids is not None:
+            return self._own_steps(value)
+        return value
+
+    def _own_steps(self, given: AddArguments) -> AddArguments:
+        """Masks the steps of other shards' envs. The first shard counts those of unknown ones."""
+        time_axis, mine = self.site.static["time_axis"], self._holds(given.env_ids)
+        mine |= ~self._exists(given.env_ids) & (lax.axis_index(self._axis) == 0)
+        mine = mine if time_axis is None else jnp.expand_dims(mine, time_axis)
+        mine = jnp.broadcast_to(mine, given.leaves[0].shape[: mine.ndim])
+        ids = given.env_ids - self._first_env()
+        return given._replace(env_ids=ids, masks=given.masks | {"on this shard": mine})
+
+    def _result_spec(self, kind: Result, axes: PyTree) -> Any:
+        if kind is Result.BY_ENV:
+            return self._along(0)
+        if kind is Result.DRAWN:
+            return self._batch_spec(axes, 0, len(self.site.static["request"].shape) - 1)
+        if kind is Result.SAME or self._local_axis is None:
+            return P()
+        if kind is Result.READ:
+            return self._batch_spec(axes, self._local_axis)
+        return self._along(self._local_axis)
+
+    def _batch_spec(self, axes: PyTree, axis: int, batch_axes: int = 0) -> Batch:
+        """Splits a batch along an axis of its rows, which follow `batch_axes` others."""
+        rows: Any = self._along(batch_axes + axis)
+        data = jax.tree.map(lambda found: self._along(batch_axes + found.places[axis]), axes)
+        return Batch(data, rows, rows, rows, rows, window_of(self._view))
+
+    def _joined(self, kind: Result, result: Any, given: dict[str, Any], axes: PyTree) -> Any:
+        """A shard's result, as `_result_spec` takes it."""
+        result, index = _renumbered(result, self._first_env()), given.get("index")
+        if index is None or kind is Result.SAME:
+            return result
+        if self._local_axis is None:
+            return result if kind is Result.BY_ENV else self._from_owners(result, index, axes)
+        if isinstance(result, State):
+            foreign = self._exists(index.env) & ~self._holds(index.env)
+            foreign = foreign if given.get("mask") is None else foreign & given["mask"]
+            return result.replace(store=result.store.with_fault("foreign_indices", count(foreign)))
+        if kind is Result.BY_ROW:
+            mine = self._holds(index.env)
+            return _map_indices(lambda x: x.replace(env=jnp.where(mine, x.env, -1)), result)
+        return result
+
+    def _from_owners(self, result: PyTree, index: Index, axes: PyTree) -> PyTree:
+        """Gives all shards each row, bit for bit, as the shard of its env found it."""
+        owner = jnp.clip(index.env // self._envs, 0, self.mesh_axis.size - 1)
+        mine = owner == lax.axis_index(self._axis)
+        if isinstance(result, Batch):
+            data = jax.tree.map(lambda found, x: found.zero_unless(mine, x), axes, result.data)
+            rest = jax.tree.map(lambda x: zero_unless(mine, x), result.replace(data=None))
+            result = rest.replace(data=data)
+        else:
+            result = jax.tree.map(lambda x: zero_unless(mine, x), result)
+        return jax.tree.map(lambda x: from_bits(lax.psum(to_bits(x), self._axis), x.dtype), result)
+
+    def _row_axes_of_data(self, state: State) -> PyTree:
+        if self._view is None:
+            return None
+        where, request = self.site.where, self.site.static.get("request")
+        rows = self.site.rows
+        if request is not None:
+            rows = (self.mesh_axis.divide(where, "batch_size", request.shape[-1]),)
+        return _find_row_axes(where, state, self._view, self.given["options"], rows)
+
+    @property
+    def _view(self) -> Any:
+        static = self.site.static
+        return static["request"].view if "request" in static else static.get("view")
+
+    @property
+    def _local_axis(self) -> Any:
+        """The axis of the index along which each shard has its own rows, or None."""
+        rows, axis = self.site.rows, self.site.static.get("local_axis", 0)
+        divides = bool(rows) and rows[axis] % self.mesh_axis.size == 0
+        return axis if self.site.static.get("local") and divides else None
 
     @property
     def _axis(self) -> str:
         return self.mesh_axis.axis_name
 
+    @property
+    def _envs(self) -> int:
+        return self.site.num_envs // self.mesh_axis.size
+
     def _along(self, dimension: int) -> P:
         return P(*[None] * dimension, self._axis)
 
-    def _on_each_shard(
-        self, local: Callable[..., Any], state: State, args: Any, specs: Any, out: Any
-    ) -> Any:
-        return self.mesh_axis.shard_map(local, (state, *args), (self._along(0), *specs), out)
+    def _first_env(self) -> Array:
+        return lax.axis_index(self._axis) * self._envs
 
-    def _first_env(self, shard: State) -> Array:
-        return lax.axis_index(self._axis) * shard.store.num_envs
+    def _holds(self, env: Array) -> Array:
+        return (env >= self._first_env()) & (env < self._first_env() + self._envs)
 
-    def _renumbered(self, index: Any, by: Array) -> Any:
-        return None if index is None else index.replace(env=index.env + by)
+    def _exists(self, env: Array) -> Array:
+        return (env >= 0) & (env < self.site.num_envs)
 
-    def _refuse_axis_name(self, axis_name: Any) -> None:
-        if axis_name is not None:
+
+def _map_indices(function: Callable[[Index], Index], tree: PyTree) -> PyTree:
+    """Applies `function` to each `Index` in a result, but not to those in users' data."""
+    if isinstance(tree, Batch):
+        return tree.replace(index=function(tree.index))
+    if isinstance(tree, tuple):
+        return tuple(function(x) if isinstance(x, Index) else x for x in tree)
+    return function(tree) if isinstance(tree, Index) else tree
+
+
+def _renumbered(tree: PyTree, by: Array) -> PyTree:
+    return _map_indices(lambda index: index.replace(env=index.env + by), tree)
+
+
+@dataclasses.dataclass(frozen=True)
+class _RowAxes:
+    """For each axis of an index, the axis of one leaf of a view's data that runs along it."""
+
+    places: tuple[int, ...]
+
+    def zero_unless(self, mask: Array, leaf: Array) -> Array:
+        """Zeroes the rows of `leaf` where `mask`, which has the index's shape, is false."""
+        others = [axis for axis in range(leaf.ndim) if axis not in self.places]
+        mask = jnp.expand_dims(mask.transpose(np.argsort(self.places).tolist()), others)
+        return jnp.where(mask, leaf, jnp.zeros_like(leaf))
+
+
+def _find_row_axes(
+    where: str, state: State, view: View, options: dict[str, Any], shape: tuple[int, ...]
+) -> PyTree:
+    """`_RowAxes` for each leaf that `view` reads at an index of `shape`.
+
+    It compares the data's shapes with those for an index whose k-th axis is k longer.
+    """
+    store = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state.store)
+    options = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), options)
+    growth = list(range(1, len(shape) + 1))
+
+    def read(store: Any, numbers: Array, options: dict[str, Any]) -> PyTree:
+        return read_view(
+            where, view, store.layout, locate(store, Index(numbers, numbers)), options
+        )[0]
+
+    def data_at(shape: tuple[int, ...]) -> PyTree:
+        return jax.eval_shape(read, store, jax.ShapeDtypeStruct(shape, jnp.int32), options)
+
+    def axes(path: Any, leaf: Any, grown: Any) -> _RowAxes:
+        changes = [b - a for a, b in zip(leaf.shape, grown.shape, strict=False)]
+        if leaf.ndim != grown.ndim or sorted(filter(None, changes)) != growth:
             raise ValueError(
-                "axis_name= is for an unsharded buffer inside your own pmap or shard_map. "
-                "A sharded buffer is global already: leave it out."
+                f"{where}: {type(view).__name__}.read returned data{jax.tree_util.keystr(path)} "
+                f"of shape {leaf.shape} for steps of shape {shape}, so the shards' rows cannot be "
+                "joined. In a sharded buffer each leaf must have each axis of the steps once, in "
+                "any place. Reshape or reduce the batch afterwards."
             )
+        return _RowAxes(tuple(map(changes.index, growth)))
 
-    def init(self, varying: Array | None, *, layout: Layout, num_envs: int) -> State:
-        envs = num_envs // self.mesh_axis.size
-        local = functools.partial(self.one_device.init, None, layout=layout, num_envs=envs)
-        return self.mesh_axis.shard_map(local, (), (), self._along(0))
-
-    def add(
-        self, state: State, given: AddArguments, *, time_axis: int | None, axis_name: Any
-    ) -> State:
-        self._refuse_axis_name(axis_name)
-
-        def local(shard: State, given: AddArguments) -> State:
-            if given.env_ids is not None:
-                ids = given.env_ids - self._first_env(shard)
-                mine = (ids >= 0) & (ids < shard.store.num_envs)
-                # The first shard counts the ids that are nobody's.
-                unknown = (given.env_ids < 0) | (given.env_ids >= state.store.num_envs)
-                mine |= unknown & (lax.axis_index(self._axis) == 0)
-                lead = given.leaves[0].shape[: 1 if time_axis is None else 2]
-                mine = mine if time_axis is None else jnp.expand_dims(mine, time_axis)
-                masks = given.masks | {"on this shard": jnp.broadcast_to(mine, lead)}
-                given = given._replace(env_ids=ids, masks=masks)
-            return self.one_device.add(shard, given, time_axis=time_axis, axis_name=self._axis)
-
-        spec = self._along(int(time_axis == 0)) if given.env_ids is None else P()
-        return self._on_each_shard(local, state, (given,), (spec,), self._along(0))
-
-    def sample(self, state: State, *args: Any, request: Request) -> tuple[Batch, Array]:
-        self._refuse_axis_name(request.axis_name)
-        rows = self.mesh_axis.divide("sample", "batch_size", request.shape[-1])
-        request = request._replace(shape=(*request.shape[:-1], rows), axis_name=self._axis)
-
-        def local(shard: State, *args: Any) -> tuple[Batch, Array]:
-            batch, spare = self.one_device.sample(shard, *args, request=request)
-            batch = batch.replace(index=self._renumbered(batch.index, self._first_env(shard)))
-            return batch, lax.pmax(spare, self._axis)
-
-        axes = find_row_axes("sample", self.one_device, state, request.view, args[-1], (rows,))
-        out = self._batch_spec(axes, request.view, len(request.shape) - 1), P()
-        return self._on_each_shard(local, state, args, (P(),) * len(args), out)
-
-    def _batch_spec(self, axes: PyTree, view: View, batch_axes: int = 0) -> Batch:
-        """How a batch is split along its first axis of rows, which follows `batch_axes` others."""
-        rows: Any = self._along(batch_axes)
-        data = jax.tree.map(lambda found: self._along(batch_axes + found.places[0]), axes)
-        return Batch(data, rows, rows, rows, rows, window_of(view))
-
-    def _row_specs(self, index: Index, args: tuple[Any, ...], local: bool) -> tuple[Any, bool]:
-        """How to hand out per-row arguments: each shard its own rows, or all rows to all."""
-        local = local and bool(index.shape) and index.shape[0] % self.mesh_axis.size == 0
-        return jax.tree.map(lambda x: self._along(0) if local and x.ndim else P(), args), local
-
-    def _from_owners(self, tree: PyTree) -> PyTree:
-        """Joins the shards' rows, bit for bit, where all but the owner's are zero."""
-        return jax.tree.map(lambda x: from_bits(lax.psum(to_bits(x), self._axis), x.dtype), tree)
-
-    def read(self, state: State, index: Index, *args: Any, view: View, local: bool) -> Batch:
-        specs, local = self._row_specs(index, (index, *args), local)
-        axes = find_row_axes("read", self.one_device, state, view, args[-1], index.shape)
-
-        def read(shard: State, index: Index, other: Any, options: Any) -> Batch:
-            first = self._first_env(shard)
-            here = self._renumbered(index, -first), self._renumbered(other, -first)
-            batch = self.one_device.read(shard, *here, options, view=view)
-            if local:
-                return batch.replace(index=self._renumbered(batch.index, first))
-            # A view of the user's need not give zeros for a step that is not held.
-            owner = jnp.clip(index.env // shard.store.num_envs, 0, self.mesh_axis.size - 1)
-            mine = owner == lax.axis_index(self._axis)
-            rows = jax.tree.map(lambda found, x: found.zero_unless(mine, x), axes, batch.data)
-            valid, weight = batch.valid & mine, zero_unless(mine, batch.weight)
-            batch = batch.replace(data=rows, valid=valid, weight=weight)
-            return self._batch_from_owners(batch, index)
-
-        out = self._batch_spec(axes, view) if local else P()
-        return self._on_each_shard(read, state, (index, *args), specs, out)
-
-    def _batch_from_owners(self, batch: Batch, index: Index) -> Batch:
-        # The positions agree everywhere. Going through the shards keeps a later write in order.
-        position = lax.pmax(batch.index.position, self._axis)
-        data, weight, valid = self._from_owners((batch.data, batch.weight, batch.valid))
-        return Batch(
-            data, Index(index.env, position), jnp.ones_like(weight), weight, valid, batch.window
-        )
-
-    def read_all(self, state: State, env_ids: Array | None, **static: Any) -> Batch:
-        axis = int(static["time_major"])
-
-        def local(shard: State, ids: Array | None) -> Batch:
-            first = self._first_env(shard)
-            batch = self.one_device.read_all(shard, None if ids is None else ids - first, **static)
-            if ids is None:
-                return batch.replace(index=self._renumbered(batch.index, first))
-            mine = (batch.index.env >= 0) & (batch.index.env < shard.store.num_envs)
-            batch = batch.replace(
-                index=batch.index.replace(position=zero_unless(mine, batch.index.position))
-            )
-            env = jnp.broadcast_to(jnp.expand_dims(ids, 1 - axis), mine.shape)
-            return self._batch_from_owners(batch, Index(env, None))
-
-        out = self._along(axis) if env_ids is None else P()
-        return self._on_each_shard(local, state, (env_ids,), (P(),), out)
-
-    def inspect(self, state: State, index: Index, *, reader: Reader) -> PyTree:
-        def local(shard: State, index: Index) -> PyTree:
-            here = self._renumbered(index, -self._first_env(shard))
-            return self._from_owners(self.one_device.inspect(shard, here, reader=reader))
-
-        return self._on_each_shard(local, state, (index,), (P(),), P())
-
-    def _change_rows(
-        self, method: Callable[..., State], state: State, args: Any, local: bool
-    ) -> State:
-        """Runs `method(shard, index, values, mask)` where the steps are."""
-        specs, local = self._row_specs(args[0], args, local)
-
-        def change(shard: State, index: Index, values: Any, mask: Array | None) -> State:
-            here = self._renumbered(index, -self._first_env(shard))
-            shard = method(shard, here, values, mask)
-            if not local:
-                return shard
-            foreign = (here.env < 0) | (here.env >= shard.store.num_envs)
-            foreign &= (index.env >= 0) & (index.env < state.store.num_envs)
-            foreign = foreign if mask is None else foreign & mask
-            return shard.replace(store=shard.store.with_fault("foreign_indices", count(foreign)))
-
-        return self._on_each_shard(change, state, args, specs, self._along(0))
-
-    def write(self, state: State, *args: Any, local: bool) -> State:
-        return self._change_rows(self.one_device.write, state, args, local)
-
-    def update_priorities(self, state: State, *args: Any, axis_name: Any, local: bool) -> State:
-        self._refuse_axis_name(axis_name)
-        if not has_state(self.one_device.sampler):
-            return state
-        update = functools.partial(self.one_device.update_priorities, axis_name=self._axis)
-        return self._change_rows(update, state, args, local)
-
-    def future(
-        self, state: State, index: Index, key: Array, *args: Any, clip: bool, local: bool
-    ) -> Index:
-        specs, local = self._row_specs(index, (index, *args), local)
-
-        def future(shard: State, key: Array, index: Index, *args: Any) -> Index:
-            here = self._renumbered(index, -self._first_env(shard))
-            if local:
-                key = key_of_device(key, self._axis)
-            later = self.one_device.future(shard, here, key, *args, clip=clip)
-            offset = later.position - index.position
-            if not local:
-                return index.shift(lax.psum(offset, self._axis))
-            mine = (here.env >= 0) & (here.env < shard.store.num_envs)
-            return index.shift(offset).replace(env=jnp.where(mine, index.env, -1))
-
-        out = self._along(0) if local else P()
-        return self._on_each_shard(future, state, (key, index, *args), (P(), *specs), out)
-
-    def after(self, state: State, batches: tuple[Batch, ...]) -> State:
-        def specs(batch: Batch) -> Batch:
-            """Each shard waits for its own rows, which need not travel."""
-            rows = batch.valid.shape[0] if batch.valid.ndim else 0
-            split = rows and rows % self.mesh_axis.size == 0
-            return jax.tree.map(lambda x: self._along(x.shape.index(rows)) if split else P(), batch)
-
-        return self._on_each_shard(
-            self.one_device.after, state, (batches,), (tuple(map(specs, batches)),), self._along(0)
-        )
-
-    def newest(self, state: State) -> Index:
-        def local(shard: State) -> Index:
-            return self._renumbered(self.one_device.newest(shard), self._first_env(shard))
-
-        return self._on_each_shard(local, state, (), (), self._along(0))
-
-    def sizes(self, state: State) -> Array:
-        return self._on_each_shard(self.one_device.sizes, state, (), (), self._along(0))
-
-    def can_sample(self, state: State, min_size: Any, *, axis_name: Any) -> Array:
-        self._refuse_axis_name(axis_name)
-        local = functools.partial(self.one_device.can_sample, axis_name=self._axis)
-        return self._on_each_shard(local, state, (min_size,), (P(),), P())
-
-    def clear_faults(self, state: State) -> State:
-        return self._on_each_shard(self.one_device.clear_faults, state, (), (), self._along(0))
-
-    def clear(self, state: State) -> State:
-        return self._on_each_shard(self.one_device.clear, state, (), (), self._along(0))
+    longer = tuple(size + more for size, more in zip(shape, growth, strict=True))
+    return jax.tree.map_with_path(axes, data_at(shape), data_at(longer))

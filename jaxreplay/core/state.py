@@ -12,7 +12,7 @@ from flax import struct
 from jaxreplay.backend.memory import format_bytes, to_host, total_bytes
 from jaxreplay.backend.ordering import ordered_after
 from jaxreplay.backend.tracing import is_eager
-from jaxreplay.records import PyTree
+from jaxreplay.records import Index, PyTree
 from jaxreplay.samplers import Sampler
 from jaxreplay.samplers.base import has_state
 from jaxreplay.storage.cursor import Cursor
@@ -134,3 +134,8 @@ def written_after(state: State, reads: list[jax.Array]) -> State:
     store = state.store
     zero = ordered_after(jnp.int32(0), reads)
     return state.replace(store=store.replace(cursors=store.cursors + zero))
+
+
+def after_reads(index: Index, reads: list[jax.Array]) -> Index:
+    """The same index, but a write through it waits for `reads`, and so copies nothing."""
+    return Index(index.env, ordered_after(index.position, reads))

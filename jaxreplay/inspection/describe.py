@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxreplay.backend.memory import total_bytes
-from jaxreplay.core.calls import Calls
+from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State
 from jaxreplay.inspection.check import count_faults
 from jaxreplay.inspection.frame_use import FrameUse
@@ -17,12 +17,12 @@ from jaxreplay.storage.cursor import Cursor
 from jaxreplay.validation.schema import Leaf
 
 
-def summarize(calls: Calls, state: State, settings: dict[str, Any]) -> Summary:
+def summarize(setup: Setup, state: State, settings: dict[str, Any]) -> Summary:
     """Describes a state. Only each step's reward, flags and priority come to the host."""
-    steps, schema = survey("describe", calls, state), state.store.layout.schema
-    capacity, names = calls.num_envs * calls.steps_per_env, stored_leaves(schema)
+    steps, schema = survey("describe", setup, state), state.store.layout.schema
+    capacity, names = setup.num_envs * setup.steps_per_env, stored_leaves(schema)
     return Summary(
-        settings=settings | _placement(calls),
+        settings=settings | _placement(setup),
         capacity=capacity,
         size=int(steps.cursor.size.sum()),
         sizes=steps.cursor.size.copy(),
@@ -42,10 +42,10 @@ def summarize(calls: Calls, state: State, settings: dict[str, Any]) -> Summary:
     )
 
 
-def _placement(calls: Calls) -> dict[str, Any]:
-    if calls.home is not None:
-        return {name: x and str(x) for name, x in vars(calls.home).items()}
-    return {} if calls.mesh_axis is None else {"shards": calls.mesh_axis.size}
+def _placement(setup: Setup) -> dict[str, Any]:
+    if setup.home is not None:
+        return {name: x and str(x) for name, x in vars(setup.home).items()}
+    return {} if setup.mesh_axis is None else {"shards": setup.mesh_axis.size}
 
 
 def _leaf(leaf: Leaf, found: Values, cursor: Cursor) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay.core.calls import Calls
+from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, host_cursor
 from jaxreplay.inspection.survey import survey
 from jaxreplay.records import POSITION_MASK, Index
@@ -14,10 +14,10 @@ from jaxreplay.validation.settings import check_choice, check_float
 
 
 def split_held_steps(
-    calls: Calls, state: State, key: Array, fraction: float, by: str
+    setup: Setup, state: State, key: Array, fraction: float, by: str
 ) -> tuple[Index, Index]:
     """Returns the rest, and a random `fraction` of the episodes or steps; by env, oldest first."""
-    calls.check_state_on_host("split", state)
+    setup.check_state_on_host("split", state)
     check_key("split", key)
     fraction = check_float("split", "fraction", fraction, 0, 1)
     check_choice("split", "by", by, ("episode", "step"))
@@ -29,7 +29,7 @@ def split_held_steps(
     group = np.arange(env.size)
     if by == "episode":
         layout.schema.require_episodes('split: by="episode"')
-        lengths = survey("split", calls, state).spans.length
+        lengths = survey("split", setup, state).spans.length
         group = np.repeat(np.arange(len(lengths)), lengths)
     groups = int(group[-1]) + 1
     chosen = round(fraction * groups)

@@ -1,25 +1,17 @@
-"""`stats` and `priorities`: figures that can be had inside `jit`."""
+"""`stats`: figures that can be had inside `jit`."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay.core.calls import Calls
-from jaxreplay.core.sampler_hooks import held_slots
+from jaxreplay.core.call import call
+from jaxreplay.core.kinds import Result
+from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State
-from jaxreplay.records import Index
-from jaxreplay.samplers import Sampler
-from jaxreplay.samplers.pool import Pool
-from jaxreplay.storage.steps import Steps
-from jaxreplay.validation.contracts import Contract
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def stats_of(calls: Calls, state: State) -> dict[str, Array]:
+@call(returns=Result.GLOBAL)
+def stats(setup: Setup, state: State) -> dict[str, Array]:
     """Returns scalars from the envs' counters. The cost does not depend on the capacity."""
-    calls.require_own("stats", state)
     store, cursor = state.store, state.store.cursor
     size = cursor.size.sum(dtype=jnp.int32)
     return {
@@ -29,20 +21,8 @@ def stats_of(calls: Calls, state: State) -> dict[str, Array]:
         "cuts": _saturating_sum(cursor.cuts),
         "left_early": _saturating_sum(cursor.left_early),
         "faults": _saturating_sum(jnp.stack(list(store.fault_counts.values()))),
-        **calls.operations.sampler.state_stats(state.sampler_state),
+        **setup.sampler.state_stats(state.sampler_state),
     }
-
-
-def read_priorities(sampler: Sampler, pool: Pool, index: Index, steps: Steps) -> Array:
-    """The `Reader` of `Buffer.priorities`."""
-    if (priorities := sampler.read_priorities(pool, held_slots(pool, steps))) is None:
-        raise ValueError(
-            f"priorities: {sampler} keeps no priorities. Use rp.Prioritized with an alpha above 0."
-        )
-    Contract("priorities", sampler, "read_priorities").check_rows(
-        index.shape, priorities=priorities
-    )
-    return priorities.astype(jnp.float32)
 
 
 def _saturating_sum(counters: Array) -> Array:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.backend.bits import zero_unless
-from jaxreplay.core.calls import Calls
 from jaxreplay.core.sampler_hooks import held_slots
 from jaxreplay.core.scanning import scan_steps
+from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, host_cursor
 from jaxreplay.records import POSITION_MASK, Index
 from jaxreplay.samplers import Sampler
@@ -105,12 +105,12 @@ class Survey:
         }
 
 
-def survey(where: str, calls: Calls, state: State) -> Survey:
+def survey(where: str, setup: Setup, state: State) -> Survey:
     """Reads a `Survey` of the state. With several processes, all must call it."""
-    schema, cursor = calls.check_state_on_host(where, state), host_cursor(state)
+    schema, cursor = setup.check_state_on_host(where, state), host_cursor(state)
     held = np.arange(max(int(cursor.size.max()), 1)) < np.asarray(cursor.size)[:, None]
     reader = _read_episode_columns if schema.episodic else _read_sampler_columns
-    chunks = list(scan_steps(where, calls, state, reader, _STEPS_AT_ONCE))
+    chunks = list(scan_steps(where, setup, state, reader, _STEPS_AT_ONCE))
     columns = {}
     for name, first in chunks[0].items():
         if first is not None:

@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxreplay.backend.memory import to_host
 from jaxreplay.buffer import Buffer
-from jaxreplay.core.base import calls_of
+from jaxreplay.core import calls
+from jaxreplay.core.base import setup_of
 from jaxreplay.core.state import State
 from jaxreplay.inspection.survey import OPEN
 from jaxreplay.plots.common import BLUE, GREY, ORANGE, finish, mark_above, mark_ends, panel
@@ -30,7 +31,7 @@ _MOST_NAMED, _MOST_POINTS = 6, 4000
 def _read(buffer: Buffer, state: State, index: Index, view: View) -> Any:
     """The data at `index`, which is not sent on to where the buffer's batches go."""
     index = index_from_host("read", "index", index)
-    return calls_of("read", buffer).read(state, index, None, {}, view=view, local=False).data
+    return calls.read(setup_of("read", buffer), state, index, None, None, view=view).data
 
 
 def episode(buffer: Buffer, state: State, index: Index, *, ax: Axes | None = None) -> Axes:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxreplay.buffer import Buffer
-from jaxreplay.core.base import calls_of
+from jaxreplay.core.base import setup_of
 from jaxreplay.core.state import State
 from jaxreplay.inspection.survey import Survey, survey
 from jaxreplay.validation.optional import require
@@ -33,7 +33,7 @@ def surveyed(where: str, buffer: Buffer, state: State) -> Survey:
             f"{where}: buffer is a {type(buffer).__name__}, but must be an rp.Buffer. "
             f"Call it as {where}(buffer, state, ...)."
         )
-    return survey(where, calls_of(where, buffer), state)
+    return survey(where, setup_of(where, buffer), state)
 
 
 def priorities_of(where: str, buffer: Buffer, steps: Survey) -> np.ndarray:

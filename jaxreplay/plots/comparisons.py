@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxreplay.buffer import Buffer
-from jaxreplay.core.base import calls_of
+from jaxreplay.core.base import setup_of
 from jaxreplay.core.state import State
 from jaxreplay.inspection.survey import ENDS, Survey
 from jaxreplay.plots.common import (
@@ -150,7 +150,7 @@ def envs(buffer: Buffer, state: State, *, axes: Sequence[Axes] | None = None) ->
         ['steps held', 'priority']
     """
     steps, number = surveyed("plots.envs", buffer, state), buffer.num_envs
-    mesh_axis = calls_of("plots.envs", buffer).mesh_axis
+    mesh_axis = setup_of("plots.envs", buffer).mesh_axis
     shards = 1 if mesh_axis is None else mesh_axis.size
     measures = _totals_and_counts(steps)
     shown, edges = panels("plots.envs", axes, len(measures)), np.arange(number + 1) - 0.5

@@ -13,7 +13,8 @@ import numpy as np
 
 from jaxreplay.backend.memory import fetch
 from jaxreplay.buffer import Buffer
-from jaxreplay.core.base import calls_of
+from jaxreplay.core import calls
+from jaxreplay.core.base import setup_of
 from jaxreplay.core.state import State
 from jaxreplay.inspection.values import stored_leaves
 from jaxreplay.plots.common import BLUE, GREY, PALE, finish, mark_above, panels
@@ -135,10 +136,11 @@ def _choose(schema: Schema, names: Sequence[str] | None) -> list[int]:
 
 def _read(buffer: Buffer, state: State, place: Place, ranks: np.ndarray) -> list[_Trace]:
     """A trace for each leaf, read in chunks of one shape, so that it compiles once."""
-    calls, where = calls_of("plots.timeline", buffer), "plots.timeline"
+    setup, where = setup_of("plots.timeline", buffer), "plots.timeline"
     padded = np.pad(ranks, (0, -len(ranks) % _STEPS_AT_ONCE), "edge").reshape(-1, _STEPS_AT_ONCE)
     chunks = [
-        fetch(calls.inspect(state, place.at(x), where=where, reader=_read_traces)) for x in padded
+        fetch(calls.inspect(setup, state, place.at(x), where=where, reader=_read_traces))
+        for x in padded
     ]
     return jax.tree.map(lambda *x: np.concatenate(x)[: len(ranks)], *chunks)
 

@@ -14,7 +14,7 @@ from jaxreplay.backend import meshes
 from jaxreplay.backend.bits import expand, zero_unless
 from jaxreplay.backend.random import fraction_from_bits
 from jaxreplay.buffer import Buffer
-from jaxreplay.core.base import calls_of
+from jaxreplay.core.base import setup_of
 from jaxreplay.core.state import State
 from jaxreplay.records import Batch, Index, NStepTransition, PyTree, Trajectory, Transition
 from jaxreplay.storage.steps import Steps, held_earlier_in_episode
@@ -102,7 +102,7 @@ def hindsight(
     reached = read(source, Items())
     goal = jax.vmap(functions.achieved)(reached.data.next_obs)
     coins = fraction_from_bits(jax.random.bits(coin, index.shape, jnp.uint32))
-    chosen = calls_of("hindsight", buffer).deliver("hindsight", coins) < ratio
+    chosen = setup_of("hindsight", buffer).deliver("hindsight", coins) < ratio
     chosen &= batch.valid & reached.valid
 
     def relabelled(window: Trajectory, mask: Array) -> Trajectory:

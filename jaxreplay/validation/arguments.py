@@ -77,10 +77,17 @@ def priority_from_host(priority: Any) -> Any:
     return np.where(np.isfinite(wide), np.clip(wide, -limit, limit), wide).astype(np.float32)
 
 
-def option_from_host(where: str, name: str, value: Any, low: float, high: float = np.inf) -> Any:
-    """An option such as `gamma`, which must lie in `[low, high]`."""
-    check_range(where, name, value, low, high)
-    return value if value is None or isinstance(value, jax.Array) else np.array(value)
+def fraction_from_host(where: str, name: str, value: Any) -> Any:
+    """An option such as `gamma`, which must lie from 0 to 1."""
+    check_range(where, name, value, 0, 1)
+    return value if isinstance(value, jax.Array) else np.array(value)
+
+
+def count_from_host(where: str, name: str, value: Any) -> Any:
+    """A number of steps, from 0."""
+    value = integers_from_host(where, name, value)
+    check_range(where, name, value, 0)
+    return value
 
 
 def check_key(where: str, key: Any) -> None:
@@ -154,11 +161,6 @@ def check_per_row(where: str, name: str, value: Any, rows: tuple[int, ...]) -> A
         return broadcast(value, rows)
     check_shape(where, name, value, rows, (), "one per row,")
     return value
-
-
-def check_mask(where: str, mask: Any, rows: tuple[int, ...]) -> Any:
-    """Returns it as a bool per row."""
-    return None if mask is None else check_per_row(where, "mask", mask.astype(bool), rows)
 
 
 def check_shape(

@@ -1,12 +1,22 @@
 """What is read at a drawn step."""
 
-from jaxreplay.views.base import View
+from jaxreplay.views.base import View, check_view, check_view_fits, read_view
 from jaxreplay.views.episodes import Episodes
 from jaxreplay.views.items import Items
 from jaxreplay.views.nstep import NStep
 from jaxreplay.views.sequences import Sequences
 
-__all__ = ["Episodes", "Items", "NStep", "Sequences", "View", "window_of"]
+__all__ = [
+    "Episodes",
+    "Items",
+    "NStep",
+    "Sequences",
+    "View",
+    "check_view",
+    "check_view_fits",
+    "read_view",
+    "window_of",
+]
 
 
 def window_of(view: View | None) -> range | None:

@@ -1,12 +1,15 @@
-"""The interface of a view."""
+"""The interface of a view, and the checks around a call of one."""
 
 import abc
+from typing import Any
 
 from jax import Array
 
 from jaxreplay.records import PyTree
+from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.starts import Starts
 from jaxreplay.storage.steps import Steps
+from jaxreplay.validation.contracts import Contract
 
 
 class View(abc.ABC):
@@ -37,3 +40,29 @@ class View(abc.ABC):
     @abc.abstractmethod
     def read(self, steps: Steps) -> tuple[PyTree, Array]:
         """Returns the data at `steps`, of any shape `S`, and `[S]` bools for the valid rows."""
+
+
+def read_view(
+    where: str, view: View, layout: Layout, steps: Steps, options: dict[str, Any] | None
+) -> tuple[PyTree, Array]:
+    """Calls `view.read`, if it can read such steps, and checks what it returns."""
+    check_view(where, view, layout)
+    result = view.read(steps, **options or {})
+    return Contract(where, view, "read").check_data_and_valid(result, steps.held.shape)
+
+
+def check_view(where: str, view: View, layout: Layout) -> None:
+    """Raises unless `view` can read from a state of this layout."""
+    check_view_fits(where, view, layout.capacity)
+    if view.needs_episodes:
+        layout.schema.require_episodes(f"{where}: {view}")
+
+
+def check_view_fits(where: str, view: View, capacity: int, skip_oldest: int = 0) -> None:
+    """Raises if an env of `capacity` steps could never hold a step at which `view` is drawn."""
+    if view.starts.length + skip_oldest > capacity:
+        skipped = f" after the {skip_oldest} of skip_oldest" if skip_oldest else ""
+        raise ValueError(
+            f"{where}: {view} needs {view.starts.length} consecutive steps{skipped}, but each env "
+            f"holds {capacity}, its share of the capacity. Raise the capacity, or shorten the view."
+        )

@@ -1,5 +1,6 @@
 """One trace, real donation, no hidden copy, no callback, no loop, strict promotion."""
 
+import contextlib
 import dataclasses
 import re
 
@@ -12,7 +13,8 @@ from jax import export, lax
 
 import jaxreplay as rp
 from jaxreplay.backend import hlo
-from jaxreplay.core.calls import Calls
+from jaxreplay.core import call as call_module
+from jaxreplay.core.setup import Setup
 from tests.helpers import KEY, filled, quick_for
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -85,10 +87,10 @@ def test_eager_calls_reuse_the_memory_and_compile_once():
         return [x.unsafe_buffer_pointer() for x in big]
 
     state, _ = cycle(PRIORITIZED, PRIORITIZED.init(EXAMPLE), STEP, KEY)
-    before, traces, require_own = addresses(state), [], Calls.require_own
+    before, traces, require_own = addresses(state), [], Setup.require_own
     with pytest.MonkeyPatch.context() as patch:
         # Each call's checks of shapes begin with this one.
-        patch.setattr(Calls, "require_own", lambda *a: traces.append(a) or require_own(*a))
+        patch.setattr(Setup, "require_own", lambda *a: traces.append(a) or require_own(*a))
         for key in jax.random.split(KEY, 3):
             state, _ = cycle(dataclasses.replace(PRIORITIZED), state, STEP, key)
         assert not traces
@@ -303,7 +305,8 @@ def test_a_reused_key_is_caught_and_a_fresh_one_is_not(sampler, sharded):
                 call(key)
 
 
-def test_eager_calls_on_device_arrays_make_no_implicit_transfer():
+def test_eager_calls_on_device_arrays_make_no_implicit_transfer(monkeypatch):
+    monkeypatch.setattr(call_module, "allowing_transfers", contextlib.nullcontext)
     state, error = PRIORITIZED.init(EXAMPLE), jnp.ones(8)
     with jax.transfer_guard("disallow"):
         state = PRIORITIZED.add(state, STEP)
@@ -314,6 +317,36 @@ def test_eager_calls_on_device_arrays_make_no_implicit_transfer():
         facts = PRIORITIZED.read(state, later).valid, PRIORITIZED.size(state)
         PRIORITIZED.stats(PRIORITIZED.clear(state))
     assert ready and facts[0].all() and facts[1] == ENVS
+
+
+@pytest.mark.parametrize("place", ["nowhere", "shard", "on"])
+def test_host_values_are_taken_under_a_transfer_guard(place):
+    buffer, queue = rp.Buffer(16, 2, view=rp.NStep(2), sampler=rp.Prioritized()), rp.Queue(8, 2)
+    if place == "shard":
+        buffer = buffer.shard(jax.sharding.Mesh(jax.devices()[:2], "x"), "x")
+    elif place == "on":
+        buffer = buffer.on(jax.devices()[1], batches_to=jax.devices()[0])
+    x, example = np.ones(2), rp.Transition(0.0, 0.0, 0.0, False, False, 0.0)
+    step = rp.Transition(x, x, 1.0, x < 0, False, x)
+    with jax.transfer_guard("disallow"):
+        state = buffer.add(buffer.add(buffer.init(example), step), step, env_ids=[1, 0])
+        batch = buffer.sample(state, KEY, 4, beta=0.5, gamma=0.9)
+        state = buffer.update_priorities(state, batch.index, np.ones(4))
+        distance = buffer.offset(rp.Index(0, 0), batch.index[1:].shift(2))
+        ready = buffer.can_sample(state, 4)
+        buffer.check(state)
+        assert buffer.describe(state).size == 4
+        waiting = queue.add(queue.init(example), step, mask=[True, True])
+        answers = queue.can_add(waiting, 3, env_ids=[1]), queue.can_pop(waiting, 1)
+        queue.pop(waiting, 1)
+    assert ready and all(answers) and (np.asarray(distance) >= 2).all()
+
+
+def test_the_shapes_of_a_state_too_large_for_this_machine_can_be_had():
+    buffer, example = rp.Buffer(10**8, 64), np.zeros(10**5, np.float32)
+    assert sum(x.size for x in jax.tree.leaves(jax.eval_shape(buffer.init, example))) > 10**13
+    with pytest.raises(ValueError, match="but the device has"):
+        buffer.init(example)
 
 
 def test_a_long_window_is_no_larger_a_program_than_a_short_one():

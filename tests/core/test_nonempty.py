@@ -1,5 +1,8 @@
 """An eager `sample` seldom waits for the device, and always raises if nothing can be drawn."""
 
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -66,3 +69,19 @@ def test_a_subclass_is_not_assumed_to_draw(base):
     state = filled(buffer, column(range(8)))
     buffer.sample(state, KEY, 4, per_env=True)
     assert_nothing_to_draw(buffer, buffer.extend(state, column([8])), per_env=True)
+
+
+def test_a_batch_that_cannot_be_allocated_raises():
+    script = """
+import jax, numpy as np, jaxreplay as rp
+buffer, x = rp.Buffer(2), np.zeros((1, 2**22), np.float32)
+state = buffer.add(buffer.init(x[0]), x)
+try:
+    buffer.sample(state, jax.random.key(0), 2**24)  # 281 TB, which no address space has
+except jax.errors.JaxRuntimeError as error:
+    print(error)
+"""
+    ran = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=300
+    )
+    assert "out of memory" in ran.stdout.lower(), ran

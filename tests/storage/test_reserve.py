@@ -1,6 +1,7 @@
 """A buffer with default settings holds its capacity."""
 
 import re
+import warnings
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import jaxreplay as rp
+from jaxreplay.core import shortfall
 from jaxreplay.storage import layout
 from tests.helpers import KEY, filled
 
@@ -82,6 +84,29 @@ def test_a_large_buffer_that_falls_short_is_a_fault_whose_advice_fills_it(large)
     length = int(re.search(r"mean_episode_length=(\d+)", str(caught.value))[1])
     roomy = rp.Buffer(2000, mean_episode_length=length)
     assert length >= 8 and roomy.size(filled(roomy, steps)) == 2000
+
+
+def test_eager_adds_say_that_a_large_buffer_falls_short_and_keep_the_state(large):
+    buffer, steps = rp.Buffer(640), episodes(1000, 1, 2)
+    state, added = buffer.init(jax.tree.map(lambda x: x[0, 0], steps)), 0
+    learn = jax.jit(lambda state: state, donate_argnums=0)
+    with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning, match="reserve"):
+        for added in range(1000):
+            state = learn(buffer.add(state, jax.tree.map(lambda x, t=added: x[t], steps)))
+            jax.block_until_ready(state)
+    assert 0 < added - buffer.size(state) < 30 and buffer.newest(state).position == added - 1
+
+
+def test_eager_adds_do_not_wait_for_the_answer(large, monkeypatch):
+    class Pending:
+        def is_ready(self):
+            return False
+
+    monkeypatch.setattr(shortfall, "_left_early", lambda state: Pending())
+    buffer = rp.Buffer(64)
+    with warnings.catch_warnings(action="error"):
+        state = filled(buffer, *[episodes(100, 1, 1)] * 3)
+    assert buffer.size(state) < 64
 
 
 def test_compression_leaves_a_views_steps_even_if_stacks_do_not_overlap():

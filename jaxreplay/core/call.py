@@ -1,0 +1,96 @@
+"""`call`: makes a pure function of one device's state into a checked, jitted and sharded call."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+from jaxreplay.backend.tracing import is_eager
+from jaxreplay.backend.transfers import allowing_transfers, moved_to
+from jaxreplay.core.kinds import INDEX, Argument, Result, Site
+from jaxreplay.core.setup import Setup
+from jaxreplay.core.sharding import OnShards
+from jaxreplay.core.state import State
+from jaxreplay.validation.arguments import check_index_pair
+
+T = TypeVar("T")
+
+
+def call(
+    *, returns: Result | tuple[Result, ...], donates: bool = False, **kinds: Argument
+) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Declares `function(setup, state, *arguments, **static)`, which sees one shard's envs.
+
+    Args:
+        returns: How the shards' results are joined.
+        donates: An eager call reuses the state's memory, unless `setup.donate` is false.
+        **kinds: The kind of each positional argument, by its name. One whose default is None may
+            be None.
+
+    The keyword-only arguments are static. On shards, one named `axis_name` is the mesh axis. The
+    call also takes `where`, its name in errors, and `local` and `local_axis`, which say that each
+    shard has its own rows along that axis of the index.
+    """
+
+    def declare(function: Callable[..., T]) -> Callable[..., T]:
+        spec = inspect.getfullargspec(function)
+        table = {name: kinds[name] for name in spec.args[2:]}
+        optional = spec.args[len(spec.args) - len(spec.defaults or ()) :]
+
+        def traced(setup: Setup, state: State, args: list[Any], keywords: tuple[Any, ...]) -> Any:
+            static = {"where": function.__name__} | dict(keywords)
+            setup.require_own(static["where"], state)
+            site = Site(static["where"], state.store.layout.schema, setup.num_envs, static)
+            site, given = _checked(site, table, dict(zip(table, args, strict=True)))
+            own = {name: x for name, x in static.items() if name in spec.kwonlyargs}
+            run = functools.partial(function, setup, **own)
+            if setup.mesh_axis is None or returns is Result.GLOBAL:
+                return run(state, **given)
+            return OnShards(setup.mesh_axis, site, table, given).run(run, state, returns)
+
+        traced.__name__ = function.__name__
+        keeping = jax.jit(traced, static_argnums=(0, 3))
+        donating = jax.jit(traced, static_argnums=(0, 3), donate_argnums=1 if donates else ())
+
+        @functools.wraps(function)
+        def enter(setup: Setup, state: State, *args: Any, **static: Any) -> Any:
+            where, eager = static.get("where", function.__name__), is_eager()
+            setup.check_state(where, state)
+            given = [
+                kind.from_host(where, name, x)
+                if kind.from_host and not (x is None and name in optional)
+                else x
+                for (name, kind), x in zip(table.items(), args, strict=True)
+            ]
+            # Under the caller's transformation, only their own donation counts.
+            jitted = donating if donates and setup.donate and eager else keeping
+            if setup.mesh_axis is not None:
+                given = setup.mesh_axis.move_onto_mesh(given)
+            elif setup.home is not None and eager:
+                with setup.outside_any_mesh(), allowing_transfers():
+                    given = moved_to(setup.home.device, given)
+                    return jitted(setup, state, given, tuple(static.items()))
+            with allowing_transfers():
+                return jitted(setup, state, given, tuple(static.items()))
+
+        return enter
+
+    return declare
+
+
+def _checked(
+    site: Site, kinds: dict[str, Argument], given: dict[str, Any]
+) -> tuple[Site, dict[str, Any]]:
+    """Checks the arguments' shapes. An index comes before those that have a value for each row."""
+    for name, kind in kinds.items():
+        if kind.check and given[name] is not None:
+            given[name] = kind.check(site, name, given[name])
+        if kind is INDEX and given[name] is not None:
+            if name != "index":
+                given["index"], given[name] = check_index_pair(
+                    site.where, given["index"], given[name]
+                )
+            site = site._replace(rows=given[name].shape)
+    return site, given

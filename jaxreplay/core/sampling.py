@@ -1,0 +1,160 @@
+"""The call `sample`: a sampler draws steps, a view reads them, and each row is weighed."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxreplay.backend.bits import zero_unless
+from jaxreplay.backend.random import key_of_device
+from jaxreplay.core.call import call
+from jaxreplay.core.kinds import FRACTION, KEY, VIEW_OPTIONS, Result
+from jaxreplay.core.setup import Setup
+from jaxreplay.core.state import State, after_reads
+from jaxreplay.records import POSITION_MASK, Batch, Index
+from jaxreplay.samplers import Draw, Sampler
+from jaxreplay.samplers.base import BatchProbabilities, has_state
+from jaxreplay.samplers.pool import Pool
+from jaxreplay.storage.starts import has_gaps
+from jaxreplay.storage.steps import locate, reads_made
+from jaxreplay.validation.contracts import Contract
+from jaxreplay.views import View, check_view, read_view, window_of
+
+
+class Request(NamedTuple):
+    """The static arguments of `sample`, with the buffer's defaults filled in."""
+
+    shape: tuple[int, ...]
+    """The batch size, after any axes of independent batches."""
+    view: View
+    sampler: Sampler
+    replace: bool
+    per_env: bool
+    skip_oldest: int
+
+
+@call(key=KEY, options=VIEW_OPTIONS, beta=FRACTION, returns=(Result.DRAWN, Result.SAME))
+def sample(
+    setup: Setup,
+    state: State,
+    key: Array,
+    options: dict[str, Any],
+    beta: Any = None,
+    *,
+    request: Request,
+    axis_name: Any,
+) -> tuple[Batch, Array]:
+    """Draws steps and reads them through the view.
+
+    Also returns how many steps an env can lose while one that was drawn can still be drawn, or -1
+    if none was.
+    """
+    check_view("sample", request.view, state.store.layout)
+    _check_request(setup, state, request)
+    *batches, rows = request.shape
+    request = request._replace(shape=(setup.per_shard("sample", "batch_size", rows),))
+    if axis_name is not None:
+        key = key_of_device(key, axis_name)
+    draw: Any = functools.partial(_sample_one_batch, state, beta, options, request, axis_name)
+    for _ in batches:
+        draw = jax.vmap(draw)
+    batch, spare = draw(jax.random.split(key, tuple(batches)) if batches else key)
+    return batch, spare.max() if setup.mesh_axis is None else lax.pmax(spare.max(), axis_name)
+
+
+def _check_request(setup: Setup, state: State, request: Request) -> None:
+    """Raises if this state cannot serve the view, sampler, `skip_oldest` or `per_env`."""
+    sampler, rule = request.sampler, request.view.starts
+    if has_state(sampler) and not state.settings.has_state_for(sampler):
+        raise ValueError(
+            f"sample: {sampler} needs a state of its own, but this buffer was made with "
+            f"{setup.sampler}. Make it the buffer's sampler, or pass one that keeps no state, "
+            "such as rp.Uniform()."
+        )
+    if rule != setup.view.starts and (has_state(sampler) or has_gaps(rule)):
+        raise ValueError(
+            f"sample: {request.view} can be drawn at other steps than this buffer's "
+            f"{setup.view}, and only those are tracked. Make it the buffer's view, or pass "
+            "batch.index to read()."
+        )
+    if request.skip_oldest != setup.skip_oldest and has_state(sampler):
+        raise ValueError(
+            f"sample: {sampler} cannot serve skip_oldest for one call. Pass "
+            f"skip_oldest={request.skip_oldest} to Buffer."
+        )
+    if request.per_env and request.shape[-1] % setup.num_envs:
+        raise ValueError(
+            f"sample: with per_env=True, batch_size {request.shape[-1]} must be a multiple of "
+            f"the {setup.num_envs} envs."
+        )
+
+
+def _sample_one_batch(
+    state: State, beta: Any, options: dict[str, Any], request: Request, axis_name: Any, key: Array
+) -> tuple[Batch, Array]:
+    store, rule, sampler = state.store, request.view.starts, request.sampler
+    starts = state.starts if has_gaps(rule) else None
+    sampler_state = state.sampler_state if has_state(sampler) else None
+    pool = Pool(store, rule, starts, request.skip_oldest, sampler_state, axis_name)
+    draw = _draw(pool, key, request)
+    drawn = draw.probability > 0
+    steps = locate(store, draw.index, drawn)
+    data, valid = read_view("sample", request.view, store.layout, steps, options)
+    probability, weight = _weigh(pool, draw, valid, beta, request)
+
+    cursor = store.cursor_of(draw.index.env)
+    spare = jnp.maximum(cursor.rank(draw.index.position) - request.skip_oldest, 0)
+    # A row that was not drawn gets an index that is long stale, so sending it back is safe.
+    stale = (cursor.head - 2**30 - 1) & POSITION_MASK
+    index = Index(draw.index.env, jnp.where(drawn, draw.index.position, stale))
+    reads = reads_made(steps) + ([probability, weight] if has_state(sampler) else [])
+    batch = Batch(
+        data, after_reads(index, reads), probability, weight, valid, window_of(request.view)
+    )
+    return batch, jnp.where(drawn, spare, -1)
+
+
+def _draw(pool: Pool, key: Array, request: Request) -> Draw:
+    sampler, batch_size = request.sampler, request.shape[-1]
+    rows = batch_size // (pool.num_envs if request.per_env else 1)
+    if not request.replace:
+        method, draw = "draw_distinct", sampler.draw_distinct(pool, key, rows, request.per_env)
+    elif request.per_env:
+        method, draw = "draw_per_env", sampler.draw_per_env(pool, key, rows)
+    else:
+        method, draw = "draw", sampler.draw(pool, key, rows)
+    Contract("sample", sampler, method).check_draw(draw, batch_size)
+    index = Index(*(x.astype(jnp.int32) for x in (draw.index.env, draw.index.position)))
+    return Draw(index, draw.probability.astype(jnp.float32), draw.mass)
+
+
+def _weigh(
+    pool: Pool, draw: Draw, valid: Array, beta: Any, request: Request
+) -> tuple[Array, Array]:
+    """Returns each row's probability over all devices, and its weight."""
+    # Each shard, or with `per_env` each env, supplies an equal part of the batch. One global
+    # buffer would have drawn `share` of it from there.
+    axis, batch_size = pool.axis_name, request.shape[-1]
+    count = pool.counts.sum(dtype=jnp.int32).astype(jnp.float32)
+    shards = 1 if axis is None else lax.axis_size(axis)
+    parts = shards * (pool.num_envs if request.per_env else 1)
+    share: Any = 1 / parts
+    if axis is not None:
+        mass = count if draw.mass is None else draw.mass
+        own, (count, total) = count, lax.psum((count, mass), axis)
+        if not request.per_env:
+            share = zero_unless(total > 0, mass / total)
+        if not (request.per_env or request.replace):
+            # A shard that runs out gives fewer rows, each of which then stands for more.
+            share *= jnp.minimum(count / shards, batch_size) / jnp.clip(own, 1, batch_size)
+
+    sampler = request.sampler
+    chances = BatchProbabilities(draw, share, valid, count, request.per_env, beta)
+    weight = sampler.importance_weights(pool, chances)
+    Contract("sample", sampler, "importance_weights").check_rows((batch_size,), weights=weight)
+    weight = zero_unless(valid, weight.astype(np.float32))
+    probability = draw.probability if parts == 1 else draw.probability / parts
+    return probability, weight if axis is None else weight * (share * parts)
