@@ -34,3 +34,20 @@ def expand(mask: Array, like: Array) -> Array:
 def zero_unless(mask: Array, x: Array) -> Array:
     """`x` where `mask`, which covers its leading axes, and zero elsewhere."""
     return jnp.where(expand(mask, x), x, np.zeros((), x.dtype))
+
+
+def to_ordered(x: Any) -> Any:
+    """Floats as integers in the same order, since a CPU vectorises only the minimum of integers."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    return _mirror_negatives(x.view(f"int{8 * x.dtype.itemsize}"))
+
+
+def from_ordered(x: Array, dtype: Any) -> Array:
+    """Undoes `to_ordered`."""
+    return x if x.dtype == dtype else _mirror_negatives(x).view(dtype)
+
+
+def _mirror_negatives(bits: Any) -> Any:
+    info = jnp.iinfo(bits.dtype)
+    return bits ^ ((bits >> (info.bits - 1)) & info.max)

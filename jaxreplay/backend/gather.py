@@ -7,7 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay.backend.bits import zero_unless
-from jaxreplay.backend.ordering import materialize_on_cpu, prevent_fusion_on_cpu
+from jaxreplay.backend.ordering import (
+    materialize_on_accelerator,
+    materialize_on_cpu,
+    prevent_fusion_on_cpu,
+)
 from jaxreplay.backend.pieces import by_rows_or_elements, element_indices, piece_addresses
 from jaxreplay.backend.serial import reduce_serially
 from jaxreplay.backend.tiling import Tiling
@@ -49,6 +53,16 @@ def take_groups(array: Array, group: Array, size: int) -> Array:
 def take_elements(array: Array, number: Array) -> Array:
     """`array.ravel()[number]`, for an unsigned array of `vector_shape`."""
     return take_groups(array, number, 1)[..., 0]
+
+
+def take_elements_once(array: Array, number: Array) -> Array:
+    """`take_elements` in one kernel, so that a write that uses the result is in place."""
+    return materialize_on_accelerator(take_elements(array, number))
+
+
+def gather_rows_once(array: Array, tiling: Tiling, address: Array) -> Array:
+    """`gather_rows` in one kernel, however many use the result, so that a write can wait for it."""
+    return materialize_on_accelerator(gather_rows(array, tiling, address))
 
 
 def gather_rows(array: Array, tiling: Tiling, address: Array) -> Array:

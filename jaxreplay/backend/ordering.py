@@ -65,6 +65,18 @@ def materialize_on_accelerator(arrays: Tree) -> Tree:
     return lax.platform_dependent(arrays, cpu=lambda x: x, default=barriers)
 
 
+def materialize(x: Array) -> Array:
+    """The int32 `x`, which must not be -2**31. Every platform computes it once and keeps it."""
+    return materialize_on_accelerator(materialize_on_cpu(x))
+
+
+def materialize_together(table: Array, flags: Sequence[Array]) -> tuple[Array, list[Array]]:
+    """An int32 `[M, columns]` and bools `[T, M]`, which a GPU keeps as one array of one kernel."""
+    joined = jnp.concatenate([table, *(x.T.astype(jnp.int32) for x in flags)], axis=1)
+    joined, columns = materialize_on_accelerator(joined), table.shape[1]
+    return joined[:, :columns], jnp.split(joined[:, columns:].T != 0, len(flags))
+
+
 def stack_columns(columns: Sequence[Array]) -> Array:
     """`jnp.stack(columns, -1)` in one kernel, where a CPU would give each column its own."""
     shape = (*columns[0].shape, len(columns))

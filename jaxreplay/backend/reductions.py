@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxreplay.backend.bits import zero_unless
 from jaxreplay.backend.gather import take
-from jaxreplay.backend.ordering import materialize_on_accelerator
+from jaxreplay.backend.ordering import materialize_on_accelerator, materialize_on_cpu
 from jaxreplay.backend.serial import reduce_serially
 
 Join = Callable[[Array, Array], Array]
@@ -135,5 +135,6 @@ def count_leading(holds: Callable[[Array], Array], limit: Array, most: int) -> A
     for bit in reversed(range(most.bit_length())):
         probe = found + (2**bit - 1)
         inside = probe < limit
-        found = jnp.where(inside & holds(zero_unless(inside, probe)), probe + 1, found)
+        answer = holds(materialize_on_cpu(zero_unless(inside, probe)))
+        found = jnp.where(inside & answer, probe + 1, found)
     return found

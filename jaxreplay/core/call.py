@@ -1,5 +1,6 @@
 """`call`: makes a pure function of one device's state into a checked, jitted and sharded call."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -45,7 +46,8 @@ def call(
             site = Site(static["where"], state.store.layout.schema, setup.num_envs, static)
             site, given = _checked(site, table, dict(zip(table, args, strict=True)))
             own = {name: x for name, x in static.items() if name in spec.kwonlyargs}
-            run = functools.partial(function, setup, **own)
+            # `enter` has seen to the device, so a call that this one makes need not.
+            run = functools.partial(function, dataclasses.replace(setup, home=None), **own)
             if setup.mesh_axis is None or returns is Result.GLOBAL:
                 return run(state, **given)
             return OnShards(setup.mesh_axis, site, table, given).run(run, state, returns)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreplay.backend.bits import expand, from_bits
+from jaxreplay.backend.bits import expand, from_bits, from_ordered, to_ordered
 from jaxreplay.core.state import State
 from jaxreplay.inspection.per_env import fold_steps, per_env, steps_at
 from jaxreplay.records import POSITION_MASK, Index
@@ -135,30 +135,14 @@ def _with_values(found: Values, x: Array, counted: Array, age: Array) -> Values:
     x, counted, age = x.astype(none.low.dtype), expand(counted, x), expand(age, x)
     finite, nan, not_finite = (counted & y for y in (jnp.isfinite(x), x != x, ~jnp.isfinite(x)))
     each = Values(
-        *(_to_ordered(jnp.where(finite, x, limit)) for limit in (none.low, none.high)),
+        *(to_ordered(jnp.where(finite, x, limit)) for limit in (none.low, none.high)),
         *(bad.astype(jnp.int32) for bad in (nan, not_finite)),
         *(jnp.where(bad, age, -1) for bad in (nan, not_finite)),
     )
-    start = none._replace(low=_to_ordered(none.low), high=_to_ordered(none.high))
+    start = none._replace(low=to_ordered(none.low), high=to_ordered(none.high))
     new = lax.reduce(each, start, functools.partial(_join, lax.add), tuple(range(1, x.ndim)))
-    new = new._replace(low=_from_ordered(new.low, x.dtype), high=_from_ordered(new.high, x.dtype))
+    new = new._replace(low=from_ordered(new.low, x.dtype), high=from_ordered(new.high, x.dtype))
     return _join(saturating_add, found, new)
-
-
-def _to_ordered(x: Any) -> Any:
-    """Floats as integers in the same order, since a CPU vectorises only the minimum of integers."""
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        return x
-    return _mirror_negatives(x.view(f"int{8 * x.dtype.itemsize}"))
-
-
-def _from_ordered(x: Array, dtype: np.dtype) -> Array:
-    return x if x.dtype == dtype else _mirror_negatives(x).view(dtype)
-
-
-def _mirror_negatives(bits: Any) -> Any:
-    info = np.iinfo(bits.dtype)
-    return bits ^ ((bits >> (info.bits - 1)) & info.max)
 
 
 def _join(add: Callable[[Array, Array], Array], a: Values, b: Values) -> Values:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay.backend.bits import from_bits, to_bits, zero_unless
-from jaxreplay.backend.gather import take_elements
+from jaxreplay.backend.gather import take_elements, take_elements_once
 from jaxreplay.backend.ordering import materialize_on_accelerator, materialize_on_cpu, ordered_after
 from jaxreplay.backend.reductions import reduce_axis, smaller_positive
 from jaxreplay.backend.scatter import put_elements
@@ -142,7 +142,7 @@ class Prioritized(Sampler):
         for steps, sign in ((added.opened, np.uint32(0)), (added.closed, _CLOSED)):
             if steps is not None:
                 touched.append(number := state.leaves_of(steps))
-                bits = _read_before_writing(leaves, number) & ~_CLOSED | sign
+                bits = take_elements_once(leaves, number) & ~_CLOSED | sign
                 leaves = put_elements(leaves, number, bits, steps.mask)
         tree = state.tree._replace(leaves=leaves).refreshed(jnp.concatenate(touched))
         return Priorities(tree, largest)
@@ -155,7 +155,7 @@ class Prioritized(Sampler):
             (number, to_bits(self._mass_of(priority)), steps.mask, seen)
         )
         if not pool.allows_all:
-            bits |= _read_before_writing(state.tree.leaves, number) & _CLOSED
+            bits |= take_elements_once(state.tree.leaves, number) & _CLOSED
         # Of duplicates the largest wins: floats of one sign are ordered like their bits.
         leaves = put_elements(state.tree.leaves, number, bits, mask, repeats_agree=False)
         tree = state.tree._replace(leaves=leaves).refreshed(number)
@@ -221,10 +221,6 @@ def _as_draw(pool: Pool, leaves: DrawnLeaves) -> Draw:
 
 def _fields(steps: Slots) -> tuple[Array, Array, Array]:
     return steps.env, steps.slot, steps.mask
-
-
-def _read_before_writing(leaves: Array, number: Array) -> Array:
-    return materialize_on_accelerator(take_elements(leaves, number))
 
 
 def _updated_largest(pool: Pool, seen: Array) -> Array:

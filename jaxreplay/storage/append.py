@@ -1,4 +1,4 @@
-"""Writes new steps to the store, and finds where their episodes start and end."""
+"""Adds new steps to the store: plans where they go and where their episodes start, then writes."""
 
 from typing import NamedTuple
 
@@ -9,8 +9,9 @@ from jax import Array, lax
 from jaxreplay.backend.bits import to_bits
 from jaxreplay.backend.gather import take
 from jaxreplay.backend.ordering import (
-    materialize_on_accelerator,
+    materialize,
     materialize_on_cpu,
+    materialize_together,
     ordered_after,
 )
 from jaxreplay.backend.reductions import count, reduce_axis
@@ -18,6 +19,7 @@ from jaxreplay.backend.scatter import put
 from jaxreplay.records import POSITION_MASK
 from jaxreplay.storage import observations, rows
 from jaxreplay.storage.cursor import Cursor, saturating_add
+from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.ring import SlotWrite, advance, wrap
 from jaxreplay.storage.store import Store
 from jaxreplay.storage.valid_steps import ValidSteps
@@ -67,78 +69,99 @@ class AppendResult(NamedTuple):
     """`[M]`: steps just before the oldest that lost their frames but not their slot."""
 
 
+class _Plan(NamedTuple):
+    """What an append will write. Plain records have only the cursor."""
+
+    cursor: Cursor
+    """`[M]`, afterwards, if no step leaves early."""
+    header: list[Array]
+    frames: observations.FramePlan | None = None
+    boundaries: Boundaries | None = None
+
+
 def append(store: Store, new: CheckedSteps) -> tuple[Store, AppendResult]:
     """Writes the steps after each env's newest, with the result of adding them one at a time."""
-    layout, leaves, capacity = store.layout, new.leaves, store.layout.capacity
+    layout, leaves = store.layout, new.leaves
     chex.assert_tree_shape_prefix(new._replace(env=None), leaves[0].shape[:2])
     steps = ValidSteps.of(new.valid, leaves[0].shape[:2])
     env = store.envs if new.env is None else new.env
-    before = store.cursors if new.env is None else take(store.cursors, env)
-    # If the record came of learning from a sample, no part of it is written before that was read.
-    before = materialize_on_cpu(ordered_after(before, leaves))
+    stacks = observations.stacks_of(store, leaves)
 
-    header, boundaries = [], None
-    if layout.schema.episodic:
-        stacks = observations.stacks_of(store, leaves)
-        frame_slot = Cursor.unpack(before).frame_slot
-        found = new.unshared or observations.find_unshared_frames(
-            store, stacks, env, steps, frame_slot
-        )
-        # Every later kernel reads these, and none of them the cursors that are being replaced.
-        before = jnp.concatenate([before, *(x.T.astype(jnp.int32) for x in found)], axis=1)
-        before = materialize_on_accelerator(before)
-        unshared = observations.UnsharedFrames(
-            *jnp.split(before[:, len(Cursor._fields) :].T != 0, 2)
-        )
-    old = Cursor.unpack(before)
-    cursor = old._replace(
-        head=(old.head + steps.total) & POSITION_MASK,
-        slot=advance(old.slot, steps.total, capacity, steps.length),
-        size=jnp.minimum(old.size + steps.total, capacity),
-    )
-    if layout.schema.episodic:
-        store, written, frame_slot = observations.write_observations(
-            store, stacks, env, steps, old.frame_slot, unshared
-        )
-        terminated, truncated = (leaves[layout.schema.under(name)[0]] for name in _ENDINGS)
-        restarts = unshared.new_obs
-        if new.first is not None:
-            restarts = new.first if new.unshared else restarts | new.first
-        boundaries = _find_boundaries(steps, old, restarts, terminated | truncated)
-        unexpected = boundaries.cut if new.first is None else boundaries.cut & ~new.first
-        lead = old.mismatch_lead + 2 * count(unexpected, axis=0) - steps.total
-        header_flags = rows.HeaderFlags(
-            steps.valid, terminated, truncated, boundaries.first, unshared.whole_next_obs, restarts
-        )
-        header = rows.header_words(
-            layout, boundaries.episode, old.frame[None] + written, header_flags
-        )
-        cursor = cursor._replace(
-            frame=(old.frame + written[-1]) & POSITION_MASK,
-            frame_slot=frame_slot,
-            episode=steps.at_last(boundaries.episode, old.episode),
-            running=steps.at_last((~boundaries.ended).astype(jnp.int32), old.running),
-            cuts=saturating_add(old.cuts, count(boundaries.cut, axis=0)),
-            mismatch_lead=jnp.clip(lead, -(2**30), 2**30),
-        )
+    old, unshared = _read_old(store, new, env, steps, stacks)
+    plan = _plan(layout, new, steps, old, unshared)
+    if plan.frames is not None:
+        store = observations.write_frames(store, stacks, env, steps, plan.frames)
+    store = _write_rows(store, env, steps, plan.cursor.slot, plan.header, leaves)
 
-    store = _write_rows(store, env, steps, cursor.slot, header, leaves)
-    with_a_slot = cursor.size
+    cursor = plan.cursor
     if layout.can_fall_short:
-        left_early = _count_without_frames(store, env, cursor, steps.length)
-        cursor = cursor._replace(
-            size=cursor.size - left_early,
-            left_early=saturating_add(old.left_early, left_early),
-            # The next add's addresses come from the slot, so they wait for this read of the rows.
-            slot=ordered_after(cursor.slot, [left_early]),
-        )
-    cursors = materialize_on_accelerator(materialize_on_cpu(cursor.pack()))
+        cursor = _without_steps_that_lost_frames(store, env, cursor, steps.length)
+    cursors = materialize(cursor.pack())
     cursor = Cursor.unpack(cursors)
     if new.env is not None:
         cursors = put(store.cursors, env, cursors, steps.total > 0)
     position = (old.head[None] + steps.rank) & POSITION_MASK
-    result = AppendResult(env, steps, position, boundaries, cursor, with_a_slot - cursor.size)
+    left_early = plan.cursor.size - cursor.size
+    result = AppendResult(env, steps, position, plan.boundaries, cursor, left_early)
     return store.replace(cursors=cursors), result
+
+
+def _read_old(
+    store: Store,
+    new: CheckedSteps,
+    env: Array,
+    steps: ValidSteps,
+    stacks: list[observations.Stacks],
+) -> tuple[Cursor, observations.UnsharedFrames | None]:
+    """All that the plan needs of the store: the envs' cursors, and which frames it lacks."""
+    table = store.cursors if new.env is None else take(store.cursors, env)
+    # If the record came of learning from a sample, no part of it is written before that was read.
+    table = materialize_on_cpu(ordered_after(table, new.leaves))
+    if not stacks:
+        return Cursor.unpack(table), None
+    found = new.unshared or observations.find_unshared_frames(
+        store, stacks, env, steps, Cursor.unpack(table).frame_slot
+    )
+    # Every later kernel reads these, and none of them the cursors that are being replaced.
+    table, flags = materialize_together(table, found)
+    return Cursor.unpack(table), observations.UnsharedFrames(*flags)
+
+
+def _plan(
+    layout: Layout,
+    new: CheckedSteps,
+    steps: ValidSteps,
+    old: Cursor,
+    unshared: observations.UnsharedFrames | None,
+) -> _Plan:
+    cursor = old._replace(
+        head=(old.head + steps.total) & POSITION_MASK,
+        slot=advance(old.slot, steps.total, layout.capacity, steps.length),
+        size=jnp.minimum(old.size + steps.total, layout.capacity),
+    )
+    if unshared is None:
+        return _Plan(cursor, [])
+    frames = observations.plan_frames(layout, steps, old.frame_slot, unshared)
+    terminated, truncated = (new.leaves[layout.schema.under(name)[0]] for name in _ENDINGS)
+    restarts = unshared.new_obs
+    if new.first is not None:
+        restarts = new.first if new.unshared else restarts | new.first
+    boundaries = _find_boundaries(steps, old, restarts, terminated | truncated)
+    flags = rows.HeaderFlags(
+        steps.valid, terminated, truncated, boundaries.first, unshared.whole_next_obs, restarts
+    )
+    header = rows.header_words(layout, boundaries.episode, old.frame[None] + frames.so_far, flags)
+    unexpected = boundaries.cut if new.first is None else boundaries.cut & ~new.first
+    lead = old.mismatch_lead + 2 * count(unexpected, axis=0) - steps.total
+    cursor = cursor._replace(
+        frame=(old.frame + frames.so_far[-1]) & POSITION_MASK,
+        frame_slot=frames.end,
+        episode=steps.at_last(boundaries.episode, old.episode),
+        running=steps.at_last((~boundaries.ended).astype(jnp.int32), old.running),
+        cuts=saturating_add(old.cuts, count(boundaries.cut, axis=0)),
+        mismatch_lead=jnp.clip(lead, -(2**30), 2**30),
+    )
+    return _Plan(cursor, header, frames, boundaries)
 
 
 def _find_boundaries(steps: ValidSteps, old: Cursor, restarts: Array, ended: Array) -> Boundaries:
@@ -178,8 +201,10 @@ def _write_rows(
     return store.replace(large_leaves=large)
 
 
-def _count_without_frames(store: Store, env: Array, cursor: Cursor, new_steps: int) -> Array:
-    """How many of each env's oldest steps have lost a frame."""
+def _without_steps_that_lost_frames(
+    store: Store, env: Array, cursor: Cursor, new_steps: int
+) -> Cursor:
+    """Drops each env's oldest steps, where new frames have overwritten one of theirs."""
     layout = store.layout
     rank = jnp.arange(layout.most_evicted_early(new_steps), dtype=jnp.int32)[None]
     size, held = cursor.size[:, None], rank < cursor.size[:, None]
@@ -190,4 +215,10 @@ def _count_without_frames(store: Store, env: Array, cursor: Cursor, new_steps: i
     for leaf, frames in enumerate(store.frames):
         slots = observations.oldest_and_newest_slot(store, leaf, frame_slot, later)
         lost |= frames.pushed_out(env[:, None], *slots)
-    return reduce_axis((held & lost).astype(jnp.int32), lax.add)
+    left_early = reduce_axis((held & lost).astype(jnp.int32), lax.add)
+    return cursor._replace(
+        size=cursor.size - left_early,
+        left_early=saturating_add(cursor.left_early, left_early),
+        # The next add's addresses come from the slot, so they wait for this read of the rows.
+        slot=ordered_after(cursor.slot, [left_early]),
+    )

@@ -15,6 +15,7 @@ from jax import Array
 from jaxreplay.backend.bits import to_bits
 from jaxreplay.backend.reductions import stacks_differ
 from jaxreplay.storage.frames import NewFrames
+from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.ring import SlotWrite, advance, wrap
 from jaxreplay.storage.store import Store
 from jaxreplay.storage.valid_steps import ValidSteps
@@ -78,42 +79,56 @@ def find_whole_next_obs(store: Store, stacks: list[Stacks]) -> Array:
     return whole
 
 
-def write_observations(
-    store: Store,
-    stacks: list[Stacks],
-    env: Array,
-    steps: ValidSteps,
-    frame_slot: Array,
-    unshared: UnsharedFrames,
-) -> tuple[Store, Array, Array]:
-    """Writes the new frames from `frame_slot` on.
+class FramePlan(NamedTuple):
+    """Where the frames of new steps go."""
 
-    Also returns how many were written up to each step, `[T, M]`, and the next free slot, `[M]`.
-    """
-    depth, slots = store.layout.depth, store.layout.frames
+    unshared: UnsharedFrames
+    for_next_obs: Array
+    """`[T, M]`: the slots that each `next_obs` takes."""
+    so_far: Array
+    """`[T, M]`: the slots taken up to and with each step."""
+    start: Array
+    """`[M]`: the first slot taken."""
+    end: Array
+    """`[M]`: the next free slot afterwards."""
+
+
+def plan_frames(
+    layout: Layout, steps: ValidSteps, start: Array, unshared: UnsharedFrames
+) -> FramePlan:
+    """Gives the unshared frames their slots, from `start` on."""
+    depth = layout.depth
     for_next_obs = jnp.where(unshared.whole_next_obs, np.int32(depth), np.int32(1))
-    written = steps.total_so_far(for_next_obs + unshared.new_obs.astype(jnp.int32) * depth)
-    most = 2 * depth * steps.length
-    newest, frame_slot = wrap(frame_slot - 1, slots), advance(frame_slot, written[-1], slots, most)
+    so_far = steps.total_so_far(for_next_obs + unshared.new_obs.astype(jnp.int32) * depth)
+    end = advance(start, so_far[-1], layout.frames, 2 * depth * steps.length)
+    return FramePlan(unshared, for_next_obs, so_far, start, end)
+
+
+def write_frames(
+    store: Store, stacks: list[Stacks], env: Array, steps: ValidSteps, plan: FramePlan
+) -> Store:
+    """Writes the unshared frames. Of more than a ring holds, the newest are kept."""
+    slots, most = store.layout.frames, 2 * store.layout.depth * steps.length
+    newest, unshared = wrap(plan.start - 1, slots), plan.unshared
 
     def run(frames: Array, later: Array, added: Array) -> tuple[SlotWrite, Array]:
         """`frames`, after which `later` more are written, and which of them are added."""
         age = later[..., None] + np.arange(frames.shape[2], 0, -1, dtype=np.int32)[None, None]
         added = jnp.broadcast_to(added & steps.valid[..., None], age.shape)
         wanted = added & (age <= slots) if most > slots else added
-        slot = wrap(frame_slot[None, :, None] - age, slots)
+        slot = wrap(plan.end[None, :, None] - age, slots)
         return SlotWrite(env[None, :, None], slot, frames, wanted), added
 
-    later, stores = written[-1:] - written, []
+    later, stores = plan.so_far[-1:] - plan.so_far, []
     for frames, (obs, next_obs) in zip(store.frames, stacks, strict=True):
         is_last = (np.arange(obs.shape[2]) == obs.shape[2] - 1)[None, None]
         runs = (
-            run(obs, later + for_next_obs, unshared.new_obs[..., None]),
+            run(obs, later + plan.for_next_obs, unshared.new_obs[..., None]),
             run(next_obs, later, unshared.whole_next_obs[..., None] | is_last),
         )
         new = NewFrames(env, newest, steps, [x for x, _ in runs], [added for _, added in runs])
         stores.append(frames.write(new))
-    return store.replace(frames=tuple(stores)), written, frame_slot
+    return store.replace(frames=tuple(stores))
 
 
 def oldest_and_newest_slot(

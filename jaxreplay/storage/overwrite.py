@@ -4,7 +4,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay.backend.bits import to_bits
-from jaxreplay.backend.ordering import materialize_on_accelerator
 from jaxreplay.backend.scatter import put
 from jaxreplay.records import Index
 from jaxreplay.storage.ring import SlotWrite
@@ -25,7 +24,7 @@ def overwrite(store: Store, index: Index, values: dict[int, Array], mask: Array 
     rows, columns = store.rows, dict(layout.columns)
     if small := [number for number in values if number in columns]:
         # A TPU writes only whole rows without a loop.
-        words = materialize_on_accelerator(rows.read(env, slot, held))
+        words = rows.read_once(env, slot, held)
         for number in small:
             size, start = layout.schema.leaves[number].size, columns[number]
             new = leaf_words(values[number], held.shape, size)

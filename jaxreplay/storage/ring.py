@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxreplay.backend.gather import gather_rows
+from jaxreplay.backend.gather import gather_rows, gather_rows_once
 from jaxreplay.backend.scatter import RowWrite, scatter_rows
 from jaxreplay.backend.tiling import Tiling, padded_rows, tiling_for
 
@@ -46,9 +46,11 @@ class Ring(struct.PyTreeNode):
 
     def read(self, env: Array, slot: Array, mask: Array | None = None) -> Array:
         """Returns the rows, `[*S, width]`, with zeros where not `mask`."""
-        address = self._address(env, slot)
-        address = address if mask is None else jnp.where(mask, address, self.slots)
-        return gather_rows(self.array, self._tiling, address)
+        return gather_rows(self.array, self._tiling, self._address(env, slot, mask))
+
+    def read_once(self, env: Array, slot: Array, mask: Array | None = None) -> Array:
+        """`read`, for rows that have several uses, or that a write must wait for."""
+        return gather_rows_once(self.array, self._tiling, self._address(env, slot, mask))
 
     def write(self, *writes: SlotWrite) -> "Ring":
         """Writes all the wanted rows, in as few scatters as the platform favours."""
@@ -64,8 +66,9 @@ class Ring(struct.PyTreeNode):
     def _tiling(self) -> Tiling:
         return tiling_for(self.width, self.array.dtype)
 
-    def _address(self, env: Array, slot: Array) -> Array:
-        return env * self.rows_per_env + slot
+    def _address(self, env: Array, slot: Array, mask: Array | None = None) -> Array:
+        address = env * self.rows_per_env + slot
+        return address if mask is None else jnp.where(mask, address, self.slots)
 
 
 def wrap(slot: Array, length: int) -> Array:

@@ -16,7 +16,6 @@ from jax.typing import ArrayLike
 
 from jaxreplay.backend.bits import from_bits, zero_unless
 from jaxreplay.backend.gather import take
-from jaxreplay.backend.ordering import materialize_on_accelerator, materialize_on_cpu
 from jaxreplay.backend.reductions import count_leading
 from jaxreplay.records import POSITION_MASK, Index, PyTree, Trajectory, Transition
 from jaxreplay.storage import rows
@@ -154,7 +153,7 @@ class Steps:
         later = zero_unless(self.held, self._cursor.age(self._position))
         episode = self.episode
         return count_leading(
-            lambda k: self.shift(materialize_on_cpu(k) + 1).episode == episode,
+            lambda k: self.shift(k + 1).episode == episode,
             later,
             self._store.layout.capacity - 1,
         )
@@ -174,8 +173,7 @@ class Steps:
         return self._fetch(self._store.rows)
 
     def _fetch(self, ring: Ring) -> Array:
-        values = ring.read(*slots(self), self.held)
-        self._reads.append(materialize_on_accelerator(values))
+        self._reads.append(ring.read_once(*slots(self), self.held))
         return self._reads[-1]
 
     def _leaf(self, number: int) -> Array:

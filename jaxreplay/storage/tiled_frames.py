@@ -11,7 +11,6 @@ from jax import Array, lax
 
 from jaxreplay.backend.bits import zero_unless
 from jaxreplay.backend.ordering import (
-    materialize_on_accelerator,
     prevent_fusion_on_cpu,
     stack_columns,
 )
@@ -103,10 +102,10 @@ class TiledFrames(struct.PyTreeNode, Frames):
         return (self._mark(env, newest).clock - self._mark(env, slot).clock) & POSITION_MASK
 
     def _mark(self, env: Array, slot: Array) -> _Mark:
-        return _Mark(*jnp.unstack(materialize_on_accelerator(self.marks.read(env, slot)), axis=-1))
+        return _Mark(*jnp.unstack(self.marks.read_once(env, slot), axis=-1))
 
     def _pointers(self, env: Array, slot: Array, mask: Array | None = None) -> Array:
-        return materialize_on_accelerator(self.pointers.read(env, slot, mask)).astype(jnp.int32)
+        return self.pointers.read_once(env, slot, mask).astype(jnp.int32)
 
     def _frames_at(self, env: Array, end: Array, pointers: Array) -> Array:
         slot = wrap(end[..., None] - pointers, self.plan.slots)

@@ -1,0 +1,86 @@
+"""XLA does not see through the operations that only steer it. Without them calls are much slower.
+
+Each test compiles one small program with the hint and one without, to show that it can fail.
+`make accelerators` counts the launches that those for a GPU save.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxreplay.backend import gather, hlo, ordering
+from jaxreplay.backend.serial import reduce_serially
+from jaxreplay.backend.tiling import tiling_for
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="These steer a CPU.")
+NUMBERS, TABLE = jnp.arange(256), jnp.zeros((4096, 64), jnp.uint32)
+
+
+def kernels(function, *args):
+    """The operations in each kernel of the compiled program."""
+    computations = hlo.parse(jax.jit(function).lower(*args).compile().as_text())
+    *_, entry = computations.values()
+
+    def operations(x):
+        inner = computations.get(x.computation("calls"), ())
+        return {x.operation}.union(*map(operations, inner))
+
+    return [operations(x) for x in entry if x.operation not in hlo.NO_WORK]
+
+
+def test_a_materialized_value_is_computed_once():
+    def times_computed(hint):
+        def two_uses(x):
+            shared = hint(x ^ 5)
+            return gather.take(TABLE, shared), shared * 3
+
+        return sum("xor" in kernel for kernel in kernels(two_uses, NUMBERS))
+
+    assert times_computed(lambda x: x) == 2
+    assert times_computed(ordering.materialize_on_cpu) == times_computed(ordering.materialize) == 1
+
+
+def test_an_address_is_kept_out_of_its_gather():
+    def is_fused(hint):
+        found = kernels(lambda table, x: gather.take(table, hint(x ^ 5)), TABLE, NUMBERS)
+        return any({"xor", "gather"} <= kernel for kernel in found)
+
+    assert is_fused(lambda x: x) and not is_fused(ordering.prevent_fusion_on_cpu)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int32, np.float32, jnp.bfloat16])
+def test_an_ordered_value_still_depends_on_the_read(dtype):
+    def waits(hint):
+        def after_a_read(table, x):
+            return hint(x, [gather.take(table, x)])
+
+        return any("gather" in k for k in kernels(after_a_read, TABLE.astype(dtype), NUMBERS))
+
+    assert waits(ordering.ordered_after) and not waits(lambda x, reads: x + 0 * reads[0].size)
+
+
+def test_columns_are_stacked_in_one_kernel():
+    def stacked(stack):
+        return kernels(lambda x: stack([x ^ k for k in range(1, 11)]), NUMBERS)
+
+    assert len(stacked(ordering.stack_columns)) == 1
+
+
+def test_a_long_reduction_is_not_cut_into_windows():
+    def is_cut(reduce):
+        return any("reduce-window" in k for k in kernels(reduce, TABLE.reshape(8, -1)))
+
+    assert is_cut(lambda x: lax.reduce(x, np.uint32(0), lax.bitwise_or, (1,)))
+    assert not is_cut(lambda x: reduce_serially(x, lax.bitwise_or, (1,)))
+
+
+def test_short_rows_of_a_large_array_are_touched_before_they_are_copied():
+    def passes(rows):
+        tiling = tiling_for(16, np.uint32)
+        table = jnp.zeros(tiling.shape(rows), jnp.uint32)
+        found = kernels(lambda table, x: gather.gather_rows(table, tiling, x), table, NUMBERS)
+        return sum("gather" in kernel for kernel in found)
+
+    assert (passes(2**10), passes(2**16)) == (1, 2)
