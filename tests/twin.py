@@ -120,9 +120,13 @@ class Twin:
         assert self.buffer.stats(self.state)["faults"] == 0
 
     def block(self, length, ids, given, masked=True):
-        """Steps for `ids`, told to the model one at a time. Masked rows hold other envs' steps."""
+        """Steps for `ids`, told to the model one at a time. Masked rows hold other envs' steps.
+
+        An id that is repeated is masked.
+        """
         shape = (length, len(ids))
         mask = self.rng.random(shape) < self.rng.choice([0.3, 0.8, 1.0, 1.0], len(ids))
+        mask &= [env not in ids[:column] for column, env in enumerate(ids)]
         first = self.rng.random(shape) < 0.05
         if not masked:
             mask, first = np.ones(shape, bool), np.zeros(shape, bool)
@@ -142,7 +146,8 @@ class Twin:
             self.state = self.buffer.add(self.state, record, **options)
 
     def extend(self):
-        ids = self.rng.permutation(self.envs)[: self.envs - 1]
+        ids = self.rng.permutation(self.envs)
+        ids[-1] = ids[0]
         records, options = self.block(self.long, ids, True)
         self.state = self.buffer.extend(self.state, records, env_ids=ids, **options)
 

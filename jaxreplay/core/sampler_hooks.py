@@ -35,6 +35,8 @@ def after_add(
     valid, length = appended.steps.valid, appended.steps.length
 
     def at(position: Array, mask: Array) -> Slots:
+        if new.env is not None:  # A column with no step may name the env of another.
+            mask &= (appended.steps.total > 0)[None]
         return _masked(pool, appended.env[None], store.slot(cursor, position), mask)
 
     def before_rank(rank: Array | int, count: int) -> tuple[Array, Array]:

@@ -145,3 +145,14 @@ def test_no_drift_after_a_million_updates():
         mass[rows] = values.astype(np.float64) ** 0.6
     batch = buffer.sample(state, KEY, 100_000)
     np.testing.assert_allclose(batch.probability, (mass / mass.sum())[batch.data], rtol=1e-4)
+
+
+@pytest.mark.parametrize("settings", [{"skip_oldest": 1}, {"mean_episode_length": 64}], ids=str)
+def test_a_masked_row_that_repeats_an_env_changes_no_priority(settings):
+    buffer = rp.Buffer(2 * 20, 2, sampler=rp.Prioritized(1.0, epsilon=0), **settings)
+    state = buffer.init(rp.Transition(0.0, 0, 0.0, False, False, 0.0))
+    for t in range(45):
+        x = np.full(2, 2.0 * t)
+        step = rp.Transition(x, 0, 0.0, t % 8 == 0, False, x + 1 + (t % 8 > 0))
+        state = buffer.add(state, step, env_ids=[1, 1], mask=[True, False])
+        assert buffer.stats(state)["total_mass"] == buffer.size(state) - buffer.skip_oldest
