@@ -9,7 +9,7 @@ CORE_TESTS := -m "not slow" -k "not compressed and not sampling_options" \
 	host/test_collector.py host/test_placement.py io/test_devices_and_processes.py)
 export UV_COMPILE_BYTECODE = 1
 
-.PHONY: demo test test-all test-core test-envs test-adapters test-oldest learn-adapters lint docs package learn bench accelerators tpu-compiler compile-tpu compile-gpu card clean
+.PHONY: demo test test-all test-core test-envs test-adapters test-oldest test-writers test-torch learn-adapters lint docs package learn bench accelerators tpu-compiler compile-tpu compile-gpu card clean
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m jaxreplay.examples.dqn
@@ -35,6 +35,16 @@ test-oldest:
 	$(MAKE) VENV=$(VENV)-oldest $(VENV)-oldest/.test-oldest
 	$(VENV)-oldest/bin/python -m pytest -q $(CORE_TESTS) \
 		tests/jaxenvs/libraries/test_beside_brax.py $(ARGS)
+
+# The datasets' own writers. Pass PYTHON= a Python 3.11.
+test-writers:
+	$(MAKE) VENV=$(VENV)-writers $(VENV)-writers/.test-writers
+	$(VENV)-writers/bin/python -m pytest -q tests/io/datasets/test_own_writers.py $(ARGS)
+
+# With pip, which takes a CPU build of PyTorch where its settings offer one.
+test-torch: $(VENV)/.test
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pytest -q tests/host -k torch $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -77,7 +87,7 @@ card: $(VENV)/.test $(VENV)/.bench $(addprefix $(VENV)/.jax-,$(JAX))
 	$(BIN)/python -m benchmarks.card $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(addprefix $(VENV)-,tpu gpu adapters oldest) site dist benchmarks/out
+	rm -rf $(VENV) $(addprefix $(VENV)-,tpu gpu adapters oldest writers) site dist benchmarks/out
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxreplay needs Python 3.11 or newer: pass PYTHON=...")'

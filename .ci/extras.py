@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import jax
 import numpy as np
 
 import jaxreplay as rp
+
+ROOT = Path(__file__).parents[1]
 
 
 def first_action(params, obs, key):
@@ -71,6 +74,12 @@ def datasets():
     assert buffer.size(state) == 4
 
 
+def lerobot():
+    shutil.unpack_archive(ROOT / "tests/io/datasets/lerobot/0.7.1.zip", "robot")
+    buffer, state = rp.load_dataset("robot/walks", image_size=(32, 32))
+    assert buffer.size(state) == 17
+
+
 def multiagent():
     from mpe2 import simple_spread_v4
 
@@ -123,6 +132,6 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         globals()[sys.argv[1].replace("-", "_")]()
     else:
-        table = (Path(__file__).parents[1] / "README.md").read_text().split("| Extra")[1]
+        table = (ROOT / "README.md").read_text().split("| Extra")[1]
         cells = re.findall(r"^\| (`.*?) \|", table.split("\n\n")[0], re.MULTILINE)
         print(*re.findall(r"`(.*?)`", " ".join(cells)))

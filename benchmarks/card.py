@@ -48,7 +48,7 @@ def main() -> None:
     parts = [
         f"# {card}, {report.name_of(run)}",
         report.table(["Tests", "Result"], verdicts),
-        report.targets_table([run], report.accelerator_targets),
+        report.figures_table([run], report.accelerator_figures),
         report.times_table([run]),
     ]
     path.write_text("\n\n".join(parts) + "\n", encoding="utf-8")

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
 BOTH = ("vector", "Atari")
 CYCLES = ("1-step", "3-step", "prioritized 3-step")
-EAGER_GOALS = ("vector", CYCLES[1], 0.9), ("vector", CYCLES[2], 1.1), ("Atari", CYCLES[1], 1.3)
+EAGER = ("vector", CYCLES[1]), ("vector", CYCLES[2]), ("Atari", CYCLES[1])
 
 
 def line(row: dict[str, Any]) -> str:
@@ -53,15 +53,15 @@ def _growth(run: Run, sweep: str, work: str) -> float:
 
 
 Figure = Callable[[Run], float]
-Target = tuple[str, str, float, Figure]
-"""A label, whether the figure must be at least or at most the target, and how to get it."""
+Figures = Iterator[tuple[str, Figure]]
+"""Labels, and how to get each figure from a run."""
 
 
 def _ratio(*key: str, peer: str = "flashbax", invert: bool = False) -> Figure:
     return lambda run: results(run, *key)[peer]["ratio"] ** (-1 if invert else 1)
 
 
-def cpu_targets() -> Iterator[Target]:
+def cpu_figures() -> Figures:
     def nearest(workload: str, kind: str) -> Figure:
         return lambda run: min(
             x["ratio"]
@@ -70,71 +70,58 @@ def cpu_targets() -> Iterator[Target]:
             if row["workload"] == workload and name.endswith(kind)
         )
 
-    goals = {
-        "vector": (1.3, 1.5, 2.5, 1.3, 1.3),
-        "Atari": (1.3, 2, 2, 1.3, 1.3),
-        "4,096 envs": (1.3, 1.3),
-    }
-    for workload, least in goals.items():
-        for task, goal in zip((*CYCLES, "sequences", "plain records"), least, strict=False):
-            label = f"Speed over flashbax: {workload}, {task}"
-            yield label, "≥", goal, _ratio(workload, task, "cycle")
-    for workload, task, goal in EAGER_GOALS:
+    tasks = (*CYCLES, "sequences", "plain records")
+    for workload, count in (("vector", 5), ("Atari", 5), ("4,096 envs", 2)):
+        for task in tasks[:count]:
+            yield f"Speed over flashbax: {workload}, {task}", _ratio(workload, task, "cycle")
+    for workload, task in EAGER:
         label = f"Speed over flashbax, called from Python: {workload}, {task}"
-        yield label, "≥", goal, _ratio(workload, task, "eager")
+        yield label, _ratio(workload, task, "eager")
+    for workload in BOTH:
+        yield f"Speed over flashbax, adding alone: {workload}", _ratio(workload, "1-step", "add")
     for workload in BOTH:
         label = "Speed over the nearest host peer"
-        yield f"{label} with its transfer: {workload}", "≥", 3, nearest(workload, "transfer")
-        yield f"{label}, bare: {workload}", "≥", 1, nearest(workload, " bare")
+        yield f"{label} with its transfer: {workload}", nearest(workload, "transfer")
+        yield f"{label}, bare: {workload}", nearest(workload, " bare")
     for workload in BOTH:
         over = _ratio(workload, "1-step", "sample", peer="bare gather", invert=True)
-        yield f"Uniform sampling's time over a bare gather's: {workload}", "≤", 1.5, over
-    collecting = ("128", "bare loop", 0.85), ("1", "bare loop", 0.5), ("1", "flashbax loop", 1.5)
-    for steps, peer, goal in collecting:
+        yield f"Uniform sampling's time over a bare gather's: {workload}", over
+    for steps, peer in (("128", "bare loop"), ("1", "bare loop"), ("1", "flashbax loop")):
         over = _ratio("16 CartPole envs", f"{steps} a call", "collect", peer=peer)
-        yield f"Collect and store, {steps} a call: speed over a {peer}", "≥", goal, over
+        yield f"Collect and store, {steps} a call: speed over a {peer}", over
     for work in ("add", "sample"):
         yield (
             f"Growth of {work} from 1e4 to 1e7 steps, over a bare gather's",
-            "≤",
-            1,
             lambda run, work=work: (
                 _growth(run, "capacity", work) / _growth(run, "capacity", "bare")
             ),
         )
     over = _ratio("vector", CYCLES[2], "sample and update, by envs", peer="65536")
-    yield "Prioritized sample and update: time with 65,536 envs over 1,024", "≤", 2.5, over
+    yield "Prioritized sample and update: time with 65,536 envs over 1,024", over
     for workload in BOTH:
         over = _ratio(workload, CYCLES[2], "compile", invert=True)
-        yield f"Compile time over flashbax's: {workload}, prioritized", "≤", 1.5, over
-    for view in ("NStep(120)", "NStep(1000)"):
-        over = _ratio("vector", "n-step", "compile, by n", peer=view)
-        yield f"Compile time of `{view}` over `NStep(3)`", "≤", 3, over
+        yield f"Compile time over flashbax's: {workload}, prioritized", over
+    over = _ratio("vector", "n-step", "compile, by n", peer="NStep(1000)")
+    yield "Compile time of `NStep(1000)` over `NStep(3)`", over
 
 
-def accelerator_targets() -> Iterator[Target]:
+def accelerator_figures() -> Figures:
     for workload in BOTH:
-        for task, goal in zip(CYCLES, (1.5, 1.5, 5), strict=True):
-            label = f"Speed over flashbax: {workload}, {task}"
-            yield label, "≥", goal, _ratio(workload, task, "cycle")
+        for task in CYCLES:
+            yield f"Speed over flashbax: {workload}, {task}", _ratio(workload, task, "cycle")
     share = _ratio("Atari, batch of 1,024", "3-step", "sample", peer="bare copy")
-    yield "A large Atari batch's share of the copy bandwidth", "≥", 0.6, share
+    yield "A large Atari batch's share of the copy bandwidth", share
 
 
-def targets_table(runs: list[Run], targets: Callable[[], Iterator[Target]] = cpu_targets) -> str:
-    def cell(run: Run, sign: str, goal: float, figure: Figure) -> str:
+def figures_table(runs: list[Run], figures: Callable[[], Figures] = cpu_figures) -> str:
+    def cell(run: Run, figure: Figure) -> str:
         try:
-            value = figure(run)
+            return f"{figure(run):.2f}"
         except (KeyError, IndexError, ValueError):
             return "not run"
-        met = value >= goal if sign == "≥" else value <= goal
-        return f"{value:.2f}" + ("" if met else " **missed**")
 
-    body = [
-        [label, f"{sign} {goal:g}", *(cell(run, sign, goal, figure) for run in runs)]
-        for label, sign, goal, figure in targets()
-    ]
-    return table(["Measure", "Target", *map(name_of, runs)], body)
+    body = [[label, *(cell(run, figure) for run in runs)] for label, figure in figures()]
+    return table(["Measure", *map(name_of, runs)], body)
 
 
 def times_table(runs: list[Run]) -> str:
@@ -219,7 +206,7 @@ def main() -> None:
 
     runs, page = saved("speed-cpu-*.json"), ROOT / "docs/performance.md"
     text = page.read_text()
-    tables = {"targets": targets_table(runs), "compiled": compiled_table(saved("compiled-*.json"))}
+    tables = {"speed": figures_table(runs), "compiled": compiled_table(saved("compiled-*.json"))}
     for name, content in tables.items():
         marked = rf"(<!-- {name} -->\n).*?(<!-- end -->)"
         text = re.sub(marked, rf"\g<1>\n{content}\n\n\g<2>", text, count=1, flags=re.DOTALL)

@@ -178,7 +178,7 @@ def main() -> None:
     options.add_argument("--out", type=Path, default=Path("benchmarks/out"))
     args = options.parse_args()
     check_suites(options, args.suites)
-    print(report.targets_table([measure(args.suites, args.out)]))
+    print(report.figures_table([measure(args.suites, args.out)]))
 
 
 if __name__ == "__main__":
