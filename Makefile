@@ -29,7 +29,8 @@ test-envs: $(VENV)/.test $(VENV)/.test-envs
 # The pure-JAX env libraries and the oldest jax each have an environment of their own.
 test-adapters:
 	$(MAKE) VENV=$(VENV)-adapters $(VENV)-adapters/.test-adapters
-	$(VENV)-adapters/bin/python -m pytest -q tests/jaxenvs/libraries/test_adapters.py $(ARGS)
+	$(VENV)-adapters/bin/python -m pytest -q tests/jaxenvs/libraries \
+		--ignore tests/jaxenvs/libraries/test_beside_brax.py $(ARGS)
 
 test-oldest:
 	$(MAKE) VENV=$(VENV)-oldest $(VENV)-oldest/.test-oldest

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from jaxreplay.core.calls import Calls
+from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State
 
 
@@ -21,11 +21,11 @@ class Shard(NamedTuple):
     """Whether this process, of all that have a copy, is the one to save it."""
 
 
-def local_shards(calls: Calls) -> list[Shard]:
+def local_shards(setup: Setup) -> list[Shard]:
     """Lists the shards that this process holds, in env order."""
-    axis, total = calls.mesh_axis, calls.num_envs
+    axis, total = setup.mesh_axis, setup.num_envs
     if axis is None:
-        return [Shard(0, total, [calls.home and calls.home.device], True)]
+        return [Shard(0, total, [setup.home and setup.home.device], True)]
     copies: dict[int, list[Any]] = {}
     for device, (rows,) in axis.sharding.devices_indices_map((total,)).items():
         copies.setdefault(rows.start or 0, []).append(device)
@@ -37,8 +37,8 @@ def local_shards(calls: Calls) -> list[Shard]:
     ]
 
 
-def calls_of_shard(calls: Calls, shard: Shard) -> Calls:
-    return dataclasses.replace(calls, num_envs=shard.num_envs, mesh_axis=None, home=None)
+def setup_of_shard(setup: Setup, shard: Shard) -> Setup:
+    return dataclasses.replace(setup, num_envs=shard.num_envs, mesh_axis=None, home=None)
 
 
 def state_of_shard(state: State, shard: Shard) -> State:
@@ -55,9 +55,9 @@ def state_of_shard(state: State, shard: Shard) -> State:
     return jax.tree.map(local, state)
 
 
-def join_shards(calls: Calls, shards: list[Shard], states: list[State]) -> State:
+def join_shards(setup: Setup, shards: list[Shard], states: list[State]) -> State:
     """Undoes `state_of_shard`."""
-    if (axis := calls.mesh_axis) is None:
+    if (axis := setup.mesh_axis) is None:
         return states[0]
 
     def join(*pieces: Array) -> Array:

@@ -9,8 +9,8 @@ import numpy as np
 from jaxreplay.backend.bits import bits_dtype
 from jaxreplay.backend.memory import total_bytes
 from jaxreplay.backend.versions import no_mesh
-from jaxreplay.core.calls import Calls
 from jaxreplay.core.scanning import scan_steps
+from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State
 from jaxreplay.records import Index
 from jaxreplay.samplers import Sampler
@@ -61,11 +61,11 @@ def ranges_within(sizes: np.ndarray, start: int, stop: int) -> Iterator[tuple[in
         yield env, start, (start := min(int(ends[env]), stop))
 
 
-def read_runs(where: str, calls: Calls, state: State) -> Iterator[StepRun]:
+def read_runs(where: str, setup: Setup, state: State) -> Iterator[StepRun]:
     """Yields every step of an unsharded state: env after env, each oldest first."""
     schema = state.store.layout.schema
     reader = _read_transitions if schema.episodic else _read_plain_records
-    runs = scan_steps(where, calls, state, reader, chunk_length(total_bytes(schema.leaves)))
+    runs = scan_steps(where, setup, state, reader, chunk_length(total_bytes(schema.leaves)))
     while True:
         with no_mesh():  # Not around the yield, which would hide the caller's mesh.
             run = next(runs, None)

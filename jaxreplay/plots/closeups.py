@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxreplay.backend.memory import to_host
 from jaxreplay.buffer import Buffer
-from jaxreplay.core import calls
 from jaxreplay.core.base import setup_of
 from jaxreplay.core.state import State
 from jaxreplay.inspection.survey import OPEN
@@ -31,7 +30,7 @@ _MOST_NAMED, _MOST_POINTS = 6, 4000
 def _read(buffer: Buffer, state: State, index: Index, view: View) -> Any:
     """The data at `index`, which is not sent on to where the buffer's batches go."""
     index = index_from_host("read", "index", index)
-    return calls.read(setup_of("read", buffer), state, index, None, None, view=view).data
+    return setup.read(setup_of("read", buffer), state, index, None, None, view=view).data
 
 
 def episode(buffer: Buffer, state: State, index: Index, *, ax: Axes | None = None) -> Axes:

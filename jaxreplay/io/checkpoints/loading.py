@@ -12,7 +12,7 @@ import numpy as np
 from jaxreplay.backend.memory import host_device
 from jaxreplay.backend.versions import no_mesh
 from jaxreplay.buffer import Buffer
-from jaxreplay.core.base import calls_of, init_part
+from jaxreplay.core.base import init_part, setup_of
 from jaxreplay.core.state import State, host_cursor
 from jaxreplay.io import shards, streams, trees
 from jaxreplay.io.checkpoints import background_saves, batches, cursors, format_1, settings
@@ -100,7 +100,7 @@ def load(
     check_choice("load", "drop_oldest", drop_oldest, (False, True))
     check_choice("load", "sampler_state", sampler_state, (None, "restore", "reset"))
     folder = open_folder("load", path)
-    processes = ProcessGroup(None if buffer is None else calls_of("load", buffer).mesh_axis)
+    processes = ProcessGroup(None if buffer is None else setup_of("load", buffer).mesh_axis)
     background_saves.finish()
     with processes.fail_together("load"):
         background_saves.require_no_unseen_failure(str(folder))
@@ -139,8 +139,7 @@ class _Restorer:
         if example is None:
             call = "load(path, example=record)"
             example = self._rebuilt(settings.rebuild_record, saved.record, call)
-        self.schema, self.calls = Schema.of(example), calls_of("load", self.buffer)
-        self.operations = self.calls.operations
+        self.schema, self.setup = Schema.of(example), setup_of("load", self.buffer)
         self.sizes = saved.ranges.size - saved.ranges.consumed
         self._require_fit()
         self.form = PartFormat(self.schema, splits_of(self.schema, saved.stacks), saved.has_masses)
@@ -175,7 +174,7 @@ class _Restorer:
                 f"{where} an env has {most:,} steps, but the buffer holds {buffer.steps_per_env:,} "
                 f"per env. Use a capacity of {most * envs:,}, or pass drop_oldest=True."
             )
-        if saved.batch and (self.calls.mesh_axis or self.calls.home):
+        if saved.batch and (self.setup.mesh_axis or self.setup.home):
             raise ValueError(
                 f"{where} the checkpoint has a batch of states, from vmap or pmap, but the buffer "
                 "is placed. Pass it as it was before shard() or on()."
@@ -221,8 +220,8 @@ class _Restorer:
             envs, total = self.buffer.num_envs, len(self.saved.ranges.size)
             each = (shards.Shard(x, envs, [host_device()], True) for x in range(0, total, envs))
             return batches.stacked(batch, map(restore, each))
-        local = shards.local_shards(self.calls)
-        return shards.join_shards(self.calls, local, [restore(x) for x in local])
+        local = shards.local_shards(self.setup)
+        return shards.join_shards(self.setup, local, [restore(x) for x in local])
 
     def _restore_shard(self, laid_out_as: Buffer | Queue, shard: shards.Shard) -> State:
         buffer, envs = self.buffer, slice(shard.first_env, shard.first_env + shard.num_envs)
@@ -243,7 +242,7 @@ class _Restorer:
             state = jax.device_put(state, device)
         with_sampler_state = self._restores_sampler(state)
         state = cursors.start_at(state, ranges)
-        refiller = Refiller(self.operations, self.form, state, ranges.size, skipped)
+        refiller = Refiller(self.setup, self.form, state, ranges.size, skipped)
         masses = [np.zeros(0, np.uint32)]
         for part, offset, start, stop in self.saved.parts(self.form, envs):
             refiller.add(part, offset, start, stop)
@@ -262,9 +261,7 @@ class _Restorer:
             return self.sampler_state == "restore"
         with self.saved.reading():
             saved = settings.sampler_class(self.saved.settings)
-        if saved not in (
-            own := [trees.class_name(x) for x in type(self.operations.sampler).__mro__]
-        ):
+        if saved not in (own := [trees.class_name(x) for x in type(self.setup.sampler).__mro__]):
             raise ValueError(
                 f"{self.where} the sampler's state is that of a {saved}, but the buffer has a "
                 f"{own[0]}. Pass sampler_state='restore' if that class can take it, as when it was "
@@ -280,13 +277,11 @@ class _Restorer:
             if saved.has_masses
             else saved.exported_by_sampler(envs)
         )
-        restored = sampler_states.restored(
-            self.operations, state, exported, ranges, saved.steps_per_env
-        )
+        restored = sampler_states.restored(self.setup, state, exported, ranges, saved.steps_per_env)
         if restored is None:
             raise ValueError(
                 f"{self.where} the arrays of the sampler's state do not fit "
-                f"{self.operations.sampler}. Use the saved sampler and capacity, or pass "
+                f"{self.setup.sampler}. Use the saved sampler and capacity, or pass "
                 "sampler_state='reset' to start it anew."
             )
         return restored

@@ -11,8 +11,8 @@ from jax import Array
 
 from jaxreplay.backend.bits import bits_dtype
 from jaxreplay.backend.memory import total_bytes
-from jaxreplay.core.calls import Calls
 from jaxreplay.core.scanning import scan_steps
+from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State
 from jaxreplay.io.checkpoints.arrays import Arrays
 from jaxreplay.io.checkpoints.parts import PartFormat, stream_ends
@@ -36,9 +36,9 @@ class _Rows(NamedTuple):
     """`[S, 2]`: see `whole_observations`."""
 
 
-def pack(form: PartFormat, calls: Calls, state: State) -> Iterator[tuple[int, Arrays]]:
+def pack(form: PartFormat, setup: Setup, state: State) -> Iterator[tuple[int, Arrays]]:
     """Yields each part of an unsharded state: its number of steps, and its arrays."""
-    for rows in _rows_by_part(form, calls, state):
+    for rows in _rows_by_part(form, setup, state):
         part = {f"leaf_{i}": x for i, x in zip(form.others, rows.leaves, strict=True)}
         part["first"] = rows.first
         for leaf, (i, split) in enumerate(form.observed.items()):
@@ -49,11 +49,11 @@ def pack(form: PartFormat, calls: Calls, state: State) -> Iterator[tuple[int, Ar
         yield len(rows.leaves[0]), {name: bits(part[name]) for name in form.names}
 
 
-def _rows_by_part(form: PartFormat, calls: Calls, state: State) -> Iterator[_Rows]:
+def _rows_by_part(form: PartFormat, setup: Setup, state: State) -> Iterator[_Rows]:
     leaves = form.schema.leaves
     row_bytes = total_bytes([leaves[i] for i in form.others])
     gathered, room = [], PART_BYTES
-    for rows in scan_steps("save", calls, state, _read_rows, chunk_length(row_bytes)):
+    for rows in scan_steps("save", setup, state, _read_rows, chunk_length(row_bytes)):
         # The rest is about what a step's counts, its index and the addresses of its frames take.
         sizes = np.full(len(rows.leaves[0]), row_bytes + 32 * form.schema.episodic)
         for i, split in form.observed.items():

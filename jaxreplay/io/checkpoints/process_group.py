@@ -16,7 +16,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxreplay.backend.versions import no_mesh
-from jaxreplay.core.mesh_axis import MeshAxis
+from jaxreplay.core.placement import MeshAxis
 from jaxreplay.io.checkpoints.folder import Folder
 from jaxreplay.io.checkpoints.reading import Replaced
 

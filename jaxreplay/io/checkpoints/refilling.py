@@ -10,7 +10,8 @@ import numpy as np
 from jaxreplay.backend.bits import from_bits
 from jaxreplay.backend.gather import take
 from jaxreplay.backend.memory import total_bytes
-from jaxreplay.core.operations import Operations
+from jaxreplay.core.calls import add_checked
+from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State
 from jaxreplay.io.checkpoints.arrays import Arrays
 from jaxreplay.io.checkpoints.parts import PartFormat, stream_ends
@@ -41,14 +42,14 @@ class Refiller:
 
     def __init__(
         self,
-        operations: Operations,
+        setup: Setup,
         form: PartFormat,
         state: State,
         sizes: np.ndarray,
         skipped: np.ndarray,
     ) -> None:
         self.state = state
-        self._operations, self._form, self._skipped = operations, form, skipped != 0
+        self._setup, self._form, self._skipped = setup, form, skipped != 0
         self._envs = np.flatnonzero(sizes).astype(np.int32)
         self._ends = np.cumsum(sizes[self._envs], dtype=np.int64)
         self._starts = self._ends - sizes[self._envs]
@@ -99,7 +100,7 @@ class Refiller:
             block = _Block(env, valid, continues, chosen, frames, places)
             # Otherwise blocks would pile up behind a slower device.
             jax.block_until_ready(self.state.store.cursors)
-            self.state = _add_block(self._operations, self._form, self.state, block)
+            self.state = _add_block(self._setup, self._form, self.state, block)
             start = end
 
     def _window(self, depth: int) -> int:
@@ -125,7 +126,7 @@ class Refiller:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _add_block(operations: Operations, form: PartFormat, state: State, block: _Block) -> State:
+def _add_block(setup: Setup, form: PartFormat, state: State, block: _Block) -> State:
     schema, store, columns = form.schema, state.store, block.columns
     found = {i: columns[f"leaf_{i}"] for i in form.others}
     observed = zip(schema.under("obs"), schema.under("next_obs"), strict=True)
@@ -143,4 +144,4 @@ def _add_block(operations: Operations, form: PartFormat, state: State, block: _B
         new = new._replace(first=columns["first"] != 0, unshared=unshared)
         running = store.cursor.running.at[block.env].max(block.continues.astype(jnp.int32))
         state = state.replace(store=store.with_cursor(running=running))
-    return operations.add_checked(state, new)
+    return add_checked(setup, state, new)

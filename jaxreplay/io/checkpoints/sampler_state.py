@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.backend.bits import bits_dtype
-from jaxreplay.core.operations import Operations
+from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, host_cursor
 from jaxreplay.io.checkpoints import arrays
 from jaxreplay.io.checkpoints.cursors import EnvRanges
@@ -22,14 +22,14 @@ ByPath = dict[str, np.ndarray]
 """Each exported leaf as `[envs, ...]`, where the other axes are its shape for one env."""
 
 
-def describe_leaves(operations: Operations, state: State) -> list[dict[str, Any]]:
+def describe_leaves(setup: Setup, state: State) -> list[dict[str, Any]]:
     """Returns the manifest's `sampler_leaves`."""
-    exported, envs = _export.eval_shape(operations, state), state.store.num_envs
+    exported, envs = _export.eval_shape(setup, state), state.store.num_envs
     leaves = []
     for path, x in jax.tree.leaves_with_path(exported):
         if not x.ndim or len(x) % envs:
             raise ValueError(
-                f"save: {operations.sampler} exports an array of shape {x.shape}, but its first "
+                f"save: {setup.sampler} exports an array of shape {x.shape}, but its first "
                 f"axis must run over the {envs} envs."
             )
         shape = [len(x) // envs, *x.shape[1:]]
@@ -37,11 +37,11 @@ def describe_leaves(operations: Operations, state: State) -> list[dict[str, Any]
     return leaves
 
 
-def exported_arrays(operations: Operations, state: State) -> arrays.Arrays:
+def exported_arrays(setup: Setup, state: State) -> arrays.Arrays:
     """One shard's exported state, as the arrays of its part. A sampler without state has none."""
     if state.sampler_state is None:
         return {}
-    leaves = jax.device_get(jax.tree.leaves(_export(operations, state)))
+    leaves = jax.device_get(jax.tree.leaves(_export(setup, state)))
     return {f"leaf_{i}": bits(x.ravel()) for i, x in enumerate(leaves) if x.size}
 
 
@@ -70,14 +70,14 @@ def read_part(
 
 
 def restored(
-    operations: Operations, state: State, saved: ByPath, ranges: EnvRanges, capacity: int
+    setup: Setup, state: State, saved: ByPath, ranges: EnvRanges, capacity: int
 ) -> State | None:
     """Gives the sampler of `state`, to which the saved steps were added, its saved state.
 
     `ranges` and `capacity` are the saved ones. Returns None if the arrays are not the sampler's.
     """
     envs, own_capacity = state.store.num_envs, state.store.layout.capacity
-    pairs, structure = jax.tree.flatten_with_path(jax.device_get(_export(operations, state)))
+    pairs, structure = jax.tree.flatten_with_path(jax.device_get(_export(setup, state)))
     own = {jax.tree_util.keystr(path): x for path, x in pairs}
     if {name: x.dtype for name, x in own.items() if x.size} != {
         name: x.dtype for name, x in saved.items()
@@ -100,7 +100,7 @@ def restored(
         else:
             return None
         own[name] = new.reshape(own[name].shape)
-    return _import(operations, state, jax.tree.unflatten(structure, own.values()))
+    return _import(setup, state, jax.tree.unflatten(structure, own.values()))
 
 
 def each_step(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -110,12 +110,12 @@ def each_step(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _export(operations: Operations, state: State) -> PyTree:
-    return operations.sampler.export_state(operations.pool(state))
+def _export(setup: Setup, state: State) -> PyTree:
+    return setup.sampler.export_state(setup.pool(state))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1, keep_unused=True)
-def _import(operations: Operations, state: State, saved: PyTree) -> State:
-    imported = operations.sampler.import_state(operations.pool(state), saved)
-    Contract("load", operations.sampler, "import_state").check_like(imported, state.sampler_state)
+def _import(setup: Setup, state: State, saved: PyTree) -> State:
+    imported = setup.sampler.import_state(setup.pool(state), saved)
+    Contract("load", setup.sampler, "import_state").check_like(imported, state.sampler_state)
     return state.replace(sampler_state=imported)

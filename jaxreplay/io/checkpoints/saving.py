@@ -14,8 +14,8 @@ import numpy as np
 from jaxreplay.backend.memory import host_device
 from jaxreplay.backend.versions import no_mesh
 from jaxreplay.buffer import Buffer
-from jaxreplay.core.base import calls_of
-from jaxreplay.core.calls import Calls
+from jaxreplay.core.base import setup_of
+from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, require_usable
 from jaxreplay.io import shards
 from jaxreplay.io.checkpoints import (
@@ -71,24 +71,24 @@ def save(
         ...     int(buffer.size(rp.load(path)[1]))
         1
     """
-    calls = calls_of("save", buffer)
-    require_usable("save", state, batched=not (calls.mesh_axis or calls.home))
+    setup = setup_of("save", buffer)
+    require_usable("save", state, batched=not (setup.mesh_axis or setup.home))
     require_eager("save")
     batch = batches.describe(state)
-    calls.check_state_on_host("save", batches.one_shape(state) if batch else state)
-    folder, processes = open_folder("save", path), ProcessGroup(calls.mesh_axis)
-    local = shards.local_shards(calls)
+    setup.check_state_on_host("save", batches.one_shape(state) if batch else state)
+    folder, processes = open_folder("save", path), ProcessGroup(setup.mesh_axis)
+    local = shards.local_shards(setup)
     background_saves.finish()
     background = background and not background_saves.latest_failed_unseen()
 
     with contextlib.ExitStack() as cleanup, no_mesh():
-        calls, layout = shards.calls_of_shard(calls, local[0]), state.store.layout
+        setup, layout = shards.setup_of_shard(setup, local[0]), state.store.layout
         one = batches.one_shape(shards.state_of_shard(state, local[0]))
         head = {
             "settings": settings.describe(buffer, layout),
             "record": settings.describe_record(layout),
             "batch": batch,
-            "sampler_leaves": sampler_state.describe_leaves(calls.operations, one),
+            "sampler_leaves": sampler_state.describe_leaves(setup, one),
         }
         data, commit = staging.data_name(processes.share_leaders_token(os.urandom(8))), None
         with processes.fail_together("save"):
@@ -100,7 +100,7 @@ def save(
                 processes.announce_writing(folder, data)
             states = _states_to_write(state, local, batch is not None, background)
         form = PartFormat(layout.schema, layout.splits)
-        job = _Job(cleanup.pop_all(), processes, folder, data, commit, head, form, calls, states)
+        job = _Job(cleanup.pop_all(), processes, folder, data, commit, head, form, setup, states)
     if background:
         return background_saves.start(str(folder), job.run)
     job.run()
@@ -148,7 +148,7 @@ class _Job:
     """Only the leader has it."""
     head: dict[str, Any]
     form: PartFormat
-    calls: Calls
+    setup: Setup
     states: Iterable[tuple[int, State]]
 
     def run(self) -> None:
@@ -177,13 +177,13 @@ class _Job:
     def _write_shard(self, writer: arrays.Writer, first_env: int, state: State) -> dict[str, Any]:
         state, ranges, counters = cursors.read_cursors(state)
         parts: list[dict[str, Any]] = []
-        for steps, content in packing.pack(self.form, self.calls, state):
+        for steps, content in packing.pack(self.form, self.setup, state):
             name = f"part-{first_env}-{len(parts)}"
             checksums = writer.write(f"{self.data}/{name}", content)
             size = sum(x.nbytes for x in content.values())
             parts.append({"name": name, "steps": steps, "bytes": size, "arrays": checksums})
         sampler_parts = []
-        if content := sampler_state.exported_arrays(self.calls.operations, state):
+        if content := sampler_state.exported_arrays(self.setup, state):
             name = f"sampler-{first_env}"
             checksums = writer.write(f"{self.data}/{name}", content)
             sampler_parts.append({"name": name, "envs": state.store.num_envs, "arrays": checksums})

@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxreplay.backend.versions import no_mesh
 from jaxreplay.buffer import Buffer
-from jaxreplay.core.base import calls_of
-from jaxreplay.core.calls import Calls
+from jaxreplay.core.base import setup_of
+from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, host_cursor
 from jaxreplay.io import shards, streams
 from jaxreplay.io.datasets import minari_format
@@ -34,19 +34,19 @@ def export_episodes(buffer: Buffer | Queue, state: State) -> Iterator[PyTree]:
         >>> [run.tolist() for run in rp.export_episodes(buffer, state)]
         [[2, 3, 4, 5]]
     """
-    calls = calls_of("export_episodes", buffer)
-    return _episodes(calls, state, calls.check_state_on_host("export_episodes", state))
+    setup = setup_of("export_episodes", buffer)
+    return _episodes(setup, state, setup.check_state_on_host("export_episodes", state))
 
 
-def _episodes(calls: Calls, state: State, schema: Schema) -> Iterator[PyTree]:
-    for shard in shards.local_shards(calls):
+def _episodes(setup: Setup, state: State, schema: Schema) -> Iterator[PyTree]:
+    for shard in shards.local_shards(setup):
         if not shard.primary:
             continue
         part = shards.state_of_shard(state, shard)
         with no_mesh():
             ends, done = np.cumsum(host_cursor(part).size), 0
         pending: list[list[np.ndarray]] = []
-        for run in streams.read_runs("export_episodes", shards.calls_of_shard(calls, shard), part):
+        for run in streams.read_runs("export_episodes", shards.setup_of_shard(setup, shard), part):
             steps = len(run.leaves[0])
             opens = np.zeros(steps, bool) if run.first is None else np.array(run.first)
             opens[ends[slice(*np.searchsorted(ends, [done, done + steps]))] - done] = True
@@ -58,7 +58,7 @@ def _episodes(calls: Calls, state: State, schema: Schema) -> Iterator[PyTree]:
                     pending = []
                 pending.append([x[start:stop] for x in run.leaves])
             done += steps
-            calls.check_state("export_episodes", state)  # not donated meanwhile
+            setup.check_state("export_episodes", state)  # not donated meanwhile
         if pending:
             yield _joined(schema, pending)
 
@@ -95,8 +95,8 @@ def export_minari(
         4
     """
     minari = minari_format.library()
-    calls = calls_of("export_minari", buffer)
-    schema = calls.check_state_on_host("export_minari", state)
+    setup = setup_of("export_minari", buffer)
+    schema = setup.check_state_on_host("export_minari", state)
     schema.require_episodes("export_minari")
     example = schema.example()
     for name, field in (("observation_space", "obs"), ("action_space", "action")):
@@ -110,7 +110,7 @@ def export_minari(
             f"export_minari: '{folder}' exists already. Use another dataset_id or version, or "
             f"call minari.delete_dataset({dataset_id!r})."
         )
-    episodes = map(minari_format.episode_buffer, _episodes(calls, state, schema))
+    episodes = map(minari_format.episode_buffer, _episodes(setup, state, schema))
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"`\w+` is set to None|env_spec is None")
