@@ -3,21 +3,32 @@
 from jaxreplay import custom
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.state import State
-from jaxreplay.host import Actors, Collector, Delivery, Episode, Evaluation, evaluate
+from jaxreplay.host.actors import Actors, Delivery
+from jaxreplay.host.collector import Collector
+from jaxreplay.host.episodes import Episode
+from jaxreplay.host.evaluation import Evaluation, evaluate
 from jaxreplay.inspection.in_place import assert_in_place
 from jaxreplay.inspection.summary import Summary
-from jaxreplay.io import export_episodes, export_minari, load, load_dataset, save
+from jaxreplay.io.checkpoints.loading import load
+from jaxreplay.io.checkpoints.saving import save
+from jaxreplay.io.datasets.exporting import export_episodes, export_minari
+from jaxreplay.io.datasets.importing import load_dataset
 from jaxreplay.jaxenvs import JaxEnv, Rollout
-from jaxreplay.onpolicy import flatten, gae, minibatches, nstep_returns
+from jaxreplay.onpolicy.batching import flatten, minibatches
+from jaxreplay.onpolicy.returns import gae, nstep_returns
 from jaxreplay.policies.uniform import random_policy
 from jaxreplay.queue import Queue
 from jaxreplay.records import Batch, Index, NStepTransition, Trajectory, Transition
-from jaxreplay.samplers import Prioritized, Uniform
+from jaxreplay.samplers.prioritized import Prioritized
+from jaxreplay.samplers.uniform import Uniform
 from jaxreplay.storage.compression import ChangedTiles
 from jaxreplay.storage.stacks import FrameStack
 from jaxreplay.transforms.mixing import mix
 from jaxreplay.transforms.relabelling import hindsight
-from jaxreplay.views import Episodes, Items, NStep, Sequences
+from jaxreplay.views.episodes import Episodes
+from jaxreplay.views.items import Items
+from jaxreplay.views.nstep import NStep
+from jaxreplay.views.sequences import Sequences
 
 __all__ = [
     "Actors",

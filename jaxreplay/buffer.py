@@ -27,7 +27,8 @@ from jaxreplay.inspection.holdout import split_held_steps
 from jaxreplay.inspection.stats import stats
 from jaxreplay.inspection.summary import Summary
 from jaxreplay.records import Batch, Index, PyTree
-from jaxreplay.samplers import Sampler, Uniform
+from jaxreplay.samplers.base import Sampler
+from jaxreplay.samplers.uniform import Uniform
 from jaxreplay.storage.compression import COMPRESSION
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.stacks import FRAME_STACK
@@ -41,7 +42,9 @@ from jaxreplay.validation.settings import (
     check_shape_setting,
     set_frozen_fields,
 )
-from jaxreplay.views import Items, NStep, View, check_view, check_view_fits
+from jaxreplay.views.base import View, check_view, check_view_fits
+from jaxreplay.views.items import Items
+from jaxreplay.views.nstep import NStep
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,11 +1,10 @@
 """What it takes to write a view or a sampler of your own."""
 
-from jaxreplay.samplers import Draw, Sampler
-from jaxreplay.samplers.base import AddedSteps, BatchProbabilities, Slots
+from jaxreplay.samplers.base import AddedSteps, BatchProbabilities, Draw, Sampler, Slots
 from jaxreplay.samplers.pool import Pool
 from jaxreplay.storage.starts import Starts
 from jaxreplay.storage.steps import Steps
-from jaxreplay.views import View
+from jaxreplay.views.base import View
 
 __all__ = [
     "AddedSteps",

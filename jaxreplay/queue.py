@@ -12,12 +12,12 @@ from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, host_cursor
 from jaxreplay.inspection.check import raise_faults
 from jaxreplay.records import Batch, PyTree
-from jaxreplay.samplers import Uniform
+from jaxreplay.samplers.uniform import Uniform
 from jaxreplay.storage.layout import Layout
 from jaxreplay.validation.arguments import env_ids_from_host
 from jaxreplay.validation.schema import Schema
 from jaxreplay.validation.settings import check_int, check_range
-from jaxreplay.views import Items
+from jaxreplay.views.items import Items
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import importlib
 import inspect
 from unittest import mock
 
-MODULES = ("", ".custom", ".plots", ".views", ".samplers", ".host", ".io", ".onpolicy")
+MODULES = ("", ".custom", ".plots")
 EXAMPLES = "acer anakin dqn her impala mappo multihost offline pixels ppo sac"
 
 
@@ -32,7 +32,8 @@ def _calls(path, value):
     opaque = value.__name__ in ("State", "Pool", "Steps")
     found = {path: None if opaque else _parameters(value)}
     for name, member in inspect.getmembers_static(value) if inspect.isclass(value) else ():
-        if not name.startswith("_") and value.__name__ != "State":
+        shown = not name.startswith("_") and member is not getattr(tuple, name, object())
+        if shown and value.__name__ != "State":
             found[f"{path}.{name}"] = _parameters(member) if inspect.isfunction(member) else None
     return found
 

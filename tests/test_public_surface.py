@@ -46,7 +46,7 @@ def test_only_new_optional_parameters_are_no_break():
 
 
 def test_every_released_call_and_flag_still_works():
-    """`python -m tests.surface` prints the file. Add to it at a release; remove nothing."""
+    """`python -m tests.surface` prints the file. A changed line needs an upgrade step."""
     current = surface.signatures() | surface.flags()
     for line in Path(__file__).with_name("released.txt").read_text().splitlines():
         name, *words = line.split()

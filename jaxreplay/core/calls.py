@@ -33,8 +33,7 @@ from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, after_reads, written_after
 from jaxreplay.core.tags import tagged
 from jaxreplay.records import POSITION_MASK, Batch, Index, PyTree
-from jaxreplay.samplers import Sampler
-from jaxreplay.samplers.base import has_state
+from jaxreplay.samplers.base import Sampler, has_state
 from jaxreplay.samplers.pool import Pool
 from jaxreplay.storage.append import CheckedSteps, append
 from jaxreplay.storage.layout import Layout
@@ -47,7 +46,8 @@ from jaxreplay.storage.store import Store
 from jaxreplay.validation.arguments import check_env_ids
 from jaxreplay.validation.contracts import Contract
 from jaxreplay.validation.records import AddArguments
-from jaxreplay.views import View, read_view, window_of
+from jaxreplay.views.base import View, read_view
+from jaxreplay.views.windows import window_of
 
 Reader = Callable[[Sampler, Pool, Index, Steps], PyTree]
 """Gives arrays of the index's shape, for calls that look into a buffer. It must be hashable."""

@@ -10,8 +10,7 @@ from jaxreplay.backend.reductions import reduce_axis
 from jaxreplay.backend.tracing import vary_like, varying_zero
 from jaxreplay.core.state import State
 from jaxreplay.records import POSITION_MASK, PyTree
-from jaxreplay.samplers import Sampler
-from jaxreplay.samplers.base import AddedSteps, Slots
+from jaxreplay.samplers.base import AddedSteps, Sampler, Slots
 from jaxreplay.samplers.pool import Pool
 from jaxreplay.storage.append import AppendResult, CheckedSteps
 from jaxreplay.storage.starts import find_new_starts

@@ -15,13 +15,13 @@ from jaxreplay.core.kinds import FRACTION, KEY, VIEW_OPTIONS, Result
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, after_reads
 from jaxreplay.records import POSITION_MASK, Batch, Index
-from jaxreplay.samplers import Draw, Sampler
-from jaxreplay.samplers.base import BatchProbabilities, has_state
+from jaxreplay.samplers.base import BatchProbabilities, Draw, Sampler, has_state
 from jaxreplay.samplers.pool import Pool
 from jaxreplay.storage.starts import has_gaps
 from jaxreplay.storage.steps import locate, reads_made
 from jaxreplay.validation.contracts import Contract
-from jaxreplay.views import View, check_view, read_view, window_of
+from jaxreplay.views.base import View, check_view, read_view
+from jaxreplay.views.windows import window_of
 
 
 class Request(NamedTuple):

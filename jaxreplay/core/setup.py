@@ -9,11 +9,12 @@ from jaxreplay.backend.tracing import is_eager
 from jaxreplay.backend.versions import no_mesh
 from jaxreplay.core.placement import MeshAxis, OnDevice
 from jaxreplay.core.state import State, StateSettings, require_usable
-from jaxreplay.samplers import Sampler
+from jaxreplay.samplers.base import Sampler
 from jaxreplay.samplers.pool import Pool
 from jaxreplay.validation.arguments import require_eager
 from jaxreplay.validation.schema import Schema
-from jaxreplay.views import Episodes, View
+from jaxreplay.views.base import View
+from jaxreplay.views.episodes import Episodes
 
 Rows = TypeVar("Rows")
 

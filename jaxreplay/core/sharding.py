@@ -20,7 +20,8 @@ from jaxreplay.core.state import State
 from jaxreplay.records import Batch, Index, PyTree
 from jaxreplay.storage.steps import locate
 from jaxreplay.validation.records import AddArguments
-from jaxreplay.views import View, read_view, window_of
+from jaxreplay.views.base import View, read_view
+from jaxreplay.views.windows import window_of
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,13 +13,12 @@ from jaxreplay.backend.memory import format_bytes, to_host, total_bytes
 from jaxreplay.backend.ordering import ordered_after
 from jaxreplay.backend.tracing import is_eager
 from jaxreplay.records import Index, PyTree
-from jaxreplay.samplers import Sampler
-from jaxreplay.samplers.base import has_state
+from jaxreplay.samplers.base import Sampler, has_state
 from jaxreplay.storage.cursor import Cursor
 from jaxreplay.storage.start_list import StartList
 from jaxreplay.storage.starts import Starts, has_gaps
 from jaxreplay.storage.store import Store
-from jaxreplay.views import View
+from jaxreplay.views.base import View
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -17,7 +17,9 @@ from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.steps import Steps, restarts
 from jaxreplay.storage.store import Store
 from jaxreplay.validation.arguments import require_eager
-from jaxreplay.views import Items, NStep, View
+from jaxreplay.views.base import View
+from jaxreplay.views.items import Items
+from jaxreplay.views.nstep import NStep
 
 _LEAST_MISMATCH_LEAD = 8
 """A few resets among a buffer's first steps prove nothing."""

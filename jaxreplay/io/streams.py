@@ -13,7 +13,7 @@ from jaxreplay.core.scanning import scan_steps
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State
 from jaxreplay.records import Index
-from jaxreplay.samplers import Sampler
+from jaxreplay.samplers.base import Sampler
 from jaxreplay.samplers.pool import Pool
 from jaxreplay.storage.steps import Steps
 

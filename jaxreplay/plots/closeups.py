@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxreplay.backend.memory import to_host
 from jaxreplay.buffer import Buffer
+from jaxreplay.core import calls
 from jaxreplay.core.base import setup_of
 from jaxreplay.core.state import State
 from jaxreplay.inspection.survey import OPEN
@@ -19,7 +20,9 @@ from jaxreplay.records import Index, PyTree
 from jaxreplay.storage.stacks import FRAME_STACK
 from jaxreplay.validation.arguments import index_from_host
 from jaxreplay.validation.settings import check_int
-from jaxreplay.views import Items, NStep, View
+from jaxreplay.views.base import View
+from jaxreplay.views.items import Items
+from jaxreplay.views.nstep import NStep
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,7 +33,7 @@ _MOST_NAMED, _MOST_POINTS = 6, 4000
 def _read(buffer: Buffer, state: State, index: Index, view: View) -> Any:
     """The data at `index`, which is not sent on to where the buffer's batches go."""
     index = index_from_host("read", "index", index)
-    return setup.read(setup_of("read", buffer), state, index, None, None, view=view).data
+    return calls.read(setup_of("read", buffer), state, index, None, None, view=view).data
 
 
 def episode(buffer: Buffer, state: State, index: Index, *, ax: Axes | None = None) -> Axes:

@@ -20,7 +20,7 @@ from jaxreplay.inspection.values import stored_leaves
 from jaxreplay.plots.common import BLUE, GREY, PALE, finish, mark_above, panels
 from jaxreplay.plots.place import Place, find_step
 from jaxreplay.records import Index
-from jaxreplay.samplers import Sampler
+from jaxreplay.samplers.base import Sampler
 from jaxreplay.samplers.pool import Pool
 from jaxreplay.storage.steps import Steps
 from jaxreplay.validation.schema import Leaf, Schema
@@ -139,7 +139,7 @@ def _read(buffer: Buffer, state: State, place: Place, ranks: np.ndarray) -> list
     setup, where = setup_of("plots.timeline", buffer), "plots.timeline"
     padded = np.pad(ranks, (0, -len(ranks) % _STEPS_AT_ONCE), "edge").reshape(-1, _STEPS_AT_ONCE)
     chunks = [
-        fetch(calls.inspect(setup, setup, state, place.at(x), where=where, reader=_read_traces))
+        fetch(calls.inspect(setup, state, place.at(x), where=where, reader=_read_traces))
         for x in padded
     ]
     return jax.tree.map(lambda *x: np.concatenate(x)[: len(ranks)], *chunks)

@@ -26,8 +26,8 @@ class FrameStack:
     Example:
         >>> obs = {"camera": np.zeros((64, 64, 3), np.uint8), "joints": np.zeros(7)}
         >>> example = rp.Transition(obs, 0, 0.0, False, False, obs)
-        >>> stacked = rp.Buffer(10**4, frame_stack={"camera": rp.FrameStack(3, -1), "joints": None})
-        >>> round(rp.Buffer(10**4).nbytes(example) / stacked.nbytes(example))
+        >>> stacked = rp.Buffer(10**6, frame_stack={"camera": rp.FrameStack(3, -1), "joints": None})
+        >>> round(rp.Buffer(10**6).nbytes(example) / stacked.nbytes(example))
         3
     """
 

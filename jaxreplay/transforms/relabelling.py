@@ -21,8 +21,11 @@ from jaxreplay.storage.steps import Steps, held_earlier_in_episode
 from jaxreplay.transforms.goal_functions import ACHIEVED_KEY, DESIRED_KEY, GoalFunctions
 from jaxreplay.validation.arguments import check_key
 from jaxreplay.validation.settings import check_choice, check_range
-from jaxreplay.views import Items, NStep, Sequences, View, window_of
-from jaxreplay.views.nstep import finite_where_unused, fold
+from jaxreplay.views.base import View
+from jaxreplay.views.items import Items
+from jaxreplay.views.nstep import NStep, finite_where_unused, fold
+from jaxreplay.views.sequences import Sequences
+from jaxreplay.views.windows import window_of
 
 
 def hindsight(

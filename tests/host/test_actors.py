@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from jaxreplay.host import Actors, Collector, evaluate
+from jaxreplay.host.actors import Actors
+from jaxreplay.host.collector import Collector
+from jaxreplay.host.evaluation import evaluate
 from tests.host.envs import Counter, counters, first_action
 from tests.processes import run_together
 

@@ -10,7 +10,8 @@ from mpe2 import simple_spread_v4 as spread
 from pettingzoo import ParallelEnv
 from pettingzoo.butterfly.knights_archers_zombies import knights_archers_zombies as zombies
 
-from jaxreplay.host import Collector, evaluate
+from jaxreplay.host.collector import Collector
+from jaxreplay.host.evaluation import evaluate
 from tests.host.envs import noise, of_env
 
 

@@ -10,7 +10,8 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from jaxreplay.host import Collector, evaluate
+from jaxreplay.host.collector import Collector
+from jaxreplay.host.evaluation import evaluate
 from tests.host.envs import (
     MODES,
     Counter,

@@ -10,7 +10,8 @@ from flax import nnx, struct
 
 from jaxreplay import Transition
 from jaxreplay.backend.versions import enable_x64
-from jaxreplay.host import Collector, evaluate
+from jaxreplay.host.collector import Collector
+from jaxreplay.host.evaluation import evaluate
 from tests.host.envs import (
     MODES,
     coin,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from dm_env import specs
 
-from jaxreplay.host import Collector
+from jaxreplay.host.collector import Collector
 from tests.host.envs import of_env
 
 

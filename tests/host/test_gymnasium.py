@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from jaxreplay.host import Collector
+from jaxreplay.host.collector import Collector
 from tests.host.envs import (
     MODES,
     Counter,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxreplay.host
-from jaxreplay.host import Collector
+from jaxreplay.host.collector import Collector
 from tests.host.envs import MODES, assert_untorn, coin, counters, counting, joined
 from tests.host.test_pools import Shuffled
 

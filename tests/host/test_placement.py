@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxreplay import Buffer
 from jaxreplay.backend.versions import set_mesh
-from jaxreplay.host import Collector
+from jaxreplay.host.collector import Collector
 from tests.host.envs import counters, first_action, joined
 from tests.processes import run_pair
 

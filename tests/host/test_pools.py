@@ -8,7 +8,8 @@ import pytest
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.wrappers.vector import TransformReward
 
-from jaxreplay.host import Collector, evaluate
+from jaxreplay.host.collector import Collector
+from jaxreplay.host.evaluation import evaluate
 from tests.host.envs import (
     Counter,
     assert_replays,

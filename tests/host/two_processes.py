@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxreplay.backend.versions import set_mesh
-from jaxreplay.host import Collector
+from jaxreplay.host.collector import Collector
 from tests.processes import join_pair
 
 

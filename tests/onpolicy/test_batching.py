@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxreplay import Trajectory
-from jaxreplay.onpolicy import flatten, minibatches
+from jaxreplay.onpolicy.batching import flatten, minibatches
 
 KEY = jax.random.key(0)
 

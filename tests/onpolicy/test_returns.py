@@ -9,7 +9,7 @@ import rlax
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxreplay import Trajectory
-from jaxreplay.onpolicy import gae, nstep_returns
+from jaxreplay.onpolicy.returns import gae, nstep_returns
 
 GAMMA, LAM = 0.9, 0.8
 

@@ -18,7 +18,7 @@ from jaxreplay.io.checkpoints.arrays import Arrays
 from jaxreplay.io.checkpoints.parts import PartFormat, stream_ends
 from jaxreplay.io.streams import bits, chunk_length, concatenated, slice_leaves
 from jaxreplay.records import Index, Transition
-from jaxreplay.samplers import Sampler
+from jaxreplay.samplers.base import Sampler
 from jaxreplay.samplers.pool import Pool
 from jaxreplay.storage.steps import Steps, locate, read_frame, whole_observations
 from jaxreplay.storage.store import Store

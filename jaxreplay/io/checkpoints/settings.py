@@ -10,12 +10,16 @@ from jaxreplay.buffer import Buffer
 from jaxreplay.io import trees
 from jaxreplay.queue import Queue
 from jaxreplay.records import PyTree
-from jaxreplay.samplers import Prioritized, Uniform
+from jaxreplay.samplers.prioritized import Prioritized
+from jaxreplay.samplers.uniform import Uniform
 from jaxreplay.storage.compression import ChangedTiles
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.stacks import FrameStack
 from jaxreplay.validation.schema import Schema
-from jaxreplay.views import Episodes, Items, NStep, Sequences
+from jaxreplay.views.episodes import Episodes
+from jaxreplay.views.items import Items
+from jaxreplay.views.nstep import NStep
+from jaxreplay.views.sequences import Sequences
 
 _PARTS: dict[str, Any] = {
     kind.__name__: kind for kind in (Items, NStep, Sequences, Episodes, Uniform, Prioritized)
