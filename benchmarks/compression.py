@@ -18,7 +18,7 @@ from jaxreplay.examples import common, dqn
 
 GAMES = "Breakout Qbert Pong MsPacman SpaceInvaders Asterix Seaquest Freeway Enduro BeamRider"
 ENVS, BLOCK = 8, 25
-PLAIN = rp.Buffer(1_000_000, ENVS, frame_stack=rp.FrameStack(4))
+PLAIN = rp.Buffer(1_000_000, ENVS, frame_stack=rp.FrameStack(4), mean_episode_length=128)
 
 
 def random_play(envs: Any, steps: int) -> Iterator[Any]:

@@ -182,7 +182,7 @@ def plot(runs: list[Run], path: Path) -> None:
         places = [k + (number - (len(runs) - 1) / 2) * 0.3 for k in range(len(races))]
         bars.errorbar([x["ratio"] for x in peer], places, xerr=spread, fmt="o", label=name_of(run))
         bars.set_yticks(range(len(races)), [f"{r['workload']}: {r['task']}" for r in races])
-    bars.axvline(1, color="gray")
+    bars.axvline(1, color="gray", label="as fast")
     bars.set(xscale="log", xlabel="cycle speed over flashbax's", yinverted=True)
     bars.set_xticks([0.5, 1, 2, 4, 8], ["0.5", "1", "2", "4", "8"])
     bars.minorticks_off()
@@ -196,7 +196,7 @@ def plot(runs: list[Run], path: Path) -> None:
         axes.set(xlabel=sweep, ylabel=f"µs a call, {name_of(runs[-1])}")
     for axes in (bars, *sweeps):
         if axes.get_legend_handles_labels()[0]:
-            axes.legend()
+            axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
     figure.savefig(path, dpi=90)
 
 

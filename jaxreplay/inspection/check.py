@@ -17,9 +17,6 @@ from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.steps import Steps, restarts
 from jaxreplay.storage.store import Store
 from jaxreplay.validation.arguments import require_eager
-from jaxreplay.views.base import View
-from jaxreplay.views.items import Items
-from jaxreplay.views.nstep import NStep
 
 _LEAST_MISMATCH_LEAD = 8
 """A few resets among a buffer's first steps prove nothing."""
@@ -66,23 +63,20 @@ def count_faults(state: State) -> dict[str, int]:
     return {name: counts[name] for name in FAULTS if counts[name]}
 
 
-def check_buffer(view: View, state: State) -> list[str]:
+def check_buffer(state: State) -> list[str]:
     """Does `Buffer.check`, and returns its warnings."""
     raise_faults(state)
     cursor, layout = host_cursor(state), state.store.layout
-    mismatched = cursor.mismatch_lead.sum() >= _LEAST_MISMATCH_LEAD
-    if mismatched and not _reads_one_step(view):
+    if cursor.mismatch_lead.sum() >= _LEAST_MISMATCH_LEAD:
         raise ValueError(f"check: {_MISMATCH} clear_faults() resets this count.")
     if not layout.saves_memory and (envs := cursor.left_early > 0).any():
         cause = _reserve_ran_out(layout, cursor.size[envs])
         raise ValueError(
             f"check: {cursor.left_early.sum():,} steps left before the buffer was full, because "
-            f"{cause} clear_faults() resets this count.{f' Also, {_MISMATCH}' * int(mismatched)}"
+            f"{cause} clear_faults() resets this count."
         )
     warnings = list(_bad_values(state, cursor))
-    if mismatched:
-        warnings.append(_MISMATCH)  # It also explains any shortfall.
-    elif (short := (cursor.left_early > 0) & (cursor.size < layout.capacity)).any():
+    if (short := (cursor.left_early > 0) & (cursor.size < layout.capacity)).any():
         warnings += _shortfalls(FrameUse.of(state), cursor.size, short)
     return warnings
 
@@ -124,10 +118,6 @@ def _bad_values(state: State, cursor: Cursor) -> Iterator[str]:
                 f"rp.{index}{f' of state {list(place)}' if place else ''}. A loss that uses such "
                 "a value is not finite. Look at that step with read() or plots.timeline()."
             )
-
-
-def _reads_one_step(view: View) -> bool:
-    return isinstance(view, Items) or (isinstance(view, NStep) and view.n + view.sarsa == 1)
 
 
 def _shortfalls(use: FrameUse, size: Any, short: Any) -> Iterator[str]:

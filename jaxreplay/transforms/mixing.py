@@ -13,7 +13,8 @@ from jaxreplay.validation.arguments import check_key
 def mix(key: Array, *batches: Batch, time_major: bool = False) -> tuple[Batch, Array]:
     """Shuffles batches of `[B_i]` into one of `[sum(B_i)]`, such as online with offline data.
 
-    Each row keeps the `index`, `probability` and `weight` that its own buffer gave it.
+    Each row keeps the `index`, `probability` and `weight` that its own buffer gave it. The
+    batches may come from different views, so the result has no `window`.
 
     Args:
         key: A PRNG key.
@@ -53,14 +54,7 @@ def mix(key: Array, *batches: Batch, time_major: bool = False) -> tuple[Batch, A
     rows = jax.tree.map(shuffled, *(batch.replace(data=None, window=None) for batch in batches))
     data = jax.tree.map(lambda *x: shuffled(*x, axis=axis), *(batch.data for batch in batches))
     source = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
-    return rows.replace(data=data, window=_widest(batches)), shuffled(jnp.asarray(source))
-
-
-def _widest(batches: tuple[Batch, ...]) -> range | None:
-    """The window that covers every batch's, if they begin alike."""
-    windows = [batch.window for batch in batches if batch.window is not None]
-    alike = len(windows) == len(batches) and len({x.start for x in windows}) == 1
-    return max(windows, key=len) if alike else None
+    return rows.replace(data=data), shuffled(jnp.asarray(source))
 
 
 def _check_alike(first: Batch, batch: Batch, number: int, axis: int) -> None:

@@ -71,7 +71,7 @@ def hindsight(
         achieved_fn: In place of `achieved_key`: `achieved_fn(obs)` returns what `obs` achieved.
         with_goal_fn: In place of `desired_key`: `with_goal_fn(obs, goal)` returns `obs` with
             that goal.
-        view: Only for a batch from a view of your own: the built-in one whose layout it has.
+        view: Only for a batch from `mix` or a view of your own: the built-in view with its layout.
         local: For a sharded buffer: see `Buffer.shard`.
 
     Example:
@@ -168,14 +168,12 @@ def _checked_window(batch: Batch, view: View | None) -> range:
     data = batch.data
     if not isinstance(data, Transition | Trajectory | NStepTransition) or batch.valid.ndim != 1:
         raise TypeError("hindsight: batch must be [B] rows of transitions, as sample() gives.")
-    if isinstance(data, Transition):
-        return range(1)
     window = batch.window or window_of(view)
     if window is None:
         raise ValueError(
-            "hindsight: this batch does not say which steps its rows cover, as it comes from a "
-            "view of your own or joins unlike ones. Pass the built-in view whose layout it has, "
-            "as view=."
+            "hindsight: this batch comes from mix() or from a view of your own, so it does not say "
+            "which steps its rows cover. Relabel each batch before you mix them. Or, if all rows "
+            "are of this state, pass the built-in view whose layout they have, as view=."
         )
     if isinstance(data, Trajectory) and (
         (length := data.valid.shape[0 if data.time_major else 1]) != len(window)

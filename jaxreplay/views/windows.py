@@ -2,6 +2,7 @@
 
 from jaxreplay.views.base import View
 from jaxreplay.views.episodes import Episodes
+from jaxreplay.views.items import Items
 from jaxreplay.views.nstep import NStep
 from jaxreplay.views.sequences import Sequences
 
@@ -12,4 +13,6 @@ def window_of(view: View | None) -> range | None:
         return range(-view.burn_in, view.length)
     if isinstance(view, Episodes):
         return range(view.max_length)
-    return range(view.n) if isinstance(view, NStep) else None
+    if isinstance(view, NStep):
+        return range(view.n)
+    return range(1) if isinstance(view, Items) else None

@@ -1,6 +1,5 @@
 """`check` names causes, warns only where it matters, and `clear_faults` resets it."""
 
-import dataclasses
 import re
 import warnings
 
@@ -33,13 +32,12 @@ def normalised_twice(steps=300):
     return episode(range(steps + 1)).replace(obs=np.arange(steps, dtype=np.float32)[:, None] + 0.01)
 
 
-def test_an_obs_that_differs_from_the_last_next_obs_is_refused_if_the_view_joins_steps():
-    buffer = rp.Buffer(100, view=rp.NStep(3))
+@pytest.mark.parametrize("view", [rp.NStep(3), rp.Items()], ids=str)
+def test_an_obs_that_differs_from_the_last_next_obs_is_refused(view):
+    buffer = rp.Buffer(100, view=view)
     state = filled(buffer, normalised_twice())
     with pytest.raises(ValueError, match=r"obs differs from the last next_obs.*normaliser"):
         buffer.check(state)
-    (message,) = advice(dataclasses.replace(buffer, view=rp.Items()), state)
-    assert "obs differs from the last next_obs" in message
     state = buffer.extend(buffer.clear_faults(state), episodes(300, 50))
     assert not advice(buffer, state)
 

@@ -222,8 +222,18 @@ def test_batches_of_different_n_are_mixed_and_then_relabelled():
     state = filled(buffer, walk(0, "truncated"))
     batches = (buffer.read(state, at(0, 1), view=rp.NStep(n)) for n in (1, 3))
     mixed, source = rp.mix(KEY, *batches)
-    data = rp.hindsight(buffer, state, KEY, mixed, reward_fn=reached, ratio=1.0).data
+    options = {"reward_fn": reached, "ratio": 1.0, "view": rp.NStep(3)}
+    data = rp.hindsight(buffer, state, KEY, mixed, **options).data
     assert (data.obs["desired_goal"] != 99).all() and (data.steps == 1 + 2 * source).all()
+
+
+@pytest.mark.parametrize("view", [rp.Items(), rp.NStep(1)], ids=str)
+def test_a_mixed_batch_is_refused_since_its_rows_may_be_of_another_state(view):
+    buffer = rp.Buffer(16, view=view)
+    states = [filled(buffer, walk(start, "truncated")) for start in (0, 10)]
+    mixed, _ = rp.mix(KEY, *(buffer.read(state, at(1)) for state in states))
+    with pytest.raises(ValueError, match="Relabel each batch before you mix"):
+        rp.hindsight(buffer, states[0], KEY, mixed, reward_fn=reached)
 
 
 def test_a_batch_whose_layout_is_unknown_is_refused():
