@@ -19,8 +19,10 @@ from jaxreplay.backend.tiling import Tiling
 _MOST_FUSED = 2048
 """In a gather of more elements, working out each one's address again costs more than a kernel."""
 _CACHE_LINE, _CACHED_BYTES = 64, 2**20
-_MOST_PREFETCHED = 8192
-"""More rows than this would push each other out of the cache before they were copied."""
+SHORT_ROW_BYTES = 4 * _CACHE_LINE
+"""Up to here, finding a row costs more than copying it."""
+_PREFETCHED = range(128, 8193)
+"""Fewer rows do not pay for a kernel. More would push each other out of the cache too soon."""
 
 
 def take(array: Array, address: Array, width: int | None = None) -> Array:
@@ -93,7 +95,7 @@ def _after_prefetch(tiling: Tiling, array: Array, address: Array) -> Array:
     """
     row_bytes = tiling.width * array.dtype.itemsize
     cached = array.size * array.dtype.itemsize <= _CACHED_BYTES
-    if cached or address.size > _MOST_PREFETCHED or not 16 <= row_bytes <= 4 * _CACHE_LINE:
+    if cached or address.size not in _PREFETCHED or not 16 <= row_bytes <= SHORT_ROW_BYTES:
         return address
     address = materialize_on_cpu(address)
     gaps = -(-(row_bytes - array.dtype.itemsize) // _CACHE_LINE)

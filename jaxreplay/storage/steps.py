@@ -15,7 +15,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreplay.backend.bits import from_bits, zero_unless
-from jaxreplay.backend.gather import take
+from jaxreplay.backend.gather import SHORT_ROW_BYTES, take
 from jaxreplay.backend.reductions import count_leading
 from jaxreplay.records import POSITION_MASK, Index, PyTree, Trajectory, Transition
 from jaxreplay.storage import rows
@@ -192,8 +192,7 @@ class Steps:
 
     def _observation(self, field: str, number: int) -> Array:
         stacks = read_stack(self._store, number, self._env, self._frames_end(field), self.held)
-        split = self._store.layout.splits[number]
-        return split.join(_unpacked(self._store, number, stacks), (split.depth * split.frame_size,))
+        return _joined(self._store, number, stacks)
 
     def _frames_end(self, field: str) -> Array:
         """The slot after the newest frame of `obs` or `next_obs`, which may be a lap too low."""
@@ -212,6 +211,29 @@ def locate(store: Store, index: Index, mask: Array | None = None) -> Steps:
 def sequence_window(steps: Steps, length: int, start: int = 0) -> Steps:
     """`steps.window`, fetched in one gather with all that its `sequence` will need."""
     return steps.window(length + 1, start)._but_last()
+
+
+def obs_and_next_obs(first: Steps, last: Steps) -> tuple[PyTree, PyTree]:
+    """`first.field("obs")` and `last.field("next_obs")`. Short ones share a gather."""
+    store, schema = first._store, first._store.layout.schema
+    ends, held = (first._frames_end("obs"), last._frames_end("next_obs")), (first.held, last.held)
+    pairs = []
+    both: Any
+    for number, i in enumerate(schema.under("obs")):
+        leaf = schema.leaves[i]
+        if store.layout.packings[i].nbytes <= SHORT_ROW_BYTES:
+            both = read_stack(store, number, first._env[None], jnp.stack(ends), jnp.stack(held))
+        else:
+            both = [read_stack(store, number, first._env, *x) for x in zip(ends, held, strict=True)]
+        bits = (_joined(store, number, both[k]) for k in (0, 1))
+        pairs.append([from_bits(x, leaf.dtype).reshape(held[0].shape + leaf.shape) for x in bits])
+    structure: Any = jax.tree.structure(schema.example().obs)
+    return structure.unflatten(x for x, _ in pairs), structure.unflatten(x for _, x in pairs)
+
+
+def _joined(store: Store, leaf: int, stacks: Array) -> Array:
+    split = store.layout.splits[leaf]
+    return split.join(_unpacked(store, leaf, stacks), (split.depth * split.frame_size,))
 
 
 def reads_made(steps: Steps) -> list[Array]:

@@ -168,6 +168,8 @@ def _checked_window(batch: Batch, view: View | None) -> range:
     data = batch.data
     if not isinstance(data, Transition | Trajectory | NStepTransition) or batch.valid.ndim != 1:
         raise TypeError("hindsight: batch must be [B] rows of transitions, as sample() gives.")
+    if data.next_obs is None:
+        raise ValueError("hindsight: rewards come from next_obs, so sample with next_obs=True.")
     window = batch.window or window_of(view)
     if window is None:
         raise ValueError(

@@ -19,7 +19,7 @@ class Episodes(View):
 
     The first step of each ended episode that is held whole can be drawn. A longer episode gives
     its first `max_length` steps, and the last of them is `truncated`. With `time_major`, the axes
-    are `[max_length, B]`.
+    are `[max_length, B]`. With `next_obs=False`, that field is None.
 
     Example:
         >>> x, ends = np.arange(4.0)[:, None], np.arange(4)[:, None] == 3  # One episode.
@@ -33,6 +33,7 @@ class Episodes(View):
     max_length: int
     _: KW_ONLY
     time_major: bool = False
+    next_obs: bool = True
 
     def __post_init__(self) -> None:
         set_frozen_fields(self, max_length=check_int("Episodes", "max_length", self.max_length))
@@ -43,7 +44,10 @@ class Episodes(View):
 
     def read(self, steps: Steps) -> tuple[PyTree, Array]:
         length = self.max_length
-        data, valid = Sequences(length, episodes="pad", time_major=self.time_major).read(steps)
+        padded = Sequences(
+            length, episodes="pad", time_major=self.time_major, next_obs=self.next_obs
+        )
+        data, valid = padded.read(steps)
         time = lax.broadcasted_iota(
             jnp.int32, data.valid.shape, 0 if self.time_major else valid.ndim
         )

@@ -14,7 +14,7 @@ from jaxreplay.backend.ordering import materialize_on_cpu
 from jaxreplay.backend.reductions import running_product
 from jaxreplay.records import NStepTransition, PyTree
 from jaxreplay.storage.starts import Starts
-from jaxreplay.storage.steps import Steps
+from jaxreplay.storage.steps import Steps, obs_and_next_obs
 from jaxreplay.validation.settings import check_float, check_int, set_frozen_fields
 from jaxreplay.views.base import View
 
@@ -78,11 +78,13 @@ class NStep(View):
         if self.sarsa or not self.partial:
             start, last = start.where(length > 0), last.where(length > 0)
         valid = start.held
+        obs, next_obs = obs_and_next_obs(start, last)
         data = NStepTransition(
-            **{name: start.field(name) for name in ("obs", "action", "extras", "active")},
+            obs=obs,
+            **{name: start.field(name) for name in ("action", "extras", "active")},
             reward=folded.reward,
             discount=folded.discount,
-            next_obs=finite_where_unused(last.field("next_obs"), folded.discount, valid.ndim),
+            next_obs=finite_where_unused(next_obs, folded.discount, valid.ndim),
             steps=length,
             gamma=zero_unless(valid, jnp.full(valid.shape, gamma, folded.reward.dtype)),
         )

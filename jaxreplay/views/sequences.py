@@ -5,7 +5,7 @@ from typing import Literal
 
 from jax import Array
 
-from jaxreplay.records import PyTree
+from jaxreplay.records import PyTree, Trajectory
 from jaxreplay.storage.starts import Starts
 from jaxreplay.storage.steps import Steps, sequence_window
 from jaxreplay.validation.settings import check_choice, check_int, set_frozen_fields
@@ -26,6 +26,7 @@ class Sequences(View):
         burn_in: Steps before the start. They are zeros, and not `valid`, where they are gone or,
             unless `"cross"`, of another episode.
         time_major: Give `[burn_in + length, B]`.
+        next_obs: If false, a `Trajectory`'s `next_obs` is None, which halves a batch of images.
 
     Example:
         >>> x, ends = np.arange(4.0)[:, None], np.arange(4)[:, None] == 3  # One episode.
@@ -43,6 +44,7 @@ class Sequences(View):
     stride: int = 1
     burn_in: int = 0
     time_major: bool = False
+    next_obs: bool = True
 
     def __post_init__(self) -> None:
         check_choice("Sequences", "episodes", self.episodes, ("cross", "within", "pad"))
@@ -71,4 +73,7 @@ class Sequences(View):
         window = sequence_window(steps, self.burn_in + self.length, -self.burn_in)
         if self.episodes != "cross":
             window = window.where(window.episode == steps.episode[..., None])
-        return window.sequence(self.time_major), steps.held
+        data = window.sequence(self.time_major)
+        if not self.next_obs and isinstance(data, Trajectory):
+            data = data.replace(next_obs=None)  # XLA drops the gather.
+        return data, steps.held

@@ -1,5 +1,6 @@
 import dataclasses
 
+import jax
 import numpy as np
 import pytest
 
@@ -79,3 +80,17 @@ def test_the_last_step_that_fits_of_a_longer_episode_is_truncated(time_major):
     data = buffer.read(filled(buffer, *episodes), at(0, 10, 14)).data.with_time_major(False)
     assert data.truncated.tolist() == [[0, 0, 0, 1], [0, 0, 0, 0], [0, 0, 0, 0]]
     assert data.terminated.tolist() == [[0, 0, 0, 0], [0, 0, 0, 1], [0, 0, 1, 0]]
+
+
+@pytest.mark.parametrize("view", [rp.Sequences(3, burn_in=1), rp.Episodes(4)], ids=str)
+def test_next_obs_can_be_left_out(view, tmp_path):
+    buffer = rp.Buffer(32, view=dataclasses.replace(view, next_obs=False))
+    state = filled(buffer, episode(range(6), end="terminated"), episode(range(10, 14)))
+    batch = buffer.sample(state, jax.random.key(0), 8)
+    whole = buffer.read(state, batch.index, view=view).data
+    assert batch.data.next_obs is None
+    jax.tree.map(np.testing.assert_array_equal, batch.data, whole.replace(next_obs=None))
+    rp.save(tmp_path, buffer, state)
+    assert rp.load(tmp_path)[0] == buffer
+    with pytest.raises(ValueError, match="sample with next_obs=True"):
+        rp.hindsight(buffer, state, jax.random.key(0), batch, reward_fn=np.equal)
