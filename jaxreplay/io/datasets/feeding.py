@@ -1,6 +1,6 @@
 """Adds a stream of steps to many envs at once, in few shapes, since each shape is a compilation."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,6 +13,8 @@ from jaxreplay.validation.schema import Schema
 
 _CALLS_PER_COMPILATION = 100
 """About how many calls of `extend` take as long as compiling one."""
+_LARGE_BYTES = 2**18
+"""An array of this size takes longer to copy than `device_put` takes to call."""
 
 
 class _Shape(NamedTuple):
@@ -30,6 +32,8 @@ class Feeder:
     def __init__(self, buffer: Buffer, schema: Schema) -> None:
         self._buffer, self._schema = buffer, schema
         self._state = buffer.init(schema.example())
+        self._device = next(iter(jax.tree.leaves(self._state)[0].devices()))
+        self._has_sent = False
         envs = buffer.num_envs
         self._chunk = streams.chunk_length(total_bytes(schema.leaves), buffer.steps_per_env * envs)
         longest = min(self._chunk, buffer.steps_per_env)
@@ -88,11 +92,16 @@ class Feeder:
         self._queue, self._free = np.delete(queue, places[mask]), np.append(self._free, slots[mask])
 
     def _send(
-        self, leaves: list[np.ndarray], mask: np.ndarray, envs: np.ndarray, first: np.ndarray
+        self, leaves: list[Any], mask: np.ndarray, envs: np.ndarray, first: np.ndarray
     ) -> None:
-        record = self._schema.structure.unflatten(leaves)
-        jax.block_until_ready(self._state)  # Otherwise chunks would pile up behind a slower device.
-        self._state = self._buffer.extend(self._state, record, mask=mask, env_ids=envs, first=first)
+        if self._has_sent:  # The first call compiles while `init` still runs.
+            jax.block_until_ready(self._state)  # Or chunks would pile up behind a slower device.
+        self._has_sent, is_alone = True, self._buffer.num_envs == 1
+        if is_alone:  # `extend` would copy NumPy arrays, but nothing writes to these again.
+            with jax.default_device(self._device):
+                leaves = [jax.device_put(x) if x.nbytes > _LARGE_BYTES else x for x in leaves]
+        record, ids = self._schema.structure.unflatten(leaves), None if is_alone else envs
+        self._state = self._buffer.extend(self._state, record, mask=mask, env_ids=ids, first=first)
 
     def _shape_for(self, waiting: np.ndarray) -> _Shape:
         """The best compiled shape, until those have cost as much as compiling a better one."""

@@ -28,6 +28,7 @@ class Plan:
     def __init__(self, draft: Buffer, example: Transition | None) -> None:
         self._draft, self._told = draft, example is not None
         self._schema = None if example is None else Schema.of(example)
+        self._splits: tuple[Any, ...] = ()
         self.total = 0
         self._firsts: list[np.ndarray] = []
         """The number of each episode's first step."""
@@ -40,7 +41,7 @@ class Plan:
             self._schema = Schema.of(jax.tree.map(lambda x: x[0], block.steps))
         schema, leaves = self._schema, self.conformed(block)
         whole = np.zeros_like(block.first)
-        splits = Layout.of(schema, 1, self._draft.frame_stack).splits
+        self._splits = splits = self._splits or Layout.of(schema, 1, self._draft.frame_stack).splits
         for i, j, split in zip(schema.under("obs"), schema.under("next_obs"), splits, strict=True):
             if split.depth > 1:
                 stacks: Any = (split.frames(leaves[k], whole.shape) for k in (i, j))  # type: ignore[arg-type]

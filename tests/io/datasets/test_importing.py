@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 import jaxreplay as rp
 from jaxreplay.io import streams
+from jaxreplay.io.datasets import feeding
 from jaxreplay.io.datasets.blocks import Block
 from jaxreplay.io.datasets.planning import Plan
 from tests import helpers
@@ -245,6 +246,14 @@ def test_episodes_are_dealt_whole_to_envs_and_shards():
     assert (buffer.capacity, buffer.view, buffer.sizes(state).tolist()) == (12, rp.NStep(2), [4, 6])
     sharded = buffer.shard(Mesh(jax.devices()[:2], ("envs",)), "envs")
     assert_same(loaded(CLEAN, buffer=sharded), STEPS)
+
+
+def test_large_arrays_go_straight_to_the_device_of_a_placed_buffer(monkeypatch):
+    monkeypatch.setattr(feeding, "_LARGE_BYTES", 0)
+    device, buffer = jax.devices()[1], rp.Buffer(10)
+    for placed in (buffer.on(device), buffer.shard(Mesh([device], ("envs",)), "envs")):
+        assert_same(loaded(CLEAN, buffer=placed), STEPS)
+    assert not any(x.committed for x in jax.tree.leaves(rp.load_dataset(CLEAN)[1]))
 
 
 def test_exported_episodes_come_back_bit_for_bit(monkeypatch):

@@ -8,12 +8,13 @@ import shutil
 from pathlib import Path
 
 import av
+import jax
 import numpy as np
 import pytest
 
 import jaxreplay as rp
 from jaxreplay.io import streams
-from jaxreplay.io.datasets import cameras
+from jaxreplay.io.datasets import cameras, feeding
 from tests.io.datasets.reading import advice, read
 from tests.io.scene import assert_same
 
@@ -70,6 +71,22 @@ def test_each_frame_is_decoded_once_in_chunks_of_any_size(folder, expected, monk
     )
     assert_same(read(folder, ignore=[WRIST]).obs[TOP], expected[TOP])
     assert len(decoded) == 17
+
+
+def test_pictures_reach_a_cpu_device_without_a_copy(folder, monkeypatch):
+    monkeypatch.setattr(streams, "_MOST_STEPS", 2)
+    monkeypatch.setattr(feeding, "_LARGE_BYTES", 1000)
+    extend, gaps = rp.Buffer.extend, []
+
+    def spy(self, state, steps, **options):
+        obs, next_obs = (x[TOP].unsafe_buffer_pointer() for x in (steps.obs, steps.next_obs))
+        gaps.append(next_obs - obs)
+        return extend(self, state, steps, **options)
+
+    monkeypatch.setattr(rp.Buffer, "extend", spy)
+    with jax.default_device(jax.devices("cpu")[0]):
+        rp.load_dataset(folder, columns={"obs": [TOP]})
+    assert gaps[:2] == [64 * 80 * 3] * 2
 
 
 @pytest.mark.parametrize("codec", ["libx264", "libx265"])
