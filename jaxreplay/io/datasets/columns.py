@@ -45,7 +45,8 @@ def as_array(label: str, name: str, node: Any) -> Any:
     node = node.tolist() if _holds_objects(node) else node
     if isinstance(getattr(node, "dtype", None), np.dtype) and hasattr(node, "shape"):
         return node
-    with reading(label, f"the rows of {name!r} differ in shape", ValueError):
+    text = f"the rows of {name!r} differ in shape (episodes go in a list, with a dict for each)"
+    with reading(label, text, ValueError):
         if not isinstance(node, list) or not any(gaps := [x is None for x in node]):
             return np.asarray(node)
         fill = next((x for x in node if x is not None), 0.0)
@@ -72,12 +73,15 @@ class Column:
         self._array = array = as_array(label, name, array)
         shape, self.dtype = array.shape, array.dtype
         if not shape or not (is_id or _is_numeric(self.dtype)):
+            fix = "Convert it"
+            if self.dtype.hasobject:
+                fix += " (for an .npz file that you trust, with np.load(path, allow_pickle=True))"
+            elif not shape:
+                fix = "If each dict is one step, gather them in one dict of lists"
             raise problem(
                 label,
                 f"{name!r} is {self.dtype} of shape {shape}, but a buffer holds only rows of "
-                f"numbers, one for each step. If it is not needed, pass ignore=[{name!r}]."
-                + " If each dict is one step, gather them in one dict of lists."
-                * (not shape),
+                f"numbers, one for each step. {fix}. If it is not needed, pass ignore=[{name!r}].",
             )
         if not is_id:
             self.dtype = np.dtype(jax.dtypes.canonicalize_dtype(self.dtype.newbyteorder("=")))

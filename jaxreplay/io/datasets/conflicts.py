@@ -12,6 +12,7 @@ from jaxreplay.io.datasets.tables import Table
 
 def require_none(table: Table, ends: Ends, this_pass: Pass) -> None:
     """Does the checks that need no observations."""
+    _require_rewards_in_all_or_none(table, this_pass)
     if not table.found.keys().isdisjoint({"episode", "step"}):
         _require_rows_together(table, ends)
     if "next_obs" not in table.found and (table.has_finals or table.markers):
@@ -23,6 +24,16 @@ def require_none(table: Table, ends: Ends, this_pass: Pass) -> None:
     is_episode = table.format.name == "robomimic"
     if table.origin.shard and not is_episode and table.options.time_limit not in (None, math.inf):
         _require_count_from_row_0(table, ends, this_pass)
+
+
+def _require_rewards_in_all_or_none(table: Table, this_pass: Pass) -> None:
+    this_pass.rewarded["reward" in table.found] = table.origin.label
+    if len(labels := this_pass.rewarded) > 1:
+        raise problem(
+            labels[False],
+            f"there are no rewards, but {labels[True]} has them. Add them, or read every reward "
+            "as 0 with columns={'reward': None}.",
+        )
 
 
 def _require_flags_at_marked_ends(table: Table, ends: Ends) -> None:

@@ -42,6 +42,8 @@ class Pass:
     formats: set[str] = dataclasses.field(default_factory=set)
     unmet: set[str] = dataclasses.field(default_factory=set)
     """The names in `ignore` that no table has had so far."""
+    rewarded: dict[bool, str] = dataclasses.field(default_factory=dict)
+    """The label of a table that has rewards, and of one that has none."""
     dropped: int = 0
     """Steps with no final observation."""
     discounts: bool = False

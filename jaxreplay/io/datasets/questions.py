@@ -24,13 +24,17 @@ class _Question(NamedTuple):
 def require_none_open(
     label: str,
     arrays: Mapping[str, Any],
+    beside: tuple[str, ...],
     names: roles.Names,
     entry: Format,
     options: Options,
     longer: bool,
 ) -> None:
-    """`longer` is whether there is one more observation than actions."""
+    """`beside` is as in `Origin`. `longer` is whether there is an observation more than actions."""
     asked = [*_of_columns(arrays, names, entry, options), *_of_ends(names, entry, options, longer)]
+    if beside and entry.name == formats.GENERIC.name:
+        text = f"{list(beside)} are in no episode's group. Move them there, or leave them out."
+        asked.append(_Question(text, ("ignore",)))
     if not asked:
         return
     text = "something is not declared." + "".join(f"\n- {x.text}" for x in asked)

@@ -32,6 +32,8 @@ from jaxreplay.records import Trajectory, Transition
 
 Source = Callable[[Pass], Iterator[Block]]
 _Reader = Callable[[Options, Pass], Iterator[Block]]
+_Groups = dict[str, Callable[[], Any]]
+"""Numbered groups that are episodes, in order: each one's path, and a way to open it."""
 
 
 @contextlib.contextmanager
@@ -165,11 +167,12 @@ def _tables_in(
     elif "data" in arrays and (ends := node_at(arrays, "meta/episode_ends")) is not None:
         data = dict(arrays["data"]) | {"episode_ends": _episode_numbers(origin.label, ends)}
         yield from _table(origin._replace(format="diffusion-policy"), data, options, this_pass)
-    elif groups := _episode_groups(origin.label, arrays, options):
+    elif groups := _episode_groups(arrays, options):
         _note_names(arrays, this_pass)
+        beside = tuple(_arrays_beside(origin.label, arrays, "", groups, options))
         for path in groups:
             label, place = f"{path!r} of {origin.label}", path.rstrip("0123456789")
-            group = Origin(label, place=place, shard=True)
+            group = Origin(label, place=place, shard=True, beside=beside)
             yield from _table(group, dict(groups[path]()), options, this_pass)
     else:
         yield from _table(origin, arrays, options, this_pass)
@@ -216,38 +219,39 @@ def _episode_numbers(label: str, episode_ends: Any) -> np.ndarray:
     return np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
 
 
-def _episode_groups(
-    label: str, root: Mapping[str, Any], options: Options
-) -> dict[str, Callable[[], Any]]:
-    """The numbered groups that are episodes, in order: each one's path, and a way to open it."""
+def _episode_groups(root: Mapping[str, Any], options: Options) -> _Groups:
+    nested = (_numbered(root[key], f"{key}/", options) for key in root)
+    return _numbered(root, "", options) or next(filter(None, nested), {})
 
-    def numbered(group: Any, prefix: str) -> dict[str, Callable[[], Any]]:
-        keys = [x for x in group if re.search(r"\d", str(x))] if isinstance(group, Mapping) else []
-        keys = [key for key in keys if not options.ignores(f"{prefix}{key}")]
-        if not any(_has_actions(group[key], options) for key in keys):
-            return {}
-        keys = sorted((x for x in keys if isinstance(group[x], Mapping)), key=files.natural_order)
-        return {f"{prefix}{key}": functools.partial(group.get, key) for key in keys}
 
-    def require_no_others(group: Mapping[Any, Any], prefix: str) -> None:
-        for key in group:
-            path = f"{prefix}{key}"
-            if path in found or options.ignores(path) or not isinstance(group.get(key), Mapping):
-                continue
-            if _has_actions(group[key], options):
-                name = prefix[:-1] if prefix and numbered(group, prefix).keys() - found else path
-                raise problem(
-                    label,
-                    f"{path!r} has actions, but is not among the numbered groups that are read. "
-                    "If it is an episode, pass the groups as a list. If not, pass "
-                    f"ignore=[{name!r}].",
-                )
-            require_no_others(group[key], f"{path}/")
+def _numbered(group: Any, prefix: str, options: Options) -> _Groups:
+    keys = [x for x in group if re.search(r"\d", str(x))] if isinstance(group, Mapping) else []
+    keys = [key for key in keys if not options.ignores(f"{prefix}{key}")]
+    if not any(_has_actions(group[key], options) for key in keys):
+        return {}
+    keys = sorted((x for x in keys if isinstance(group[x], Mapping)), key=files.natural_order)
+    return {f"{prefix}{key}": functools.partial(group.get, key) for key in keys}
 
-    nested = (numbered(root[key], f"{key}/") for key in root)
-    if found := numbered(root, "") or next(filter(None, nested), {}):
-        require_no_others(root, "")
-    return found
+
+def _arrays_beside(
+    label: str, group: Mapping[Any, Any], prefix: str, episodes: _Groups, options: Options
+) -> Iterator[str]:
+    """The arrays that are in none of the episodes. It raises for a further group with actions."""
+    for key in group:
+        if (path := f"{prefix}{key}") in episodes or options.ignores(path):
+            continue
+        if not isinstance(node := group.get(key), Mapping):
+            yield path
+        elif _has_actions(node, options):
+            has_more = prefix and _numbered(group, prefix, options).keys() - episodes
+            raise problem(
+                label,
+                f"{path!r} has actions, but is not among the numbered groups that are read. If it "
+                "is an episode, pass the groups as a list. If not, pass "
+                f"ignore=[{prefix[:-1] if has_more else path!r}].",
+            )
+        else:
+            yield from _arrays_beside(label, node, f"{path}/", episodes, options)
 
 
 class _Spool:

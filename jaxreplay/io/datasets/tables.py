@@ -28,6 +28,8 @@ class Origin(NamedTuple):
     """Whether a column of `[n, 1]` integers is known to be meant so."""
     shard: bool = False
     """Whether it is one of several files or groups, and so could go on from the one before."""
+    beside: tuple[str, ...] = ()
+    """The arrays of its file that are in no episode's group, and are not ignored."""
     run_length: int | None = None
     """The rows of each env, if it holds those of several, one after another."""
     rows_in_all: int | None = None
@@ -61,7 +63,9 @@ class Table:
         marks_last_rows = not found.keys().isdisjoint({"last", "not_last", "step_type"})
         only_rows = not longer and "next_obs" not in found
         self.format = formats.aligned(entry, options, marks_last_rows, only_rows)
-        questions.require_none_open(self.label, arrays, self.names, self.format, options, longer)
+        questions.require_none_open(
+            self.label, arrays, origin.beside, self.names, self.format, options, longer
+        )
         self.markers = [role for role in (*roles.MARKERS, "not_last") if role in found]
         self.has_finals = longer or self.format.final_rows
         kept = [x for x in entry.extras if x in arrays and not options.ignores(x)]
@@ -118,7 +122,7 @@ class Table:
                 raise problem(
                     self.label,
                     f"{column.name!r} has rows of shape {column.shape}, but must have one flag per "
-                    "row. If the first axis counts episodes, pass them as a list of dicts.",
+                    "row. If an axis counts episodes or envs, pass a list with a dict for each.",
                 )
         return tuple(agents)
 

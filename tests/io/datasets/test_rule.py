@@ -151,6 +151,8 @@ def test_a_pickled_column_is_never_loaded(tmp_path):
     assert_same(read(path, ignore=["infos"], **LIMIT), OPEN)
     with pytest.raises(ValueError, match="pickled objects"):
         read(path, columns={"episode": "infos"})
+    with pytest.raises(ValueError, match="allow_pickle=True"):
+        read(path, extras=["infos"], **LIMIT)
 
 
 def test_used_columns_that_disagree_are_named():
@@ -171,6 +173,21 @@ def test_envs_that_take_turns_are_refused_until_their_rows_are_sorted(role):
     table = {name: np.tile(x[np.argsort(obs)], 2) for name, x in table.items()}
     expected = [(x + t, x + min(t + 1, 2)) for x in (0, 10) for t in range(3)]
     assert pairs(read(table, columns={role: "x"})) == expected * 2
+
+
+def test_rewards_that_only_some_tables_have_are_not_made_up():
+    table = BARE | TERMINALS | TIMEOUTS
+    tables = [table, table | {"rewards": None}]
+    with pytest.raises(ValueError, match="episode 1, there are no rewards, but episode 0") as error:
+        read(tables)
+    assert read(tables, **advice(error.value)[0]).reward.tolist() == [0] * 2 * len(OPEN.reward)
+
+
+def test_arrays_beside_the_episodes_groups_are_accounted_for():
+    groups = {"run_0": BARE | TERMINALS | TIMEOUTS, "bonus": AGE, "about": {"seed": 3}}
+    with pytest.raises(ValueError, match=r"\['bonus', 'about/seed'\] are in no episode's group"):
+        read(groups)
+    assert_same(read(groups, ignore=["bonus", "about"]), OPEN)
 
 
 def test_advice_allows_for_rows_that_are_not_steps():

@@ -164,7 +164,8 @@ def as_groups(prefix):
         with h5py.File(folder / "data.h5", "w") as file:
             for number, table in enumerate(tables):
                 file.create_group(f"{prefix}{5 * number}").update(table)
-            file["mask/train"] = np.array([b"demo_0"])
+            if prefix == "data/demo_":
+                file["mask/train"] = np.array([b"demo_0"])
         return folder / "data.h5"
 
     return save
