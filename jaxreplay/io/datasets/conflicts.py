@@ -77,10 +77,8 @@ def _require_rows_together(table: Table, ends: Ends) -> None:
 
 def _require_terminals_match_valids(table: Table) -> None:
     """OGBench's compact `terminals` are set in each trajectory's last two rows, and no others."""
-    terminals, valids = (
-        Column(table.label, "terminals", table.arrays["terminals"]),
-        table.found["not_last"],
-    )
+    terminals = Column(table.label, "terminals", table.arrays["terminals"])
+    valids = table.found["not_last"]
     require_length(table.label, terminals, valids)
     inside = valids.flags() & earlier(valids.flags(), True)
     if (odd := np.flatnonzero(terminals.flags().ravel() & inside)).size:

@@ -98,9 +98,15 @@ def _last_rows_by(role: str, column: Column) -> np.ndarray:
     if role == "episode":
         ids = column.stored(0, column.length)
         return np.append((ids[1:] != ids[:-1]).any(axis=tuple(range(1, ids.ndim))), True)
-    if role == "step":  # It restarts, or skips a step.
-        rises = np.diff(column.stored(0, column.length).astype(np.float64), append=-np.inf)
-        return np.asarray(~(rises > 0) | (rises >= 1.5 * rises[rises > 0].min(initial=np.inf)))
+    if role == "step":
+        rises = np.diff(column.stored(0, column.length).astype(np.float64))
+        if (rises % 1).any() or (rises.max(initial=0) > 1 and 1 not in rises):
+            raise problem(
+                column.label,
+                f"{column.name!r} does not count steps one by one. Convert it to such a count, "
+                "or leave it out with ignore=.",
+            )
+        return np.append(rises != 1, True)
     flags = column.flags()
     return earlier(flags) if role == "first" else flags if role == "last" else ~flags
 

@@ -83,10 +83,8 @@ def _stored_observations(table: Table, part: slice) -> tuple[PyTree, PyTree, np.
 
 def _consecutive_observations(table: Table, ends: Ends, part: slice) -> tuple[PyTree, PyTree]:
     """A step whose episode has no further row gets its own `obs`, and never another episode's."""
-    seen, count = (
-        columns.read(table.found["obs"], part.start, part.stop + 1),
-        part.stop - part.start,
-    )
+    seen = columns.read(table.found["obs"], part.start, part.stop + 1)
+    count = part.stop - part.start
     following: Any = slice(1, None)
     if not (table.has_finals or ends.continues[part].all()):
         following = np.arange(count) + ends.continues[part]

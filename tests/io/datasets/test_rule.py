@@ -43,7 +43,7 @@ def forms(table, folder):
         (NUMBER.astype(str), "episode", TERMINALS, OPEN),
         (np.uint8(NUMBER[:, None] * np.arange(16)), "episode", TERMINALS, OPEN),
         (AGE, "step", TERMINALS, OPEN),
-        ((np.arange(len(AGE)) + NUMBER) / 50, "step", TERMINALS, OPEN),
+        (1.0 * np.arange(len(AGE)) + NUMBER, "step", TERMINALS, OPEN),
         (ENDS, "done", TERMINALS, OPEN),
         (STEPS.truncated, "truncated", TERMINALS, OPEN),
         (STEPS.truncated, "truncated", {"dones": ENDS} | NEXT, STEPS),
@@ -173,6 +173,13 @@ def test_envs_that_take_turns_are_refused_until_their_rows_are_sorted(role):
     table = {name: np.tile(x[np.argsort(obs)], 2) for name, x in table.items()}
     expected = [(x + t, x + min(t + 1, 2)) for x in (0, 10) for t in range(3)]
     assert pairs(read(table, columns={role: "x"})) == expected * 2
+
+
+@pytest.mark.parametrize("times", [[0, 0.01, 0.03, 0.04], [0, 4, 8, 12]])
+def test_a_clock_is_not_taken_for_a_count_of_steps(times):
+    table = {"obs": range(4), "action": range(4), "terminated": [0, 0, 0, 1], "time": times}
+    with pytest.raises(ValueError, match="'time' does not count steps one by one"):
+        read(table, columns={"step": "time"})
 
 
 def test_rewards_that_only_some_tables_have_are_not_made_up():
