@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -15,6 +16,8 @@ from jaxreplay.backend.tiling import Tiling
 
 _MOST_JOINED_ON_CPU = 2**15
 """Beyond this many bytes, copying writes together costs a CPU more than a second scatter."""
+_LEAST_LOOPED_ROW, _LEAST_LOOPED_WRITE = 2**12, 2**22
+"""In bytes. From both on, a loop costs a CPU less than the scratch that a scatter needs."""
 
 
 class RowWrite(NamedTuple):
@@ -85,13 +88,12 @@ def scatter_rows(array: Array, tiling: Tiling, writes: Sequence[RowWrite]) -> Ar
         return lax.concatenate(addresses, 0), lax.concatenate(values, 0)
 
     def on_cpu(array: Array, parts: _Parts) -> Array:
-        small = sum(x.size * x.dtype.itemsize for _, x in parts) <= _MOST_JOINED_ON_CPU
-        rows = array.reshape(-1, padded)
-        for address, values in [joined(parts)] if small else parts:
-            if not small:  # jax 0.12 copies an argument bytewise if it goes straight to a scatter.
-                values = ordered_after(values, [address])
-            # A CPU drops a window of one row in one test, but a plain row element by element.
-            rows = _scatter(rows, address, values[:, None], unique=True)
+        rows, size = array.reshape(-1, padded), sum(x.size for _, x in parts) * array.dtype.itemsize
+        if size <= _MOST_JOINED_ON_CPU:
+            return _scatter_windows(rows, *joined(parts)).reshape(array.shape)
+        looped = size >= _LEAST_LOOPED_WRITE and width * array.dtype.itemsize >= _LEAST_LOOPED_ROW
+        for address, values in parts:
+            rows = (_copy_wanted_rows if looped else _scatter_copies)(rows, address, values)
         return rows.reshape(array.shape)
 
     def on_gpu(array: Array, parts: _Parts) -> Array:
@@ -110,6 +112,39 @@ def scatter_rows(array: Array, tiling: Tiling, writes: Sequence[RowWrite]) -> Ar
 
 
 _Parts = list[tuple[Array, Array]]
+
+
+def _scatter_windows(rows: Array, address: Array, values: Array) -> Array:
+    """A CPU drops a window of one row in one test, but a plain row element by element."""
+    return _scatter(rows, address, values[:, None], unique=True)
+
+
+def _scatter_copies(rows: Array, address: Array, values: Array) -> Array:
+    """jax 0.12 copies an argument bytewise if it goes straight to a scatter."""
+    return _scatter_windows(rows, address, ordered_after(values, [address]))
+
+
+@jax.custom_batching.custom_vmap
+def _copy_wanted_rows(rows: Array, address: Array, values: Array) -> Array:
+    """A turn of a loop for each wanted row, where a CPU's scatter would first copy them all."""
+    wanted = (address >= 0).astype(np.int32)
+    so_far, number = lax.cumsum(wanted), lax.iota(np.int32, len(address))
+    order = _scatter(0 * so_far, _or_out_of_range(so_far - 1, wanted > 0), number, unique=True)
+
+    def copy_row(k: Array, rows: Array) -> Array:
+        i = lax.dynamic_index_in_dim(order, k, keepdims=False, allow_negative_indices=False)
+        row = lax.dynamic_slice_in_dim(values, i, 1, allow_negative_indices=False)
+        to = lax.dynamic_index_in_dim(address, i, keepdims=False, allow_negative_indices=False)
+        return lax.dynamic_update_slice_in_dim(rows, row, to, 0, allow_negative_indices=False)
+
+    return lax.fori_loop(np.int32(0), so_far[-1], copy_row, rows)
+
+
+@_copy_wanted_rows.def_vmap
+def _scatter_under_vmap(size: int, batched: list[bool], *args: Array) -> tuple[Array, bool]:
+    """A batched loop would copy the array at each turn."""
+    axes = [0 if x else None for x in batched]
+    return jax.vmap(_scatter_copies, axes, axis_size=size)(*args), True
 
 
 def _or_out_of_range(address: Array, wanted: Array, skipped_before: int = 0) -> Array:

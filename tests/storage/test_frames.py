@@ -49,3 +49,45 @@ def test_a_first_observation_equal_to_the_last_takes_no_reserve():
     steps = episode(range(201)).replace(terminated=np.ones((200, 1), bool))
     buffer = rp.Buffer(100, mean_episode_length=100)
     assert buffer.size(filled(buffer, steps)) == 100
+
+
+def pixel_block(steps=12, envs=8):
+    """Over 4 MB of Atari stacks, with episodes that end and steps that are masked."""
+    rng = np.random.default_rng(0)
+    frames = rng.integers(0, 256, (steps + 4, envs, 84, 84), np.uint8)
+    stacks = np.stack([frames[k : k + steps + 1] for k in range(4)], axis=2)
+    ends, mask = rng.random((2, steps, envs)) < np.array([0.2, 0.9])[:, None, None]
+    obs = np.where(np.roll(ends, 1, 0)[..., None, None, None], ~stacks[:-1], stacks[:-1])
+    return rp.Transition(obs, ends * 0, ends * 0.0, ends, ends & False, stacks[1:]), mask
+
+
+@pytest.mark.parametrize("way", ["eager", "vmap", "shard"])
+def test_a_large_block_of_stacks_reads_back(way):
+    steps, mask = pixel_block(envs=16 if way == "shard" else 8)
+    envs = mask.shape[1]
+    buffer = rp.Buffer(9 * envs, envs, frame_stack=rp.FrameStack(4))
+    if way == "shard":
+        buffer = buffer.shard(jax.sharding.Mesh(jax.devices()[:2], "x"), "x")
+
+    def stored(mask):
+        return buffer.read_all(filled(buffer, steps, mask=mask))
+
+    if way == "vmap":
+        batch = jax.tree.map(lambda x: x[1], jax.vmap(stored)(np.stack([~mask, mask])))
+    batch = jax.device_get(batch if way == "vmap" else stored(mask))
+    for env in range(envs):
+        for got, added in (batch.data.obs, steps.obs), (batch.data.next_obs, steps.next_obs):
+            np.testing.assert_array_equal(got[env, batch.valid[env]], added[mask[:, env], env][-9:])
+
+
+@pytest.mark.parametrize("seeds", [0, 2])
+def test_a_large_block_is_written_in_place(seeds):
+    steps, buffer = pixel_block()[0], rp.Buffer(10**5, 8, frame_stack=rp.FrameStack(4))
+    init, extend = lambda _: buffer.init(jax.tree.map(lambda x: x[0, 0], steps)), buffer.extend
+    if seeds:
+        init, extend = jax.vmap(init), jax.vmap(extend, (0, None))
+    state, extend = jax.eval_shape(init, np.zeros(seeds)), jax.jit(extend, donate_argnums=0)
+    rp.assert_in_place(extend, state, steps)
+    if not seeds and jax.default_backend() == "cpu":
+        scratch = extend.lower(state, steps).compile().memory_analysis().temp_size_in_bytes
+        assert scratch < steps.obs.nbytes / 4
