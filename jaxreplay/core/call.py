@@ -28,7 +28,7 @@ def call(
         returns: How the shards' results are joined.
         donates: An eager call reuses the state's memory, unless `setup.donate` is false.
         **kinds: The kind of each positional argument, by its name. One whose default is None may
-            be None.
+            be None, or be left out.
 
     The keyword-only arguments are static. On shards, one named `axis_name` is the mesh axis. The
     call also takes `where`, its name in errors, and `local` and `local_axis`, which say that each
@@ -41,7 +41,7 @@ def call(
         optional = spec.args[len(spec.args) - len(spec.defaults or ()) :]
 
         def traced(setup: Setup, state: State, args: list[Any], keywords: tuple[Any, ...]) -> Any:
-            static = {"where": function.__name__} | dict(keywords)
+            static = {"where": function.__name__, "axis_name": None} | dict(keywords)
             setup.require_own(static["where"], state)
             site = Site(static["where"], state.store.layout.schema, setup.num_envs, static)
             site, given = _checked(site, table, dict(zip(table, args, strict=True)))
@@ -60,6 +60,7 @@ def call(
         def enter(setup: Setup, state: State, *args: Any, **static: Any) -> Any:
             where, eager = static.get("where", function.__name__), is_eager()
             setup.check_state(where, state)
+            args += (None,) * (len(table) - len(args))
             given = [
                 kind.from_host(where, name, x)
                 if kind.from_host and not (x is None and name in optional)

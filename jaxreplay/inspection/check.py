@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxreplay.backend.bits import to_bits
 from jaxreplay.core.state import State, host_cursor, require_usable
 from jaxreplay.inspection.frame_use import FrameUse
 from jaxreplay.inspection.per_env import fold_steps, per_env
@@ -41,7 +43,7 @@ _STORED_RESETS = (
     "every episode begins at the final observation of the one before, with no reward. Those are "
     "the steps in which a vector env only resets, and they are no transitions. Leave them out with "
     "add(..., mask=~ended), where `ended` is `terminated | truncated` of the step before. If the "
-    "episodes really begin so, as after a lost life, say it with first=ended."
+    "episodes really begin so, as after a lost life, mark their first steps, as with first=ended."
 )
 
 
@@ -53,7 +55,8 @@ def raise_faults(state: State) -> None:
         raise ValueError(f"check: {'. '.join(found)}. clear_faults() resets these counts.")
     if state.store.layout.schema.episodic:
         episodes, resets = (x.sum(dtype=np.int64) for x in per_env(_count_resets, state))
-        if resets == episodes >= _LEAST_RESETS:
+        # If no such step changes the observation, as in a bandit, every episode must begin so.
+        if resets == episodes >= _LEAST_RESETS and per_env(_first_steps_move, state).any():
             raise ValueError(f"check: {_STORED_RESETS}")
 
 
@@ -98,6 +101,21 @@ def _count_resets(store: Store, budget: int) -> tuple[Array, Array]:
     layout = store.layout
     per_step = 2 * layout.width + layout.schema.leaves[layout.schema.under("reward")[0]].size
     return fold_steps(store, budget // per_step, add, (np.int32(0), np.int32(0)))
+
+
+def _first_steps_move(store: Store, budget: int) -> Array:
+    """Whether the first step of any episode has a `next_obs` other than its `obs`."""
+
+    def add(found: Array, steps: Steps, age: Array) -> Array:
+        pairs = (jax.tree.leaves(steps.field(name)) for name in ("obs", "next_obs"))
+        for obs, next_obs in zip(*pairs, strict=True):
+            differs = (to_bits(obs) != to_bits(next_obs)).any(tuple(range(2, obs.ndim)))
+            found |= (steps.first & differs).any(1)
+        return found
+
+    schema = store.layout.schema
+    per_step = store.layout.width + 2 * sum(schema.leaves[i].size for i in schema.under("obs"))
+    return fold_steps(store, budget // per_step, add, np.False_)
 
 
 def _bad_values(state: State, cursor: Cursor) -> Iterator[str]:

@@ -65,6 +65,14 @@ def test_the_steps_in_which_a_vector_env_only_resets_are_refused(make):
     assert not advice(buffer, filled(buffer, steps.replace(reward=steps.reward + 1)))
 
 
+@pytest.mark.parametrize("value", [0.0, np.inf])
+def test_an_observation_that_never_changes_is_no_sign_of_stored_resets(value):
+    steps, buffer = episodes(40, 4), rp.Buffer(100)
+    obs = {"x": np.full((40, 1, 2), value, np.float32), "none": np.zeros((40, 1, 0), bool)}
+    steps = steps.replace(obs=obs, next_obs=obs, reward=steps.terminated * np.float32(1))
+    assert not advice(buffer, filled(buffer, steps))
+
+
 def test_resets_with_no_flag_now_and_then_get_no_warning():
     steps, buffer = episodes(300, 3), rp.Buffer(1000)
     assert not advice(buffer, filled(buffer, steps.replace(terminated=steps.truncated)))

@@ -17,7 +17,8 @@ import tensorstore
 
 import jaxreplay as rp
 from jaxreplay.io import streams
-from jaxreplay.io.checkpoints import packing, refilling
+from jaxreplay.io.checkpoints import manifest, packing, refilling
+from jaxreplay.storage import layout
 from tests import helpers
 from tests.helpers import KEY
 from tests.io.scene import EXAMPLE, assert_same, contents, fed, make, played, stream
@@ -99,6 +100,37 @@ def test_steps_go_on_leaving_early_as_they_would_have(tmp_path):
         state, restored = (buffer.extend(x, block) for x in (state, restored))
         assert_same(contents(buffer, restored), contents(buffer, state))
     assert restored.store.cursor.left_early == state.store.cursor.left_early
+
+
+def one_step_episodes(count):
+    steps = helpers.episode(range(count + 1))
+    return steps.replace(next_obs=steps.obs + 0.5, terminated=~steps.terminated)
+
+
+@pytest.mark.filterwarnings("error")
+def test_steps_that_left_a_smaller_reserve_early_are_no_fault_of_the_default_one(tmp_path):
+    small, default = rp.Buffer(40, mean_episode_length=40), rp.Buffer(40)
+    state = helpers.filled(small, one_step_episodes(100))
+    assert small.stats(state)["left_early"] > 0
+    rp.save(tmp_path, small, state)
+    default.check(rp.load(tmp_path, default)[1])
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_default_reserve_that_ran_out_stays_a_fault_unless_it_was_an_earlier_releases(
+    tmp_path, monkeypatch, version
+):
+    monkeypatch.setattr(layout, "_DEFAULT_RESERVE_BYTES", 1)
+    buffer = rp.Buffer(40)
+    state = jax.jit(buffer.extend)(buffer.init(helpers.EXAMPLE), one_step_episodes(100))
+    monkeypatch.setattr(manifest, "VERSION", version)
+    _, restored = again(tmp_path, buffer, state)
+    assert buffer.size(restored) == buffer.size(state) < 40
+    if version == 3:
+        with pytest.raises(ValueError, match="left before the buffer was full"):
+            buffer.check(restored)
+    else:
+        buffer.check(restored)
 
 
 @pytest.mark.parametrize("part_bytes", [1, 2**20])

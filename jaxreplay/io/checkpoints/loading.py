@@ -25,6 +25,7 @@ from jaxreplay.io.checkpoints.refilling import Refiller
 from jaxreplay.io.limits import require_memory
 from jaxreplay.queue import Queue
 from jaxreplay.records import POSITION_MASK, PyTree
+from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.stacks import splits_of
 from jaxreplay.validation.schema import Schema
 from jaxreplay.validation.settings import check_choice
@@ -248,10 +249,21 @@ class _Restorer:
             refiller.add(part, offset, start, stop)
             masses += [part["mass"][start - offset : stop - offset]] if "mass" in part else []
         counters = {k: x[envs] for k, x in self.saved.counters.items() if k in cursors.COUNTERS}
+        if not self._inherits_shortfall(refiller.state.store.layout):
+            counters["left_early"] = np.zeros_like(counters["left_early"])
         state = cursors.restore_counters(refiller.state, ranges.consumed, counters)
         if not with_sampler_state:
             return state
         return self._with_sampler_state(state, envs, np.concatenate(masses).view(np.float32))
+
+    def _inherits_shortfall(self, layout: Layout) -> bool:
+        """Whether the count of steps that left early goes on.
+
+        With default settings it is a fault, so it must be of this reserve. Before format 3, the
+        default reserve was smaller.
+        """
+        has_saved_reserve = self.saved.manifest["version"] >= 3 and self._has_saved_room()
+        return layout.saves_memory or (layout.can_fall_short and has_saved_reserve)
 
     def _restores_sampler(self, state: State) -> bool:
         """Whether the sampler gets a saved state. Raises if that is another class's."""
