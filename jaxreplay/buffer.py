@@ -27,7 +27,7 @@ from jaxreplay.inspection.holdout import split_held_steps
 from jaxreplay.inspection.stats import stats
 from jaxreplay.inspection.summary import Summary
 from jaxreplay.records import Batch, Index, PyTree
-from jaxreplay.samplers.base import Sampler
+from jaxreplay.samplers.base import Sampler, has_state
 from jaxreplay.samplers.uniform import Uniform
 from jaxreplay.storage.compression import COMPRESSION
 from jaxreplay.storage.layout import Layout
@@ -250,7 +250,7 @@ class Buffer(BufferOrQueue):
         if is_eager():
             check_range("read_all", "env_ids", env_ids, 0, self.num_envs - 1)
         return calls.read_all(
-            self._setup, state, env_ids, time_major=time_major, trajectory=trajectory
+            self._setup, state, env_ids, time_major=bool(time_major), trajectory=bool(trajectory)
         )
 
     def write(
@@ -303,6 +303,7 @@ class Buffer(BufferOrQueue):
             raise TypeError(
                 "update_priorities: priority is None, but must be one number per index."
             )
+        local = local and has_state(self.sampler)  # Otherwise no row is lost, whoever holds it.
         updated = calls.update_priorities(
             self._setup, state, index, priority, mask, axis_name=axis_name, local=local
         )
@@ -391,7 +392,8 @@ class Buffer(BufferOrQueue):
 
         Returns two disjoint flat indices: the rest, and those held out.
         """
-        return split_held_steps(self._setup, state, key, fraction, by)
+        with allowing_transfers():
+            return split_held_steps(self._setup, state, key, fraction, by)
 
     def check(self, state: State) -> None:
         """*Host.* Raises `ValueError` if steps were lost, or were added wrongly.

@@ -36,3 +36,17 @@ def test_a_new_call_needs_neither_its_optional_arguments_nor_an_axis_name(sharde
     index = rp.Index(np.arange(4), np.array([5, 4, 2, 0]))
     assert age(buffer._setup, state, index, local=local).tolist() == [0, 1, 3, 0]
     assert count_held(buffer._setup, state, index, local=local) == 3
+
+
+def test_a_sampler_without_priorities_loses_no_row_to_another_shard():
+    buffer = rp.Buffer(16, 4).shard(Mesh(jax.devices()[:4], "x"), "x")
+    state = filled(buffer, np.arange(8).reshape(2, 4))
+    index = rp.Index(np.array([3, 2, 1, 0]), 0)
+    state = buffer.update_priorities(state, index, np.ones(4), local=True)
+    assert buffer.stats(state)["faults"] == 0
+
+
+@pytest.mark.parametrize(("time_major", "shape"), [(None, (2, 4)), (np.array(True), (4, 2))])
+def test_read_all_goes_by_the_truth_of_a_flag(time_major, shape):
+    buffer = rp.Buffer(8, 2)
+    assert buffer.read_all(buffer.init(0), time_major=time_major).data.shape == shape

@@ -336,6 +336,7 @@ def test_host_values_are_taken_under_a_transfer_guard(place):
         ready = buffer.can_sample(state, 4)
         buffer.check(state)
         assert buffer.describe(state).size == 4
+        assert [x.shape for x in buffer.split(state, KEY, 0.5, by="step")] == [(2,), (2,)]
         waiting = queue.add(queue.init(example), step, mask=[True, True])
         answers = queue.can_add(waiting, 3, env_ids=[1]), queue.can_pop(waiting, 1)
         queue.pop(waiting, 1)

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 import jaxreplay as rp
 from jaxreplay import plots
 from jaxreplay.backend.versions import set_mesh
+from jaxreplay.io.checkpoints import loading
 from tests.core.test_model import STACKS
 from tests.helpers import EXAMPLE, KEY, episode, filled
 from tests.twin import EVERY_CALL, TILES, Twin
@@ -107,11 +108,12 @@ def test_no_call_waits_for_the_learner(host, kind):
     assert following.valid.all()
 
 
-def test_files_fill_it_without_passing_through_another_device(host, tmp_path):
+def test_files_fill_it_without_passing_through_another_device(host, tmp_path, monkeypatch):
     buffer = PLAIN.on(host, batches_to=jax.devices()[0])
     state = filled(buffer, STEPS)
     rp.save(tmp_path, buffer, state)
     episodes = list(rp.export_episodes(buffer, state))
+    monkeypatch.setattr(loading, "allowing_transfers", contextlib.nullcontext)
     with jax.transfer_guard_device_to_device("disallow_explicit"):
         states = rp.load(tmp_path, buffer)[1], rp.load_dataset(episodes, buffer)[1]
     for loaded in states:

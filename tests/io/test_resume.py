@@ -102,6 +102,19 @@ def test_steps_go_on_leaving_early_as_they_would_have(tmp_path):
     assert restored.store.cursor.left_early == state.store.cursor.left_early
 
 
+@pytest.mark.parametrize("background", [False, True])
+def test_under_a_transfer_guard_for_the_whole_program(tmp_path, background):
+    buffer = rp.Buffer(8, sampler=rp.Prioritized())
+    state = helpers.filled(buffer, helpers.column([4, 5, 6]))
+    jax.config.update("jax_transfer_guard", "disallow")
+    try:
+        rp.save(tmp_path, buffer, state, background=background).result()
+        _, restored = rp.load(tmp_path)
+    finally:
+        jax.config.update("jax_transfer_guard", None)
+    assert helpers.held(buffer, restored) == [4, 5, 6]
+
+
 def one_step_episodes(count):
     steps = helpers.episode(range(count + 1))
     return steps.replace(next_obs=steps.obs + 0.5, terminated=~steps.terminated)

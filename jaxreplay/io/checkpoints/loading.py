@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxreplay.backend.memory import host_device
+from jaxreplay.backend.transfers import allowing_transfers
 from jaxreplay.backend.versions import no_mesh
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import init_part, setup_of
@@ -105,7 +106,7 @@ def load(
     background_saves.finish()
     with processes.fail_together("load"):
         background_saves.require_no_unseen_failure(str(folder))
-    with no_mesh():
+    with no_mesh(), allowing_transfers():
         for _ in range(_ATTEMPTS):
             with contextlib.suppress(Replaced):
                 with processes.fail_together("load"):

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxreplay.backend.memory import host_device
+from jaxreplay.backend.transfers import allowing_transfers
 from jaxreplay.backend.versions import no_mesh
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import setup_of
@@ -81,7 +82,7 @@ def save(
     background_saves.finish()
     background = background and not background_saves.latest_failed_unseen()
 
-    with contextlib.ExitStack() as cleanup, no_mesh():
+    with contextlib.ExitStack() as cleanup, no_mesh(), allowing_transfers():
         setup, layout = shards.setup_of_shard(setup, local[0]), state.store.layout
         one = batches.one_shape(shards.state_of_shard(state, local[0]))
         head = {
@@ -154,7 +155,7 @@ class _Job:
     def run(self) -> None:
         folder, data = self.folder, self.data
         try:
-            with self.cleanup, no_mesh():
+            with self.cleanup, no_mesh(), allowing_transfers():
                 reports = self.processes.gather_reports(folder, data, self._write_shards)
                 if reports is not None and self.commit is not None:
                     self.commit({**self.head, "data": data, **_merged(reports)})
