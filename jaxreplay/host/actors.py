@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from jaxreplay.backend.transfers import allowing_transfers
 from jaxreplay.host.collector import Collector, stepper_of
 from jaxreplay.host.episodes import Episode
 from jaxreplay.host.snapshots import deep_copy, device_copy
@@ -142,11 +143,12 @@ class Actors:
             thread.start()
 
     def _publish(self, params: PyTree, version: int) -> None:
-        shared = device_copy(params) if any(s.jit for s in self._steppers) else None
-        copies = [  # A policy that is not jitted may change its own.
-            shared if stepper.jit else deep_copy(params, version * len(self._steppers) + actor)
-            for actor, stepper in enumerate(self._steppers)
-        ]
+        with allowing_transfers():
+            shared = device_copy(params) if any(s.jit for s in self._steppers) else None
+            copies = [  # A policy that is not jitted may change its own.
+                shared if stepper.jit else deep_copy(params, version * len(self._steppers) + actor)
+                for actor, stepper in enumerate(self._steppers)
+            ]
         self._published: tuple[list[PyTree], int] = copies, version
 
     def _act(self, actor: int, first_env: int, num_steps: int) -> None:

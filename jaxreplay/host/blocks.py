@@ -18,6 +18,7 @@ import numpy as np
 from jaxreplay.backend.versions import single_device_sharding
 from jaxreplay.host.spaces import Leaves, stored_dtype
 from jaxreplay.records import PyTree, Trajectory, Transition
+from jaxreplay.validation.casting import round_floats
 
 _WORD = np.dtype(np.uint32)
 
@@ -50,6 +51,8 @@ class BlockLayout:
                 "itemsize": sum(sizes),
             }
         )
+        paths = jax.tree.leaves_with_path(names)
+        self._labels = {name: jax.tree_util.keystr(path)[1:] for path, name in paths}
         self._names = jax.tree.leaves(names)
         self.treedef: Any = jax.tree.structure(names)
         self.can_unpack = all(dtype.kind in "biuf" for dtype, _ in self._columns)
@@ -66,6 +69,21 @@ class BlockLayout:
     def empty(self, num_steps: int) -> np.ndarray:
         """A block of zeros. It must be new each time, as a device may alias it."""
         return np.zeros(num_steps, self.dtype)
+
+    @np.errstate(over="raise")  # Several times quicker than looking at the values.
+    def write(self, block: np.ndarray, t: int, row: tuple[Any, ...]) -> None:
+        """Writes one row. It raises if a finite value would become infinite."""
+        try:
+            block[t] = row
+        except FloatingPointError:
+            block[t] = tuple(self.rounded(i, leaf) for i, leaf in enumerate(row))
+
+    def rounded(self, column: int, leaf: Any) -> np.ndarray:
+        """`leaf` on the host; for a column of floats, in its dtype, if the values fit that."""
+        array, (dtype, _) = np.asarray(leaf), self._columns[column]
+        if dtype.kind != "f" or array.dtype == dtype:
+            return array
+        return round_floats(f"Collector: a step's {self._labels[str(column)]}", array, dtype)
 
     def leaves(self, block: np.ndarray) -> Leaves:
         """The trajectory's leaves `[T, N, ...]`."""

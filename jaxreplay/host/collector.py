@@ -11,6 +11,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from jaxreplay.backend.transfers import allowing_transfers
 from jaxreplay.host.claims import Claim
 from jaxreplay.host.envs import adapt
 from jaxreplay.host.episodes import Episode
@@ -108,7 +109,8 @@ class Collector:
             policy, critic, carry, critic_carry, info_keys, jit, sender=self._placement.sender()
         )
         first_env = self._placement.first_env
-        self._stepper = make_stepper(self._source, Claim(envs), settings, seed, first_env)
+        with allowing_transfers():
+            self._stepper = make_stepper(self._source, Claim(envs), settings, seed, first_env)
         self.num_steps = 0
         self.num_episodes = 0
         self.episodes: list[Episode] = []
@@ -132,7 +134,8 @@ class Collector:
     def obs(self) -> PyTree:
         """The observations that the policy sees next, `[N, ...]`, on the device."""
         if not self._closed:
-            self._stepper.recover()
+            with allowing_transfers():
+                self._stepper.recover()
         leaves = self._placement.put([x.copy() for x in self._stepper.latest_obs()], False)
         return self._source.obs.treedef.unflatten(leaves)
 
@@ -147,7 +150,8 @@ class Collector:
             >>> rp.Collector(gymnasium.make("CartPole-v1"), push_left).example(None).obs.shape
             (4,)
         """
-        return self._placement.locally(self._stepper.example, params)
+        with allowing_transfers():
+            return self._placement.locally(self._stepper.example, params)
 
     def collect(
         self, params: PyTree, num_steps: int, *, policy: Callable[..., Any] | None = None
@@ -196,6 +200,12 @@ class Collector:
 
     def _collect(self, params: PyTree, num_steps: int, policy: Any, time_axis: bool) -> Trajectory:
         self._check_open()
+        with allowing_transfers():
+            return self._hand_over(params, num_steps, policy, time_axis)
+
+    def _hand_over(
+        self, params: PyTree, num_steps: int, policy: Any, time_axis: bool
+    ) -> Trajectory:
         placement, stepper = self._placement, self._stepper
         if stepper.sender is not None:
             stepper.sender.begin()
@@ -235,7 +245,8 @@ class Collector:
             seed: Seeds the envs and the policy's keys again, as when the collector is built.
         """
         self._check_open()
-        self._stepper.reset(seed)
+        with allowing_transfers():
+            self._stepper.reset(seed)
         self.episodes, self.infos = [], []
 
     def get_state(self) -> dict[str, int | None]:
@@ -293,7 +304,8 @@ class Collector:
                 "so their episodes would begin as its did. Build the envs and the collector with "
                 "seed=state['seed']."
             )
-        self._stepper.resume(seed)
+        with allowing_transfers():
+            self._stepper.resume(seed)
         self.num_steps, self.num_episodes = num_steps, num_episodes
         self.episodes, self.infos = [], []
         if self._bar is not None:

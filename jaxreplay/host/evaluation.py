@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreplay.backend.transfers import allowing_transfers
 from jaxreplay.host.claims import Claim
 from jaxreplay.host.envs import adapt
 from jaxreplay.host.episodes import Episode
@@ -74,15 +75,16 @@ def evaluate(
     source = adapt(envs, channels, obs_info_keys, autoreset_mode)
     # Inlining a jitted policy would compile it again at each call.
     settings = StepperSettings(policy, carry=carry, jit=jit, unjitted_runner=Unjitted)
-    stepper = make_stepper(source, Claim(envs), settings, seed, first_env=0)
-    stepper.bind(params)
     shares = [len(range(env, num_episodes, source.num_envs)) for env in range(source.num_envs)]
     episodes: list[Episode] = []
-    while len(episodes) < num_episodes:
-        _, _, ended, _ = stepper.run(1)
-        for episode in ended:
-            if shares[episode.env]:
-                shares[episode.env] -= 1
-                episodes.append(episode)
+    with allowing_transfers():
+        stepper = make_stepper(source, Claim(envs), settings, seed, first_env=0)
+        stepper.bind(params)
+        while len(episodes) < num_episodes:
+            _, _, ended, _ = stepper.run(1)
+            for episode in ended:
+                if shares[episode.env]:
+                    shares[episode.env] -= 1
+                    episodes.append(episode)
     returns, lengths, _, infos = zip(*sorted(episodes, key=lambda e: e.env), strict=True)
     return Evaluation(np.array(returns), np.array(lengths), list(infos))

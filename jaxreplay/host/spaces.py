@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxreplay.records import PyTree
-from jaxreplay.validation.casting import cast_losslessly
+from jaxreplay.validation.casting import cast_losslessly, round_floats
 from jaxreplay.validation.describing import describe
 
 Channels: TypeAlias = Literal["first", "last"] | None
@@ -83,7 +83,7 @@ def convert(value: Any, shape: tuple[int, ...], dtype: np.dtype, name: str) -> n
             "Make the env return numbers."
         )
     if dtype.kind == "f":
-        return array.astype(dtype)
+        return round_floats(f"Collector: the env's {name}", array, dtype)
     fix = "Declare a dtype that holds it (64 bits need jax_enable_x64)."
     return cast_losslessly(f"Collector: the env's {name}", array, dtype, fix)
 

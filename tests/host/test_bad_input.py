@@ -185,3 +185,31 @@ def test_worker_processes_survive_an_interrupt_and_a_dead_one_is_named(monkeypat
     for process in envs.processes:
         process.join(10)
         assert not process.is_alive()
+
+
+@pytest.mark.parametrize("as_vector", [False, True])
+@pytest.mark.parametrize("name", ["obs", "reward", "big", "next_value"])
+def test_a_float_that_would_become_infinite_is_refused(name, as_vector):
+    def number(part):
+        return huge if part == name else 0.0
+
+    class Far(Counter):
+        observation_space = spaces.Box(-np.inf, np.inf, (1,), np.float64)
+
+        def reset(self, **options):
+            return np.ones(1), {}
+
+        def step(self, action):
+            return np.full(1, number("obs")), number("reward"), False, False, {}
+
+    def collected():
+        policy = lambda *_: (np.zeros(1, int), {"big": np.full(1, number("big"))})  # noqa: E731
+        critic = lambda _, obs: np.full(1, 0.0 if obs[0, 0] else number("next_value"))  # noqa: E731
+        envs = SyncVectorEnv([Far]) if as_vector else Far()
+        return Collector(envs, policy, critic=critic).collect(None, 1)
+
+    huge = np.inf
+    assert any(np.isinf(leaf).any() for leaf in jax.tree.leaves(collected()))
+    huge = 1e40
+    with pytest.raises(ValueError, match=rf"{name}.* holds 1e\+40, .*float32.*jax_enable_x64"):
+        collected()

@@ -32,22 +32,36 @@ from tests.host.envs import (
 )
 
 
-@pytest.mark.filterwarnings("ignore:.*missing AutoresetMode")
-@pytest.mark.parametrize("name", ["phys2d/CartPole-v1", "phys2d/Pendulum-v0"])
-def test_gymnasiums_jax_vector_envs_are_refused(name):
-    envs = gym.make_vec(name, 2)
-    for given in envs, VectorWrapper(envs):
-        with pytest.raises(ValueError, match="vectorization_mode='sync'"):
-            rp.Collector(given, first_action, autoreset_mode="NextStep")
+def test_gymnasiums_jax_vector_envs_are_refused_in_a_wrapper():
+    with pytest.raises(ValueError, match="without wrappers, or pass vectorization_mode='sync'"):
+        rp.Collector(VectorWrapper(gym.make_vec("phys2d/CartPole-v1", 2)), first_action)
 
 
-def test_in_a_sync_vector_env_each_jax_env_moves_while_another_resets():
-    envs = gym.make_vec("phys2d/CartPole-v1", 4, vectorization_mode="sync")
-    steps = jax.device_get(rp.Collector(envs, first_action, seed=0).collect(None, 24))
+@pytest.mark.parametrize("vectorization_mode", [None, "sync"])
+def test_each_of_gymnasiums_jax_envs_moves_while_another_resets(vectorization_mode):
+    envs = gym.make_vec("phys2d/CartPole-v1", 4, vectorization_mode)
+    collector = rp.Collector(envs, first_action, seed=0)
+    steps = jax.device_get(collector.collect(None, 24))
     assert (steps.valid.any(1) & ~steps.valid.all(1)).any()
     rules, obs = CartPoleFunctional(), steps.obs[steps.valid]
     moved = jax.vmap(lambda state: rules.transition(state, 0, None))(obs)
     np.testing.assert_allclose(steps.next_obs[steps.valid], moved, atol=1e-5)
+    fell = jax.vmap(lambda state: rules.terminal(state, None))(moved)
+    np.testing.assert_array_equal(steps.terminated[steps.valid], fell)
+    assert (abs(steps.obs[steps.first]) <= 0.05).all()
+    while not collector.collect(None, 1).terminated.any():
+        pass
+    collector.reset()  # With an autoreset due.
+    step = collector.collect(None, 1)
+    assert (step.next_obs[..., 1] < step.obs[..., 1] - 0.15).all()  # Each cart was pushed.
+
+
+@pytest.mark.filterwarnings("ignore:.*missing AutoresetMode")
+def test_gymnasiums_jax_pendulum_needs_no_declared_mode():
+    envs = gym.make_vec("phys2d/Pendulum-v0", 2, max_episode_steps=3)
+    steps = rp.Collector(envs, rp.random_policy(envs.single_action_space), seed=0).collect(None, 8)
+    assert steps.truncated[:, 0].tolist() == [False, False, True, False] * 2
+    assert steps.valid[:, 0].tolist() == [True, True, True, False] * 2
 
 
 def test_a_single_env_of_jax_arrays_equals_a_plain_loop():
@@ -169,6 +183,27 @@ def test_what_vector_wrappers_put_in_the_info_is_kept_on_a_last_step(mode, as_li
     assert (info["cost"], info["score"]) == (7, 0.5)
     if mode != AutoresetMode.DISABLED:  # There the wrapper forgets all envs when one is reset.
         assert (info["episode"]["r"], info["episode"]["l"]) == (6, 3)
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_same_step_envs_last_info_has_its_wrappers_entries_and_not_its_resets(as_list):
+    class Levels(ResetsAtOnce):
+        def __init__(self):
+            self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+
+        def reset(self, **options):
+            return super().reset()[0], self._add_info({}, {"level": 5}, 0)
+
+        def step(self, actions):
+            *answer, ended, info = super().step(actions)
+            own = {"final_obs": info["final_obs"][0], "final_info": {"won": 1}, "level": 6}
+            return *answer, ended, self._add_info({}, own, 0) if ended[0] else {}
+
+    envs = RecordEpisodeStatistics(Levels())
+    collector = rp.Collector(DictInfoToList(envs) if as_list else envs, first_action)
+    collector.collect(None, 3)
+    ((*_, info),) = collector.episodes
+    assert info.keys() == {"won", "episode"} and info["episode"]["l"] == 3
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -4,16 +4,18 @@ import contextlib
 import functools
 
 import chex
+import gymnasium as gym
 import jax
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import jaxreplay as rp
 from jaxreplay import Buffer
 from jaxreplay.backend.versions import set_mesh
 from jaxreplay.host.collector import Collector
-from tests.host.envs import counters, first_action, joined
+from tests.host.envs import Counter, coin, counters, first_action, joined
 from tests.processes import run_pair
 
 LENGTHS = (2, 3, 4, 5)
@@ -91,3 +93,24 @@ def test_a_list_of_devices_gives_each_its_part_ready_for_pmap(order):
 def test_a_list_of_devices_that_does_not_fit_is_refused(order, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Collector(counters(), first_action, device=[jax.devices()[i] for i in order])
+
+
+@pytest.mark.parametrize("size", [3, 2**15], ids=["small", "large"])
+@pytest.mark.parametrize("wrap", [lambda policy: policy, jax.jit], ids=["plain", "jitted"])
+def test_a_transfer_guard_lets_the_collectors_transfers_pass(wrap, size):
+    def make():
+        space = gym.spaces.Box(0, np.inf, (size,))
+        return [gym.wrappers.TransformObservation(Counter(), lambda x: np.resize(x, size), space)]
+
+    policy, params = wrap(coin), {"scale": np.ones(2), "on device": jax.numpy.ones(2)}
+    with jax.transfer_guard("disallow"):
+        collector = rp.Collector(make(), policy, seed=0, critic=wrap(lambda _, obs: obs[:, 2]))
+        collector.example(params)
+        steps = collector.collect(params, 4)
+        collector.collect(params, 1, policy=rp.random_policy(Counter.action_space))
+        collector.set_state(collector.get_state())
+        assert collector.obs.shape == next(collector.steps(params)).obs.shape
+        assert rp.evaluate(make(), policy, params, 1).lengths.tolist() == [3]
+        with rp.Actors([collector], params, 2) as actors:
+            assert actors.get().num_steps == 2
+    assert steps.extras["next_value"][:, 0].tolist() == [1, 2, 3, 1]

@@ -29,6 +29,8 @@ class Autoreset:
         self._mode = mode
         self._ended = np.zeros(num_envs, bool)
         self._game: np.ndarray | None = None
+        self._is_wrapped = getattr(envs, "unwrapped", envs) is not envs
+        self._reset_keys: set[Any] = set()
 
     def start(self, obs: Any, info: Any, ids: np.ndarray | None = None) -> ResetResult:
         """Takes what `reset` returned. A pool's other envs will answer with a reset later."""
@@ -36,6 +38,7 @@ class Autoreset:
         self._ended = np.ones_like(self._ended)
         self._ended[rows] = False
         self._game = None
+        self._reset_keys.update(*(info if isinstance(info, list) else [info]))
         if _is_ale(self._envs):
             self._game = np.full(self._ended.shape, -1, np.int64)
             self._game[rows] = _game_start(info)
@@ -70,7 +73,7 @@ class Autoreset:
         elif ended.any():
             if self._mode == "SAME_STEP":
                 next_obs = self._with_final_obs(obs, ended, info)
-                finals = _final_infos(info, ended)
+                finals = self._final_infos(info, ended)
             else:
                 # The reset may clear the very arrays that the step returned.
                 reward, terminated, truncated = map(np.copy, (reward, terminated, truncated))
@@ -115,6 +118,25 @@ class Autoreset:
                 leaf[i] = final
         return next_obs
 
+    def _final_infos(self, info: Any, ended: np.ndarray) -> EnvInfos:
+        """The info of each ended env's last step, in SAME_STEP mode.
+
+        It is under `"final_info"`. Beside it lie the reset's entries, which come with a mask of
+        envs. A wrapper may mask its own too, so under one they are those that `reset` also gives.
+        """
+
+        def is_of_reset(key: Any) -> bool:
+            is_masked = isinstance(info, list) or f"_{key}" in info
+            return is_masked and (key in self._reset_keys or not self._is_wrapped)
+
+        found = {}
+        for row, outer in _split_infos(info, ended).items():
+            if "final_info" in outer:
+                own = outer.pop("final_info") or {}
+                added = {k: v for k, v in outer.items() if k != "final_obs" and not is_of_reset(k)}
+                found[row] = added | own
+        return found
+
     def _reset_some(self, next_obs: Leaves, ended: np.ndarray) -> tuple[Leaves, EnvInfos]:
         raw_obs, info = self._envs.reset(options={"reset_mask": ended.copy()})
         obs = self._obs.read(raw_obs, ended.shape)
@@ -126,21 +148,6 @@ class Autoreset:
 
 def _split_infos(info: Any, ended: np.ndarray) -> EnvInfos:
     return {row: env_info(info, row, len(ended)) for row in ended.nonzero()[0].tolist()}
-
-
-def _final_infos(info: Any, ended: np.ndarray) -> EnvInfos:
-    """The info of each ended env's last step, in SAME_STEP mode.
-
-    It is under `"final_info"`. The entries beside it are the reset's if they come with a mask of
-    envs, and otherwise were added to the whole step.
-    """
-    found = {}
-    for row, outer in _split_infos(info, ended).items():
-        if "final_info" in outer:
-            own = outer.pop("final_info") or {}
-            added = {k: v for k, v in outer.items() if k != "final_obs" and f"_{k}" not in info}
-            found[row] = added | own
-    return found
 
 
 def _is_ale(envs: Any) -> bool:

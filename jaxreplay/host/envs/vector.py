@@ -10,6 +10,7 @@ from typing import Any
 from jaxreplay.host.envs.answers import reset_result, reward_shape
 from jaxreplay.host.envs.autoreset import Autoreset
 from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult
+from jaxreplay.host.envs.functional import FunctionalEnvs, is_functional
 from jaxreplay.host.envs.modes import declared_mode
 from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, space_specs
 
@@ -44,7 +45,8 @@ class VectorEnvs(EnvSource):
 
         base = getattr(envs, "unwrapped", None)
         self._given, self._envs = envs, _readable(envs, base)
-        self._mode = declared_mode(envs, autoreset_mode)
+        of_library = "NextStep" if is_functional(envs) else None
+        self._mode = declared_mode(envs, autoreset_mode, of_library)
         self.num_envs = self.batch_size = envs.num_envs
         self.obs = SpaceLayout(space_specs(envs.single_observation_space, "obs"), "obs", channels)
         self.action = SpaceLayout(space_specs(envs.single_action_space, "action"), "action")
@@ -102,11 +104,8 @@ def _readable(envs: Any, base: Any) -> Any:
     """What to step for `envs`. Refuses the settings in which Gymnasium itself loses steps."""
     from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-    if hasattr(base, "func_env"):
-        raise ValueError(
-            f"Collector: a {type(base).__name__} holds all its envs still while any one resets, "
-            "so its steps are not the env's. Pass vectorization_mode='sync' to make_vec."
-        )
+    if is_functional(envs):
+        return FunctionalEnvs(envs)
     if not isinstance(base, SyncVectorEnv | AsyncVectorEnv):
         return envs
     workers = base if isinstance(base, AsyncVectorEnv) else None

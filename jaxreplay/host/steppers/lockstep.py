@@ -75,7 +75,7 @@ class LockstepStepper(Stepper):
             self.sender.append(*sent)
             obs = []
         # The values stand in for the next values too, until those are known.
-        block[t] = (
+        row = (
             *obs,
             self._first & step.valid,
             *stored,
@@ -83,11 +83,15 @@ class LockstepStepper(Stepper):
             *values,
             *values,
         )
+        assert self._rows is not None
+        self._rows.write(block, t, row)
         self._first = step.restarts
         self._tally.add(step, episodes)
 
     def _fill_next_values(self, block: np.ndarray, next_values: dict[int, Any]) -> None:
+        rows = self._rows
+        assert rows is not None
         for i, (value, next_value) in enumerate(zip(*self._value_columns, strict=True)):
             block[next_value][:-1] = block[value][1:]
             for t, leaves in next_values.items():
-                block[next_value][t] = leaves[i]
+                block[next_value][t] = rows.rounded(int(next_value), leaves[i])

@@ -32,6 +32,7 @@ class StaggeredStepper(Stepper):
             latest[ids] = leaf
 
     def _fill(self, block: np.ndarray, episodes: list[Any], infos: Any) -> None:
+        assert self._rows is not None
         columns = [block[name] for name in block.dtype.names or ()]
         filled = np.zeros(self.source.num_envs, np.intp)
         while filled.max() < len(block):
@@ -46,8 +47,8 @@ class StaggeredStepper(Stepper):
             if self._critic is not None:
                 row += self._critic(step.next_obs, ids, self._keys.peek())[0]
             envs = ids[step.valid]
-            for column, leaf in zip(columns, row, strict=True):
-                column[filled[envs], envs] = np.asarray(leaf)[step.valid]
+            for i, (column, leaf) in enumerate(zip(columns, row, strict=True)):
+                column[filled[envs], envs] = self._rows.rounded(i, leaf)[step.valid]
             filled[envs] += 1
             self._tally.add(step, episodes)
             infos.append(step.info)
