@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 import jaxreplay as rp
 from jaxreplay.jaxenvs.libraries import import_library
+from jaxreplay.jaxenvs.resets import ResetKeeping
 
 LONGEST = 10_000  # An evaluation counts no more of an episode's steps.
 
@@ -50,7 +51,13 @@ def make_env(env_id: str, *, discrete: bool) -> rp.JaxEnv:
     def flat(state: Any, obs: Any, *rest: Any) -> Any:
         return state, jnp.concatenate([jnp.ravel(x) for x in jax.tree.leaves(obs)]), *rest
 
-    return rp.JaxEnv(lambda key: flat(*env.reset(key)), lambda *x: flat(*env.step(*x)), space)
+    def reset(key: jax.Array) -> Any:
+        return flat(*env.reset(key))
+
+    # What lasts from one episode to the next still does, and a reset pool can still serve it.
+    lasting = env.reset_from
+    reset_from = ResetKeeping(reset, lasting.keep) if isinstance(lasting, ResetKeeping) else None
+    return rp.JaxEnv(reset, lambda *x: flat(*env.step(*x)), space, reset_from)
 
 
 def obs_size(env: rp.JaxEnv) -> int:

@@ -6,13 +6,14 @@ Both train through Brax's wrappers. Those come off, and their work is done here 
 import contextlib
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxreplay.jaxenvs.flow import InfoFlow, info_flow
 from jaxreplay.jaxenvs.libraries import Parts, import_library, is_exactly, layers, spaces, unwrap
 from jaxreplay.jaxenvs.resets import ENV_AXIS, ResetKeeping
 from jaxreplay.validation.settings import check_int
@@ -21,17 +22,12 @@ _PRESERVED = "AutoResetWrapper_preserve_info"
 _DONE_COUNT = "AutoResetWrapper_done_count"
 
 
-class Running(NamedTuple):
-    """One env's state."""
+Running: TypeAlias = tuple[Any, ...]
+"""One env's state: the library's, the episode's steps and, only if there is more to keep, a dict.
 
-    state: Any
-    """The library's."""
-    counts: dict[str, Array]
-    """What the wrappers would keep in its `info`, where an env may read it."""
-    first_info: Any
-    """If `info` and `metrics` last from one episode to the next, both as `reset` gave them."""
-    model: Array | None
-    """Which of the randomised models it has."""
+That holds the wrappers' counts that the env reads, and which of the randomised `"model"`s it has.
+Users save this, so its structure must stay.
+"""
 
 
 class Models:
@@ -123,61 +119,84 @@ def _parts(
     def env_with(model: Array | None) -> contextlib.AbstractContextManager[Any]:
         return models.env_with(model) if models else contextlib.nullcontext(env)
 
+    flows: list[InfoFlow] = []
+
+    def lent(state: Any, counts: dict[str, Array]) -> dict[str, Array]:
+        counts = {name: counts.get(name, zero) for name, zero in _no_counts().items()}
+        return {name: x for name, x in counts.items() if name in claimed or name not in state.info}
+
+    def advance(state: Any, action: Array, model: Any) -> Any:
+        with env_with(model) as chosen:
+            return chosen.step(state, action)
+
     def start(key: Array, model: Array | None) -> tuple[Running, Any]:
         with env_with(model) as chosen:
             state = chosen.reset(key)
-        counts = dict.fromkeys(["steps", "truncation", "episode_done"], jnp.zeros((), float))
-        counts[_DONE_COUNT] = jnp.zeros((), int)
-        first_info = (dict(state.info), dict(state.metrics)) if keeps_info else None
-        return Running(state, counts, first_info, model), state.obs
+        if not flows:
+            any_step = lambda state: advance(state, jnp.zeros(env.action_size), 0)  # noqa: E731
+            flows.append(info_flow(any_step, state, lent(state, {})))
+        more = {name: x for name, x in _no_counts().items() if name in flows[0].read - {"steps"}}
+        more |= {} if model is None else {"model": model}
+        return _packed(state, jnp.int32(0), more), state.obs
 
     def reset(key: Array) -> tuple[Running, Any]:
         return start(key, models.choose(key) if models else None)
 
     def reset_from(old: Running, key: Array) -> tuple[Running, Any]:
-        fresh, obs = start(key, old.model)
-        return _keep(old, fresh), obs
+        fresh, obs = start(key, _unpacked(old)[2]["model"])
+        return keep(old, fresh), obs
+
+    def keep(old: Running, fresh: Running) -> Running:
+        """`fresh`, with what the library's autoreset wrapper keeps of `old`."""
+        (before, _, kept), (state, time, more) = _unpacked(old), _unpacked(fresh)
+        info, metrics = state.info, state.metrics
+        if keeps_info:
+            # An entry that `step` never writes, such as a goal, is part of the start.
+            lasting, metrics = jax.tree.map_with_path(
+                lambda path, last, new: new if path in flows[0].unwritten else last,
+                (before.info, before.metrics),
+                (info, metrics),
+            )
+            info = lasting | {name: info[name] for name in info.keys() & {"steps", "truncation"}}
+        if _PRESERVED in info:
+            info = info | {_PRESERVED: before.info[_PRESERVED]}
+        more = more | {name: x for name, x in kept.items() if keeps_info or name == _DONE_COUNT}
+        return _packed(state.replace(info=info, metrics=metrics), time, more)
 
     def step(running: Running, action: Array, key: Array) -> tuple[Any, ...]:
         def once(state: Any, _: None) -> tuple[Any, Array]:
-            with env_with(running.model) as chosen:
-                state = chosen.step(state, action)
+            state = advance(state, action, more.get("model"))
             return state, state.reward
 
-        state, counts, own = running.state, running.counts, running.state.info
-        lent = {name: x for name, x in counts.items() if name in claimed or name not in own}
-        state, rewards = jax.lax.scan(once, state.replace(info=own | lent), length=repeat)
+        state, time, more = _unpacked(running)
+        own, counts = state.info, lent(state, more | {"steps": time.astype(float)})
+        state, rewards = jax.lax.scan(once, state.replace(info=own | counts), length=repeat)
         # An env may say that its `done` is a time limit of its own.
-        done, own_limit = state.done != 0, state.info["truncation"] > lent.get("truncation", 0)
-        state = state.replace(info={k: (own if k in lent else state.info)[k] for k in own})
-        steps = counts["steps"] + repeat
-        terminated, truncated = done & ~own_limit, (done & own_limit) | (steps >= length)
+        done, own_limit = state.done != 0, state.info["truncation"] > counts.get("truncation", 0)
+        state = state.replace(info={k: (own if k in counts else state.info)[k] for k in own})
+        time = time + repeat
+        terminated, truncated = done & ~own_limit, (done & own_limit) | (time >= length)
         counts = {
-            "steps": steps,
             "truncation": (truncated & ~terminated).astype(float),
             "episode_done": (terminated | truncated).astype(float),
-            _DONE_COUNT: counts[_DONE_COUNT] + (terminated | truncated).astype(int),
+            _DONE_COUNT: more.get(_DONE_COUNT, 0) + (terminated | truncated).astype(int),
         }
-        running = running._replace(state=state, counts=counts)
-        return running, state.obs, rewards.sum(0), terminated, truncated
+        more = {name: counts.get(name, x) for name, x in more.items()}
+        return _packed(state, time, more), state.obs, rewards.sum(0), terminated, truncated
 
     space = spaces().Box(-1, 1, (env.action_size,), np.float32)
-    return reset, step, space, reset_from if models else ResetKeeping(reset, _keep)
+    return reset, step, space, reset_from if models else ResetKeeping(reset, keep)
 
 
-def _keep(old: Running, fresh: Running) -> Running:
-    """`fresh`, with what the library's autoreset wrapper keeps of `old`."""
-    info, metrics, first = fresh.state.info, fresh.state.metrics, fresh.first_info
-    counts = fresh.counts | {_DONE_COUNT: old.counts[_DONE_COUNT]}
-    if first is not None:
-        # The wrapper goes back to one start for ever. An entry that is still as `reset` made it,
-        # such as a goal, belongs to that start, and so must come anew with a fresh one.
-        now = old.state.info, old.state.metrics
-        is_as_made = jax.tree.map(lambda x, y: jnp.all(x == y), now, old.first_info)
-        kept, metrics = jax.tree.map(jnp.where, is_as_made, first, now)
-        first = jax.tree.map(jnp.where, is_as_made, first, old.first_info)
-        info = kept | {name: info[name] for name in info.keys() & {"steps", "truncation"}}
-        counts = old.counts | {"steps": fresh.counts["steps"]}
-    if _PRESERVED in info:
-        info = info | {_PRESERVED: old.state.info[_PRESERVED]}
-    return Running(fresh.state.replace(info=info, metrics=metrics), counts, first, fresh.model)
+def _no_counts() -> dict[str, Array]:
+    """What the wrappers put in `info` at a reset."""
+    counts = dict.fromkeys(["steps", "truncation", "episode_done"], jnp.zeros((), float))
+    return counts | {_DONE_COUNT: jnp.zeros((), int)}
+
+
+def _packed(state: Any, time: Array, more: dict[str, Array]) -> Running:
+    return (state, time, more) if more else (state, time)
+
+
+def _unpacked(running: Running) -> Running:
+    return (*running, {})[:3]

@@ -9,11 +9,13 @@ import pytest
 from brax import envs
 from brax.envs import training
 from brax.envs.fast import Fast
+from flax import serialization
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from mujoco_playground import MjxEnv, State, registry, wrapper
 
 import jaxreplay as rp
+from jaxreplay.examples.jax_envs import make_env
 from tests.helpers import KEY
 from tests.jaxenvs.libraries.comparing import beside, compare, played
 from tests.jaxenvs.walk import assert_close
@@ -252,8 +254,55 @@ def test_a_playground_wrapper_of_ones_own_runs_if_it_is_trusted():
     compare(env, *like_brax(Fragile(bare), 5, repeat=2))
 
 
-def test_a_goal_in_info_comes_with_its_start():
+def test_an_entry_that_step_writes_lasts_even_while_its_value_is_the_resets():
+    class Promoting(Curriculum):
+        def step(self, state, action):
+            state = super().step(state, action)
+            return state.replace(info=state.info | {"goal": state.info["goal"] + (action[0] > 1)})
+
+    bare = Promoting(lambda info: info["goal"], jax.random.uniform)
+    steps = played(rp.JaxEnv.from_playground(wrapper.wrap_for_brax_training(bare, 2)), 6)
+    assert (steps.reward == steps.obs[0]).all() and len(np.unique(steps.obs)) == 3
+
+
+def test_the_examples_keep_what_lasts(monkeypatch):
+    bare = Curriculum(lambda info: info[PRESERVED] // 1)
+    bare._config = {"episode_length": 2}
+    monkeypatch.setattr(registry, "load", lambda *_: bare)
+    steps = played(make_env("playground:Curriculum", discrete=False), 6, reset_pool=1)
+    assert steps.reward[:, 0].tolist() == LEVELS
+
+
+@pytest.mark.parametrize("jitted", [False, True])
+def test_a_saved_state_has_the_librarys_and_the_time_and_resumes(jitted):
+    bare = Curriculum(lambda info: info["count"] + info["steps"])
+    bare.step = jax.jit(bare.step) if jitted else bare.step
+    rollout = rp.Rollout(rp.JaxEnv.from_playground(wrapper.wrap_for_brax_training(bare, 3)), push)
+    template = rollout.init(KEY)
+    state = serialization.to_state_dict(jax.vmap(bare.reset)(KEY[None]))
+    state["info"] |= {"count": np.float32([5]), PRESERVED: np.float32([5])}
+    saved = serialization.to_state_dict(template) | {"env_state": {"0": state, "1": np.int32([2])}}
+    steps = rollout.collect(serialization.from_state_dict(template, saved), None, 2)[1]
+    assert steps.reward[:, 0].tolist() == [7, 5.5] and steps.truncated[0, 0]
+
+
+def test_a_raw_key_that_is_wrapped_gives_a_state_with_typed_keys_and_the_same_steps():
+    class Noisy(Curriculum):
+        def reset(self, key):
+            state = super().reset(key)
+            return state.replace(info=state.info | {"rng": key})
+
+    bare, raw = Noisy(lambda info: jax.random.normal(info["rng"])), jax.random.PRNGKey(3)
+    rollout = rp.Rollout(rp.JaxEnv.from_playground(bare, episode_length=2), push)
+    states = rollout.init(raw), rollout.init(jax.random.wrap_key_data(raw))
+    assert [x.env_state[0].info["rng"].dtype for x in states] == [raw.dtype, KEY.dtype]
+    assert_close(*(rollout.collect(state, None, 4)[1].reward for state in states))
+
+
+@pytest.mark.parametrize("jitted", [False, True])
+def test_a_goal_in_info_comes_with_its_start(jitted):
     bare = Curriculum(lambda info: info["goal"], jax.random.uniform)
+    bare.step = jax.jit(bare.step) if jitted else bare.step
     steps = played(rp.JaxEnv.from_playground(wrapper.wrap_for_brax_training(bare, 2)), 6)
     assert_close(steps.reward, steps.obs[..., 0])
     assert len(np.unique(steps.reward)) == 3
