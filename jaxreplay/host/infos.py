@@ -35,6 +35,15 @@ def env_info(info: Any, row: int, batch_size: int) -> dict[Any, Any]:
     return picked
 
 
+def copied_info(info: Any) -> Any:
+    """One env's info with its own dicts, lists and arrays. Other objects may allow no copy."""
+    if type(info) is dict:
+        return {key: copied_info(value) for key, value in info.items()}
+    if type(info) is list:
+        return list(map(copied_info, info))
+    return info.copy() if isinstance(info, np.ndarray) else info
+
+
 class InfoColumns:
     """Some keys of the infos, each as an array `[B, ...]` or `[B, agents, ...]`.
 

@@ -8,7 +8,7 @@ from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 
 import jaxreplay as rp
-from tests.host.envs import MODES, counters, first_action, joined
+from tests.host.envs import MODES, Counter, counters, first_action, joined
 from tests.host.test_agents import Relay, masked
 from tests.host.test_pools import Shuffled
 
@@ -61,3 +61,20 @@ def test_a_key_that_is_sometimes_missing_needs_a_default(kind):
     steps = collector.collect(None, 2)
     assert steps.obs["score"][:, 0].tolist() == [-1, -1]
     assert steps.next_obs["score"][:, 0].tolist() == [-1, 0.5]
+
+
+@pytest.mark.parametrize("kind", ["list", *MODES])
+def test_a_reset_does_not_overwrite_the_last_steps_info(kind):
+    class Reusing(Counter):
+        def reset(self, **options):
+            return super().reset()[0], {"mask": self.state}
+
+        def step(self, action):
+            return *super().step(action)[:4], {"mask": self.state}
+
+    envs = [Reusing()] if kind == "list" else SyncVectorEnv([Reusing], autoreset_mode=kind)
+    collector = rp.Collector(envs, first_action, obs_info_keys=["mask"], info_keys=["mask"])
+    steps = collector.collect(None, 3)
+    for mask in steps.next_obs["mask"], steps.extras["mask"]:
+        assert mask[:, 0, 2].tolist() == [1, 2, 3]
+    assert collector.episodes[0].info["mask"].tolist() == [0, 0, 3]

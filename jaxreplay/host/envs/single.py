@@ -17,6 +17,7 @@ from jaxreplay.host.envs.answers import (
     reward_shape,
 )
 from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult
+from jaxreplay.host.infos import copied_info
 from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, Spec, space_specs
 from jaxreplay.records import PyTree
 
@@ -155,6 +156,7 @@ class SingleEnvs(EnvSource):
             next_obs.append(self.obs.read(outcome.obs))
             obs.append(next_obs[-1])
             if outcome.terminated or outcome.truncated:
+                outcomes[-1] = outcome._replace(info=copied_info(outcome.info))
                 first, reset_infos[i] = env.reset(None)
                 obs[-1] = self.obs.read(first)
         terminated = np.array([outcome.terminated for outcome in outcomes])
