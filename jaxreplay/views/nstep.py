@@ -26,7 +26,7 @@ class NStep(View):
     A window stops early at its episode's end or at the newest step. Reward k is weighted by
     `gamma**k` and the earlier steps' `env_discount`. With `active`, it also stops where an agent
     leaves with an `env_discount` other than 0, so that it bootstraps from its last observation.
-    Where `discount` is 0, a NaN or an infinity in `next_obs` reads as 0.
+    In a row whose `discount` is all 0, a NaN or an infinity in `next_obs` reads as 0.
 
     Args:
         n: The most steps in a window. `sample(horizon=)` shortens it.
