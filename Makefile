@@ -15,7 +15,7 @@ demo: $(VENV)/.examples
 	$(BIN)/python -m jaxreplay.examples.dqn
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n $(JOBS) -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -q -n $(JOBS) -m "not slow and not thorough" $(ARGS)
 
 test-all: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n $(JOBS) $(ARGS)

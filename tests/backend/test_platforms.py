@@ -28,6 +28,7 @@ def platform(request):
     jax.clear_caches()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "view",
     quick_for([rp.NStep(3, 0.5), rp.Sequences(3, episodes="within", stride=2, burn_in=2)], 1),
@@ -40,6 +41,7 @@ def test_they_agree_with_the_list_model(platform, view):
     Twin(buffer, seed=1).play(EVERY_CALL)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
 def test_leaves_of_every_kind_of_width_come_back(platform, dtype):
     rng = np.random.default_rng(0)
@@ -51,6 +53,7 @@ def test_leaves_of_every_kind_of_width_come_back(platform, dtype):
         assert not got[2].any()
 
 
+@pytest.mark.thorough
 def test_compressed_pictures_of_every_narrow_dtype_come_back(platform):
     rng = np.random.default_rng(0)
     pixels = rng.integers(0, 2**16, (8, 2, 41, 50), np.uint16)
@@ -71,6 +74,7 @@ def test_they_work_under_vmap(platform):
     np.testing.assert_array_equal(jax.vmap(newest)(x), x[:, -1])
 
 
+@pytest.mark.thorough
 def test_no_scatter_claims_unique_indices_for_repeated_ones(platform, monkeypatch):
     real, claims = scatter._scatter, []
 

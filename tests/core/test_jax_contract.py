@@ -99,6 +99,7 @@ def test_eager_calls_reuse_the_memory_and_compile_once():
     assert addresses(state) == before and PRIORITIZED.size(state) == 4 * ENVS
 
 
+@pytest.mark.thorough
 def test_one_trace_and_strict_promotion():
     run = jax.jit(chex.assert_max_traces(scanned(SEQUENCES), n=1), donate_argnums=0)
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
@@ -121,6 +122,7 @@ def every_call(buffer, state, step, key):
     return buffer.clear(state), buffer.sample(state, key, ENVS, per_env=True), rest, facts
 
 
+@pytest.mark.thorough
 @BUFFERS
 def test_it_lowers_for_cuda_and_tpu_with_no_callback(buffer):
     def run(leaves, step, key):
@@ -210,6 +212,7 @@ def test_assert_in_place_refuses_what_it_cannot_check():
         rp.assert_in_place(jax.jit(lambda x: x), 1)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "transform", [lambda f: jax.jit(jax.vmap(f)), jax.pmap], ids=["vmap", "pmap"]
 )
@@ -257,6 +260,7 @@ def sample_then_add(state, step, key):
     return SMALL.add(SMALL.after(state, batch), step), batch
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("body", [twice, learn_then_act, sample_then_add])
 def test_no_copy_in_other_orders(body):
     args = shapes(lambda: (SMALL.init(EXAMPLE), STEP, KEY))
@@ -281,6 +285,7 @@ def test_python_scalars_survive_the_users_jit():
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("sharded", [False, True], ids=["alone", "sharded"])
 @pytest.mark.parametrize("sampler", [rp.Uniform(), rp.Prioritized()], ids=str)
 def test_a_reused_key_is_caught_and_a_fresh_one_is_not(sampler, sharded):
@@ -319,6 +324,7 @@ def test_eager_calls_on_device_arrays_make_no_implicit_transfer(monkeypatch):
     assert ready and facts[0].all() and facts[1] == ENVS
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("place", ["nowhere", "shard", "on"])
 def test_host_values_are_taken_under_a_transfer_guard(place):
     buffer, queue = rp.Buffer(16, 2, view=rp.NStep(2), sampler=rp.Prioritized()), rp.Queue(8, 2)

@@ -17,11 +17,12 @@ STACKS = {"pixels": rp.FrameStack(3, axis=-1), "state": None}
 
 
 def every_combination():
-    """Every other view is quick with one of its four, which take turns."""
+    """Every other view runs on older jax too, with one of its four. Two of those are quick."""
     for number, view in enumerate(VIEWS):
         for turn, (prioritized, stacks) in enumerate(itertools.product([0, 1], [None, STACKS])):
             name = f"{view}{'-prioritized' * prioritized}{'-stacked' * bool(stacks)}"
             marks = () if number % 2 == 0 and turn == (3 - number // 2) % 4 else pytest.mark.slow
+            marks = marks or (() if number in (0, 2) else pytest.mark.thorough)
             yield pytest.param(view, prioritized, stacks, id=name, marks=marks)
 
 
@@ -46,6 +47,7 @@ def compressed_combinations():
             yield pytest.param(view, sampler, stacks, id=f"{view}-{sampler}", marks=marks)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("view", "sampler", "stacks"), [*compressed_combinations()])
 @given(calls=CALLS, seed=SEEDS)
 def test_a_compressed_buffer_agrees_with_the_list_model(view, sampler, stacks, calls, seed):
@@ -54,6 +56,7 @@ def test_a_compressed_buffer_agrees_with_the_list_model(view, sampler, stacks, c
     Twin(buffer, seed).play([*calls, "extend_unmasked", "add_unmasked"])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("view", quick_for(VIEWS, 1), ids=str)
 @given(calls=CALLS, seed=SEEDS)
 def test_the_sampling_options_agree_with_the_list_model(view, calls, seed):
@@ -71,6 +74,7 @@ def twin_with_options(buffer, prioritized, seed):
     return Twin(buffer, seed, batches=2, sampler=rp.Uniform(), skip_oldest=3 if prioritized else 1)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("capacity", "block"), [(1, 60), pytest.param(83, 37, marks=pytest.mark.slow)]
 )
@@ -82,6 +86,7 @@ def test_a_ring_of_one_step_and_a_tree_of_two_levels(capacity, block, calls, see
     Twin(buffer, seed, long=block).play(["extend", "extend", *calls])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("view", quick_for([rp.NStep(3, 0.5), rp.Episodes(4)], 0), ids=str)
 def test_a_huge_ring_keeps_its_flags_in_a_third_word(view, monkeypatch):
     def header(capacity):
@@ -94,5 +99,6 @@ def test_a_huge_ring_keeps_its_flags_in_a_third_word(view, monkeypatch):
     twin.play(EVERY_CALL)
 
 
+@pytest.mark.thorough
 def test_a_long_window_is_folded_like_a_short_one():
     Twin(rp.Buffer(3 * 21, 3, view=rp.NStep(12, 0.9, sarsa=True)), seed=2).play(EVERY_CALL)

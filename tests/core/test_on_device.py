@@ -37,6 +37,7 @@ def devices_of(tree):
     return set().union(*(x.devices() for x in jax.tree.leaves(tree)))
 
 
+@pytest.mark.thorough
 def test_it_agrees_with_the_list_model(host):
     settings = {"sampler": rp.Prioritized(), "frame_stack": STACKS, "compression": TILES}
     buffer = rp.Buffer(3 * 21, 3, view=rp.NStep(3, 0.5), **settings)
@@ -45,6 +46,7 @@ def test_it_agrees_with_the_list_model(host):
     assert devices_of(twin.state) == {host}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["device", "sharding"])
 def test_arguments_come_from_the_learner_and_batches_go_there(host, kind):
     learner = learners()[kind]
@@ -122,6 +124,7 @@ def test_files_fill_it_without_passing_through_another_device(host, tmp_path, mo
         jax.tree.map(np.testing.assert_array_equal, *map(buffer.read_all, (loaded, state)))
 
 
+@pytest.mark.thorough
 def test_hindsight_takes_a_key_on_either_device(host):
     obs = {"achieved_goal": STEPS.obs, "desired_goal": STEPS.obs * 0}
     steps = STEPS.replace(obs=obs, next_obs=obs | {"achieved_goal": STEPS.next_obs})

@@ -67,6 +67,7 @@ def test_it_agrees_with_the_list_model(number):
     Twin(buffer.shard(mesh, "data"), seed=number).play(calls)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("number", quick_for([5, 8, 6], 0), ids=lambda k: str(VIEWS[k]))
 def test_the_sampling_options_agree_with_the_list_model(number):
     mesh = list(MESHES.values())[(number + number // 4) % 4]()
@@ -166,6 +167,7 @@ def skewed(sampler):
 SAMPLERS = [rp.Uniform(), rp.Prioritized(1.0, 1.0, normalize=None)]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("sampler", SAMPLERS, ids=str)
 @pytest.mark.parametrize("way", quick_for(["shard", "pmap", "shard_map", "vmap"], 0, 1))
 def test_the_weighted_mean_is_unbiased(sampler, way):
@@ -199,6 +201,7 @@ def test_devices_draw_different_rows_from_one_key():
     assert len({tuple(rows) for rows in np.reshape(position, (4, 8)).tolist()}) == 4
 
 
+@pytest.mark.thorough
 @both_meshes
 def test_the_compiled_cycle_exchanges_only_scalars_and_copies_nothing(mesh):
     mesh = mesh()
@@ -239,6 +242,7 @@ def test_init_builds_each_shard_on_its_own_device():
     assert taken == pytest.approx(buffer.nbytes(contract.EXAMPLE) / 4, rel=0.01)
 
 
+@pytest.mark.thorough
 @both_meshes
 def test_another_shards_index_is_served_or_reported(mesh):
     buffer = rp.Buffer(4, 4, sampler=rp.Prioritized(1.0, epsilon=0), donate=False).shard(
@@ -293,6 +297,7 @@ def test_bad_input():
         sharded.check(state)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("way", quick_for(["pmap", "shard_map"], 1))
 def test_every_call_works_in_the_users_own_map(way):
     buffer = rp.Buffer(64, contract.ENVS, view=rp.NStep(2, partial=False), sampler=rp.Prioritized())
@@ -348,6 +353,7 @@ def test_weights_without_replacement_when_a_shard_runs_out():
     assert np.mean(batch.weight * batch.data) == pytest.approx(2 / 12)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("view", "strategy", "local"),
     [

@@ -196,6 +196,7 @@ def test_her_refuses_an_env_whose_reward_is_not_its_own(monkeypatch):
             her.main(["--env", env])
 
 
+@pytest.mark.thorough
 def test_mappo_trains_agents_of_different_sizes_and_reports_a_random_policy(capsys):
     # The speaker has 3 actions and the listener 5: the collector raises on one that is masked.
     result = mappo.main(["--env", "simple_speaker_listener", "--steps", "1", "--episodes", "2"])

@@ -52,6 +52,7 @@ def no_thread_is_left():
     assert not [t for t in threading.enumerate() if t.name.startswith("jaxreplay")]
 
 
+@pytest.mark.thorough
 def test_100000_steps_reach_a_slow_learner_once_in_order_in_bounded_memory():
     envs = [Clocks(10 * i, 10) for i in range(4)]
     received = np.zeros(40, int)

@@ -290,6 +290,7 @@ def test_evaluating_with_one_seed_does_not_make_the_collector_repeat_itself():
     assert len(starts) == 3
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("settings", "advice"),
     [

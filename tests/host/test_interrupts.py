@@ -42,6 +42,7 @@ def collect_until_line(collector, line):
     return False
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", [*MODES, "list", "pool"])
 def test_an_interrupt_at_any_line(kind):
     envs = Shuffled() if kind == "pool" else counters(kind)

@@ -63,6 +63,7 @@ def test_no_stored_step_joins_two_envs_of_a_pool():
     assert (steps.next_obs[..., 0] == np.arange(8))[steps.valid].all()
 
 
+@pytest.mark.thorough
 def test_multi_agent_steps_read_back():
     buffer = rp.Buffer(16)
     state, steps = fill(buffer, rp.Collector(Relay(), masked, seed=0), calls=2, num_steps=5)

@@ -65,6 +65,7 @@ def test_each_process_steps_its_own_envs():
     run_pair("tests.host.two_processes")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("order", [[0, 1, 2, 3], [3, 1]])
 def test_a_list_of_devices_gives_each_its_part_ready_for_pmap(order):
     devices, lengths, params = [jax.devices()[i] for i in order], 2 * LENGTHS, np.ones((3, 2))

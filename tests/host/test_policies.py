@@ -133,6 +133,7 @@ def with_a_static_argument(envs):
     return jax.jit(policy, static_argnums=0), 1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("make", "jit"),
     [

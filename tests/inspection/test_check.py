@@ -48,6 +48,7 @@ def test_unrelated_steps_that_were_declared_get_no_warning():
     assert not advice(buffer, filled(buffer, steps.replace(truncated=~steps.truncated)))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("make", [rp.Buffer, rp.Queue])
 def test_the_steps_in_which_a_vector_env_only_resets_are_refused(make):
     envs = pytest.importorskip("gymnasium").make_vec("CartPole-v1", 4)

@@ -45,6 +45,7 @@ PLACEMENTS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("placement", quick_for(PLACEMENTS, 0, 1))
 def test_nan_rewards_and_observations_are_remarked_until_they_leave(placement):
     buffer = PLACEMENTS[placement](rp.Buffer(24, 4))

@@ -24,6 +24,7 @@ def trained(state):
     return BUFFER.sample(state, KEY, 16)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("background", [False, True])
 def test_the_states_of_pmap_go_back_to_their_devices(tmp_path, background):
     states = jax.pmap(started)(np.array([20, 0, 7]))
@@ -35,6 +36,7 @@ def test_the_states_of_pmap_go_back_to_their_devices(tmp_path, background):
     assert_same(*map(jax.pmap(trained), (restored, states)))
 
 
+@pytest.mark.thorough
 def test_the_states_of_nested_vmaps_keep_their_axes(tmp_path):
     states = jax.jit(jax.vmap(jax.vmap(started)))(np.array([[20, 3, 0], [7, 13, 1]]))
     rp.save(tmp_path, BUFFER, states)

@@ -15,6 +15,7 @@ from tests.io.scene import assert_same, contents, make, played
 from tests.processes import run_pair, run_together
 
 
+@pytest.mark.thorough
 def test_saved_on_4_devices_it_loads_on_2_and_on_1(tmp_path):
     buffer = make(4)
     four = buffer.shard(jax.make_mesh((4,), ("envs",)), "envs")
@@ -35,6 +36,7 @@ def test_saved_on_4_devices_it_loads_on_2_and_on_1(tmp_path):
     assert_same(contents(*rp.load(tmp_path)), expected)
 
 
+@pytest.mark.thorough
 def test_a_sharded_buffer_gives_the_same_samples_and_a_part_can_span_shards(tmp_path):
     buffer = rp.Buffer(8, 2, sampler=rp.Prioritized())
     two = buffer.shard(Mesh(jax.devices()[2:], ("envs",)), "envs")

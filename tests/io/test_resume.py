@@ -158,6 +158,7 @@ def test_restored_frames_take_the_room_that_they_took(tmp_path, monkeypatch, par
     assert_same(contents(buffer, restored), contents(buffer, state))
 
 
+@pytest.mark.thorough
 def test_many_envs_of_any_sizes_are_added_many_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(packing, "PART_BYTES", 20_000)
     rng, buffer = np.random.default_rng(0), make(512, sampler=rp.Prioritized())
@@ -321,6 +322,7 @@ def test_priorities_are_converted_to_another_alpha(tmp_path):
     np.testing.assert_allclose(batch.probability, np.array([1, 2, 3, 3])[batch.data] / 9, rtol=1e-5)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("steps", helpers.quick_for([5, 12, 30], 0))
 def test_priorities_follow_their_steps_into_another_capacity(tmp_path, steps):
     buffer = make(sampler=SAMPLERS["prioritized"], skip_oldest=2)

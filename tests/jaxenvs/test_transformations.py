@@ -51,6 +51,7 @@ def test_jit_and_scan_change_nothing(alone):
     assert_close(alone(jax.random.PRNGKey(0)), alone(KEY))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("mapped", [jax.vmap, jax.pmap])
 def test_each_mapped_key_is_a_run_of_its_own(mapped, alone):
     keys = jax.random.split(KEY, 4)
@@ -65,6 +66,7 @@ def test_axis_name_gives_each_device_other_envs_in_a_shard_map(alone):
     assert_close(steps, jax.tree.map(lambda *x: np.concatenate(x, 1), *each))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("reset_pool", [None, 3])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_a_state_that_is_sharded_by_envs_stays_so(axis_type, reset_pool):
@@ -118,6 +120,7 @@ def test_later_calls_trace_nothing():
     assert counts[0] == counts[-1]
 
 
+@pytest.mark.thorough
 def test_strict_promotion_and_the_key_reuse_checker():
     env = rp.JaxEnv(
         lambda key: (jax.random.normal(key),) * 2,

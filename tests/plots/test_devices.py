@@ -37,6 +37,7 @@ def assert_draws(expected, buffer, state):
         np.testing.assert_allclose(draw(name, buffer, state), numbers, rtol=1e-6, err_msg=name)
 
 
+@pytest.mark.thorough
 def test_sharded(expected):
     buffer = BUFFER.shard(jax.make_mesh((4,), ("envs",)), "envs")
     assert_draws(expected, buffer, filled(buffer))
@@ -50,6 +51,7 @@ def test_on_a_device_outside_the_learners_mesh(expected):
         assert_draws(expected, buffer, state)
 
 
+@pytest.mark.thorough
 def test_one_state_of_a_pmap(expected):
     def fill(scale):
         block = steps().replace(reward=steps().reward * scale)
@@ -63,6 +65,7 @@ def test_one_state_of_a_pmap(expected):
     assert BUFFER.describe(second).returns.tolist() == [15, 15]
 
 
+@pytest.mark.thorough
 def test_the_storage_stays_on_the_devices(monkeypatch):
     # On a CPU, only an array that is split over devices must be copied to be read.
     buffer = rp.Buffer(4096, 4, view=rp.NStep(2), sampler=rp.Prioritized())

@@ -76,6 +76,7 @@ def test_episode_marks_rewards_that_are_not_finite(ax):
     assert drawn["not finite"].get_xdata().tolist() == [1, 3]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("compression", [None, rp.ChangedTiles(1)])
 def test_frames_picks_the_pixels_among_other_sensors(compression, ax):
     pixels = np.random.default_rng(0).integers(0, 256, (6, 1, 16, 16), np.uint8)

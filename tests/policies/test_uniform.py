@@ -27,6 +27,7 @@ def assert_uniform(drawn, choices):
     assert stats.chisquare(counts).pvalue > 1e-3
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("space", "choices"),
     [

@@ -86,6 +86,7 @@ def test_without_replacement(per_env):
         assert_frequencies(rows[:, 0], mass.ravel())
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("view", "starts"),
     [
@@ -102,6 +103,7 @@ def test_skip_oldest(view, starts):
     np.testing.assert_allclose(batch.probability, 1 / len(starts))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("sharded", [False, True], ids=["alone", "sharded"])
 @pytest.mark.parametrize("other", [None, rp.Uniform()], ids=["own", "uniform"])
 def test_several_batches_from_a_buffer_that_skips_its_oldest(other, sharded):

@@ -74,6 +74,7 @@ def mesh(devices):
     return jax.make_mesh((devices,), ("envs",), devices=jax.devices("cpu")[:devices])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("view", "skip"), [(rp.Items(), 0), (rp.Episodes(4), 3)], ids=str)
 @given(calls=CALLS, seed=SEEDS)
 def test_the_events_tell_which_slots_may_be_drawn(view, skip, calls, seed):
@@ -98,6 +99,7 @@ def test_new_steps_among_the_skipped_are_closed():
     assert state.sampler_state.tolist() == [[False, False, False, True, False]]
 
 
+@pytest.mark.thorough
 def test_prioritized_needs_nothing_but_the_interface(tmp_path):
     def facts(sampler, folder):
         buffer = rp.Buffer(64, 2, view=rp.Sequences(2), sampler=sampler, skip_oldest=1)
@@ -115,6 +117,7 @@ def test_prioritized_needs_nothing_but_the_interface(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, *pair)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("steps", "devices"), [(6, 4), (9, 1), pytest.param(4, 2, marks=pytest.mark.slow)]
 )

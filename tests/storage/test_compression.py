@@ -72,6 +72,7 @@ FRAMES = [
 ]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("frame", quick_for(FRAMES, 0, 2, 3), ids=str)
 def test_frames_of_any_shape_and_dtype_read_back(frame):
     buffer = rp.Buffer(40, compression=rp.ChangedTiles(3), mean_episode_length=40)
@@ -144,6 +145,7 @@ def test_the_clock_goes_round():
     assert 10 < assert_holds_the_newest(buffer, state, steps) < 50
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("changes", "advice"), [(40, r"rp\.ChangedTiles\(([\d.]+)\)"), (9000, "(None)")]
 )
@@ -221,6 +223,7 @@ def test_mistakes_are_named():
         rp.Buffer(8, compression=tiles).init(obs)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("mode", quick_for(["alone", "vmap", "scan"], 0))
 def test_it_is_in_place(mode):
     buffer = rp.Buffer(
@@ -279,6 +282,7 @@ def breakout(steps):
         return env.example(None), [env.collect(None, 50) for _ in range(steps // 50)]
 
 
+@pytest.mark.thorough
 def test_atari_reads_back_through_checkpoints_to_a_plain_buffer_and_back(tmp_path):
     plain = rp.Buffer(2 * 300, 2, frame_stack=rp.FrameStack(4))
     small = dataclasses.replace(plain, compression=rp.ChangedTiles(8))
@@ -299,6 +303,7 @@ def test_atari_reads_back_through_checkpoints_to_a_plain_buffer_and_back(tmp_pat
         jax.tree.map(np.testing.assert_array_equal, found, expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("view", [rp.Items(), rp.Sequences(40)], ids=str)
 def test_a_buffer_that_ran_short_loads_whole(tmp_path, view):
     buffer = rp.Buffer(200, view=view, compression=rp.ChangedTiles(10))

@@ -22,6 +22,7 @@ def test_a_new_episode_has_the_padding_that_the_env_gave(after):
     assert held(buffer, state).next_obs == [[0, 1, 2], [*after[1:], 8]]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("frame", "join", "stack"),
     [
@@ -61,6 +62,7 @@ def pixel_block(steps=12, envs=8):
     return rp.Transition(obs, ends * 0, ends * 0.0, ends, ends & False, stacks[1:]), mask
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("way", ["eager", "vmap", "shard"])
 def test_a_large_block_of_stacks_reads_back(way):
     steps, mask = pixel_block(envs=16 if way == "shard" else 8)

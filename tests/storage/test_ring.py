@@ -40,6 +40,7 @@ def test_arrays_changed_in_place_are_stored_as_they_were():
     assert [set(row) for row in held(buffer, state)["obs"]] == [{1}, {2}]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("size", [1, 40], ids=["packed", "apart"])
 def test_every_dtype_comes_back_bit_for_bit(size):
     nan = np.array([0x7FC12345], np.uint32).view(np.float32)[0]

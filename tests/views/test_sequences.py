@@ -73,6 +73,7 @@ def test_a_users_view_gets_its_own_starts(sampler):
     assert set(zip(a.tolist(), b.tolist(), strict=True)) == {(0, 1), (5, 6)}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("time_major", [False, True])
 def test_the_last_step_that_fits_of_a_longer_episode_is_truncated(time_major):
     buffer = rp.Buffer(32, view=rp.Episodes(4, time_major=time_major))
@@ -82,6 +83,7 @@ def test_the_last_step_that_fits_of_a_longer_episode_is_truncated(time_major):
     assert data.terminated.tolist() == [[0, 0, 0, 0], [0, 0, 0, 1], [0, 0, 1, 0]]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("view", [rp.Sequences(3, burn_in=1), rp.Episodes(4)], ids=str)
 def test_next_obs_can_be_left_out(view, tmp_path):
     buffer = rp.Buffer(32, view=dataclasses.replace(view, next_obs=False))

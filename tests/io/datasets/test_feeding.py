@@ -39,6 +39,7 @@ def shapes(monkeypatch):
     return seen
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("lengths", "num_envs", "most_shapes"),
     [

@@ -47,6 +47,7 @@ WORDS = """
 USUAL = "obs state act reward rews next_obs obs_next done dones timeout truncation termination"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("writer", [x for x in writers.WRITERS if x is not writers.minari_dataset])
 def test_further_columns_of_any_name_change_nothing(tmp_path, writer, seed):
