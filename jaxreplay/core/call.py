@@ -41,7 +41,7 @@ def call(
         optional = spec.args[len(spec.args) - len(spec.defaults or ()) :]
 
         def traced(setup: Setup, state: State, args: list[Any], keywords: tuple[Any, ...]) -> Any:
-            static = {"where": function.__name__, "axis_name": None} | dict(keywords)
+            static = dict[str, Any](where=function.__name__, axis_name=None) | dict(keywords)
             setup.require_own(static["where"], state)
             site = Site(static["where"], state.store.layout.schema, setup.num_envs, static)
             site, given = _checked(site, table, dict(zip(table, args, strict=True)))
