@@ -140,8 +140,7 @@ class BufferOrQueue(abc.ABC):
         )
         length = records.steps_per_call(layout.schema, given, time_axis)
         if watched:
-            with setup.outside_any_mesh():
-                self._shortfall_watch.note_added(added, length)
+            self._shortfall_watch.note_added(setup, added, length)
         return nonempty.carried_over(state, added, length)
 
 

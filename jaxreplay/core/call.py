@@ -56,17 +56,20 @@ def call(
         keeping = jax.jit(traced, static_argnums=(0, 3))
         donating = jax.jit(traced, static_argnums=(0, 3), donate_argnums=1 if donates else ())
 
+        from_host = [
+            (k, name, kind.from_host, name in optional)
+            for k, (name, kind) in enumerate(table.items())
+            if kind.from_host
+        ]
+
         @functools.wraps(function)
         def enter(setup: Setup, state: State, *args: Any, **static: Any) -> Any:
             where, eager = static.get("where", function.__name__), is_eager()
             setup.check_state(where, state)
-            args += (None,) * (len(table) - len(args))
-            given = [
-                kind.from_host(where, name, x)
-                if kind.from_host and not (x is None and name in optional)
-                else x
-                for (name, kind), x in zip(table.items(), args, strict=True)
-            ]
+            given = [*args, *[None] * (len(table) - len(args))]
+            for k, name, convert, may_be_none in from_host:
+                if not (may_be_none and given[k] is None):
+                    given[k] = convert(where, name, given[k])
             # Under the caller's transformation, only their own donation counts.
             jitted = donating if donates and setup.donate and eager else keeping
             if setup.mesh_axis is not None:

@@ -34,6 +34,10 @@ class Setup:
     mesh_axis: MeshAxis | None = None
     home: OnDevice | None = None
 
+    def __hash__(self) -> int:
+        # Every eager call hashes it. Those that differ only in their parts still compare unequal.
+        return hash((self.num_envs, self.steps_per_env, self.skip_oldest))
+
     @functools.cached_property
     def state_settings(self) -> StateSettings:
         return StateSettings.of(self.view, self.sampler, self.skip_oldest, self.is_queue)

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 from jax import Array
 
+from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State
 
-_PROBES_PER_CAPACITY = 64
+_PROBES_PER_CAPACITY = 16
 
 
 class ShortfallWatch:
@@ -38,12 +39,13 @@ class ShortfallWatch:
                 stacklevel=4,
             )
 
-    def note_added(self, state: State, steps: int) -> None:
+    def note_added(self, setup: Setup, state: State, steps: int) -> None:
         """Counts the `steps` that each env of `state` may have got, and asks if it is time."""
         self._steps_since_probe += steps
         if self._steps_since_probe * _PROBES_PER_CAPACITY >= state.store.layout.capacity:
             # It runs even if an answer is pending, so that all processes run the same programs.
-            self._steps_since_probe, answer = 0, _left_early(state)
+            with setup.outside_any_mesh():
+                self._steps_since_probe, answer = 0, _left_early(state)
             self._answer = answer if self._answer is None else self._answer
 
 

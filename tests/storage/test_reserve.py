@@ -94,7 +94,7 @@ def test_eager_adds_say_that_a_large_buffer_falls_short_and_keep_the_state(large
         for added in range(1000):
             state = learn(buffer.add(state, jax.tree.map(lambda x, t=added: x[t], steps)))
             jax.block_until_ready(state)
-    assert 0 < added - buffer.size(state) < 30 and buffer.newest(state).position == added - 1
+    assert 0 < added - buffer.size(state) < 60 and buffer.newest(state).position == added - 1
 
 
 def test_eager_adds_do_not_wait_for_the_answer(large, monkeypatch):
