@@ -196,7 +196,7 @@ def plot(runs: list[Run], path: Path) -> None:
         axes.set(xlabel=sweep, ylabel=f"µs a call, {name_of(runs[-1])}")
     for axes in (bars, *sweeps):
         if axes.get_legend_handles_labels()[0]:
-            axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+            axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
     figure.savefig(path, dpi=90)
 
 
