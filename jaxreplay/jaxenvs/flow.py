@@ -35,7 +35,7 @@ def info_flow(step: Callable[[Any], Any], state: Any, counts: dict[str, Array]) 
     program, result = jax.make_jaxpr(traced, return_shape=True)(*jax.tree.map(shape, given))
     before, after = ([path for path, _ in jax.tree.leaves_with_path(x)] for x in (given, result))
     used: set[Any] = set()
-    moves = list(zip(_origins(program, before, used), after, strict=True))
+    moves = list(zip(_origins(program.jaxpr, before, used), after, strict=True))
     used.update(origin for origin, path in moves if origin != path)
     places = {name: (SequenceKey(0), SequenceKey(0), DictKey(name)) for name in counts}
     return InfoFlow(
@@ -52,8 +52,8 @@ def _origins(program: Any, names: list[Any], used: set[Any]) -> list[Any]:
     known = dict(zip(map(id, program.invars), names, strict=True))
     for equation in program.eqns:
         operands = [known.get(id(variable)) for variable in equation.invars]
-        if equation.primitive.name == "jit":
-            inner = _origins(equation.params["jaxpr"], operands, used)
+        if equation.primitive.name in ("jit", "pjit"):  # The second is its name in jax 0.6.
+            inner = _origins(equation.params["jaxpr"].jaxpr, operands, used)
             known.update(zip(map(id, equation.outvars), inner, strict=True))
         else:
             used.update(operands)
