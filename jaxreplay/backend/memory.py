@@ -60,6 +60,12 @@ def host_device() -> Any:
         return None
 
 
+def empty_aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """`np.empty` on a multiple of 64 bytes, which a CPU device can take without a copy."""
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
+
+
 def fetch(tree: Any) -> Any:
     """`jax.device_get`, which by itself hangs on a result that could not be allocated."""
     return jax.device_get(jax.block_until_ready(tree))

@@ -127,9 +127,9 @@ def _scatter_copies(rows: Array, address: Array, values: Array) -> Array:
 @jax.custom_batching.custom_vmap
 def _copy_wanted_rows(rows: Array, address: Array, values: Array) -> Array:
     """A turn of a loop for each wanted row, where a CPU's scatter would first copy them all."""
-    wanted = (address >= 0).astype(np.int32)
-    so_far, number = lax.cumsum(wanted), lax.iota(np.int32, len(address))
-    order = _scatter(0 * so_far, _or_out_of_range(so_far - 1, wanted > 0), number, unique=True)
+    wanted = address >= 0
+    so_far, number = lax.cumsum(wanted.astype(np.int32)), lax.iota(np.int32, len(address))
+    order = put(0 * so_far, so_far - 1, number, wanted)
 
     def copy_row(k: Array, rows: Array) -> Array:
         i = lax.dynamic_index_in_dim(order, k, keepdims=False, allow_negative_indices=False)

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 import jax
 import numpy as np
 
+from jaxreplay.backend.memory import empty_aligned
 from jaxreplay.records import PyTree
 from jaxreplay.validation.casting import cast_losslessly, round_floats
 from jaxreplay.validation.describing import describe
@@ -18,7 +19,6 @@ Leaves: TypeAlias = list[np.ndarray]
 
 LARGE_BYTES = 2**17
 """From this size on, an array's bytes cost more to send than the transfer itself does."""
-_ALIGNMENT = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +61,7 @@ def _copy(array: np.ndarray) -> np.ndarray:
     """A large copy is aligned, so that a CPU device can take it without another."""
     if array.nbytes < LARGE_BYTES:
         return array.copy()
-    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    copy = empty_aligned(array.shape, array.dtype)
     copy[...] = array
     return copy
 

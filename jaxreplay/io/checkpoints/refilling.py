@@ -85,8 +85,6 @@ class Refiller:
                 end = min(end, offset + int(totals[i].searchsorted(low + size, side="right")))
 
             env, oldest = self._envs[column], self._starts[column]
-            # Idle columns get envs of their own, so that no env is in a block twice.
-            env[~used] = np.setdiff1d(np.arange(self._width), env[used])[: (~used).sum()]
             step = np.maximum(oldest, start) + np.arange(self._length)[:, None]
             valid = (step < np.minimum(self._ends[column], end)) & used & ~self._skipped[env]
             row = np.where(valid, step, start) - offset

@@ -2,13 +2,13 @@
 
 import abc
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxreplay.backend.memory import empty_aligned
 from jaxreplay.io.datasets.columns import problem, reading
 from jaxreplay.validation.optional import require
 
@@ -17,12 +17,6 @@ _CODECS = {b"\x89P": "png", b"\xff\xd8": "mjpeg"}
 
 def _av() -> Any:
     return require("av", "lerobot")
-
-
-def _aligned(shape: tuple[int, ...]) -> np.ndarray:
-    """Empty pictures that a CPU device can take without a copy."""
-    room = np.empty(math.prod(shape) + 64, np.uint8)
-    return room[-room.ctypes.data % 64 :][: math.prod(shape)].reshape(shape)
 
 
 class Camera(abc.ABC):
@@ -72,7 +66,7 @@ class Camera(abc.ABC):
             return np.broadcast_to(np.uint8(0), shape)
         if self._frames is None or start not in (self._next - 1, self._next):
             self._frames, self._next = self._frames_from(start), start
-        pictures = _aligned(shape)
+        pictures = empty_aligned(shape, np.uint8)
         for row in range(start, stop):
             if row == self._next:  # Otherwise it is the row that two reads share.
                 self._last, self._next = self._convert(next(self._frames)).to_ndarray(), row + 1
