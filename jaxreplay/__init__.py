@@ -19,6 +19,7 @@ from jaxreplay.onpolicy.returns import gae, nstep_returns
 from jaxreplay.policies.uniform import random_policy
 from jaxreplay.queue import Queue
 from jaxreplay.records import Batch, Index, NStepTransition, Trajectory, Transition
+from jaxreplay.replay.replay import Replay
 from jaxreplay.samplers.prioritized import Prioritized
 from jaxreplay.samplers.uniform import Uniform
 from jaxreplay.storage.compression import ChangedTiles
@@ -48,6 +49,7 @@ __all__ = [
     "NStepTransition",
     "Prioritized",
     "Queue",
+    "Replay",
     "Rollout",
     "Sequences",
     "State",

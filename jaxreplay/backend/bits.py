@@ -1,5 +1,6 @@
 """Arrays as unsigned integers, and masks over their leading axes."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -24,6 +25,18 @@ def from_bits(x: Array, dtype: Any) -> Array:
     if np.dtype(dtype) == bool:
         return x != 0
     return lax.bitcast_convert_type(x.astype(bits_dtype(dtype)), dtype)
+
+
+def from_words(words: Array, dtype: np.dtype, shape: tuple[int, ...], offset: int) -> Array:
+    """The array that NumPy wrote `offset` bytes into each row of 32-bit `words`."""
+    lead, size = words.shape[:-1], math.prod(shape)
+    if size == 0:
+        return jnp.zeros(lead + shape, dtype)
+    part = words[..., offset // 4 : offset // 4 - (-size * dtype.itemsize // 4)]
+    if dtype.itemsize > 4:
+        part = part.reshape(*lead, size, -1)
+    values = lax.bitcast_convert_type(part, np.uint8 if dtype.kind == "b" else dtype)
+    return values.reshape(*lead, -1)[..., :size].reshape(lead + shape).astype(dtype)
 
 
 def expand(mask: Array, like: Array) -> Array:

@@ -113,7 +113,8 @@ def require_usable(where: str, state: State, batched: bool = False) -> None:
     if not isinstance(cursors, jax.core.Tracer) and getattr(cursors, "is_deleted", bool)():
         raise RuntimeError(
             f"{where}: this state was donated to an earlier call, which reused its memory. Use the "
-            "state that it returned, as in `state = buffer.add(state, ...)`, or pass donate=False."
+            "state that it returned, as in `state = buffer.add(state, ...)`, or pass donate=False. "
+            "To share a buffer between threads, use rp.Replay(buffer), which owns the state."
         )
     if cursors.ndim != 2 and not batched:
         raise ValueError(

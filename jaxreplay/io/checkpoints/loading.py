@@ -99,6 +99,17 @@ def load(
         >>> buffer.capacity, int(buffer.size(state))
         (8, 1)
     """
+    return load_with_manifest(path, buffer, example, drop_oldest, sampler_state)[:2]
+
+
+def load_with_manifest(
+    path: str | os.PathLike[str],
+    buffer: Any,
+    example: PyTree = None,
+    drop_oldest: bool = False,
+    sampler_state: _SamplerState = None,
+) -> tuple[Any, State, dict[str, Any]]:
+    """Does `load`, and also returns the manifest that was read."""
     check_choice("load", "drop_oldest", drop_oldest, (False, True))
     check_choice("load", "sampler_state", sampler_state, (None, "restore", "reset"))
     folder = open_folder("load", path)
@@ -114,7 +125,7 @@ def load(
                         Checkpoint(folder), buffer, example, drop_oldest, sampler_state
                     )
                 if processes.agree_on(restorer.saved.data):
-                    return restorer.buffer, restorer.restore(processes)
+                    return restorer.buffer, restorer.restore(processes), restorer.saved.manifest
     differs = ", or is not the same in every process" if processes.size > 1 else ""
     raise OSError(
         f"load: the checkpoint in '{folder}' was replaced by another save each of the {_ATTEMPTS} "

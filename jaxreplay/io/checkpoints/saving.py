@@ -72,6 +72,13 @@ def save(
         ...     int(buffer.size(rp.load(path)[1]))
         1
     """
+    return save_with_entries(path, buffer, state, background, {})
+
+
+def save_with_entries(
+    path: str | os.PathLike[str], buffer: Any, state: State, background: bool, more: dict[str, Any]
+) -> Future[None]:
+    """Does `save`, with `more` entries in the manifest."""
     setup = setup_of("save", buffer)
     require_usable("save", state, batched=not (setup.mesh_axis or setup.home))
     require_eager("save")
@@ -86,6 +93,7 @@ def save(
         setup, layout = shards.setup_of_shard(setup, local[0]), state.store.layout
         one = batches.one_shape(shards.state_of_shard(state, local[0]))
         head = {
+            **more,
             "settings": settings.describe(buffer, layout),
             "record": settings.describe_record(layout),
             "batch": batch,
