@@ -125,7 +125,7 @@ class Queue(BufferOrQueue):
 
     def _make_setup(self) -> Setup:
         return Setup(
-            Items(), Uniform(), self.num_envs, self.steps_per_env, self.donate, is_queue=True
+            Items(), Uniform(), self.num_envs, self.steps_per_env, self.donate, owner="a Queue"
         )
 
     def _layout(self, example: PyTree) -> Layout:

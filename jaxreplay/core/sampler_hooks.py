@@ -70,6 +70,34 @@ def after_add(
     return _keep(state, result, bad)
 
 
+def after_entry(
+    sampler: Sampler,
+    pool: Pool,
+    state: State,
+    slot: Array,
+    entered: Array,
+    record: PyTree,
+    priority: Array | None,
+) -> State:
+    """Calls `on_add` for an archive's `[M]` records. Their slots are not consecutive, so they come
+    as one step each of `M` columns."""
+    steps, bad = _masked(pool, jnp.int32(0), slot[None], entered[None]), None
+    if priority is not None:
+        priority, good, bad = _absolute_and_finite(priority[None], steps.mask)
+        priority = jnp.where(good, priority, -1)
+    added = AddedSteps(
+        steps=steps,
+        record=jax.tree.map(lambda x: x[None], record),
+        priority=priority,
+        newest=jnp.where(entered, slot, 0),
+        left=Slots(steps.env[:0], steps.slot[:0], steps.mask[:0]),
+        opened=None,
+        closed=None,
+    )
+    result = Contract("add", sampler, "on_add").check_like(sampler.on_add(pool, added), pool.state)
+    return _keep(state, result, bad)
+
+
 def after_update(
     sampler: Sampler, pool: Pool, state: State, steps: Steps, priority: Array
 ) -> State:

@@ -30,7 +30,8 @@ class Setup:
     steps_per_env: int
     donate: bool
     skip_oldest: int = 0
-    is_queue: bool = False
+    owner: str = "a Buffer"
+    """What kind of object it belongs to, as an error names it. No other takes its states."""
     mesh_axis: MeshAxis | None = None
     home: OnDevice | None = None
 
@@ -40,7 +41,11 @@ class Setup:
 
     @functools.cached_property
     def state_settings(self) -> StateSettings:
-        return StateSettings.of(self.view, self.sampler, self.skip_oldest, self.is_queue)
+        return StateSettings.of(self.view, self.sampler, self.skip_oldest, self.owner)
+
+    @property
+    def is_queue(self) -> bool:
+        return self.owner == "a Queue"
 
     @property
     def steps_to_draw(self) -> int:

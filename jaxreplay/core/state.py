@@ -32,16 +32,16 @@ class StateSettings:
     """The rule that the list of starts or the sampler's state follows, if there is either."""
     sampler: Sampler | None
     skip_oldest: int
-    is_queue: bool
+    owner: str
     view_name: str
     sampler_name: str
 
     @classmethod
-    def of(cls, view: View, sampler: Sampler, skip_oldest: int, is_queue: bool) -> StateSettings:
+    def of(cls, view: View, sampler: Sampler, skip_oldest: int, owner: str) -> StateSettings:
         names = repr(view), repr(sampler)
         if has_state(sampler):
-            return cls(view.starts, sampler, skip_oldest, is_queue, *names)
-        return cls(view.starts if has_gaps(view.starts) else Starts(), None, 0, is_queue, *names)
+            return cls(view.starts, sampler, skip_oldest, owner, *names)
+        return cls(view.starts if has_gaps(view.starts) else Starts(), None, 0, owner, *names)
 
     def has_state_for(self, sampler: Sampler | None) -> bool:
         """Whether the sampler's state is the one that `sampler` needs. None needs none."""
@@ -51,8 +51,8 @@ class StateSettings:
 
     def mismatch_with(self, user: StateSettings) -> str | None:
         """Says why a state made with these settings cannot serve `user`, if it cannot."""
-        if self.is_queue != user.is_queue:
-            return "a Queue, not a Buffer" if self.is_queue else "a Buffer, not a Queue"
+        if self.owner != user.owner:
+            return f"{self.owner}, not {user.owner}"
         if not self.has_state_for(user.sampler):
             return f"{self.sampler_name}, but the buffer's sampler is {user.sampler_name}"
         if self.starts != user.starts:
@@ -86,6 +86,8 @@ class State(struct.PyTreeNode):
     starts: StartList | None
     sampler_state: PyTree
     settings: StateSettings = struct.field(pytree_node=False)
+    ledger: PyTree = None
+    """What an `Archive` knows of its records."""
 
     def __repr__(self) -> str:
         leaves = jax.tree.leaves(self)

@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxreplay.core.state import State
 
 TAG_PREFIX = "jaxreplay."
+_LEDGER = "the records' positions or scores"
 _FEW_STEPS = 64
 """Up to this many an env, a number per step is bookkeeping, whose copy costs next to nothing."""
 _FEW_NUMBERS = 1024
@@ -31,8 +32,8 @@ def large_arrays(state: State) -> Iterator[tuple[str, Any]]:
     if layout.capacity > _FEW_STEPS:
         parts.append(("the list of starts", state.starts and state.starts.positions))
         least = math.prod(store.cursors.shape[:-1]) * min(layout.capacity, _FEW_NUMBERS + 1)
-        large = [x for x in jax.tree.leaves(state.sampler_state) if x.size >= least]
-        parts.append(("the sampler's state", large))
+        for name, part in ("the sampler's state", state.sampler_state), (_LEDGER, state.ledger):
+            parts.append((name, [x for x in jax.tree.leaves(part) if x.size >= least]))
     return ((name, x) for name, part in parts for x in jax.tree.leaves(part) if x.size)
 
 

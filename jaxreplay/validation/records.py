@@ -53,7 +53,7 @@ def add_arguments_from_host(
                 flags[f"record.{name}"] = arguments.mask_from_host(where, f"record.{name}", flag)
         record = record.transitions()
     leaves = [
-        x if isinstance(x, jax.Array) else _leaf_from_host(where, "record", leaf, x)
+        x if isinstance(x, jax.Array) else leaf_from_host(where, "record", leaf, x)
         for leaf, x in zip(schema.leaves, record_leaves(where, schema, record), strict=True)
     ]
     env_ids = arguments.env_ids_from_host(where, env_ids)
@@ -79,7 +79,7 @@ def fields_from_host(schema: Schema, fields: PyTree) -> dict[int, Any]:
                 f"write: fields{jax.tree_util.keystr(path)} is not a leaf that can be written. "
                 f"Those are: {names}."
             )
-        values[number] = _leaf_from_host("write", "fields", schema.leaves[number], value)
+        values[number] = leaf_from_host("write", "fields", schema.leaves[number], value)
     return values
 
 
@@ -109,7 +109,7 @@ def check_add_arguments(
         1: ((width, length), f"{width} envs of {length} steps"),
     }[time_axis]
     leaves = [
-        _check_leaf(where, "record", leaf, x, rows, axes)
+        check_leaf(where, "record", leaf, x, rows, axes)
         for leaf, x in zip(schema.leaves, given.leaves, strict=True)
     ]
     masks, firsts = (
@@ -125,7 +125,7 @@ def check_fields(schema: Schema, values: dict[int, Any], rows: tuple[int, ...]) 
     checked = {}
     for number, value in values.items():
         leaf = schema.leaves[number]
-        value = _check_leaf("write", "fields", leaf, value, rows, "a row per index")
+        value = check_leaf("write", "fields", leaf, value, rows, "a row per index")
         checked[number] = cast_device_value("write", f"fields{leaf.path}", value, leaf.dtype)
     return checked
 
@@ -163,12 +163,12 @@ def count_steps_by_env(
     return np.bincount(ids, steps[steps > 0], num_envs).astype(int)
 
 
-def _leaf_from_host(where: str, root: str, leaf: Leaf, value: Any) -> Any:
+def leaf_from_host(where: str, root: str, leaf: Leaf, value: Any) -> Any:
     array = cast_host_value(where, root + leaf.path, value, leaf.dtype, leaf.is_flag)
     return _PythonScalar(array) if type(value) in (bool, int, float) else array
 
 
-def _check_leaf(
+def check_leaf(
     where: str, root: str, leaf: Leaf, value: Any, rows: tuple[int, ...], axes: str
 ) -> Any:
     if for_every_row := isinstance(value, _PythonScalar):

@@ -61,10 +61,11 @@ class Schema:
     """Whether the records are `Transition`s."""
 
     @classmethod
-    def of(cls, example: PyTree) -> "Schema":
-        if isinstance(example, Trajectory):
+    def of(cls, example: PyTree, plain: bool = False) -> "Schema":
+        """With `plain`, a `Transition` or a `Trajectory` is a pytree like any other."""
+        if isinstance(example, Trajectory) and not plain:
             example = example.transitions()
-        if episodic := isinstance(example, Transition):
+        if episodic := isinstance(example, Transition) and not plain:
             example = example.replace(next_obs=ordered_like(example.obs, example.next_obs))
         pairs, structure = jax.tree.flatten_with_path(example)
         if not pairs:
