@@ -67,7 +67,7 @@ learn-adapters:
 	$(VENV)-adapters/bin/python -m benchmarks.learn --adapters $(ARGS)
 
 # The host peers need PyTorch, which is large, so they are asked for: make bench PEERS=bench-host
-bench: $(VENV)/.bench $(addprefix $(VENV)/.,$(PEERS))
+bench: $(VENV)/.bench $(VENV)/.examples $(addprefix $(VENV)/.,$(PEERS))
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 # The real TPU and GPU compilers, which need no device. Each has an environment of its own.

@@ -116,7 +116,8 @@ def filled(replay: Replay, workload: Workload) -> Any:
     extend, state = jax.jit(replay.extend, donate_argnums=0), replay.init()
     for _ in range(workload.steps_per_env // workload.period + 1):
         state = jax.block_until_ready(extend(state, replay.steps))
-    return state
+    # flashbax starts with a weakly typed number, which would compile a loop a second time.
+    return jax.tree.map(lambda x: jnp.asarray(x, x.dtype) if x.weak_type else x, state)
 
 
 def bare_gather(workload: Workload) -> Callable[[], int]:

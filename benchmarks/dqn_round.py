@@ -1,41 +1,48 @@
 """An update inside a round of the `dqn` example on Atari, beside the same update jitted alone."""
 
-import argparse
+import dataclasses
+from types import SimpleNamespace
 
 import jax
 
-import jaxreplay as rp
-from benchmarks.collect import show
 from benchmarks.timing import Contender
-from jaxreplay.examples import common, dqn
+from benchmarks.workloads import ATARI, Workload, stream
+from jaxreplay.examples import dqn
+
+WORKLOAD = dataclasses.replace(
+    ATARI, envs=dqn.ATARI.num_envs, capacity=4096, batch=dqn.ATARI.batch_size
+)
+UPDATES = dqn.ATARI.updates
 
 
-def contenders() -> dict[str, Contender]:
+def contenders(workload: Workload, updates: int) -> dict[str, Contender]:
     """The round also draws its batches. The lone update has one that is ready."""
-    settings, key = dqn.ATARI._replace(capacity=4096), jax.random.key(0)
-    envs = common.make_envs("ALE/Breakout-v5", settings.num_envs)
+    settings = dqn.ATARI._replace(
+        capacity=workload.capacity,
+        num_envs=workload.envs,
+        batch_size=workload.batch,
+        updates=updates,
+    )
+    steps, key = stream(workload), jax.random.key(0)
+    example = jax.tree.map(lambda x: x[0, 0], steps)
+    envs = SimpleNamespace(
+        single_observation_space=example.obs, single_action_space=SimpleNamespace(n=6)
+    )
     learner, buffer = dqn.make_learner(envs, settings, key), dqn.make_buffer(settings, True, False)
-    with rp.Collector(envs, rp.random_policy(envs.single_action_space), seed=0) as collector:
-        state = buffer.extend(buffer.init(collector.example(None)), collector.collect(None, 32))
+    state = buffer.extend(buffer.init(example), steps)
     batch = buffer.sample(state, key, settings.batch_size)
     update = jax.jit(lambda learner, batch: learner.apply(dqn.gradient(learner, batch)[0]))
 
     def alone() -> int:
         updated = learner
-        for _ in range(settings.updates):
+        for _ in range(updates):
             updated = update(updated, batch)
         jax.block_until_ready(updated)
-        return settings.updates
+        return updates
 
     def in_a_round() -> int:
         nonlocal state
         state, _ = jax.block_until_ready(dqn.learn(settings, buffer, state, learner, key, None))
-        return settings.updates
+        return updates
 
     return {"alone": alone, "in a round": in_a_round}
-
-
-if __name__ == "__main__":
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--rounds", type=int, default=5)
-    show("One update", contenders(), options.parse_args().rounds)

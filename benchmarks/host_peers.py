@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from benchmarks.timing import Contender
+from benchmarks.timing import Contender, NotRun
 from benchmarks.workloads import ALPHA, BETA, GAMMA, Task, Workload, stream
 
 Arrays = dict[str, np.ndarray]
@@ -32,7 +32,7 @@ def _steps(workload: Workload) -> list[Arrays]:
     return [{name: getattr(steps, name)[t] for name in names} for t in range(workload.period)]
 
 
-def cpprb(workload: Workload, task: Task) -> HostReplay | None:
+def cpprb(workload: Workload, task: Task) -> HostReplay:
     import cpprb
 
     steps = _steps(workload)
@@ -50,12 +50,12 @@ def cpprb(workload: Workload, task: Task) -> HostReplay | None:
     return HostReplay(lambda t: buffer.add(**steps[t]), sample)
 
 
-def stable_baselines3(workload: Workload, task: Task) -> HostReplay | None:
+def stable_baselines3(workload: Workload, task: Task) -> HostReplay:
     from gymnasium import spaces
     from stable_baselines3.common import buffers
 
     if task.prioritized:
-        return None
+        raise NotRun("Stable-Baselines3 has no priorities")
     steps, infos = _steps(workload), [{}] * workload.envs
     obs = spaces.Box(0, 255, workload.obs, steps[0]["obs"].dtype)
     action = spaces.Discrete(6) if workload.pixels else spaces.Box(-1, 1, (6,))
@@ -76,7 +76,7 @@ def stable_baselines3(workload: Workload, task: Task) -> HostReplay | None:
     return HostReplay(add, sample)
 
 
-def torchrl(workload: Workload, task: Task) -> HostReplay | None:
+def torchrl(workload: Workload, task: Task) -> HostReplay:
     import torch
     from tensordict import TensorDict
     from torchrl import data
@@ -84,9 +84,8 @@ def torchrl(workload: Workload, task: Task) -> HostReplay | None:
     if task.prioritized:
         try:
             importlib.import_module("torchrl._torchrl")
-        except ImportError:
-            print("TorchRL, prioritized: skipped, as its extension does not match this PyTorch")
-            return None
+        except ImportError as error:
+            raise NotRun("TorchRL's sum tree was built for another PyTorch") from error
     steps = [TensorDict(step, [workload.envs]) for step in _steps(workload)]
     settings = {"storage": data.LazyTensorStorage(workload.capacity), "batch_size": workload.batch}
     if task.prioritized:
@@ -103,15 +102,13 @@ def torchrl(workload: Workload, task: Task) -> HostReplay | None:
     return HostReplay(lambda t: buffer.extend(steps[t]), sample)
 
 
-PEERS = {"cpprb": cpprb, "Stable-Baselines3": stable_baselines3, "TorchRL": torchrl}
+PEERS = {"Stable-Baselines3": stable_baselines3, "TorchRL": torchrl, "cpprb": cpprb}
 
 
 def contenders(name: str, workload: Workload, task: Task) -> dict[str, Contender]:
-    """A full peer's cycle, bare and with the batch's transfer; nothing if it lacks the task."""
+    """A full peer's cycle, bare and with the batch's transfer."""
     with warnings.catch_warnings(action="ignore"):
         replay = PEERS[name](workload, task)
-    if replay is None:
-        return {}
     times = itertools.cycle(range(workload.period))
     for _ in range(workload.steps_per_env):
         replay.add(next(times))

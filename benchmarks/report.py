@@ -18,6 +18,10 @@ RESULTS = ROOT / "benchmarks/results"
 BOTH = ("vector", "Atari")
 CYCLES = ("1-step", "3-step", "prioritized 3-step")
 EAGER = ("vector", CYCLES[1]), ("vector", CYCLES[2]), ("Atari", CYCLES[1])
+SHARES = [
+    *((name, task) for name in ("TD3", "DQN") for task in ("1-step", "prioritized 1-step")),
+    ("FastTD3", "1-step"),
+]
 
 
 def line(row: dict[str, Any]) -> str:
@@ -61,6 +65,14 @@ def _ratio(*key: str, peer: str = "flashbax", invert: bool = False) -> Figure:
     return lambda run: results(run, *key)[peer]["ratio"] ** (-1 if invert else 1)
 
 
+def _pipeline_figures() -> Figures:
+    for way in ("collect and extend", "fill"):
+        over = _ratio("32 Atari envs", "32 a call", "collect", peer=way, invert=True)
+        yield f"Pixels from the host, {way}: speed over a flashbax loop", over
+    over = _ratio("Atari", "dqn example", "update", peer="in a round", invert=True)
+    yield "An update in `dqn`'s Atari round: speed over the same update alone", over
+
+
 def cpu_figures() -> Figures:
     def nearest(workload: str, kind: str) -> Figure:
         return lambda run: min(
@@ -89,6 +101,12 @@ def cpu_figures() -> Figures:
     for steps, peer in (("128", "bare loop"), ("1", "bare loop"), ("1", "flashbax loop")):
         over = _ratio("16 CartPole envs", f"{steps} a call", "collect", peer=peer)
         yield f"Collect and store, {steps} a call: speed over a {peer}", over
+    for steps in (128, 1):
+        key = "16 CartPole envs", f"{steps} a call", "collect"
+        bare, fill = _ratio(*key, peer="bare loop"), _ratio(*key, peer="fill")
+        label = f"Collect and store with `fill`, {steps} a call: speed over a bare loop"
+        yield label, lambda run, bare=bare, fill=fill: bare(run) / fill(run)
+    yield from _pipeline_figures()
     for work in ("add", "sample"):
         yield (
             f"Growth of {work} from 1e4 to 1e7 steps, over a bare gather's",
@@ -111,6 +129,7 @@ def accelerator_figures() -> Figures:
             yield f"Speed over flashbax: {workload}, {task}", _ratio(workload, task, "cycle")
     share = _ratio("Atari, batch of 1,024", "3-step", "sample", peer="bare copy")
     yield "A large Atari batch's share of the copy bandwidth", share
+    yield from _pipeline_figures()
 
 
 def figures_table(runs: list[Run], figures: Callable[[], Figures] = cpu_figures) -> str:
@@ -124,30 +143,56 @@ def figures_table(runs: list[Run], figures: Callable[[], Figures] = cpu_figures)
     return table(["Measure", *map(name_of, runs)], body)
 
 
+def shares_table(runs: list[Run]) -> str:
+    """A whole update's time on a ready batch, and the time with each buffer over that."""
+
+    def cells(found: dict[str, Any]) -> list[str]:
+        ready = f"{found['ready batch']['us'] / 1000:,.2f}" if found else "not run"
+        return [ready, *(_spread(found.get(name)) for name in ("jaxreplay", "flashbax"))]
+
+    body = [
+        [", ".join(key), name_of(run), *cells(results(run, *key, "whole update"))]
+        for key in SHARES
+        for run in runs
+    ]
+    return table(["Learner", "Version", "Ready batch, ms", "With ours", "With flashbax"], body)
+
+
+def _spread(x: dict[str, float] | None) -> str:
+    return f"{x['ratio']:.2f} ({x['ratio_q1']:.2f} to {x['ratio_q3']:.2f})" if x else "not run"
+
+
 def times_table(runs: list[Run]) -> str:
-    """Every race against a peer: our time, the peer's, and the ratio with its quartiles."""
+    """Every race of any run: the first contender's time, each other's, and their ratio."""
 
-    def cell(found: dict[str, Any], peer: str) -> str:
-        if peer not in found:
+    def cell(found: dict[str, Any], *pair: str) -> str:
+        if not set(pair) <= set(found):
             return "not run"
-        x = found[peer]
-        ours, theirs = (
-            f"{us:,.0f}" if us >= 10 else f"{us:.1f}" for us in (found["jaxreplay"]["us"], x["us"])
-        )
-        return f"{ours} / {theirs}: {x['ratio']:.2f} ({x['ratio_q1']:.2f} to {x['ratio_q3']:.2f})"
+        times = (found[name]["us"] for name in pair)
+        first, other = (f"{us:,.0f}" if us >= 10 else f"{us:.1f}" for us in times)
+        return f"{first} / {other}: {_spread(found[pair[1]])}"
 
-    body = []
-    for row in rows(runs[0]):
-        key = row["workload"], row["task"], row["work"]
-        if "jaxreplay" in row["results"]:
-            for peer in list(row["results"])[1:]:
-                cells = (cell(results(run, *key), peer) for run in runs)
-                body.append([*key[:2], key[2].partition(" beside")[0], peer, *cells])
-    legend = (
-        "Each cell is our time / the peer's in µs, then the peer's over ours, with its quartiles. "
-        "Above 1, we are faster."
+    pairs = dict.fromkeys(
+        ((row["workload"], row["task"], row["work"]), (next(iter(row["results"])), other))
+        for run in runs
+        for row in rows(run)
+        for other in list(row["results"])[1:] or row["results"]
     )
-    return f"{legend}\n\n{table(['Workload', 'Task', 'Work', 'Peer', *map(name_of, runs)], body)}"
+    body = [
+        [
+            *key[:2],
+            key[2].partition(" beside")[0],
+            " / ".join(pair),
+            *(cell(results(run, *key), *pair) for run in runs),
+        ]
+        for key, pair in pairs
+    ]
+    legend = (
+        "Each cell is the two contenders' times in µs, then the second's over the first's, with "
+        "its quartiles. Above 1, the first is faster."
+    )
+    header = ["Workload", "Task", "Work", "Contenders", *map(name_of, runs)]
+    return f"{legend}\n\n{table(header, body)}"
 
 
 def compiled_table(chips: list[dict[str, Any]]) -> str:
@@ -206,7 +251,11 @@ def main() -> None:
 
     runs, page = saved("speed-cpu-*.json"), ROOT / "docs/performance.md"
     text = page.read_text()
-    tables = {"speed": figures_table(runs), "compiled": compiled_table(saved("compiled-*.json"))}
+    tables = {
+        "speed": figures_table(runs),
+        "shares": shares_table(runs),
+        "compiled": compiled_table(saved("compiled-*.json")),
+    }
     for name, content in tables.items():
         marked = rf"(<!-- {name} -->\n).*?(<!-- end -->)"
         text = re.sub(marked, rf"\g<1>\n{content}\n\n\g<2>", text, count=1, flags=re.DOTALL)

@@ -1,139 +1,31 @@
 """Runs the speed benchmark on whatever device JAX has, and writes JSON and plots.
 
-python -m benchmarks.speed [SUITE...] [--out DIR]
+python -m benchmarks.speed [SUITE...] [--out DIR] [--small]
+
+Suites that are named replace their own results in DIR, and leave the others'.
 """
 
 import argparse
-import dataclasses
 import gc
 import importlib.metadata
-import importlib.util
-import itertools
 import json
 import os
 import platform
 import re
-from collections.abc import Iterator
+import sys
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from benchmarks import collect, compiled, device, host_peers, report
-from benchmarks import workloads as w
-from benchmarks.loops import Loops
-from benchmarks.timing import Contender, race
+from benchmarks import report
+from benchmarks.suites import INSTALLED, MODULES, Job, speed_suites
+from benchmarks.timing import NotRun, race
 
-Row = dict[str, Any]
-MODULES = {
-    "flashbax": "flashbax",
-    "cpprb": "cpprb",
-    "Stable-Baselines3": "stable_baselines3",
-    "TorchRL": "torchrl",
-}
-INSTALLED = {name for name, module in MODULES.items() if importlib.util.find_spec(module)}
-MAKERS = {"jaxreplay": device.ours} | (
-    {"flashbax": device.flashbax} if "flashbax" in INSTALLED else {}
-)
-PARTS = {
-    w.ONE_STEP: ["add", "extend", "sample"],
-    w.THREE_STEP: ["sample"],
-    w.PRIORITIZED: ["add", "sample", "update"],
-}
+_SAME_MACHINE = ("device", "cpu", "cores", "jax", "small")
 
 
-def row(workload: str, task: str, work: str, contenders: dict[str, Contender], **more: Any) -> Row:
-    return {"workload": workload, "task": task, "work": work, "results": race(contenders, **more)}
-
-
-def on_device(workload: w.Workload, task: w.Task, works: list[str]) -> Iterator[Row]:
-    loops = {name: Loops(make(workload, task), workload) for name, make in MAKERS.items()}
-    for work in works:
-        if work == "host":
-            for name in sorted(INSTALLED & set(host_peers.PEERS)):
-                if peers := host_peers.contenders(name, workload, task):
-                    ours = {"jaxreplay": loops["jaxreplay"].scanned("cycle")}
-                    yield row(workload.name, task.name, f"cycle beside {name}", ours | peers)
-                del peers
-                gc.collect()
-            continue
-        field = {k: x.eager() if work == "eager" else x.scanned(work) for k, x in loops.items()}
-        if work == "sample" and task == w.ONE_STEP:
-            field["bare gather"] = device.bare_gather(workload)
-        yield row(workload.name, task.name, work, field)
-
-
-def cycles(*tasks: w.Task) -> Iterator[Row]:
-    for workload in (w.VECTOR, w.ATARI):
-        for task in tasks:
-            more = [*PARTS[task], "eager", "host"] if task in PARTS else []
-            yield from on_device(workload, task, ["cycle", *more])
-
-
-def large() -> Iterator[Row]:
-    for task in (w.ONE_STEP, w.THREE_STEP):
-        yield from on_device(w.WIDE, task, ["cycle"])
-    for workload in (w.PUBLISHED, w.PUBLISHED_WIDE):
-        yield from on_device(workload, w.ONE_STEP, ["cycle", "add", "sample"])
-
-
-def collecting() -> Iterator[Row]:
-    for steps in (128, 1):
-        yield row("16 CartPole envs", f"{steps} a call", "collect", collect.contenders(steps))
-
-
-def growth() -> Iterator[Row]:
-    """Every size of one sweep takes turns in the same race, so that they can be compared."""
-    sweeps = {"capacity": [10**k for k in range(4, 8)], "envs": [1, 16, 256, 4096]}
-    for setting, sizes in sweeps.items():
-        field = {}
-        for size in sizes:
-            workload = dataclasses.replace(w.VECTOR, period=100, **{setting: size})
-            loops = Loops(device.ours(workload, w.ONE_STEP), workload)
-            field |= {f"{work} {size}": loops.scanned(work) for work in ("add", "sample")}
-            if setting == "capacity":
-                field[f"bare gather {size}"] = device.bare_gather(workload)
-        yield row(w.VECTOR.name, setting, "growth", field)
-
-
-def many_envs() -> Iterator[Row]:
-    """A prioritized sample and update, with the same steps spread over more envs."""
-    field = {}
-    for envs in (1024, 65_536):
-        workload = dataclasses.replace(w.VECTOR, envs=envs, period=20)
-        field[str(envs)] = Loops(device.ours(workload, w.PRIORITIZED), workload).scanned("learn")
-    yield row(w.VECTOR.name, w.PRIORITIZED.name, "sample and update, by envs", field)
-
-
-def bandwidth() -> Iterator[Row]:
-    """A large batch of pixels, beside a plain copy of as many bytes."""
-    workload = dataclasses.replace(w.ATARI, batch=1024, period=20)
-    ours = Loops(device.ours(workload, w.THREE_STEP), workload).scanned("sample")
-    field = {"jaxreplay": ours, "bare copy": device.bare_copy(workload)}
-    yield row("Atari, batch of 1,024", w.THREE_STEP.name, "sample", field)
-
-
-def compiling() -> Iterator[Row]:
-    for workload in (w.VECTOR, w.ATARI):
-        field = {k: compiled.compiling(make(workload, w.PRIORITIZED)) for k, make in MAKERS.items()}
-        yield row(workload.name, w.PRIORITIZED.name, "compile", field, rounds=3)
-    tasks = [w.Task(f"NStep({n})", n) for n in (3, 120, 1000)]
-    field = {task.name: compiled.compiling(device.ours(w.VECTOR, task)) for task in tasks}
-    yield row(w.VECTOR.name, "n-step", "compile, by n", field, rounds=3)
-
-
-SUITES = {
-    "uniform": lambda: cycles(w.ONE_STEP, w.THREE_STEP, w.SEQUENCES, w.PLAIN),
-    "prioritized": lambda: cycles(w.PRIORITIZED),
-    "large": large,
-    "collect": collecting,
-    "growth": lambda: itertools.chain(growth(), many_envs()),
-    "bandwidth": bandwidth,
-    "compile": compiling,
-}
-
-
-def machine() -> dict[str, Any]:
+def machine(small: bool) -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return {
@@ -144,41 +36,78 @@ def machine() -> dict[str, Any]:
         "jax": jax.__version__,
         "peers": {name: importlib.metadata.version(MODULES[name]) for name in sorted(INSTALLED)},
         "skipped": sorted(set(MODULES) - INSTALLED),
+        "small": small,
     }
 
 
-def measure(suites: list[str], folder: Path) -> report.Run:
-    """Runs the suites, or all of them, into the folder's JSON file for this backend and jax."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"speed-{jax.default_backend()}-jax{jax.__version__.rpartition('.')[0]}.json"
-    run = json.loads(path.read_text()) if suites and path.exists() else {"suites": {}}
-    run["machine"] = machine()
-    print(run["machine"])
-    for name in suites or SUITES:
-        run["suites"][name] = []
-        for result in SUITES[name]():
-            print(report.line(result), flush=True)
+class Results:
+    """A JSON file of one machine's races, which is written after each."""
+
+    def __init__(self, path: Path, machine: dict[str, Any], keep: bool) -> None:
+        self.path, self.run = path, {"suites": {}, "not run": {}, "machine": machine}
+        if keep and path.exists():
+            self.run |= json.loads(path.read_text())
+            saved = self.run["machine"]
+            for fact in _SAME_MACHINE:
+                if saved[fact] != machine[fact]:
+                    sys.exit(
+                        f"{path} has results with {fact}={saved[fact]}, and here it is "
+                        f"{machine[fact]}. Pass another --out, or name no suite to replace all."
+                    )
+            peers = saved["peers"] | machine["peers"]
+            skipped = sorted(set(MODULES) - set(peers))
+            self.run["machine"] = machine | {"peers": peers, "skipped": skipped}
+
+    def measure(self, suite: str, jobs: list[Job]) -> None:
+        """A suite of which nothing can run keeps the results that it has."""
+        rows, reasons = [], set()
+        for job in jobs:
+            try:
+                for workload, task, work, contenders, rounds in job():
+                    results = race(contenders, 1 if self.run["machine"]["small"] else rounds)
+                    rows.append(
+                        {"workload": workload, "task": task, "work": work, "results": results}
+                    )
+                    print(report.line(rows[-1]), flush=True)
+                    self.run["suites"][suite] = rows
+                    self.save()
+                    del contenders
+            except NotRun as reason:
+                reasons.add(str(reason))
             gc.collect()
-            run["suites"][name].append(result)
-        path.write_text(
-            json.dumps(run, separators=(",", ":")).replace('{"workload', '\n{"workload') + "\n"
-        )
-    report.plot([run], path.with_suffix(".png"))
-    return run
+        self.run["not run"][suite] = sorted(reasons)
+        for reason in sorted(reasons):
+            print(f"{suite}, not run: {reason}", flush=True)
+        self.save()
 
-
-def check_suites(options: argparse.ArgumentParser, suites: list[str]) -> None:
-    if unknown := set(suites) - set(SUITES):
-        options.error(f"no suite is called {min(unknown)}")
+    def save(self) -> None:
+        text = json.dumps(self.run, separators=(",", ":")).replace('{"workload', '\n{"workload')
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        (draft := self.path.with_suffix(".draft")).write_text(text + "\n")
+        draft.replace(self.path)
 
 
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default, all")
+    known = ", ".join(speed_suites())
+    options.add_argument("suites", nargs="*", help=f"any of {known}; by default, all")
     options.add_argument("--out", type=Path, default=Path("benchmarks/out"))
+    options.add_argument("--small", action="store_true", help="only see that the races run")
     args = options.parse_args()
-    check_suites(options, args.suites)
-    print(report.figures_table([measure(args.suites, args.out)]))
+    suites = speed_suites(args.small)
+    if unknown := set(args.suites) - set(suites):
+        options.error(f"no suite is called {min(unknown)}. There are {known}")
+    if "compile" in (args.suites or suites):
+        jax.config.update("jax_enable_compilation_cache", False)
+
+    version = jax.__version__.rpartition(".")[0]
+    name = f"{'small' if args.small else 'speed'}-{jax.default_backend()}-jax{version}.json"
+    results = Results(args.out / name, machine(args.small), keep=bool(args.suites))
+    print(machine(args.small))
+    for suite in args.suites or suites:
+        results.measure(suite, suites[suite])
+    report.plot([results.run], results.path.with_suffix(".png"))
+    print(report.figures_table([results.run]), report.shares_table([results.run]), sep="\n\n")
 
 
 if __name__ == "__main__":

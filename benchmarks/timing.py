@@ -9,6 +9,10 @@ Contender = Callable[[], int]
 """Does a chunk of work, waits for it, and returns how many units that was."""
 
 
+class NotRun(Exception):
+    """Why a race cannot be run here."""
+
+
 def race(contenders: dict[str, Contender], rounds: int = 21) -> dict[str, dict[str, float]]:
     """Microseconds per unit, and each one's time over the first contender's in the same round.
 

@@ -1,7 +1,7 @@
 """The workloads, and a repeating stream of real-looking steps for each."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,6 +29,10 @@ class Workload:
     def steps_per_env(self) -> int:
         return self.capacity // self.envs
 
+    def shrunk(self) -> "Workload":
+        """The same records, at a size that only shows that a race runs."""
+        return replace(self, envs=2, capacity=2**9, batch=4, period=25)
+
 
 @dataclass(frozen=True)
 class Task:
@@ -51,10 +55,16 @@ PUBLISHED = Workload("(32, 32, 3), 1 env", 1, 500_000, (32, 32, 3), 256, period=
 PUBLISHED_WIDE = Workload(
     "(32, 32, 3), 128 envs", 128, 500_096, (32, 32, 3), 256, period=100, pixels=True
 )
+LARGE_BATCH = replace(ATARI, name="Atari, batch of 1,024", batch=1024, period=20)
+# Their envs give the papers' updates for each step: TD3 has one, and DQN one for every four.
+TD3 = replace(VECTOR, name="TD3", envs=2)
+DQN = replace(ATARI, name="DQN", envs=4)
+FAST_TD3 = replace(WIDE, name="FastTD3", envs=1024, period=20)
 
 ONE_STEP = Task("1-step")
 THREE_STEP = Task("3-step", n=3)
 PRIORITIZED = Task("prioritized 3-step", n=3, prioritized=True)
+PRIORITIZED_ONE_STEP = Task("prioritized 1-step", prioritized=True)
 SEQUENCES = Task("sequences", length=64)
 PLAIN = Task("plain records", plain=True)
 
