@@ -153,6 +153,11 @@ def setup_of(where: str, buffer: Any) -> Setup:
     return buffer._setup
 
 
+def shapes_of_one_env(buffer: BufferOrQueue, example: PyTree) -> State:
+    """Returns the shapes that `buffer.init(example)` gives each env."""
+    return buffer._one_env(buffer._layout(example))
+
+
 def init_part(part: BufferOrQueue, whole: BufferOrQueue, example: PyTree) -> State:
     """Returns an empty state for the envs of `part`, laid out as `whole` lays out all of its."""
     return part._init(whole._layout(example), example, None)

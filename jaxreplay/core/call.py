@@ -77,7 +77,8 @@ def call(
             elif setup.home is not None and eager:
                 with setup.outside_any_mesh(), allowing_transfers():
                     given = moved_to(setup.home.device, given)
-                    return jitted(setup, state, given, tuple(static.items()))
+                    keywords = tuple(static.items())
+                    return setup.home.run(jitted, setup, state, given, keywords, changes=donates)
             with allowing_transfers():
                 return jitted(setup, state, given, tuple(static.items()))
 

@@ -35,7 +35,7 @@ from jaxreplay.core.tags import tagged
 from jaxreplay.records import POSITION_MASK, Batch, Index, PyTree
 from jaxreplay.samplers.base import Sampler, has_state
 from jaxreplay.samplers.pool import Pool
-from jaxreplay.storage.append import CheckedSteps, append
+from jaxreplay.storage.append import AppendResult, CheckedSteps, append
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.new_steps import cast_and_mask, refuse_unless_all_fit
 from jaxreplay.storage.overwrite import overwrite
@@ -88,14 +88,20 @@ def add(
 def add_checked(setup: Setup, state: State, new: CheckedSteps, axis_name: Any = None) -> State:
     """Appends steps to the store, and tells the list of starts and the sampler."""
     store, appended = append(state.store, new)
-    state = state.replace(store=store)
+    return tagged(after_append(setup, state.replace(store=store), new, appended, axis_name), "add")
+
+
+def after_append(
+    setup: Setup, state: State, new: CheckedSteps, appended: AppendResult, axis_name: Any = None
+) -> State:
+    """Tells the list of starts and the sampler of steps that the store has."""
     if state.starts is not None:
         new_starts = find_new_starts(setup.view.starts, appended)
-        state = state.replace(starts=state.starts.updated(store, appended, *new_starts))
+        state = state.replace(starts=state.starts.updated(state.store, appended, *new_starts))
     if has_state(setup.sampler):
         pool = setup.pool(state, axis_name)
         state = sampler_hooks.after_add(setup.sampler, pool, state, new, appended)
-    return tagged(state, "add")
+    return state
 
 
 @call(index=INDEX, same_episode_as=INDEX, options=VIEW_OPTIONS, returns=Result.READ)

@@ -64,6 +64,10 @@ class OnDevice:
                 "that is there already."
             )
 
+    def run(self, call: Callable[..., Any], *args: Any, changes: bool) -> Any:
+        """Runs an eager call, which returns the state if it `changes` it. A folder overrides it."""
+        return call(*args)
+
     def deliver(self, where: str, rows: PyTree) -> PyTree:
         """Starts to move a call's result to `batches_to`."""
         if self.batches_to is None or not is_eager():

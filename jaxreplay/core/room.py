@@ -11,9 +11,12 @@ from jaxreplay.core.state import State
 from jaxreplay.storage.ring import Ring
 
 
-def require_room(one_env: State, num_envs: int, device: Any) -> None:
-    """Raises unless a device can address and hold `num_envs` times the shapes `one_env`."""
-    layout, size = one_env.store.layout, bytes_on(device.platform, one_env, num_envs)
+def require_room(one_env: State, num_envs: int, device: Any, in_files: int = 0) -> None:
+    """Raises unless a device can address and hold `num_envs` times the shapes `one_env`.
+
+    The bytes `in_files` need no memory.
+    """
+    layout, size = one_env.store.layout, bytes_on(device.platform, one_env, num_envs) - in_files
     needs = f"init: {num_envs * layout.capacity:,} steps need {size:,} bytes ({format_bytes(size)})"
     parts = jax.tree.leaves(one_env, is_leaf=lambda x: isinstance(x, Ring))
     addresses = max(_count_addresses(device.platform, part) for part in parts)

@@ -60,6 +60,9 @@ class Ring(struct.PyTreeNode):
         rows: Sequence[RowWrite] = [
             RowWrite(self._address(x.env, x.slot), x.values, x.wanted) for x in writes
         ]
+        return self._with_rows(rows)
+
+    def _with_rows(self, rows: Sequence[RowWrite]) -> "Ring":
         return self.replace(array=scatter_rows(self.array, self._tiling, rows))
 
     @property

@@ -1,0 +1,285 @@
+"""`Folder`: a state whose large arrays are mapped files, and the buffer whose calls serve it."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxreplay.backend.memory import default_device, host_device, total_bytes
+from jaxreplay.backend.transfers import allowing_transfers
+from jaxreplay.backend.versions import no_mesh
+from jaxreplay.buffer import Buffer
+from jaxreplay.core import calls
+from jaxreplay.core.base import setup_of, shapes_of_one_env
+from jaxreplay.core.placement import MeshAxis, OnDevice
+from jaxreplay.core.room import require_room
+from jaxreplay.core.setup import Setup
+from jaxreplay.core.state import State
+from jaxreplay.io import trees
+from jaxreplay.io.checkpoints import settings
+from jaxreplay.records import PyTree
+from jaxreplay.replay import folder_format as form
+from jaxreplay.replay import reopening
+from jaxreplay.replay.mapped import MappedFiles, Run, create_sparse
+from jaxreplay.storage import external
+from jaxreplay.storage.layout import Layout
+from jaxreplay.storage.ring import Ring
+from jaxreplay.storage.store import Store
+
+_LEAST_LOG_BYTES = 2**28
+_LOG_PER_STATE = 4
+"""A folder flushes itself when its undo log passes both that size and so many state files."""
+
+
+@dataclasses.dataclass(frozen=True)
+class InFolder(OnDevice):
+    """The placement that hands each eager call to a folder."""
+
+    folder: Any = dataclasses.field(default=None, compare=False, repr=False)
+    """A weak proxy, since JAX keeps the settings of the calls that it has compiled."""
+
+    def run(self, call: Callable[..., Any], *args: Any, changes: bool) -> Any:
+        return self.folder.change(call, *args) if changes else self.folder.read(call, *args)
+
+
+class Folder:
+    """A locked folder and its state. Its user lets one thread in at a time.
+
+    Args:
+        notes: Gives what each flush stores beside the state, as JSON.
+
+    Attributes:
+        buffer: The settings, placed so that their eager calls read and write the files. No other
+            jitted function may return or donate the state, which would copy them into memory.
+        state: The newest state, or None before `init`.
+        saved_notes: Those of the last flush, if the folder is not new.
+        unknown_class: A class in the stored records that a file cannot rebuild. If there is one,
+            the folder resumes only in `init`.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], buffer: Buffer, notes: Callable[[], Any]
+    ) -> None:
+        home = _home_of(buffer)
+        self._device, self._notes, self._root = home.device, notes, _local_path(path)
+        placement = InFolder(home.device, home.batches_to, weakref.proxy(self))
+        self.buffer = dataclasses.replace(buffer, placement=placement, donate=True)
+        self._setup = setup_of("Replay", self.buffer)
+        self.state: State | None = None
+        self.unknown_class: str | None = None
+        self._files: MappedFiles | None = None
+        self._unwritten: list[Run] = []
+        """What the files lack of the newest state."""
+        self._is_committing = False
+        """A flush may have replaced the state file, and not yet have begun its undo log."""
+        self._marker = form.claim(self._root)
+        try:
+            self._saved = form.read_header(self._root)
+            self.saved_notes = self._saved and self._saved["notes"]
+            if self._saved:
+                self.init(settings.rebuild_record(self._saved["record"]))
+        except trees.UnknownClass as error:
+            self.unknown_class = str(error)
+        except BaseException:
+            self.close()
+            raise
+
+    def init(self, example: PyTree) -> State:
+        """Makes the state for records like `example`: the stored one, or else an empty one."""
+        with jax.default_device(self._device), no_mesh(), allowing_transfers():
+            self.state = self._open(example)
+        self.unknown_class = None
+        return self.state
+
+    def read(self, call: Callable[..., Any], *args: Any) -> Any:
+        """Runs a call to its end, since a later write would not wait for it."""
+        self._finish_writing()
+        return jax.block_until_ready(call(*args))
+
+    def change(
+        self, call: Callable[..., State], setup: Setup, state: State, args: Any, static: Any
+    ) -> State:
+        """Runs `call(setup, state, args, static)`, and writes its large rows to the files.
+
+        It runs twice, and XLA drops the unused part each time. The first run only finds the rows,
+        so that a full disk shows before the state is donated.
+        """
+        files = self._finish_writing()
+        rings = external.rings_at(state.store, self._places)
+        arrays = {place: ring.array for place, ring in rings.items()}
+        given = call, setup, static, _with_arrays(state, dict.fromkeys(arrays)), arrays, args
+        writes = jax.block_until_ready(_recorded_writes(*given))
+        runs = [
+            Run(file, *run)
+            for file, place in enumerate(self._places)
+            if writes[place]
+            for run in external.runs_of_bytes(rings[place], writes[place])
+        ]
+        if self._is_committing or (runs and files.log_bytes > self._most_log_bytes):
+            self.flush()
+        with self._explaining("Nothing was changed"):
+            files.prepare(runs)
+        self._unwritten, self.state = runs, _with_arrays(_changed_in_memory(*given), arrays)
+        with contextlib.suppress(OSError):  # The change stands. The next call tries again.
+            self._finish_writing()
+        return self.state
+
+    def flush(self) -> None:
+        """Makes the newest state the one that the folder opens with."""
+        if self.state is None:
+            return
+        files = self._finish_writing()
+        self._flushes += 1
+        with self._explaining("The folder keeps its last flush"):
+            files.sync()
+            self._write_state(self._arrays_in_memory(self.state))
+            self._is_committing = True
+            form.commit_state(self._root)
+            files.start_log(self._flushes)
+            self._is_committing = False
+
+    def close(self) -> None:
+        """Lets go of the files and the lock. What was not flushed is lost."""
+        files, self._files, self.state = self._files, None, None
+        if files is not None:
+            files.close()
+        form.release(self._marker)
+
+    def _open(self, example: PyTree) -> State:
+        root, setup = self._root, self._setup
+        one_env = shapes_of_one_env(self.buffer, example)
+        layout, large = one_env.store.layout, external.large_rings(one_env.store)
+        require_room(one_env, setup.num_envs, self._device, setup.num_envs * total_bytes(large))
+        empty = jax.eval_shape(lambda: calls.empty_state(setup, layout, setup.num_envs))
+        self._places, self._names = tuple(large), form.array_names(empty.store)
+        shapes = dict(zip(self._names, jax.tree.leaves(empty.store), strict=True))
+        shapes |= reopening.exported.eval_shape(setup, empty)
+        rings = external.rings_at(empty.store, self._places)
+        by_path = {root / f"{self._names[k]}{form.SUFFIX}": ring for k, ring in rings.items()}
+        self._header = form.describe(self.buffer, layout, shapes, {x.stem for x in by_path})
+        in_memory = total_bytes(shapes) - total_bytes(rings)
+        self._most_log_bytes = max(_LEAST_LOG_BYTES, _LOG_PER_STATE * in_memory)
+        if self._saved:
+            form.require_same(root, self._saved, self._header, layout)
+        self._flushes = self._saved["flush"] if self._saved else 0
+        if self._flushes:
+            form.require_files(root, {path: total_bytes(x) for path, x in by_path.items()})
+            arrays: dict[str, Any] = form.read_arrays(root, shapes)
+
+        with self._explaining("The folder keeps its last flush"):
+            if not self._flushes:
+                self._create(empty.store, by_path)
+            self._files = files = MappedFiles(list(by_path), root / form.UNDO, self._flushes)
+            form.sync_names(root)
+        views = {
+            place: files.array(file, ring.array.shape, ring.array.dtype)
+            for file, (place, ring) in enumerate(rings.items())
+        }
+        if not self._flushes:
+            state = _with_arrays(_empty_in_memory(setup, layout, self._places), views)
+            return jax.device_put(state, self._device, may_alias=True)
+        store = jax.tree.unflatten(jax.tree.structure(empty.store), map(arrays.get, self._names))
+        store = jax.device_put(external.with_arrays(store, views), self._device, may_alias=True)
+        saved = {name: x for name, x in arrays.items() if name not in self._names}
+        return jax.block_until_ready(reopening.state_of(setup, store, saved))
+
+    def _create(self, store: Store, rings: dict[Path, Ring]) -> None:
+        """Writes flush 0, which says what the files are, and that they hold nothing."""
+        if not self._saved:
+            self._write_state({})
+            form.commit_state(self._root)
+            self._saved = form.read_header(self._root)
+        (self._root / form.UNDO).write_bytes(b"")
+        for path, ring in rings.items():
+            create_sparse(path, total_bytes(ring), external.bytes_read_unwritten(store, ring))
+
+    def _arrays_in_memory(self, state: State) -> dict[str, Any]:
+        pairs = enumerate(zip(self._names, jax.tree.leaves(state.store), strict=True))
+        with no_mesh():
+            of_sampler = reopening.exported(self._setup, state)
+        return {name: x for place, (name, x) in pairs if place not in self._places} | of_sampler
+
+    def _write_state(self, arrays: dict[str, Any]) -> None:
+        header = self._header | {"flush": self._flushes, "notes": self._notes()}
+        form.write_state(self._root, header, arrays)
+
+    def _finish_writing(self) -> MappedFiles:
+        if self._files is None:
+            raise ValueError(f"Replay: the folder '{self._root}' has been closed.")
+        if self._unwritten:
+            jax.block_until_ready(self.state)  # The call that made it reads the old rows.
+            with self._explaining("The newest change waits in memory"):
+                self._files.write(self._unwritten)
+            self._unwritten = []
+        return self._files
+
+    @contextlib.contextmanager
+    def _explaining(self, outcome: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"Replay: could not write to the folder '{self._root}': {error.strerror}. "
+                f"{outcome}. If the disk is full, make room and try again.",
+            ) from error
+
+
+def _home_of(buffer: Buffer) -> OnDevice:
+    """The CPU that holds a folder's state, and where its batches go."""
+    if not isinstance(buffer, Buffer):
+        raise TypeError(f"Replay: folder= needs an rp.Buffer, not a {type(buffer).__name__}.")
+    if isinstance(buffer.placement, MeshAxis):
+        raise ValueError(
+            "Replay: folder= cannot hold a sharded buffer, since its files lie on one CPU. To "
+            "split the batches, use buffer.on(cpu, batches_to=sharding) in place of shard()."
+        )
+    home = buffer.placement
+    if home is None and (cpu := host_device()):
+        home = OnDevice(cpu, None if default_device() == cpu else default_device())
+    if home is None or home.device.platform != "cpu":
+        raise ValueError(
+            "Replay: folder= keeps the state on a CPU. Give on() a CPU device or leave it out, "
+            "and if JAX_PLATFORMS is set, add cpu to it."
+        )
+    return home
+
+
+def _local_path(path: str | os.PathLike[str]) -> Path:
+    if "://" in os.fspath(path) or not os.fspath(path):
+        raise ValueError(
+            f"Replay: folder is {path!r}, but must be a local path. For a bucket, use save()."
+        )
+    return Path(path).expanduser().absolute()
+
+
+def _with_arrays(state: State, arrays: dict[int, Any], kind: type[Ring] = Ring) -> State:
+    return state.replace(store=external.with_arrays(state.store, arrays, kind))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _empty_in_memory(setup: Setup, layout: Layout, places: tuple[int, ...]) -> State:
+    return _with_arrays(calls.empty_state(setup, layout, setup.num_envs), dict.fromkeys(places))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _recorded_writes(
+    call: Any, setup: Setup, static: Any, state: State, arrays: dict[int, Any], args: Any
+) -> dict[int, Any]:
+    state = call(setup, _with_arrays(state, arrays, external.RecordingRing), args, static)
+    rings: Any = external.rings_at(state.store, list(arrays))
+    return {place: ring.writes for place, ring in rings.items()}
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
+def _changed_in_memory(
+    call: Any, setup: Setup, static: Any, state: State, arrays: dict[int, Any], args: Any
+) -> State:
+    state = call(setup, _with_arrays(state, arrays, external.RecordingRing), args, static)
+    return _with_arrays(state, dict.fromkeys(arrays))

@@ -1,0 +1,379 @@
+"""A folder holds what a buffer in memory holds, whatever happens to its process or its disk."""
+
+import dataclasses
+import errno
+import gc
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pytest
+
+import jaxreplay as rp
+from jaxreplay.replay import folder as folders
+from jaxreplay.replay import folder_format, reopening
+from tests.helpers import KEY, quick_for, starting_at
+from tests.replay import folder_script as script
+from tests.replay.folder_script import BUFFERS, assert_same, in_memory
+from tests.twin import VIEWS, Twin
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+def opened(path, buffer):
+    return folders.Folder(path, buffer, lambda: None)
+
+
+def played(path, kind, stop):
+    folder = opened(path, BUFFERS[kind])
+    script.play(kind, folder.buffer, folder.init(script.example(kind)), 0, stop)
+    return folder
+
+
+def contents(path):
+    return {x.name: (x.read_bytes(), x.stat().st_mtime_ns) for x in path.iterdir()}
+
+
+def disk_of(path):
+    return sum(512 * x.stat().st_blocks for x in Path(path).iterdir())
+
+
+def assert_reopens_as(path, kind, stop):
+    folder = opened(path, BUFFERS[kind])
+    assert_same(folder.state, in_memory(kind, stop))
+    folder.close()
+
+
+@pytest.fixture
+def flushed(tmp_path):
+    folder = played(tmp_path, "plain", 12)
+    folder.flush()
+    folder.close()
+    return tmp_path
+
+
+@pytest.mark.parametrize("kind", quick_for(BUFFERS, 0, 1))
+def test_it_follows_a_buffer_in_memory_and_reopens_at_its_last_flush(kind, tmp_path):
+    folder, buffer = played(tmp_path, kind, 40), BUFFERS[kind]
+    expected = in_memory(kind, 40)
+    assert_same(folder.state, expected)
+    assert_same(folder.buffer.sample(folder.state, KEY, 8), buffer.sample(expected, KEY, 8))
+    folder.flush()
+    script.play(kind, folder.buffer, folder.state, 40, 80)  # It laps the rings, and clears them.
+    folder.close()
+
+    folder = opened(tmp_path, dataclasses.replace(buffer))
+    assert_same(folder.state, expected)
+    script.play(kind, folder.buffer, folder.state, 40, 44)
+    assert_same(folder.state, script.play(kind, buffer, expected, 40, 44))
+    folder.close()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("view", quick_for(VIEWS, 8), ids=str)
+def test_reopening_finds_the_starts_and_the_priorities_again(view, tmp_path, monkeypatch):
+    monkeypatch.setattr(reopening, "_MOST_STEPS", 3 * 4)
+    sampler, stacks = rp.Prioritized(0.7, 0.6, 0.1), {"pixels": rp.FrameStack(3, -1), "state": None}
+    settings = {"frame_stack": stacks, "mean_episode_length": 21, "skip_oldest": 2}
+    buffer = rp.Buffer(3 * 21, 3, view=view, sampler=sampler, **settings)
+    for seed in range(3):
+        twin, path = Twin(buffer, seed), tmp_path / str(seed)
+        folder = opened(path, buffer)
+        folder.init(twin.example)
+        twin.state = starting_at(folder.state, twin.model.count[0])
+        for call in ["add", "extend", "update", "write", "add", "extend", "clear", "add", "add"]:
+            twin.buffer = folder.buffer
+            twin.play([call])
+            folder.flush()
+            folder.close()
+            folder = opened(path, buffer)
+            assert_same(folder.state, twin.state)
+            twin.state = folder.state
+        folder.close()
+
+
+def test_only_large_leaves_have_files_and_opening_does_not_rewrite_them(flushed):
+    files = {"leaf-1.bin", "leaf-2.bin"}  # Not the action, nor the tag of 9 bytes.
+    assert set(before := contents(flushed)) == files | {"jaxreplay.json", "state", "undo"}
+    folder = opened(flushed, BUFFERS["plain"])
+    folder.flush()
+    folder.close()
+    assert all(contents(flushed)[name] == before[name] for name in files)
+
+
+def test_a_folder_that_was_never_flushed_reopens_empty(tmp_path):
+    played(tmp_path, "plain", 3).close()
+    assert_reopens_as(tmp_path, "plain", 0)
+
+
+def test_it_flushes_by_itself_to_keep_the_undo_log_short(tmp_path, monkeypatch):
+    monkeypatch.setattr(folders, "_LEAST_LOG_BYTES", 1)
+    folder = played(tmp_path, "plain", 8)
+    folder.flush()
+    script.play("plain", folder.buffer, folder.state, 8, 10)
+    folder.close()
+    assert_reopens_as(tmp_path, "plain", 9)
+
+
+@pytest.mark.parametrize("kind", quick_for(BUFFERS, 0, 1))
+def test_a_folder_of_format_1_opens_whole_and_goes_on(kind, tmp_path):
+    """If this fails, the layout of a state has changed: see `folder_format`."""
+    shutil.unpack_archive(Path(__file__).with_name("folder-format-1.zip"), tmp_path)
+    folder, done = opened(tmp_path / kind, BUFFERS[kind]), script.FIXTURE_CALLS
+    assert_same(folder.state, in_memory(kind, done))
+    script.play(kind, folder.buffer, folder.state, done, done + 4)
+    assert_same(folder.state, in_memory(kind, done + 4))
+    folder.close()
+
+
+def test_a_terabyte_takes_disk_only_as_it_fills_and_is_never_copied(tmp_path):
+    """It also pins the default reserve and the padding, which the fixture is too small for."""
+    obs = np.arange(3 * 2 * 250_000, dtype=np.float32).reshape(3, 2, -1)
+    no = np.zeros((2, 2), bool)
+    steps = rp.Transition(obs[:-1], no * 1, no * 1.0, no, no, obs[1:])
+    folder = opened(tmp_path, rp.Buffer(10**6, 2))
+    state = folder.buffer.extend(folder.init(jax.tree.map(lambda x: x[0, 0], steps)), steps)
+    folder.flush()
+    assert (tmp_path / "frames-0.bin").stat().st_size == 2 * 515_712 * 250_112 * 4
+    assert disk_of(tmp_path) < 13e6
+    batch = folder.buffer.read(state, rp.Index(1, np.arange(2)))
+    np.testing.assert_array_equal(batch.data.next_obs, obs[1:, 1])
+    folder.close()
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(sys.platform != "linux", reason="/dev/shm is Linux's tmpfs")
+@pytest.mark.parametrize("compression", [None, rp.ChangedTiles(2)])
+def test_no_read_touches_a_hole_which_on_a_full_tmpfs_would_kill_the_process(compression):
+    obs = np.zeros((3, 4, 128, 128), np.uint8)
+    no = np.zeros(3, bool)
+    step = rp.Transition(obs, obs[:, 0], no * 1.0, no, no, obs)
+    settings = {"frame_stack": rp.FrameStack(4), "compression": compression}
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as path:
+        folder = opened(
+            path, rp.Buffer(30_000, 3, view=rp.Sequences(3, episodes="pad"), **settings)
+        )
+        state = folder.init(jax.tree.map(lambda x: x[0], step))
+        before = disk_of(path)
+        state = folder.buffer.add(state, step, mask=no)
+        assert disk_of(path) == before
+        state = folder.buffer.add(state, step, mask=np.arange(3) == 1)
+        before = disk_of(path)
+        index = rp.Index(np.arange(-1, 4)[:, None], np.array([0, 1, 5000, 2**31 - 1]))
+        assert folder.buffer.read(state, index).valid.sum() == 1
+        assert disk_of(path) == before
+        folder.close()
+
+
+class FaultyDisk:
+    """Makes one write or sync fail, after half of its bytes, and perhaps all that follow."""
+
+    def __init__(self, monkeypatch, error, lasting):
+        self.error, self.lasting, self.left = error, lasting, None
+        pwrite, replace = os.pwrite, os.replace
+
+        def half_written(descriptor, data, offset):
+            if self.fails():
+                pwrite(descriptor, data[: len(data) // 2], offset)
+                raise self.error
+            return pwrite(descriptor, data, offset)
+
+        def sync(descriptor):
+            if self.fails():
+                raise self.error
+
+        def replaced(old, new):
+            replace(old, new)
+            sync(None)
+
+        for name, fake in (("pwrite", half_written), ("fsync", sync), ("replace", replaced)):
+            monkeypatch.setattr(os, name, fake)
+
+    def fails(self):
+        if self.left is None:
+            return False
+        self.left -= 1
+        return self.left == -1 or (self.left < 0 and self.lasting)
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space"), KeyboardInterrupt()])
+def test_a_failure_at_any_write_loses_nothing(error, flushed, tmp_path_factory, monkeypatch):
+    """Whatever fails in an add, a write or a flush, a kill then or later finds a flush."""
+    disk = FaultyDisk(monkeypatch, error, lasting=isinstance(error, OSError))
+    states = {stop: in_memory("plain", stop) for stop in range(12, 18)}
+    done = 0
+
+    def assert_a_kill_would_leave(path):
+        left = shutil.copytree(path, tmp_path_factory.mktemp("left"), dirs_exist_ok=True)
+        found = opened(left, BUFFERS["plain"])
+        assert_same(found.state, states[found.saved_notes or 12])
+        found.close()
+
+    for writes in range(100):
+        path = shutil.copytree(flushed, tmp_path_factory.mktemp("copy"), dirs_exist_ok=True)
+        folder, done = folders.Folder(path, BUFFERS["plain"], lambda: done), 13  # noqa: B023
+        script.call("plain", folder.buffer, folder.state, 12)
+        disk.left, state = writes, folder.state
+        try:
+            folder.flush()
+            for number in (13, 14):
+                state = script.call("plain", folder.buffer, state, number)
+                done += 1
+        except type(error) as raised:
+            assert getattr(raised, "errno", errno.ENOSPC) == errno.ENOSPC
+            done += folder.state is not state
+        has_failed, disk.left = disk.left < 0, None
+        assert_a_kill_would_leave(path)
+        while done < 17:
+            script.call("plain", folder.buffer, folder.state, done)
+            done += 1
+        assert_same(folder.state, states[17])
+        assert_a_kill_would_leave(path)
+        folder.close()
+        if not has_failed:
+            break
+    assert 20 < writes < 99
+
+
+def test_on_a_full_disk_an_add_changes_nothing_and_reads_go_on(flushed, monkeypatch):
+    folder = opened(flushed, BUFFERS["plain"])
+    disk = FaultyDisk(monkeypatch, OSError(errno.ENOSPC, "No space"), lasting=True)
+    disk.left = 0
+    with pytest.raises(OSError, match=r"No space\. Nothing was changed"):
+        script.call("plain", folder.buffer, folder.state, 12)
+    expected = BUFFERS["plain"].sample(in_memory("plain", 12), KEY, 8)
+    assert_same(folder.buffer.sample(folder.state, KEY, 8), expected)
+    folder.close()
+
+
+def test_the_old_bytes_reach_the_disk_before_they_are_overwritten(flushed, monkeypatch):
+    """That, and the order of a flush, is what a power cut depends on."""
+    folder, events = opened(flushed, BUFFERS["plain"]), []
+
+    def noting(name, real):
+        def noted(descriptor, *args):
+            inodes = {x.stat().st_ino: x.name for x in (flushed, *flushed.iterdir())}
+            file = inodes[os.fstat(descriptor).st_ino].replace(flushed.name, "folder")
+            event = f"{name} {'data' if file.endswith('.bin') else file}"
+            events.extend([event] * (events[-1:] != [event]))
+            return real(descriptor, *args)
+
+        return noted
+
+    monkeypatch.setattr(os, "pwrite", noting("write", os.pwrite))
+    monkeypatch.setattr(os, "fsync", noting("sync", os.fsync))
+    script.call("plain", folder.buffer, folder.state, 12)
+    folder.flush()
+    assert events[:3] == ["write undo", "sync undo", "write data"]
+    assert events[3:] == ["sync data", "write state.new", "sync state.new", "sync folder"]
+    folder.close()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"capacity": 26}, "capacity is 24, but the buffer's is 26"),
+        ({"num_envs": 3}, "num_envs is 2"),
+        ({"view": rp.Sequences(2)}, "view is .*Items"),
+        ({"sampler": rp.Prioritized()}, "sampler is .*Uniform"),
+        ({"skip_oldest": 1}, "skip_oldest is 0"),
+        ({"frame_stack": rp.FrameStack(2)}, "frame_stack"),
+    ],
+)
+def test_other_settings_are_refused_before_any_rollback(changes, message, flushed):
+    folder = opened(flushed, BUFFERS["plain"])
+    script.call("plain", folder.buffer, folder.state, 12)
+    folder.close()
+    before = contents(flushed)
+    with pytest.raises((ValueError, TypeError), match=message):
+        opened(flushed, dataclasses.replace(BUFFERS["plain"], **changes))
+    assert contents(flushed) == before
+    assert_reopens_as(flushed, "plain", 12)
+
+
+def flip(path, at):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
+NEWER = json.dumps({"format": folder_format.FORMAT, "version": folder_format.VERSION + 1})
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "message"),
+    [
+        (lambda x: (x / "jaxreplay.json").unlink(), FileExistsError, "not a replay's folder"),
+        (lambda x: (x / "jaxreplay.json").write_text("[]"), FileExistsError, "something else"),
+        (lambda x: (x / "jaxreplay.json").write_text(NEWER), ValueError, "Upgrade"),
+        (lambda x: (x / "state").unlink(), ValueError, "damaged.*'state' is missing"),
+        (lambda x: os.truncate(x / "state", 0), ValueError, "damaged.*header"),
+        (lambda x: flip(x / "state", 30), ValueError, "damaged.*header"),
+        (lambda x: flip(x / "state", -1), ValueError, "damaged.*checksum"),
+        (lambda x: (x / "leaf-1.bin").unlink(), ValueError, "damaged: leaf-1.bin"),
+        (lambda x: os.truncate(x / "leaf-1.bin", 100), ValueError, "damaged: leaf-1.bin"),
+        (lambda x: (x / "undo").unlink(), ValueError, "damaged: undo"),
+    ],
+)
+def test_a_foreign_or_damaged_folder_is_refused_and_left_untouched(spoil, error, message, flushed):
+    spoil(flushed)
+    before = contents(flushed)
+    with pytest.raises(error, match=message):
+        opened(flushed, BUFFERS["plain"])
+    assert contents(flushed) == before
+
+
+def test_a_folder_is_locked_until_it_is_closed_or_dropped(flushed):
+    folder = opened(flushed, BUFFERS["plain"])
+    script.call("plain", folder.buffer, folder.state, 12)
+    before = contents(flushed)
+    with pytest.raises(BlockingIOError, match="open in another Replay"):
+        opened(flushed, BUFFERS["plain"])
+    assert contents(flushed) == before
+    del folder
+    gc.collect()
+    assert_reopens_as(flushed, "plain", 12)
+
+
+def test_what_cannot_work_is_refused_before_a_folder_is_made(tmp_path):
+    path, sharded = tmp_path / "new", rp.Buffer(8, 4).shard(jax.make_mesh((4,), ("x",)), "x")
+    with pytest.raises(ValueError, match="cannot hold a sharded buffer"):
+        opened(path, sharded)
+    with pytest.raises(TypeError, match="not a Queue"):
+        opened(path, rp.Queue(8))
+    with pytest.raises(ValueError, match="local path"):
+        opened("memory://replay", rp.Buffer(8))
+    assert not path.exists()
+
+
+class Own(NamedTuple):
+    x: np.ndarray
+
+
+def test_records_of_a_class_of_the_users_resume_once_one_is_shown(tmp_path):
+    folder, example = opened(tmp_path, rp.Buffer(4)), Own(np.arange(40, dtype=np.int32))
+    folder.buffer.add(folder.init(example), Own(example.x[None]))
+    folder.flush()
+    folder.close()
+    folder = opened(tmp_path, rp.Buffer(4))
+    assert folder.state is None and folder.unknown_class.endswith(".Own")
+    with pytest.raises(ValueError, match=r"record.x was saved as int32 of shape \(40,\)"):
+        folder.init(Own(example.x[1:]))
+    assert folder.buffer.read_all(folder.init(example)).data.x[0, 0].tolist() == [*range(40)]
+    folder.close()
+
+
+def test_the_state_stays_on_the_first_cpu_and_batches_go_to_the_default_device(tmp_path):
+    cpu, learner = jax.devices()[:2]
+    with jax.default_device(learner):
+        folder = played(tmp_path, "plain", 3)
+        batch = folder.buffer.sample(folder.state, jax.device_put(KEY, learner), 8)
+    assert {x.device for x in jax.tree.leaves(folder.state)} == {cpu}
+    assert {x.device for x in jax.tree.leaves(batch)} == {learner}
+    folder.close()
