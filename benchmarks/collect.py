@@ -1,7 +1,8 @@
 """Collecting and storing steps from the host, beside a bare loop and a flashbax loop.
 
 `python -m benchmarks.collect jit` races the ways of jitting a policy on 16 CartPole envs against
-`jit=True`. `python -m benchmarks.collect pixels` races Atari-sized frame stacks.
+`jit=True`. `python -m benchmarks.collect pixels` races Atari-sized frame stacks, and
+`python -m benchmarks.collect cartpole` collects and stores CartPole at 1 and 128 steps a call.
 """
 
 from __future__ import annotations
@@ -96,7 +97,7 @@ def flashbax_loop(steps_per_call: int, calls: int) -> Callable[[], None]:
     return run
 
 
-def jaxreplay_loop(steps_per_call: int, calls: int) -> Callable[[], None]:
+def jaxreplay_loop(steps_per_call: int, calls: int, fill: bool = False) -> Callable[[], None]:
     collector, params = rp.Collector(make_envs(), jax.jit(policy), seed=0), make_params()
     buffer = rp.Buffer(CAPACITY, NUM_ENVS)
     state = buffer.init(collector.example(params))
@@ -104,7 +105,10 @@ def jaxreplay_loop(steps_per_call: int, calls: int) -> Callable[[], None]:
     def run() -> None:
         nonlocal state
         for _ in range(calls):
-            state = buffer.extend(state, collector.collect(params, steps_per_call))
+            if fill:
+                state = collector.fill(buffer, state, params, steps_per_call)
+            else:
+                state = buffer.extend(state, collector.collect(params, steps_per_call))
         jax.block_until_ready(state)
 
     return run
@@ -124,7 +128,9 @@ def contenders(steps_per_call: int) -> dict[str, Callable[[], int]]:
 
         return counted
 
+    loops: dict[str, Any]
     loops = {"jaxreplay": jaxreplay_loop, "bare loop": bare_loop, "flashbax loop": flashbax_loop}
+    loops["fill"] = functools.partial(jaxreplay_loop, fill=True)
     return {name: chunk(make) for name, make in loops.items()}
 
 
@@ -222,6 +228,9 @@ def pixel_contenders(steps_per_call: int = 32, capacity: int = 2**13) -> dict[st
     def extend(collector: rp.Collector, buffer: rp.Buffer, state: Any) -> Any:
         return buffer.extend(state, collector.collect(None, steps_per_call))
 
+    def fill(collector: rp.Collector, buffer: rp.Buffer, state: Any) -> Any:
+        return collector.fill(buffer, state, None, steps_per_call)
+
     def add_each(collector: rp.Collector, buffer: rp.Buffer, state: Any) -> Any:
         return functools.reduce(buffer.add, collector.steps(None, steps_per_call), state)
 
@@ -230,6 +239,7 @@ def pixel_contenders(steps_per_call: int = 32, capacity: int = 2**13) -> dict[st
 
     return {
         "flashbax loop": with_flashbax,
+        "fill": ours(fill),
         "collect and extend": ours(extend),
         "steps and add": ours(add_each),
         "collect alone": ours(collect),
@@ -239,17 +249,23 @@ def pixel_contenders(steps_per_call: int = 32, capacity: int = 2**13) -> dict[st
 def show(title: str, contenders: dict[str, Contender], rounds: int) -> None:
     """Prints each contender's time for a unit of its work, and its speed over the first's."""
     results = race(contenders, rounds).items()
-    cells = [f"{name} {x['us']:.0f} us ({1 / x['ratio']:.2f})" for name, x in results]
+    cells = [f"{name} {x['us']:.4g} us ({1 / x['ratio']:.2f})" for name, x in results]
     print(f"{title}: {', '.join(cells)}", flush=True)
 
 
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--rounds", type=int, default=21)
-    options.add_argument("part", choices=["jit", "pixels"])
+    options.add_argument("part", choices=["cartpole", "jit", "pixels"])
     args = options.parse_args()
     if args.part == "pixels":
         show("32 envs of (4, 84, 84), 32 a call", pixel_contenders(), args.rounds)
+        return
+    if args.part == "cartpole":
+        for steps in 1, 128:
+            loops = contenders(steps)
+            loops["collect and extend"] = loops.pop("jaxreplay")
+            show(f"{NUM_ENVS} CartPole envs, {steps} a call", loops, args.rounds)
         return
     for kind in "arrays", "NNX module", "random_policy":
         for steps in 1, 128:

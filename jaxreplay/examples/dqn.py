@@ -162,8 +162,7 @@ def main(argv: common.Argv = None) -> common.Result:
             if done:
                 return progress.finish()
             epsilon = max(0.05, 1 - steps / settings.explore_steps)
-            rollout = collector.collect((learner.net, epsilon), settings.rollout)
-            state = buffer.extend(state, rollout)
+            state = collector.fill(buffer, state, (learner.net, epsilon), settings.rollout)
             steps = collector.num_steps
             if steps < settings.warm_up:
                 continue

@@ -65,9 +65,7 @@ def main(argv: common.Argv = None) -> common.Result:
             progress.done(steps, jax.device_get(learner.net))
         ):
             epsilon = max(0.05, 1 - steps / settings.explore_steps)
-            state = buffer.extend(
-                state, collector.collect((learner.net, epsilon), settings.rollout)
-            )
+            state = collector.fill(buffer, state, (learner.net, epsilon), settings.rollout)
             steps += settings.rollout * num_envs
             if steps >= settings.warm_up:
                 beta, round_key = (

@@ -74,7 +74,7 @@ def main(argv: common.Argv = None) -> common.Result:
         state = online.init(example)
         progress = common.Progress(args, dqn.greedy, every=SETTINGS.validate_every)
         while not progress.done(collector.num_steps, learner.net):
-            state = online.extend(state, collector.collect((learner.net, 0.1), SETTINGS.rollout))
+            state = collector.fill(online, state, (learner.net, 0.1), SETTINGS.rollout)
             key, learn_key = jax.random.split(key)
             learner = learn((offline, online), (dataset, state), learner, learn_key)
     return progress.finish()

@@ -95,7 +95,7 @@ def main(argv: common.Argv = None) -> common.Result:
     with rp.Collector(envs, policy, seed=common.env_seed(args)) as collector:
         state = buffer.init(collector.example(None))
         for _ in trange(calls, desc="Playing at random"):
-            state = buffer.extend(state, collector.collect(None, 25))
+            state = collector.fill(buffer, state, None, 25)
 
     # Whole episodes are held out, since neighbouring steps share their frames.
     split_key, init_key, key = jax.random.split(jax.random.key(args.seed), 3)

@@ -71,7 +71,7 @@ def main(argv: common.Argv = None) -> common.Result:
     with rp.Collector(envs, explore, seed=common.env_seed(args)) as collector:
         state = buffer.init(collector.example(learner.net))
         while not progress.done(collector.num_steps, learner.net):
-            state = buffer.extend(state, collector.collect(learner.net, ROLLOUT))
+            state = collector.fill(buffer, state, learner.net, ROLLOUT)
             if buffer.can_sample(state, WARM_UP):
                 key, learn_key = jax.random.split(key)
                 learner = learn(buffer, state, learner, learn_key)

@@ -24,7 +24,11 @@ _WORD = np.dtype(np.uint32)
 
 
 class BlockLayout:
-    """The columns of a block. They are declared with `add`, in the order that rows list them."""
+    """The columns of a block. They are declared with `add`, in the order that rows list them.
+
+    Attributes:
+        valid: The name of that column, as is `first`.
+    """
 
     def __init__(self, num_envs: int):
         self._num_envs = num_envs
@@ -53,6 +57,7 @@ class BlockLayout:
         )
         paths = jax.tree.leaves_with_path(names)
         self._labels = {name: jax.tree_util.keystr(path)[1:] for path, name in paths}
+        self.valid, self.first = names.valid, names.first
         self._names = jax.tree.leaves(names)
         self.treedef: Any = jax.tree.structure(names)
         self.can_unpack = all(dtype.kind in "biuf" for dtype, _ in self._columns)
@@ -85,17 +90,25 @@ class BlockLayout:
             return array
         return round_floats(f"Collector: a step's {self._labels[str(column)]}", array, dtype)
 
-    def leaves(self, block: np.ndarray) -> Leaves:
-        """The trajectory's leaves `[T, N, ...]`."""
-        return [np.ascontiguousarray(block[name]) for name in self._names]
+    def leaves(self, block: np.ndarray, time_axis: bool) -> Leaves:
+        """The trajectory's leaves `[T, N, ...]`. Without `time_axis`, those of the first row."""
+        if time_axis:
+            return [np.ascontiguousarray(block[name]) for name in self._names]
+        return list(map(block[0].__getitem__, self._names))
 
-    def unpacked(self, block: np.ndarray, time_axis: bool, device: Any) -> list[jax.Array]:
-        """The same leaves on a device, by one transfer. Without `time_axis`, those of one row."""
+    def words(self, block: np.ndarray, time_axis: bool) -> np.ndarray:
+        """The block as one plain array. Without `time_axis`, its first row."""
+        words = self.dtype.itemsize // _WORD.itemsize
+        return np.ndarray((len(block), words) if time_axis else words, _WORD, block)
+
+    def unpacker(self, device: Any = None) -> Callable[..., Any]:
+        """A jitted function from `words` to the leaves on a device, by one transfer.
+
+        `jit` moves a NumPy argument several times quicker than `device_put` does.
+        """
         if (unpack := self._unpackers.get(device)) is None:
             unpack = self._unpackers[device] = _unpacker(self._places, device)
-        words = self.dtype.itemsize // _WORD.itemsize
-        # `jit` moves a NumPy argument several times quicker than `device_put` does.
-        return unpack(np.ndarray((len(block), words) if time_axis else words, _WORD, block))
+        return unpack
 
 
 @functools.lru_cache(maxsize=64)

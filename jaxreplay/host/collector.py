@@ -11,15 +11,20 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from jaxreplay.backend.interrupts import InterruptsHeld
 from jaxreplay.backend.transfers import allowing_transfers
+from jaxreplay.buffer import Buffer
+from jaxreplay.core.state import State
 from jaxreplay.host.claims import Claim
 from jaxreplay.host.envs import adapt
 from jaxreplay.host.episodes import Episode
+from jaxreplay.host.filling import Filler
 from jaxreplay.host.infos import InfoKeys
 from jaxreplay.host.keys import following_seed
 from jaxreplay.host.placement import Placement
 from jaxreplay.host.spaces import Channels
-from jaxreplay.host.steppers import Stepper, StepperSettings, make_stepper
+from jaxreplay.host.steppers import Collected, Stepper, StepperSettings, make_stepper
+from jaxreplay.queue import Queue
 from jaxreplay.records import PyTree, Trajectory, Transition
 from jaxreplay.validation.describing import describe
 from jaxreplay.validation.optional import require
@@ -32,7 +37,7 @@ class Collector:
     """Steps envs with a policy, and hands their steps to the device. *Host.*
 
     It resets the envs when it is built. If an env or the policy raises, or the user interrupts,
-    that call's steps are dropped and the next call begins new episodes.
+    the next call begins new episodes. `collect` then drops its steps, and `fill` stores them.
 
     Args:
         envs: A Gymnasium vector env; a pool with `send` and `recv`; or one Gymnasium, dm_env or
@@ -50,7 +55,7 @@ class Collector:
         device: Where the steps go: a `jax.Device`; a list of `D` devices, for leaves of
             `[D, T, N / D, ...]` as `pmap` takes them; or `NamedSharding(mesh, P(axis))` to split
             the envs over a mesh axis. If that spans processes, each passes its own envs, and the
-            result is a global array.
+            result is a global array. `"host"` leaves them NumPy arrays.
         info_keys: Keys of each step's info to store in `extras`. That info came with `next_obs`,
             not with `obs`. For keys that a reset's info lacks, pass a dict of the values to store
             when they are missing.
@@ -111,6 +116,7 @@ class Collector:
         first_env = self._placement.first_env
         with allowing_transfers():
             self._stepper = make_stepper(self._source, Claim(envs), settings, seed, first_env)
+        self._filler = Filler(self._stepper, self._placement)
         self.num_steps = 0
         self.num_episodes = 0
         self.episodes: list[Episode] = []
@@ -142,7 +148,7 @@ class Collector:
     def example(self, params: PyTree) -> Transition:
         """Zeros like one step of one env, for `Buffer.init`. No env is stepped.
 
-        It calls the policy, and the first step takes that action if it has the same `params`.
+        It calls the policy, and the first step takes that action if `params` has not changed.
 
         Example:
             >>> import gymnasium
@@ -198,38 +204,107 @@ class Collector:
             self._collect(params() if latest else params, 1, policy, time_axis=False) for _ in turns
         )
 
+    def fill(
+        self,
+        buffer: Buffer | Queue,
+        state: State,
+        params: PyTree,
+        num_steps: int,
+        *,
+        policy: Callable[..., Any] | None = None,
+    ) -> State:
+        """Stores what `buffer.extend(state, collect(params, num_steps))` would, in less time.
+
+        If an env or the policy raises, or the user interrupts, the steps so far are stored, and
+        the `state` that was passed stays usable and holds them. With `donate=False`, that state
+        never changes, and they are dropped.
+
+        Args:
+            buffer: A `Buffer` with the collector's number of envs, or a `Queue` with room for
+                `num_steps` in each.
+            state: Donated.
+            params: As for `collect`, as are `num_steps` and `policy`.
+
+        Example:
+            >>> import gymnasium
+            >>> envs, buffer = gymnasium.make_vec("CartPole-v1", 4), rp.Buffer(1000, num_envs=4)
+            >>> collector = rp.Collector(envs, rp.random_policy(envs.single_action_space), seed=0)
+            >>> state = collector.fill(buffer, buffer.init(collector.example(None)), None, 5)
+            >>> int(buffer.size(state))
+            20
+        """
+        if type(num_steps) is not int or num_steps < 1:
+            num_steps = check_int("fill", "num_steps", num_steps)
+        self._check_open()
+        filler = self._filler
+        try:
+            with allowing_transfers():
+                self._placement.locally(self._stepper.bind, params, policy)
+                filler.begin(buffer, state, params, num_steps)
+                # An interrupt between a donation and its result would lose the state.
+                with InterruptsHeld() as interrupts:
+                    self._fill(params, num_steps, interrupts, buffer.donate)
+            return filler.state
+        except BaseException:
+            if filler.state is not None and buffer.donate:
+                vars(state).update(vars(filler.state))
+            raise
+        finally:
+            filler.state = None
+
+    def _fill(
+        self, params: PyTree, num_steps: int, interrupts: InterruptsHeld, keeps_part: bool
+    ) -> None:
+        filler, stepper = self._filler, self._stepper
+
+        def between_steps(collected: Collected) -> None:
+            interrupts.deliver()
+            filler.add_so_far(collected)
+
+        collected = stepper.begin(num_steps, between_steps)
+        try:
+            self._placement.locally(lambda _: stepper.run(collected), None)
+        except BaseException:
+            if keeps_part:
+                self._store(collected)
+            raise
+        self._store(collected)
+
+    def _store(self, collected: Collected) -> None:
+        try:
+            self._filler.add_rest(collected)
+        except BaseException:
+            self._stepper.abandon()
+            raise
+        finally:
+            self._count(collected, self._filler.stored)
+
     def _collect(self, params: PyTree, num_steps: int, policy: Any, time_axis: bool) -> Trajectory:
         self._check_open()
-        with allowing_transfers():
-            return self._hand_over(params, num_steps, policy, time_axis)
-
-    def _hand_over(
-        self, params: PyTree, num_steps: int, policy: Any, time_axis: bool
-    ) -> Trajectory:
         placement, stepper = self._placement, self._stepper
-        if stepper.sender is not None:
-            stepper.sender.begin()
-        block, count, episodes, infos = placement.locally(self._run, params, num_steps, policy)
-        try:
-            steps = placement.trajectory(stepper.rows(params), block, time_axis)
-            if stepper.sender is not None:
-                obs, next_obs = map(
-                    self._source.obs.treedef.unflatten, stepper.sender.take(time_axis)
+        with allowing_transfers():
+            collected = placement.locally(self._run, params, num_steps, policy)
+            try:
+                steps = placement.trajectory(
+                    stepper, stepper.rows(params), collected.block, time_axis
                 )
-                steps = steps.replace(obs=obs, next_obs=next_obs)
-            if self._bar is not None:
-                self._show_progress(count, episodes)
-        except BaseException:
-            stepper.abandon()
-            raise
-        self.episodes, self.infos = episodes, infos
-        self.num_steps += count
-        self.num_episodes += len(episodes)
+                self._count(collected, num_steps)
+            except BaseException:
+                stepper.abandon()
+                raise
         return steps
 
-    def _run(self, params: PyTree, num_steps: int, policy: Any) -> tuple[Any, ...]:
+    def _run(self, params: PyTree, num_steps: int, policy: Any) -> Collected:
         self._stepper.bind(params, policy)
-        return self._stepper.run(num_steps)
+        return self._stepper.run(self._stepper.begin(num_steps))
+
+    def _count(self, collected: Collected, num_rows: int) -> None:
+        count, episodes = self._stepper.count_valid(collected.block[:num_rows]), collected.episodes
+        if self._bar is not None:
+            self._show_progress(count, episodes)
+        self.episodes, self.infos = episodes, collected.infos
+        self.num_steps += count
+        self.num_episodes += len(episodes)
 
     def _show_progress(self, num_steps: int, episodes: list[Episode]) -> None:
         bar: Any = self._bar

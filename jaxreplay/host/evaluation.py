@@ -81,7 +81,7 @@ def evaluate(
         stepper = make_stepper(source, Claim(envs), settings, seed, first_env=0)
         stepper.bind(params)
         while len(episodes) < num_episodes:
-            _, _, ended, _ = stepper.run(1)
+            ended = stepper.run(stepper.begin(1)).episodes
             for episode in ended:
                 if shares[episode.env]:
                     shares[episode.env] -= 1

@@ -1,4 +1,4 @@
-"""Where collected steps go: to one device, across a mesh, or across processes."""
+"""Where collected steps go: to one device, across a mesh or processes, or nowhere."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from jaxreplay.backend.versions import no_mesh
 from jaxreplay.host.blocks import BlockLayout
 from jaxreplay.host.sender import ObsSender, mesh_hidden_for
 from jaxreplay.host.spaces import Leaves
+from jaxreplay.host.steppers import Stepper
 from jaxreplay.records import PyTree, Trajectory
 
 T = TypeVar("T")
@@ -31,7 +32,9 @@ class Placement:
     """
 
     def __init__(self, device: Any, num_envs: int):
-        self._parts = 0
+        self._parts, self._num_envs = 0, num_envs
+        self._on_host = isinstance(device, str) and device == "host"
+        device = None if self._on_host else device
         if isinstance(device, list | tuple | np.ndarray):
             self._parts, device = len(device), _one_part_each(list(device), num_envs)
         self._sharded = isinstance(device, NamedSharding)
@@ -46,7 +49,8 @@ class Placement:
             kind = "another kind of Sharding" if isinstance(device, Sharding) else repr(device)
             raise TypeError(
                 f"Collector: device is {kind}, but must be a jax.Device, such as "
-                "jax.devices()[0], a list of them, or NamedSharding(mesh, PartitionSpec(axis))."
+                "jax.devices()[0], a list of them, NamedSharding(mesh, PartitionSpec(axis)), or "
+                '"host" for NumPy arrays.'
             )
 
     def _split(self, sharding: NamedSharding, num_envs: int) -> None:
@@ -79,24 +83,58 @@ class Placement:
                 f"that {sharding.spec} gives this process. Use a multiple of {len(local)} envs."
             )
         self.first_env = min(local) * (num_envs // len(local))
+        self._num_envs = count * (num_envs // len(local))
+
+    def require_envs(self, where: str, num_envs: int) -> None:
+        """Raises unless the steps are `[T, num_envs, ...]`."""
+        if self._parts:
+            raise ValueError(
+                f"{where}: the collector's device is a list, which gives steps for pmap. Use "
+                "collect() and your pmap, or device=NamedSharding(...) and buffer.shard(...)."
+            )
+        if num_envs != self._num_envs:
+            raise ValueError(
+                f"{where}: the buffer has {num_envs} envs, but the collector has {self._num_envs}. "
+                f"Build it with num_envs={self._num_envs}, or use collect() and "
+                "extend(env_ids=...)."
+            )
 
     def sender(self) -> ObsSender | None:
         """A sender to the device, if there is only one."""
-        return None if self._sharded else ObsSender(self._targets[0])
+        return None if self._sharded or self._on_host else ObsSender(self._targets[0])
 
-    def trajectory(self, rows: BlockLayout, block: np.ndarray, time_axis: bool) -> Trajectory:
+    def can_unpack(self, rows: BlockLayout) -> bool:
+        """Whether a block can go to the device as one array."""
+        return rows.can_unpack and not self._sharded
+
+    def crosses_whole(self, block: np.ndarray) -> bool:
+        """Whether that is quicker than sending its leaves."""
+        return block.nbytes <= _PACKED_BYTES
+
+    def committed(self, words: np.ndarray) -> Any:
+        """`words` on the one device, if that was given."""
+        return words if self._targets[0] is None else jax.device_put(words, self._targets[0])
+
+    def trajectory(
+        self, stepper: Stepper, rows: BlockLayout, block: np.ndarray, time_axis: bool
+    ) -> Trajectory:
         """A block's steps on the device; without `time_axis`, its only step."""
-        if block.nbytes <= _PACKED_BYTES and rows.can_unpack and not self._sharded:
+        if not self._on_host and self.crosses_whole(block) and self.can_unpack(rows):
             with mesh_hidden_for(self._targets[0]):
-                leaves = rows.unpacked(block, time_axis, self._targets[0])
+                leaves = rows.unpacker(self._targets[0])(rows.words(block, time_axis))
         else:
-            columns = rows.leaves(block)
-            leaves = self.put(columns if time_axis else [x[0] for x in columns], time_axis)
-        trajectory: Trajectory = rows.treedef.unflatten(leaves)
-        return trajectory
+            leaves = self.put(rows.leaves(block, time_axis), time_axis)
+        steps: Trajectory = rows.treedef.unflatten(leaves)
+        if stepper.sender is None:
+            return steps
+        sent = stepper.sender.take(len(block), time_axis)
+        obs, next_obs = map(stepper.source.obs.treedef.unflatten, sent)
+        return steps.replace(obs=obs, next_obs=next_obs)
 
     def put(self, leaves: Leaves, time_axis: bool) -> list[Any]:
         """Transfers arrays that nobody writes again."""
+        if self._on_host:
+            return leaves
         target = self._targets[time_axis]
         if self._parts:
             axis = int(time_axis)

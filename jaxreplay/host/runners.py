@@ -1,8 +1,11 @@
 """The ways to run a user's policy or critic: as it is, or in one program with its key."""
 
 import abc
+import contextlib
 import functools
+import hashlib
 import operator
+import pickle
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -83,7 +86,7 @@ class Unjitted(Runner):
     """Calls the function on copies of the NumPy arrays, which it is free to change."""
 
     is_plain = True
-    _rehearsed: tuple[list[Any], list[Any]] | None = None
+    _rehearsed: tuple[list[Any], bytes, list[Any]] | None = None
 
     def bind(self, params: PyTree, inputs: Arguments) -> Step:
         return functools.partial(self._step, params)
@@ -92,7 +95,7 @@ class Unjitted(Runner):
         # The result serves the step that follows, so a scripted policy loses none of its moves.
         carry, obs, bits = inputs()
         outputs = self._step(params, carry, obs, bits)  # It may advance a stream in `params`.
-        self._rehearsed = [obs, bits, *jax.tree.leaves(params)], outputs
+        self._rehearsed = [obs, bits, *jax.tree.leaves(params)], _digest(params), outputs
 
     def as_array(self, leaf: Any) -> Any:
         if isinstance(leaf, jax.Array):
@@ -107,9 +110,10 @@ class Unjitted(Runner):
 
     def _step(self, params: PyTree, carry: Leaves, obs: Leaves, bits: np.ndarray) -> list[Any]:
         if self._rehearsed is not None:
-            (arguments, outputs), self._rehearsed = self._rehearsed, None
+            (arguments, digest, outputs), self._rehearsed = self._rehearsed, None
             now = [obs, bits, *jax.tree.leaves(params)]
-            if len(now) == len(arguments) and all(map(_is_same, now, arguments)):
+            is_same = len(now) == len(arguments) and all(map(_is_same, now, arguments))
+            if is_same and _digest(params) == digest:
                 return outputs
         carry, obs = ([leaf.copy() for leaf in leaves] for leaves in (carry, obs))
         return self._body(self, params, carry, obs, _key_from_bits(bits))
@@ -123,13 +127,15 @@ class Jitted(Runner):
 
     def __init__(self, who: str, function: Any, body: Body):
         super().__init__(who, function, body)
-        self._compiled: dict[StaticParams, Any] = {}
+        self._jitted_for = functools.lru_cache(_MOST_COMPILATIONS)(
+            lambda static: jax.jit(functools.partial(self._traced_body, static))
+        )
+        self._checked: Any = None
         self._traces_fields = self.is_compiled = True
 
     def bind(self, params: PyTree, inputs: Arguments) -> Step:
         traced, static = split_params("Collector", params, self._traces_fields)
-        if (step := self._compiled.get(static)) is None:
-            step = jax.jit(functools.partial(self._traced_body, static))
+        if (step := self._jitted_for(static)) is not self._checked:
             try:
                 with tracing_explained("Collector", self.who):
                     step.trace(traced, *inputs())
@@ -139,9 +145,7 @@ class Jitted(Runner):
                 # An Equinox module branches on a number, or sizes an array by it.
                 self._traces_fields = False
                 return self.bind(params, inputs)
-            if len(self._compiled) == _MOST_COMPILATIONS:
-                del self._compiled[next(iter(self._compiled))]
-            self._compiled[static] = step
+            self._checked = step
         return functools.partial(step, traced)
 
     def rehearse(self, params: PyTree, inputs: Arguments) -> None:
@@ -243,6 +247,16 @@ def _without_torch(leaf: Any) -> Any:
     if type(leaf) is list:
         return list(map(_without_torch, leaf))
     return leaf.detach().cpu().numpy() if hasattr(leaf, "detach") else leaf
+
+
+def _digest(params: PyTree) -> bytes:
+    """Changes when a leaf is changed in place, as a NumPy array or a torch module may be."""
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(params):
+        if not isinstance(leaf, jax.Array):
+            with contextlib.suppress(Exception):  # What does not pickle is known by its identity.
+                digest.update(pickle.dumps(leaf))
+    return digest.digest()
 
 
 def _is_same(first: Any, second: Any) -> bool:

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay.backend.memory import default_device
 from jaxreplay.backend.versions import no_mesh
 from jaxreplay.host.envs.base import StepResult
 from jaxreplay.host.spaces import Leaves
 
-Sent: TypeAlias = list[jax.Array]
+Sent: TypeAlias = list[Any]
 
 _STEPS_PER_STACK = 32
 """More would save few dispatches, and make a program with as many arguments slow to compile."""
@@ -29,6 +30,8 @@ class ObsSender:
 
     def __init__(self, device: Any):
         self._device, self.serves_policy = device, device is None
+        # A CPU's programs read an aligned NumPy array in place, so nothing need be sent.
+        self._in_place = device is None and reads_host_memory()
         self._latest: tuple[Leaves, Sent] = [], []
         self.begin()
 
@@ -39,6 +42,8 @@ class ObsSender:
 
     def send(self, obs: Leaves) -> Sent:
         """`obs` on the device. The latest list is not sent again."""
+        if self._in_place:
+            return obs
         if obs is not self._latest[0]:
             self._latest = obs, jax.device_put(obs, self._device)
         return self._latest[1]
@@ -64,13 +69,25 @@ class ObsSender:
             self._steps = []
         self._steps.append((obs, next_obs))
 
-    def take(self, time_axis: bool) -> tuple[Sent, Sent]:
-        """The call's `obs` and `next_obs`, in new arrays, which the user may donate."""
+    def pop(self) -> tuple[Sent, Sent]:
+        """Takes out the oldest step's `obs` and `next_obs`, which nobody may donate."""
+        return self._steps.pop(0)
+
+    def take(self, num_steps: int, time_axis: bool) -> tuple[Sent, Sent]:
+        """The call's first `obs` and `next_obs`, in new arrays, which the user may donate."""
         steps, stacks = self._steps, self._stacks
         self.begin()
         with mesh_hidden_for(self._device):
             last = _stacked(steps) if time_axis else _copied(steps[0])
-            return _joined([*stacks, last]) if stacks else last
+            taken = _joined([*stacks, last]) if stacks else last
+            if len(stacks) * _STEPS_PER_STACK + len(steps) > num_steps:
+                return jax.tree.map(lambda leaf: leaf[:num_steps], taken)
+            return taken
+
+
+def reads_host_memory() -> bool:
+    """Whether the default device does."""
+    return bool(default_device().platform == "cpu")
 
 
 def mesh_hidden_for(device: Any) -> contextlib.AbstractContextManager[Any]:

@@ -32,6 +32,20 @@ def test_a_device_gets_every_leaf():
         assert all(leaf.devices() == {device} for leaf in jax.tree.leaves(tree))
 
 
+@pytest.mark.parametrize("large", [False, True])
+def test_steps_that_stay_on_the_host_are_numpy_arrays_that_never_change(large, monkeypatch):
+    if large:
+        monkeypatch.setattr("jaxreplay.host.steppers.base.LARGE_BYTES", 0)
+
+    def run(device):
+        collector = Collector(counters(), coin, seed=0, device=device)
+        return collector.obs, collector.collect(None, 6), list(collector.steps(None, 3))
+
+    steps = run("host")
+    assert all(type(leaf) is np.ndarray for leaf in jax.tree.leaves(steps))
+    chex.assert_trees_all_equal(steps, jax.device_get(run(None)), strict=True)
+
+
 @pytest.mark.parametrize("is_set", [False, True])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_envs_are_split_over_a_mesh_axis(axis_type, is_set):

@@ -336,6 +336,14 @@ def test_a_policy_that_cannot_be_traced_is_refused_with_advice_that_works(choose
     np.testing.assert_array_equal(steps.action, [choose(x) for x in np.asarray(steps.obs)])
 
 
+def test_params_that_change_in_place_after_the_example_decide_the_first_action():
+    collector = rp.Collector(cartpoles(), lambda move, obs, key: (move.repeat(len(obs)), None))
+    move = np.zeros(1, int)
+    collector.example(move)
+    move[0] = 1
+    assert collector.collect(move, 1).action.all()
+
+
 def test_a_warm_up_without_params_is_told_that_the_main_policy_needs_them():
     collector = rp.Collector(
         cartpoles(), jax.jit(lambda params, obs, key: (obs @ params > 0, None))

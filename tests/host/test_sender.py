@@ -11,7 +11,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import jaxreplay as rp
 from jaxreplay.backend.versions import set_mesh
-from jaxreplay.host import sender
+from jaxreplay.host import filling, sender
 from tests.host.envs import MODES, Counter, assert_untorn, counters, joined
 from tests.host.test_pools import breakout, joystick
 
@@ -47,17 +47,24 @@ def large_from(monkeypatch):
     return lambda size: monkeypatch.setattr("jaxreplay.host.steppers.base.LARGE_BYTES", size)
 
 
+@pytest.fixture
+def as_on_an_accelerator(monkeypatch):
+    monkeypatch.setattr(sender, "reads_host_memory", lambda: False)
+
+
 @pytest.mark.parametrize("wrap", [jax.jit, lambda function: function])
 @pytest.mark.parametrize("kind", [*MODES, "list"])
-def test_the_steps_equal_those_of_a_block(kind, wrap, large_from):
+def test_the_steps_equal_those_of_a_block(kind, wrap, large_from, request):
     def run():
         collector = rp.Collector(screens(kind), wrap(glance), critic=wrap(judge), seed=0)
         calls = [collector.collect(None, n) for n in (9, 1, 70)]
         return collector.example(None), calls, list(collector.steps(None, 7)), collector.obs
 
+    in_place = run()
+    request.getfixturevalue("as_on_an_accelerator")
     sent = run()
     large_from(2**30)
-    chex.assert_trees_all_equal(sent, run(), strict=True)
+    chex.assert_trees_all_equal(in_place, sent, run(), strict=True)
 
 
 def test_ales_steps_equal_those_of_a_block(large_from):
@@ -73,9 +80,15 @@ def test_ales_steps_equal_those_of_a_block(large_from):
 
 
 @pytest.mark.parametrize("steps_per_call", [1, 24])
+@pytest.mark.parametrize("fill", [False, True])
 @pytest.mark.parametrize("kind", [*MODES, "list"])
-def test_each_observation_crosses_once_and_each_step_waits_once(kind, steps_per_call, monkeypatch):
+@pytest.mark.usefixtures("as_on_an_accelerator")
+def test_each_observation_crosses_once_and_each_step_waits_once(
+    kind, fill, steps_per_call, monkeypatch
+):
     collector, counts = rp.Collector(screens(kind), jax.jit(glance), seed=0), collections.Counter()
+    buffer = rp.Buffer(64, len(LENGTHS))
+    state = buffer.init(collector.example(None))
     collector.collect(None, 1)
 
     def counted(function):
@@ -92,14 +105,23 @@ def test_each_observation_crosses_once_and_each_step_waits_once(kind, steps_per_
     monkeypatch.setattr(jax, "device_put", counted(jax.device_put))
     for name in "_with_rows", "_stacked", "_joined":
         monkeypatch.setattr(sender, name, counted(getattr(sender, name)))
-    unpackers = collector._stepper.rows(None)._unpackers
-    unpackers[None] = counted(unpackers[None])
+    if fill:
+        monkeypatch.setattr(filling, "_add_block", counted(filling._add_block))
+        monkeypatch.setattr(sender, "_stacked", None)  # No stack is built.
+    else:
+        unpackers = collector._stepper.rows(None)._unpackers
+        unpackers[None] = counted(unpackers[None])
     policy.main.bind = lambda *args: counted(bind(*args))
     policy.finish = lambda started: counts.update(["waits"]) or finish(started)
     for _ in range(48 // steps_per_call):
-        collector.collect(None, steps_per_call)
+        if fill:
+            state = collector.fill(buffer, state, None, steps_per_call)
+        else:
+            collector.collect(None, steps_per_call)
     assert counts["waits"] == 48
-    assert 1 <= counts["bytes"] / (48 * STEP_BYTES) < 1.12
+    # An env that resets within a step shows two observations in it.
+    finals = 0 if kind == MODES[0] else sum(48 // length for length in LENGTHS) / len(LENGTHS)
+    assert 1 <= counts["bytes"] / ((48 + finals) * STEP_BYTES) < 1.03
 
 
 def test_a_step_may_be_donated_and_one_that_is_held_never_changes():
@@ -116,6 +138,7 @@ def test_a_step_may_be_donated_and_one_that_is_held_never_changes():
 
 @pytest.mark.parametrize("params_on", [0, 1])
 @pytest.mark.parametrize("steps_on", [None, 2])
+@pytest.mark.usefixtures("as_on_an_accelerator")
 def test_the_policy_runs_where_its_params_are(params_on, steps_on):
     devices = jax.devices()
     device = None if steps_on is None else devices[steps_on]

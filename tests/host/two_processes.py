@@ -8,6 +8,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxreplay import Buffer
 from jaxreplay.backend.versions import set_mesh
 from jaxreplay.host.collector import Collector
 from tests.processes import join_pair
@@ -34,6 +35,10 @@ def main():
     with set_mesh(mesh):
         assert next(collector.steps(params)).reward.shape == (4,)
     assert collector.num_steps == 12
+
+    buffer = Buffer(64, 4).shard(mesh, "envs")
+    state = collector.fill(buffer, buffer.init(collector.example(params)), params, 2)
+    assert buffer.size(state) == 8
 
     with pytest.raises(ValueError, match="Replicate it"):
         split = jax.device_put(np.zeros((4, 2), np.float32), NamedSharding(mesh, P("envs")))

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-import signal
-import threading
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxreplay.backend.interrupts import InterruptsHeld
 from jaxreplay.host.envs.autoreset import Autoreset
 from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult
 from jaxreplay.host.envs.modes import declared_mode
@@ -72,7 +69,7 @@ class AsyncPool(EnvSource):
             _UNDER_WAY[id(self._base)] = self._base
         if not (self._is_envpool or self.can_reset()):
             self._fixed_seed = seed
-        with _interrupts_held():
+        with InterruptsHeld():
             if self._sent:
                 self._receive()
             # envpool is seeded when it is built, and by nothing later.
@@ -89,7 +86,7 @@ class AsyncPool(EnvSource):
                     "envs.single_action_space has."
                 )
         actions = self.action.for_env(action)
-        with _interrupts_held():
+        with InterruptsHeld():  # A pool cannot repeat an answer that is lost.
             if self._wrapped:
                 return self._read(self._envs.step(actions))
             self._envs.send(*((actions, self._ids) if self._takes_ids else (actions,)))
@@ -99,7 +96,7 @@ class AsyncPool(EnvSource):
     def recover(self) -> ResetResult:
         if self.batch_size == self.num_envs:
             return self.reset(None)
-        with _interrupts_held():
+        with InterruptsHeld():
             if self._sent:
                 self._receive()
         # If the last answer was refused, its envs act once on other observations. That step is
@@ -140,27 +137,3 @@ class AsyncPool(EnvSource):
 def _single(envs: Any, space: str) -> Any:
     """One env's space. Older envpools give it without the prefix."""
     return getattr(envs, f"single_{space}" if hasattr(envs, f"single_{space}") else space)
-
-
-@contextlib.contextmanager
-def _interrupts_held() -> Iterator[None]:
-    """Delays Ctrl-C to the end of the block, since a pool cannot repeat an answer that is lost."""
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    handler = signal.getsignal(signal.SIGINT) if on_main_thread else None
-    if not callable(handler):
-        yield
-        return
-    held: list[tuple[Any, ...]] = []
-
-    def hold(*args: Any) -> None:
-        if held:  # A second Ctrl-C means that the pool hangs.
-            handler(*held.pop())
-        held.append(args)
-
-    signal.signal(signal.SIGINT, hold)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])

@@ -2,11 +2,11 @@
 
 from jaxreplay.host.claims import Claim
 from jaxreplay.host.envs.base import EnvSource
-from jaxreplay.host.steppers.base import Stepper, StepperSettings
+from jaxreplay.host.steppers.base import Collected, Stepper, StepperSettings
 from jaxreplay.host.steppers.lockstep import LockstepStepper
 from jaxreplay.host.steppers.staggered import StaggeredStepper
 
-__all__ = ["Stepper", "StepperSettings", "make_stepper"]
+__all__ = ["Collected", "Stepper", "StepperSettings", "make_stepper"]
 
 
 def make_stepper(

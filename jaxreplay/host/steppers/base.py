@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -36,6 +38,22 @@ class StepperSettings(NamedTuple):
     unjitted_runner: MakeRunner = unjitted_or_inlined
     sender: ObsSender | None = None
     """For large observations, if the steps go to one device."""
+
+
+@dataclasses.dataclass(slots=True)
+class Collected:
+    """What one call has collected so far.
+
+    Attributes:
+        complete: How many of the block's rows are final.
+        between_steps: Called before each step of the envs, when the device has nothing to do.
+    """
+
+    block: np.ndarray
+    between_steps: Callable[[Collected], None] | None
+    episodes: list[Episode]
+    infos: list[Any]
+    complete: int = 0
 
 
 class Cancelled(Exception):
@@ -202,26 +220,35 @@ class Stepper(abc.ABC):
             if self._critic.runner.is_plain:
                 self.policy.bind(params, self._next_inputs, policy, changing=True)
 
-    def run(self, num_steps: int) -> tuple[np.ndarray, int, list[Episode], Any]:
-        """A new block of `num_steps` rows, its count of valid steps, its episodes and its infos."""
+    def begin(
+        self, num_steps: int, between_steps: Callable[[Collected], None] | None = None
+    ) -> Collected:
+        """A new block of `num_steps` rows, for `run`."""
         assert self._rows is not None
-        block = self._rows.empty(num_steps)
+        if self.sender is not None:
+            self.sender.begin()
+        return Collected(self._rows.empty(num_steps), between_steps, [], [])
+
+    def run(self, collected: Collected) -> Collected:
+        """Fills the block. If it raises, the rows that are `complete` still hold whole steps."""
         if self._broken or self.claim.lost:
             self.recover()
-        episodes: list[Episode] = []
-        infos: list[Any] = []
-        before = self._tally.num_steps
         self._broken = True
-        self._fill(block, episodes, infos)
+        self._fill(collected)
         self._broken = False
-        return block, self._tally.num_steps - before, episodes, infos
+        return collected
+
+    def count_valid(self, block: np.ndarray) -> int:
+        """The valid steps in some rows."""
+        assert self._rows is not None
+        return int(np.count_nonzero(block[self._rows.valid]))
 
     @abc.abstractmethod
     def latest_obs(self) -> Leaves:
         """Each env's newest observation, `[N, ...]`. Nobody writes these arrays again."""
 
     @abc.abstractmethod
-    def _fill(self, block: np.ndarray, episodes: list[Any], infos: Any) -> None:
+    def _fill(self, collected: Collected) -> None:
         """Writes the rows, and appends the episodes that end and the infos that come."""
 
     def _step_envs(self, action: Leaves) -> StepResult:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreplay.host.envs.base import ResetResult, StepResult
 from jaxreplay.host.spaces import Leaves
-from jaxreplay.host.steppers.base import Stepper
+from jaxreplay.host.steppers.base import Collected, Stepper
 
 
 class StaggeredStepper(Stepper):
@@ -31,11 +31,24 @@ class StaggeredStepper(Stepper):
         for latest, leaf in zip(self._latest, obs, strict=True):
             latest[ids] = leaf
 
-    def _fill(self, block: np.ndarray, episodes: list[Any], infos: Any) -> None:
+    def _fill(self, collected: Collected) -> None:
         assert self._rows is not None
+        block, filled = collected.block, np.zeros(self.source.num_envs, np.intp)
+        try:
+            self._fill_columns(collected, filled)
+        except BaseException:  # A step may be half written.
+            block[self._rows.valid][np.arange(len(block))[:, None] >= filled] = False
+            raise
+        finally:
+            collected.complete = len(block)
+
+    def _fill_columns(self, collected: Collected, filled: np.ndarray) -> None:
+        assert self._rows is not None
+        block = collected.block
         columns = [block[name] for name in block.dtype.names or ()]
-        filled = np.zeros(self.source.num_envs, np.intp)
         while filled.max() < len(block):
+            if collected.between_steps is not None:
+                collected.between_steps(collected)
             step = self._exchange()
             ids: Any = step.ids
             # An answer with no question is an env's first observation, or follows an error.
@@ -50,8 +63,8 @@ class StaggeredStepper(Stepper):
             for i, (column, leaf) in enumerate(zip(columns, row, strict=True)):
                 column[filled[envs], envs] = self._rows.rounded(i, leaf)[step.valid]
             filled[envs] += 1
-            self._tally.add(step, episodes)
-            infos.append(step.info)
+            self._tally.add(step, collected.episodes)
+            collected.infos.append(step.info)
             self._obs, self._ids = step.obs, ids
             self._note_obs(step.obs, ids)
             starting = np.zeros_like(self._first)
