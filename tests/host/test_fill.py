@@ -149,7 +149,12 @@ def placed(name):
         "on",
         *(
             pytest.param(name, marks=pytest.mark.thorough)
-            for name in ("sharded", "steps on a device", "on, from another device", "sharded, from one device")
+            for name in (
+                "sharded",
+                "steps on a device",
+                "on, from another device",
+                "sharded, from one device",
+            )
         ),
     ],
 )
