@@ -11,6 +11,8 @@ from jax.sharding import Mesh
 
 import jaxreplay as rp
 from jaxreplay.replay import in_memory
+from jaxreplay.storage import layout
+import warnings
 from tests.twin import Twin
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -330,3 +332,14 @@ def test_it_shows_itself_and_closes():
         replay.add(pair(1, 2))
     with pytest.raises(TypeError, match=r"must be an rp\.Buffer"):
         rp.Replay(rp.Queue(8))
+
+
+def test_staged_adds_say_that_a_large_buffer_falls_short_and_lose_nothing(monkeypatch):
+    monkeypatch.setattr(layout, "_DEFAULT_RESERVE_BYTES", 0)
+    replay, added = rp.Replay(rp.Buffer(640)), 0
+    with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning, match="reserve"):
+        for added in range(1000):
+            replay.add(rp.Transition(2.0 * added, 0, 0.0, True, False, 2.0 * added + 1), env=0)
+            if added % 50 == 49:
+                len(replay)
+    assert 0 < len(replay) < added and replay.newest().position == added - 1

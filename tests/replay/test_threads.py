@@ -1,0 +1,211 @@
+"""Threads and interrupts neither lose, double nor tear a step."""
+
+import itertools
+import linecache
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+import jaxreplay as rp
+from tests.replay.test_replay import PLAIN, contents, pair
+from tests.twin import Twin
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+@pytest.fixture
+def quick_switches():
+    previous = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    yield
+    sys.setswitchinterval(previous)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("folder", [False])
+def test_four_threads_match_the_list_model(quick_switches, folder, tmp_path):
+    """Each thread adds one env's steps, samples from all envs, and updates its own env's rows.
+
+    So the order of calls is known for each env, whatever it is among them.
+    """
+    length, rows = 150, 8
+    stacks = {"pixels": rp.FrameStack(3, axis=-1), "state": None}
+    buffer = rp.Buffer(
+        48, 4, view=rp.NStep(3, 0.5, partial=False), sampler=rp.Prioritized(), frame_stack=stacks
+    )
+    twin, everything = Twin(buffer, seed=3), Twin(buffer, seed=3)
+    for stream in twin.streams:
+        stream.ends = 0.1
+    steps = [[stream.step() for _ in range(length)] for stream in twin.streams]
+    replay = rp.Replay(buffer, seed=0)
+    replay.init(twin.example)
+    replay.run(lambda _: (twin.state, None))
+    start, together = twin.model.count[0], threading.Barrier(4)
+
+    def work(env):
+        rng, batches, calls = np.random.default_rng(env), [], []
+        together.wait()
+        for step in steps[env]:
+            calls.append((step, priority := float(np.float32(rng.random() + 0.1))))
+            replay.add(rp.Transition(**step), env=env, priority=priority)
+            if len(calls) > 10 and rng.random() < 0.5:
+                batches.append(batch := jax.device_get(replay.sample(rows)))
+                index, errors = batch.index, rng.random(rows, np.float32)
+                replay.update_priorities(index, errors, mask=(own := index.env == env))
+                calls.append(list(zip(index.env[own], index.position[own], errors[own], strict=True)))
+        return batches, calls
+
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(work, range(4)))
+
+    everything.model.capacity = everything.model.room = 10**6
+    for env, (_, calls) in enumerate(results):
+        for call in calls:
+            if isinstance(call, list):
+                twin.model.update(call)
+            else:
+                twin.model.add(env, call[0], priority=call[1])
+                everything.model.add(env, call[0])
+    drawn = [batch for batches, _ in results for batch in batches]
+    assert len(drawn) > length and all(batch.valid.all() for batch in drawn)
+    for batch in drawn:
+        everything.compare_rows(batch, range(rows))
+    assert ((np.array(replay.newest().position) - start) % 2**31 == length - 1).all()
+    twin.state = replay.run(lambda state: (state, state))
+    twin.compare()
+
+
+def test_batches_come_as_samples_would_and_are_drawn_ahead_on_a_thread(monkeypatch):
+    ahead, direct = rp.Replay(PLAIN, seed=0), rp.Replay(PLAIN, seed=0)
+    batches = ahead.batches(8, prefetch=3)
+    for replay, step in itertools.product((ahead, direct), range(30)):
+        replay.add(pair(step, -step))
+    expected = [direct.sample(8).data["x"].tolist() for _ in range(5)]
+    drawers, sample = [], ahead.sample
+    monkeypatch.setattr(
+        ahead, "sample", lambda size: drawers.append(threading.current_thread()) or sample(size)
+    )
+    assert [x.data["x"].tolist() for x in itertools.islice(batches, 5)] == expected
+    ahead._drawer.submit(int).result()
+    assert len(drawers) == 5 + 3 and threading.current_thread() not in drawers
+    ahead.close()
+    assert list(batches) == []
+    drawers[0].join(10)
+    assert not drawers[0].is_alive()
+
+
+def test_batches_raise_their_errors_and_go_on():
+    replay = rp.Replay(PLAIN)
+    batches = replay.batches(8)
+    with pytest.raises(ValueError, match="nothing can be drawn"):
+        next(batches)
+    replay.add(pair(7, 7))
+    assert next(batches).data["x"].tolist() == [7] * 8
+    with pytest.raises(ValueError, match="no use for gamma"):
+        next(replay.batches(8, gamma=0.5))
+    with pytest.raises(ValueError, match="prefetch must be at least 0"):
+        replay.batches(8, prefetch=-1)
+
+
+def test_close_ends_a_learner_on_another_thread():
+    replay, began = rp.Replay(PLAIN), threading.Event()
+    replay.add(pair(1, 2))
+    with ThreadPoolExecutor(1) as threads:
+        learner = threads.submit(lambda: [began.set() for _ in replay.batches(8)])
+        assert began.wait(60)
+        replay.close()
+        assert learner.result(60)
+
+
+def interrupted(call, line, number):
+    """Calls with a signal before the package's `line`th line. Returns whether one came."""
+    count, entered = itertools.count(), set()
+
+    def trace(frame, event, arg):
+        if not frame.f_code.co_filename.startswith(rp.__path__[0]):
+            return None
+        if event != "line":
+            return trace
+        # Python traces a `with` line again as it leaves, where it would not handle a signal.
+        if linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with"):
+            if (place := (frame, frame.f_lineno)) in entered:
+                return trace
+            entered.add(place)
+        if next(count) == line:
+            signal.raise_signal(number)
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(previous)
+    assert next(count) <= line, "the interrupt was swallowed"
+    return False
+
+
+CALLS = {
+    "add": lambda replay: replay.add(pair(9, 9)),
+    "add of one env": lambda replay: replay.add({"x": 9}, env=1),
+    "add with another option": lambda replay: replay.add(pair(9, 9), priority=1.0),
+    "long extend": lambda replay: replay.extend({"x": np.full((65, 2), 9, np.int32)}),
+    "sample": lambda replay: replay.sample(8),
+    "batches": lambda replay: next(replay.batches(8, prefetch=0)),
+    "len": len,
+    "write": lambda replay: replay.write(rp.Index(0, -5), {"x": 0}),
+    "run": lambda replay: replay.run(lambda state: (PLAIN.add(state, pair(9, 9)), None)),
+}
+
+
+@pytest.fixture(params=[signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.thorough)])
+def raising_signal(request):
+    previous = signal.signal(request.param, signal.default_int_handler)
+    yield request.param
+    signal.signal(request.param, previous)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_an_interrupt_at_any_line_leaves_all_of_a_call_or_none(name, raising_signal):
+    replay, outcomes = rp.Replay(PLAIN), []
+
+    def outcome(call):
+        replay.clear()
+        replay.add(pair(1, 2))
+        replay.sample(8)
+        replay.add(pair(3, 4))
+        came = call()
+        # Another thread can take the lock.
+        (thread := threading.Thread(target=replay.add, args=[pair(5, 6)], daemon=True)).start()
+        thread.join(60)
+        assert not thread.is_alive()
+        return came, contents(replay)
+
+    none, whole = outcome(int)[1], outcome(lambda: CALLS[name](replay))[1]
+    for line in itertools.count():
+        call = lambda n=line: interrupted(lambda: CALLS[name](replay), n, raising_signal)  # noqa: E731
+        came, held = outcome(call)
+        assert held in (none, whole), line
+        assert signal.getsignal(raising_signal) is signal.default_int_handler, line
+        if not came:
+            break
+        outcomes.append(held)
+    assert len(outcomes) > 20 and none in outcomes and held == whole
+
+
+@pytest.mark.thorough
+def test_an_interrupt_in_the_first_add_leaves_a_replay_that_works(raising_signal):
+    for line in itertools.count(step=23):
+        replay = rp.Replay(PLAIN)
+        came = interrupted(lambda replay=replay: replay.add(pair(1, 2)), line, raising_signal)
+        replay.add(pair(3, 4))
+        assert contents(replay) in ([[3], [4]], [[1, 3], [2, 4]]), line
+        if not came:
+            break
