@@ -27,7 +27,7 @@ class InMemory:
     takes a twentieth of a small add and sample.
     """
 
-    def __init__(self, buffer: Buffer) -> None:
+    def __init__(self, buffer: Buffer, state: State | None = None) -> None:
         self.buffer, self._setup = buffer, setup_of("Replay", buffer)
         self.watch: ShortfallWatch | None = None
         """That of the staged steps, if the buffer may fall short without having been told to."""
@@ -37,6 +37,9 @@ class InMemory:
         self._programs: dict[tuple[Any, ...], Any] = {}
         self._requests: dict[tuple[int, ...], Request] = {}
         self._staging: Staging | None = None
+        if state is not None:
+            self._setup.check_state("Replay", state)
+            self.replace(state)
 
     @property
     def state(self) -> State | None:
@@ -81,9 +84,6 @@ class InMemory:
             request = self._requests[shape] = Request(shape, view, sampler, True, False, skip)
         batch = self._send(staging, request, key)
         return None if batch is None else self._setup.deliver("sample", batch)
-
-    def flush(self) -> None:
-        """Nothing here outlasts the process."""
 
     def close(self) -> None:
         self._state = self._newer_leaves = self._staging = None

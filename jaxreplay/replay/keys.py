@@ -9,16 +9,23 @@ import numpy as np
 class Keys:
     """Gives the keys of consecutive 64-bit seeds, which takes no split and no dispatch.
 
-    Attributes:
-        seed: That of the next key. The first is scrambled, so that runs with nearby seeds differ.
+    The first is scrambled, so that runs with nearby seeds share no keys.
     """
 
     def __init__(self, seed: int | None) -> None:
-        self.seed = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
+        self._seed = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
         (words,) = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0))).shape
         self._repeats = words // 2
 
     def take(self) -> Any:
         """The next key, as raw words."""
-        seed, self.seed = self.seed, (self.seed + 1) % 2**64
+        seed, self._seed = self._seed, (self._seed + 1) % 2**64
         return np.frombuffer(seed.to_bytes(8, "little") * self._repeats, np.uint32)
+
+    def saved(self) -> dict[str, int]:
+        """The entries that a checkpoint or a folder stores."""
+        return {"next_seed": self._seed}
+
+    def restore(self, entries: dict[str, Any]) -> None:
+        """Goes on from `saved`. A checkpoint of `rp.save` has no such entry."""
+        self._seed = entries.get("next_seed", self._seed)

@@ -25,6 +25,7 @@ from jaxreplay.inspection.summary import Summary
 from jaxreplay.io.checkpoints.loading import load_with_manifest
 from jaxreplay.io.checkpoints.saving import save_with_entries
 from jaxreplay.records import Batch, Index, PyTree
+from jaxreplay.replay.folder import Folder
 from jaxreplay.replay.in_memory import InMemory
 from jaxreplay.replay.keys import Keys
 from jaxreplay.replay.one_env import example_from, with_env_axis
@@ -43,7 +44,9 @@ class Replay:
 
     Args:
         buffer: The settings. It may be sharded, or `on` a device.
-        seed: Seeds the draws. `None` is unpredictable.
+        seed: Seeds the draws. `None` is unpredictable. A folder that resumes goes on with its own.
+        folder: A local path. The large leaves are kept in files there, so the buffer may be larger
+            than memory. If an equal buffer has left steps in it, the replay resumes.
 
     Attributes:
         buffer: The settings, as given.
@@ -56,7 +59,9 @@ class Replay:
         (3, (32, 3))
     """
 
-    def __init__(self, buffer: Buffer, seed: int | None = None) -> None:
+    def __init__(
+        self, buffer: Buffer, seed: int | None = None, folder: str | os.PathLike[str] | None = None
+    ) -> None:
         if not isinstance(buffer, Buffer):
             raise TypeError(f"Replay: buffer is {describe(buffer)}, but must be an rp.Buffer.")
         self.buffer = buffer
@@ -66,12 +71,19 @@ class Replay:
         """Why no call can be served."""
         self._drawer = ThreadPoolExecutor(1, "jaxreplay-batches")
         self._drawer_lock, self._closed = threading.RLock(), False
-        self._keeper = InMemory(buffer)
+        self._memory = self._folder = None
+        self._keeper: InMemory | Folder
+        if folder is None:
+            self._keeper = self._memory = InMemory(buffer)
+        else:
+            self._keeper = self._folder = Folder(folder, buffer, self._keys.saved)
+            self._keys.restore(self._folder.saved_notes or {})
 
     def init(self, example: PyTree) -> None:
         """Sets the shapes and dtypes from one record without batch axes, before the first add."""
         with self._lock:
-            if self._state_or_none("init") is not None:
+            self._require_usable("init")
+            if self._keeper.state is not None:
                 raise ValueError(
                     "init: this replay has its shapes already. To drop its steps, call clear()."
                 )
@@ -96,15 +108,15 @@ class Replay:
         shape = check_shape_setting("sample", "batch_size", batch_size)
         with self._lock:
             self._require_usable("sample")
-            key, keeper = self._keys.take(), self._keeper
-            if not options and (batch := keeper.send_and_sample(key, shape)) is not None:
+            key, memory = self._keys.take(), self._memory
+            if memory and not options and (batch := memory.send_and_sample(key, shape)):
                 return batch
-            if (state := keeper.state) is None:
+            if (state := self._state_or_none("sample")) is None:
                 raise ValueError(
                     "sample: nothing can be drawn. The buffer holds 0 steps. Add some, and ask "
                     "can_sample() first."
                 )
-            return keeper.buffer.sample(state, key, shape, **options)
+            return self._keeper.buffer.sample(state, key, shape, **options)
 
     def batches(
         self, batch_size: int | tuple[int, ...], prefetch: int = 2, **options: Any
@@ -114,7 +126,8 @@ class Replay:
         Drawing begins at the first `next`. A draw's error is raised by the `next` that asks for
         it, after which the iterator can go on.
         """
-        self._require_usable_now("batches")
+        with self._lock:
+            self._require_usable("batches")
         shape = check_shape_setting("batches", "batch_size", batch_size)
         ahead = check_int("batches", "prefetch", prefetch, minimum=0)
         return Prefetching(functools.partial(self._start_draw, shape, options), ahead)
@@ -219,13 +232,18 @@ class Replay:
             3.0
         """
         with self._lock:
+            if self._memory is None:
+                raise TypeError(
+                    "run: a replay with folder= cannot lend its state, since a jitted function "
+                    "would copy the files into memory. Use sample() or batches()."
+                )
             state = self._state("run")
             with InterruptsHeld():
                 self._refusal = "it was called inside run(). Use the buffer and the state there"
                 try:
                     returned = function(state, *args)
                     state = _state_among(returned, self.buffer, state)
-                    self._keeper.replace(state)
+                    self._memory.replace(state)
                 finally:
                     self._refusal = _LOST if state.store.cursors.is_deleted() else None
         if not (isinstance(returned, tuple) and len(returned) == 2 and returned[0] is state):
@@ -239,10 +257,13 @@ class Replay:
         """Writes a checkpoint as `rp.save` does, with the random keys.
 
         Other threads wait until it is written or, with `background`, until the state is copied.
+        A folder is always saved in the foreground, since it may not fit in memory.
         """
         with self._lock:
-            state = self._state("save")
-            return save_with_entries(path, self._keeper.buffer, state, background, self._notes())
+            state, background = self._state("save"), background and self._folder is None
+            return save_with_entries(
+                path, self._keeper.buffer, state, background, self._keys.saved()
+            )
 
     @classmethod
     def load(
@@ -259,21 +280,24 @@ class Replay:
         """
         loaded, state, manifest = load_with_manifest(path, buffer, **options)
         replay = cls(loaded, seed)
-        setup_of("load", loaded).check_state("load", state)
-        replay._keeper.replace(state)
+        replay._keeper = replay._memory = InMemory(loaded, state)
         if seed is None:
-            replay._keys.seed = manifest.get("next_seed", replay._keys.seed)
+            replay._keys.restore(manifest)
         return replay
 
     def flush(self) -> None:
         """Makes a folder safe to reopen. Without one, it does nothing."""
         with self._lock:
             self._require_usable("flush")
-            with InterruptsHeld():
-                self._keeper.flush()
+            if self._folder is not None:
+                with InterruptsHeld():
+                    self._folder.flush()
 
     def close(self) -> None:
-        """Ends `batches`, and frees the state. Closing again does nothing."""
+        """Flushes, ends `batches`, and frees the state. Closing again does nothing.
+
+        If the flush fails, as on a full disk, the replay stays open.
+        """
         with self._lock, InterruptsHeld():
             if self._closed:
                 return
@@ -295,8 +319,11 @@ class Replay:
 
     def __repr__(self) -> str:
         with self._lock:
-            held = "unusable" if self._refusal else f"{len(self):,} steps" if is_eager() else "..."
-            return f"Replay({'closed' if self._closed else held}, {self.buffer})"
+            unknown = (
+                self._refusal or not is_eager() or (self._folder and self._folder.unknown_class)
+            )
+            held = "closed, " if self._closed else "" if unknown else f"{len(self):,} steps, "
+            return f"Replay({held}{self.buffer})"
 
     def _repr_html_(self) -> str:
         with self._lock:
@@ -307,10 +334,11 @@ class Replay:
     def _add(self, where: str, record: PyTree, env: int | None, options: dict[str, Any]) -> None:
         with self._lock:
             self._require_usable(where)
-            if (watch := self._keeper.watch) is not None:
-                watch.warn_if_short()
-            if self._keeper.stage(where, record, env, options):
-                return
+            if memory := self._memory:
+                if memory.watch is not None:
+                    memory.watch.warn_if_short()
+                if memory.stage(where, record, env, options):
+                    return
             if (state := self._keeper.state) is None:
                 self.init(example_from(self.buffer, where, record, env, options))
                 self._add(where, record, env, options)
@@ -328,9 +356,11 @@ class Replay:
 
     def _change(self, name: str, *args: Any, **options: Any) -> None:
         with self._lock:
-            state, keeper = self._state(name), self._keeper
+            state = self._state(name)
             with InterruptsHeld():
-                keeper.replace(getattr(keeper.buffer, name)(state, *args, **options))
+                state = getattr(self._keeper.buffer, name)(state, *args, **options)
+                if self._memory:  # A folder keeps the new state by itself.
+                    self._memory.replace(state)
 
     def _start_draw(
         self, shape: tuple[int, ...], options: dict[str, Any]
@@ -341,9 +371,6 @@ class Replay:
 
         with self._drawer_lock:  # The main lock is held by a draw, which `next` must not wait for.
             return None if self._closed else self._drawer.submit(draw)
-
-    def _notes(self) -> dict[str, int]:
-        return {"next_seed": self._keys.seed}
 
     def _checked_env(self, env: int, options: dict[str, Any]) -> int:
         if type(env) is not int or env < 0:
@@ -371,11 +398,12 @@ class Replay:
 
     def _state_or_none(self, where: str) -> State | None:
         self._require_usable(where)
+        if self._folder and (name := self._folder.unknown_class):
+            raise ValueError(
+                f"{where}: the records in this replay's folder hold a {name}, which a file cannot "
+                "rebuild. Call init(example) first."
+            )
         return self._keeper.state
-
-    def _require_usable_now(self, where: str) -> None:
-        with self._lock:
-            self._require_usable(where)
 
     def _require_usable(self, where: str) -> None:
         if self._refusal is not None:

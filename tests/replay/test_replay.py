@@ -2,6 +2,7 @@
 
 import collections
 import inspect
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,6 @@ from jax.sharding import Mesh
 import jaxreplay as rp
 from jaxreplay.replay import in_memory
 from jaxreplay.storage import layout
-import warnings
 from tests.twin import Twin
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -343,3 +343,23 @@ def test_staged_adds_say_that_a_large_buffer_falls_short_and_lose_nothing(monkey
             if added % 50 == 49:
                 len(replay)
     assert 0 < len(replay) < added and replay.newest().position == added - 1
+
+
+Point = collections.namedtuple("Point", "x")
+
+
+def test_a_folder_resumes_with_its_keys_and_asks_for_a_class_that_it_cannot_rebuild(tmp_path):
+    in_memory, example = rp.Replay(PLAIN, seed=0), Point(np.zeros(300, np.int32))
+    with rp.Replay(PLAIN, seed=0, folder=tmp_path) as replay:
+        for one in replay, in_memory:
+            for step in range(9):
+                one.add(Point(example.x + step), env=step % 2)
+            one.sample(8)
+        with pytest.raises(TypeError, match="cannot lend its state"):
+            replay.run(lambda state: (state, None))
+    with rp.Replay(PLAIN, seed=0, folder=tmp_path) as replay:
+        with pytest.raises(ValueError, match=r"hold a .*Point.* Call init"):
+            len(replay)
+        assert repr(replay) == f"Replay({PLAIN})"
+        replay.init(example)
+        np.testing.assert_array_equal(replay.sample(8).data.x, in_memory.sample(8).data.x)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as rp
-from tests.replay.test_replay import PLAIN, contents, pair
+from tests.replay.test_replay import PLAIN, ThroughReplay, contents, pair
 from tests.twin import Twin
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -27,7 +27,7 @@ def quick_switches():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("folder", [False])
+@pytest.mark.parametrize("folder", [False, True])
 def test_four_threads_match_the_list_model(quick_switches, folder, tmp_path):
     """Each thread adds one env's steps, samples from all envs, and updates its own env's rows.
 
@@ -42,10 +42,8 @@ def test_four_threads_match_the_list_model(quick_switches, folder, tmp_path):
     for stream in twin.streams:
         stream.ends = 0.1
     steps = [[stream.step() for _ in range(length)] for stream in twin.streams]
-    replay = rp.Replay(buffer, seed=0)
-    replay.init(twin.example)
-    replay.run(lambda _: (twin.state, None))
-    start, together = twin.model.count[0], threading.Barrier(4)
+    twin.model.count, everything.model.count = [0] * 4, [0] * 4
+    replay, together = rp.Replay(buffer, 0, tmp_path if folder else None), threading.Barrier(4)
 
     def work(env):
         rng, batches, calls = np.random.default_rng(env), [], []
@@ -57,7 +55,8 @@ def test_four_threads_match_the_list_model(quick_switches, folder, tmp_path):
                 batches.append(batch := jax.device_get(replay.sample(rows)))
                 index, errors = batch.index, rng.random(rows, np.float32)
                 replay.update_priorities(index, errors, mask=(own := index.env == env))
-                calls.append(list(zip(index.env[own], index.position[own], errors[own], strict=True)))
+                columns = (x[own].tolist() for x in (index.env, index.position, errors))
+                calls.append(list(zip(*columns, strict=True)))
         return batches, calls
 
     with ThreadPoolExecutor(4) as threads:
@@ -75,8 +74,7 @@ def test_four_threads_match_the_list_model(quick_switches, folder, tmp_path):
     assert len(drawn) > length and all(batch.valid.all() for batch in drawn)
     for batch in drawn:
         everything.compare_rows(batch, range(rows))
-    assert ((np.array(replay.newest().position) - start) % 2**31 == length - 1).all()
-    twin.state = replay.run(lambda state: (state, state))
+    twin.buffer = ThroughReplay(replay, None)
     twin.compare()
 
 
