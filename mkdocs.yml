@@ -11,6 +11,7 @@ nav:
   - Replay:
       - Episode ends: episodes.md
       - Samplers and views: sampling.md
+      - Keeping a sample or the best: archive.md
       - Your own sampler or view: custom.md
       - Memory and donation: memory.md
       - Looking inside: inspecting.md

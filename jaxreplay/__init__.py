@@ -1,6 +1,7 @@
 """Experience replay for reinforcement learning, as pure JAX functions."""
 
 from jaxreplay import custom
+from jaxreplay.archive.archive import Archive
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.state import State
 from jaxreplay.host.actors import Actors, Delivery
@@ -33,6 +34,7 @@ from jaxreplay.views.sequences import Sequences
 
 __all__ = [
     "Actors",
+    "Archive",
     "Batch",
     "Buffer",
     "ChangedTiles",

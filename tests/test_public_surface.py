@@ -8,9 +8,9 @@ import jaxreplay as rp
 from tests import surface
 
 NAMES = """
-    Actors Batch Buffer ChangedTiles Collector Delivery Episode Episodes Evaluation FrameStack Index
-    Items JaxEnv NStep NStepTransition Prioritized Queue Replay Rollout Sequences State Summary
-    Trajectory Transition Uniform
+    Actors Archive Batch Buffer ChangedTiles Collector Delivery Episode Episodes Evaluation
+    FrameStack Index Items JaxEnv NStep NStepTransition Prioritized Queue Replay Rollout Sequences
+    State Summary Trajectory Transition Uniform
     assert_in_place custom evaluate export_episodes export_minari flatten gae hindsight load
     load_dataset minibatches mix nstep_returns random_policy save
 """

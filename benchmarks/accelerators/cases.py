@@ -186,6 +186,28 @@ def queue_case(record: Record, mode: str) -> Case:
     return Case(f"{record.name}, Queue: pop", mode, make)
 
 
+def archive_case(record: Record, keep: Any, sampler: Any, mode: str) -> Case:
+    """Records are offered, drawn and changed. An archive has no `shard`."""
+
+    def make(_: Mesh) -> Program:
+        capacity = STATE_BYTES // 3 // total_bytes(record.example)
+        archive = rp.Archive(capacity, keep, sampler=sampler)
+
+        def everything(state: Any, records: Any, mask: Any, keys: Any, error: Any) -> Any:
+            score = records.reward if keep == "best" else None
+            state = archive.add(state, records, keys[0], score=score, mask=mask)
+            batch = archive.sample(state, keys[1], BATCH)
+            state = archive.update_priorities(state, batch.index, error)
+            state = archive.update_scores(state, batch.index, error) if keep == "best" else state
+            return archive.write(state, batch.index, {"reward": error}), batch
+
+        offered = batched((record.example, ShapeDtypeStruct((), bool)), ENVS)
+        arguments = *offered, batched(key_shape(), 2), floats(BATCH)
+        return Program(everything, jax.eval_shape(lambda: archive.init(record.example)), arguments)
+
+    return Case(f"{record.name}, Archive, {keep}, {type(sampler).__name__}: all", mode, make)
+
+
 def dqn_case(name: str, shape: tuple[int, ...], prioritized: bool) -> Case:
     """The example's own round of learning, with its own settings."""
 
@@ -269,6 +291,10 @@ def checks(full: bool, turn: int) -> Iterator[Case]:
     for mode in MODES:
         yield buffer_case(VECTOR, rp.NStep(3), prioritized, "all", mode)
         yield queue_case(VECTOR, mode)
+        if mode != "sharded":
+            yield archive_case(VECTOR, "uniform", uniform if mode == "alone" else prioritized, mode)
+    for mode in MODES[:3] if full else ("alone",):
+        yield archive_case(ATARI, "best", prioritized, mode)
     for reset_pool in None, 8:
         for mode in MODES if full or reset_pool is None else ("alone",):
             yield rollout_case(mode, reset_pool)

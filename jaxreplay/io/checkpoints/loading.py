@@ -9,14 +9,22 @@ from typing import Any, Literal, TypeVar, overload
 import jax
 import numpy as np
 
+from jaxreplay.archive.archive import Archive
 from jaxreplay.backend.memory import host_device
 from jaxreplay.backend.transfers import allowing_transfers
 from jaxreplay.backend.versions import no_mesh
 from jaxreplay.buffer import Buffer
-from jaxreplay.core.base import init_part, setup_of
+from jaxreplay.core.base import init_part
 from jaxreplay.core.state import State, host_cursor
 from jaxreplay.io import shards, streams, trees
-from jaxreplay.io.checkpoints import background_saves, batches, cursors, format_1, settings
+from jaxreplay.io.checkpoints import (
+    archives,
+    background_saves,
+    batches,
+    cursors,
+    format_1,
+    settings,
+)
 from jaxreplay.io.checkpoints import sampler_state as sampler_states
 from jaxreplay.io.checkpoints.folder import open_folder
 from jaxreplay.io.checkpoints.parts import PartFormat
@@ -31,7 +39,7 @@ from jaxreplay.storage.stacks import splits_of
 from jaxreplay.validation.schema import Schema
 from jaxreplay.validation.settings import check_choice
 
-_Given = TypeVar("_Given", Buffer, Queue)
+_Given = TypeVar("_Given", Buffer, Queue, Archive)
 _SamplerState = Literal["restore", "reset"] | None
 
 _ATTEMPTS = 5
@@ -58,7 +66,7 @@ def load(
 ) -> tuple[_Given, State]: ...
 def load(
     path: str | os.PathLike[str],
-    buffer: Buffer | Queue | None = None,
+    buffer: Buffer | Queue | Archive | None = None,
     *,
     example: PyTree = None,
     drop_oldest: bool = False,
@@ -82,7 +90,7 @@ def load(
             `"reset"` starts the sampler as if the steps had just been added.
 
     Returns:
-        The `Buffer` or `Queue`, and its state, or the batch of states that was saved.
+        The `Buffer`, `Queue` or `Archive`, and its state, or the batch of states that was saved.
 
     Raises:
         FileNotFoundError: If there is no checkpoint at `path`.
@@ -113,7 +121,9 @@ def load_with_manifest(
     check_choice("load", "drop_oldest", drop_oldest, (False, True))
     check_choice("load", "sampler_state", sampler_state, (None, "restore", "reset"))
     folder = open_folder("load", path)
-    processes = ProcessGroup(None if buffer is None else setup_of("load", buffer).mesh_axis)
+    processes = ProcessGroup(
+        None if buffer is None else archives.setup_of("load", buffer).mesh_axis
+    )
     background_saves.finish()
     with processes.fail_together("load"):
         background_saves.require_no_unseen_failure(str(folder))
@@ -139,7 +149,7 @@ class _Restorer:
     def __init__(
         self,
         saved: Checkpoint,
-        buffer: Buffer | Queue | None,
+        buffer: Buffer | Queue | Archive | None,
         example: PyTree,
         drop_oldest: bool,
         sampler_state: _SamplerState,
@@ -149,10 +159,15 @@ class _Restorer:
         self.buffer = buffer or self._rebuilt(
             settings.rebuild, saved.settings, "load(path, buffer)"
         )
+        with saved.reading():
+            mismatch = archives.kind_mismatch(saved.settings, self.buffer)
+        if mismatch:
+            raise ValueError(f"{self.where} {mismatch}")
         if example is None:
             call = "load(path, example=record)"
             example = self._rebuilt(settings.rebuild_record, saved.record, call)
-        self.schema, self.setup = Schema.of(example), setup_of("load", self.buffer)
+        self.schema = Schema.of(example, plain=isinstance(self.buffer, Archive))
+        self.setup = archives.setup_of("load", self.buffer)
         self.sizes = saved.ranges.size - saved.ranges.consumed
         self._require_fit()
         self.form = PartFormat(self.schema, splits_of(self.schema, saved.stacks), saved.has_masses)
@@ -171,21 +186,27 @@ class _Restorer:
         buffer, saved, where = self.buffer, self.saved, self.where
         if mismatch := settings.record_mismatch(saved.record, self.schema):
             raise ValueError(f"{where} {mismatch}. Load it with records like the saved ones.")
-        if buffer.num_envs != (envs := saved.settings["num_envs"]):
+        if self.setup.num_envs != (envs := saved.settings["num_envs"]):
             anew = ", or deal them out anew with load_dataset(export_episodes(...), num_envs=...)"
             raise ValueError(
                 f"{where} the checkpoint has {envs} envs, but the buffer has "
-                f"{buffer.num_envs}. Use num_envs={envs}{anew * self.schema.episodic}."
+                f"{self.setup.num_envs}. Use num_envs={envs}{anew * self.schema.episodic}."
             )
-        if (most := int(self.sizes.max())) > buffer.steps_per_env and isinstance(buffer, Queue):
+        if isinstance(buffer, Archive):
+            with saved.reading():
+                problem = archives.capacity_mismatch(saved.manifest, buffer)
+            if problem:
+                raise ValueError(f"{where} {problem}")
+        most, room = int(self.sizes.max()), self.setup.steps_per_env
+        if most > room and isinstance(buffer, Queue):
             raise ValueError(
                 f"{where} an env has {most} unread steps, which a queue never drops, but "
-                f"this one holds {buffer.steps_per_env} per env. Raise its capacity."
+                f"this one holds {room} per env. Raise its capacity."
             )
-        if most > buffer.steps_per_env and not self.drop_oldest:
+        if most > room and not self.drop_oldest:
             raise ValueError(
-                f"{where} an env has {most:,} steps, but the buffer holds {buffer.steps_per_env:,} "
-                f"per env. Use a capacity of {most * envs:,}, or pass drop_oldest=True."
+                f"{where} an env has {most:,} steps, but the buffer holds {room:,} per env. "
+                f"Use a capacity of {most * envs:,}, or pass drop_oldest=True."
             )
         if saved.batch and (self.setup.mesh_axis or self.setup.home):
             raise ValueError(
@@ -223,20 +244,20 @@ class _Restorer:
     def _has_saved_room(self) -> bool:
         return (
             isinstance(self.buffer, Buffer)
-            and self.buffer.steps_per_env >= self.saved.steps_per_env
+            and self.setup.steps_per_env >= self.saved.steps_per_env
             and settings.has_saved_storage(self.saved.settings, self.buffer)
         )
 
-    def _restore_as(self, laid_out_as: Buffer | Queue) -> State:
+    def _restore_as(self, laid_out_as: Buffer | Queue | Archive) -> State:
         restore = functools.partial(self._restore_shard, laid_out_as)
         if batch := self.saved.batch:
-            envs, total = self.buffer.num_envs, len(self.saved.ranges.size)
+            envs, total = self.setup.num_envs, len(self.saved.ranges.size)
             each = (shards.Shard(x, envs, [host_device()], True) for x in range(0, total, envs))
             return batches.stacked(batch, map(restore, each))
         local = shards.local_shards(self.setup)
         return shards.join_shards(self.setup, local, [restore(x) for x in local])
 
-    def _restore_shard(self, laid_out_as: Buffer | Queue, shard: shards.Shard) -> State:
+    def _restore_shard(self, laid_out_as: Buffer | Queue | Archive, shard: shards.Shard) -> State:
         buffer, envs = self.buffer, slice(shard.first_env, shard.first_env + shard.num_envs)
         ranges = streams.slice_leaves(self.saved.ranges, envs.start, envs.stop)
         skipped = np.zeros_like(ranges.consumed)
@@ -244,13 +265,16 @@ class _Restorer:
             # A buffer has no use for a step that a queue has given out.
             skipped, position = ranges.consumed, (ranges.position + ranges.consumed) & POSITION_MASK
             ranges = ranges._replace(position=position, consumed=np.zeros_like(skipped))
-        if buffer.steps_per_env != self.saved.steps_per_env:
-            slot = ranges.position % min(buffer.steps_per_env, POSITION_MASK)
+        if self.setup.steps_per_env != self.saved.steps_per_env:
+            slot = ranges.position % min(self.setup.steps_per_env, POSITION_MASK)
             ranges = ranges._replace(slot=slot)
 
         with jax.default_device(device := shard.devices[0] or jax.config.jax_default_device):
-            own = _with_envs_on_one_device(buffer, shard.num_envs)
-            state = init_part(own, laid_out_as, self.schema.example())
+            if isinstance(buffer, Archive) or isinstance(laid_out_as, Archive):
+                state = buffer.init(self.schema.example())
+            else:
+                own = _with_envs_on_one_device(buffer, shard.num_envs)
+                state = init_part(own, laid_out_as, self.schema.example())
         if shard.devices[0] is not None:
             state = jax.device_put(state, device)
         with_sampler_state = self._restores_sampler(state)
@@ -264,6 +288,8 @@ class _Restorer:
         if not self._inherits_shortfall(refiller.state.store.layout):
             counters["left_early"] = np.zeros_like(counters["left_early"])
         state = cursors.restore_counters(refiller.state, ranges.consumed, counters)
+        if state.ledger is not None:
+            state = archives.with_ledger(state, self.saved.ledger(shard.first_env))
         if not with_sampler_state:
             return state
         return self._with_sampler_state(state, envs, np.concatenate(masses).view(np.float32))

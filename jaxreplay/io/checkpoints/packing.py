@@ -17,7 +17,7 @@ from jaxreplay.core.state import State
 from jaxreplay.io.checkpoints.arrays import Arrays
 from jaxreplay.io.checkpoints.parts import PartFormat, stream_ends
 from jaxreplay.io.streams import bits, chunk_length, concatenated, slice_leaves
-from jaxreplay.records import Index, Transition
+from jaxreplay.records import Index
 from jaxreplay.samplers.base import Sampler
 from jaxreplay.samplers.pool import Pool
 from jaxreplay.storage.steps import Steps, locate, read_frame, whole_observations
@@ -52,8 +52,9 @@ def pack(form: PartFormat, setup: Setup, state: State) -> Iterator[tuple[int, Ar
 def _rows_by_part(form: PartFormat, setup: Setup, state: State) -> Iterator[_Rows]:
     leaves = form.schema.leaves
     row_bytes = total_bytes([leaves[i] for i in form.others])
+    reader = _read_episodic if form.schema.episodic else _read_plain
     gathered, room = [], PART_BYTES
-    for rows in scan_steps("save", setup, state, _read_rows, chunk_length(row_bytes)):
+    for rows in scan_steps("save", setup, state, reader, chunk_length(row_bytes)):
         # The rest is about what a step's counts, its index and the addresses of its frames take.
         sizes = np.full(len(rows.leaves[0]), row_bytes + 32 * form.schema.episodic)
         for i, split in form.observed.items():
@@ -71,10 +72,12 @@ def _rows_by_part(form: PartFormat, setup: Setup, state: State) -> Iterator[_Row
         yield concatenated(gathered)
 
 
-def _read_rows(sampler: Sampler, pool: Pool, index: Index, steps: Steps) -> _Rows:
+def _read_plain(sampler: Sampler, pool: Pool, index: Index, steps: Steps) -> _Rows:
+    return _Rows(jax.tree.leaves(steps.record()))
+
+
+def _read_episodic(sampler: Sampler, pool: Pool, index: Index, steps: Steps) -> _Rows:
     record = steps.record()
-    if not isinstance(record, Transition):
-        return _Rows(jax.tree.leaves(record))
     leaves = jax.tree.leaves(record.replace(obs=None, next_obs=None))
     return _Rows(leaves, steps.first, index, jnp.stack(whole_observations(steps), axis=-1))
 

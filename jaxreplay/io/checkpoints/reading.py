@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.io import streams
-from jaxreplay.io.checkpoints import arrays, format_1, sampler_state
+from jaxreplay.io.checkpoints import archives, arrays, format_1, sampler_state
 from jaxreplay.io.checkpoints import manifest as manifests
 from jaxreplay.io.checkpoints.folder import Folder, cause_of
 from jaxreplay.io.checkpoints.parts import PartFormat
@@ -92,6 +92,14 @@ class Checkpoint:
                 for k, low, high in streams.ranges_within(self._sampler_envs, envs.start, envs.stop)
             ]
         )
+
+    def ledger(self, number: int) -> archives.SavedLedger:
+        """What was saved of the ledger of an archive's state, or of one in a batch."""
+        with self.reading():
+            entry, size = self.manifest["ledgers"][number], int(self.ranges.size[number])
+            return archives.read_ledger(
+                self.folder, self._path_of(entry), entry, self.settings, size
+            )
 
     def _start_reading_part(self, form: PartFormat, number: int) -> Callable[[], arrays.Arrays]:
         entry = self.manifest["parts"][number]

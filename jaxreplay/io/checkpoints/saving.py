@@ -11,15 +11,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreplay.archive.archive import Archive
 from jaxreplay.backend.memory import host_device
 from jaxreplay.backend.transfers import allowing_transfers
 from jaxreplay.backend.versions import no_mesh
 from jaxreplay.buffer import Buffer
-from jaxreplay.core.base import setup_of
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, require_usable
 from jaxreplay.io import shards
 from jaxreplay.io.checkpoints import (
+    archives,
     arrays,
     background_saves,
     batches,
@@ -37,9 +38,13 @@ from jaxreplay.validation.arguments import require_eager
 
 
 def save(
-    path: str | os.PathLike[str], buffer: Buffer | Queue, state: State, *, background: bool = False
+    path: str | os.PathLike[str],
+    buffer: Buffer | Queue | Archive,
+    state: State,
+    *,
+    background: bool = False,
 ) -> Future[None]:
-    """*Host.* Writes a checkpoint of a buffer or a queue. It needs the `checkpoint` extra.
+    """*Host.* Writes a checkpoint of a buffer, queue or archive. It needs the `checkpoint` extra.
 
     A checkpoint that is already at `path` is replaced atomically: whatever happens, the old or the
     new one is left whole. Of two saves to one path at once, the later takes over. If the buffer's
@@ -79,7 +84,7 @@ def save_with_entries(
     path: str | os.PathLike[str], buffer: Any, state: State, background: bool, more: dict[str, Any]
 ) -> Future[None]:
     """Does `save`, with `more` entries in the manifest."""
-    setup = setup_of("save", buffer)
+    setup = archives.setup_of("save", buffer)
     require_usable("save", state, batched=not (setup.mesh_axis or setup.home))
     require_eager("save")
     batch = batches.describe(state)
@@ -196,12 +201,16 @@ class _Job:
             name = f"sampler-{first_env}"
             checksums = writer.write(f"{self.data}/{name}", content)
             sampler_parts.append({"name": name, "envs": state.store.num_envs, "arrays": checksums})
+        ledgers = []
+        if state.ledger is not None:
+            ledgers.append(archives.write_ledger(writer, self.data, f"ledger-{first_env}", state))
         return {
             "first_env": first_env,
             "envs": jax.tree.map(np.ndarray.tolist, ranges._asdict()),
             "counters": jax.tree.map(np.ndarray.tolist, counters),
             "parts": parts,
             "sampler_parts": sampler_parts,
+            "ledgers": ledgers,
         }
 
 
@@ -213,5 +222,5 @@ def _merged(reports: list[dict[str, Any]]) -> dict[str, Any]:
         for table in ("envs", "counters")
     }
     return tables | {
-        key: [x for r in reports for x in r[key]] for key in ("parts", "sampler_parts")
+        key: [x for r in reports for x in r[key]] for key in ("parts", "sampler_parts", "ledgers")
     }

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxreplay.archive.archive import Archive
 from jaxreplay.buffer import Buffer
 from jaxreplay.io import trees
 from jaxreplay.queue import Queue
@@ -26,8 +27,17 @@ _PARTS: dict[str, Any] = {
 }
 
 
-def describe(buffer: Buffer | Queue, layout: Layout) -> dict[str, Any]:
+def describe(buffer: Buffer | Queue | Archive, layout: Layout) -> dict[str, Any]:
     """The manifest's `settings`, for a state of `layout`."""
+    if isinstance(buffer, Archive):
+        return {
+            "kind": "Archive",
+            "capacity": buffer.capacity,
+            "num_envs": 1,
+            "donate": bool(buffer.donate),
+            "keep": buffer.keep,
+            "sampler": _describe_part(buffer.sampler),
+        }
     settings = {
         "kind": "Queue" if isinstance(buffer, Queue) else "Buffer",
         "capacity": buffer.capacity,
@@ -107,9 +117,12 @@ def sampler_class(settings: dict[str, Any]) -> str:
     return content if name == "class" else trees.class_name(_PARTS[name])
 
 
-def rebuild(settings: dict[str, Any]) -> Buffer | Queue:
+def rebuild(settings: dict[str, Any]) -> Buffer | Queue | Archive:
     """Undoes `describe`, or raises `UnknownClass`."""
     size = settings["capacity"], settings["num_envs"]
+    if settings["kind"] == "Archive":
+        sampler = _rebuild_part(settings["sampler"])
+        return Archive(size[0], settings["keep"], sampler=sampler, donate=settings["donate"])
     if settings["kind"] == "Queue":
         return Queue(*size, donate=settings["donate"])
     return Buffer(

@@ -1,0 +1,1 @@
+"""Records that stand alone, kept as a reservoir or by score."""

@@ -1,0 +1,255 @@
+"""`Archive`: the public calls. Each enters the pure function of its name in `calls.py`."""
+
+import dataclasses
+import functools
+from typing import Literal
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxreplay.archive import calls
+from jaxreplay.archive.offers import offer_from_host
+from jaxreplay.backend.memory import default_device, fetch, to_host, total_bytes
+from jaxreplay.backend.tracing import is_eager, varying_zero
+from jaxreplay.core import calls as buffer_calls
+from jaxreplay.core import nonempty, sampling
+from jaxreplay.core.room import require_room
+from jaxreplay.core.setup import Setup
+from jaxreplay.core.state import State, require_usable
+from jaxreplay.inspection.check import raise_faults
+from jaxreplay.records import Batch, Index, PyTree
+from jaxreplay.samplers.base import Sampler
+from jaxreplay.samplers.uniform import Uniform
+from jaxreplay.storage.layout import Layout
+from jaxreplay.validation.arguments import require_eager
+from jaxreplay.validation.records import fields_from_host
+from jaxreplay.validation.schema import Schema
+from jaxreplay.validation.settings import (
+    check_choice,
+    check_hashable_instance,
+    check_int,
+    check_shape_setting,
+    set_frozen_fields,
+)
+from jaxreplay.views.items import Items
+
+
+@dataclasses.dataclass(frozen=True)
+class Archive:
+    """Keeps a fair sample, or the best, of records that stand alone. Any pytree is a record.
+
+    In an `Index` of an archive, `env` is the record's slot, which is its row in `read_all`, and
+    `position` is how many records were offered before it. It is stale once the record has left.
+
+    Args:
+        capacity: The records held.
+        keep: With `"uniform"`, each record ever offered is held with the same chance. With
+            `"best"`, those with the highest scores are held, and of equal ones the earlier.
+        sampler: Which records are drawn: `Uniform`, `Prioritized` or one of your own.
+        donate: Called eagerly, reuse the old state's memory. If false, each call copies it.
+
+    Example:
+        >>> archive = rp.Archive(2, keep="best")
+        >>> state = archive.add(archive.init(0), np.arange(4), score=[-9.0, -1.0, -5.0, 2.0])
+        >>> archive.read_all(state).data.tolist()
+        [1, 3]
+    """
+
+    capacity: int
+    keep: Literal["uniform", "best"] = "uniform"
+    _: dataclasses.KW_ONLY
+    sampler: Sampler = dataclasses.field(default_factory=Uniform)
+    donate: bool = True
+
+    def __post_init__(self) -> None:
+        set_frozen_fields(self, capacity=check_int("Archive", "capacity", self.capacity))
+        check_choice("Archive", "keep", self.keep, ("uniform", "best"))
+        check_hashable_instance("Archive", "sampler", self.sampler, Sampler, "rp.Uniform()")
+
+    def init(self, example: PyTree, *, axis_name: str | None = None) -> State:
+        """Returns an empty state, from one record without a batch axis, or its `ShapeDtypeStruct`s.
+
+        Inside your own `shard_map`, `axis_name` marks the state as varying, as a scan's carry must
+        be.
+        """
+        empty = self._empty(example)
+        require_room(jax.eval_shape(empty, None), 1, default_device())
+        return empty(varying_zero(example, axis_name))
+
+    def nbytes(self, example: PyTree) -> int:
+        """*Host.* Returns the memory that `init(example)` would take."""
+        return total_bytes(jax.eval_shape(self._empty(example), None))
+
+    def add(
+        self,
+        state: State,
+        records: PyTree,
+        key: Array | None = None,
+        *,
+        score: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
+    ) -> State:
+        """Offers `M` records, as if one after the other.
+
+        Args:
+            state: Donated, if the call is eager.
+            records: Leaves `[M, ...]`. `M` may exceed the capacity.
+            key: A new PRNG key, for `keep="uniform"`. `keep="best"` has no use for it.
+            score: `[M]`, for `keep="best"`. It is compared as a signed float32, infinities too. A
+                record whose score is NaN is left out, and counted for `check`.
+            mask: `[M]` bool. Rows where it is false are not offered.
+            priority: `[M]`, for the sampler. By default, the largest seen so far.
+        """
+        where = "Archive.add"
+        schema = self._setup.check_state(where, state)
+        if score is not None:
+            self._require_scores(where)
+        elif self.keep == "best":
+            raise TypeError(f"{where}: keep='best' needs score=, with one number per record.")
+        elif key is None:
+            raise TypeError(
+                f"{where}: keep='uniform' chooses at random, so it needs a new key at each call, "
+                "as in add(state, records, key)."
+            )
+        offer = offer_from_host(where, schema, records, score, mask, priority)
+        return nonempty.carried_over(state, calls.add(self._setup, state, offer, key, where=where))
+
+    def sample(
+        self,
+        state: State,
+        key: Array,
+        batch_size: int | tuple[int, ...],
+        *,
+        beta: ArrayLike | None = None,
+        replace: bool = True,
+    ) -> Batch:
+        """Draws a `Batch` of `[batch_size]`. The arguments are those of `Buffer.sample`.
+
+        With nothing to draw, an eager call raises `ValueError`. Under a trace, no row is `valid`.
+        """
+        shape = check_shape_setting("sample", "batch_size", batch_size)
+        request = sampling.Request(shape, calls.NoData(), self.sampler, bool(replace), False, 0)
+        batch = calls.sample(self._setup, state, key, beta, request=request)
+        if not (isinstance(batch.valid, jax.core.Tracer) or nonempty.is_known(state, request)):
+            if not fetch(batch.valid).any():
+                raise ValueError(
+                    f"sample: nothing can be drawn. The archive holds {self.size(state)} records, "
+                    f"and {self.sampler} allows none of them. Add more."
+                )
+            if self.sampler.always_draws:
+                nonempty.remember(state, request, 0)
+        return batch
+
+    def read(self, state: State, index: Index) -> Batch:
+        """Reads a `Batch` shaped like `index`. A stale row is zeros, and not `valid`."""
+        return calls.read(self._setup, state, index)
+
+    def read_all(self, state: State) -> Batch:
+        """Reads a `Batch` of `[capacity]`, by slot. The first `size` rows are `valid`."""
+        return calls.read_all(self._setup, state)
+
+    def write(
+        self, state: State, index: Index, fields: PyTree, *, mask: ArrayLike | None = None
+    ) -> State:
+        """Overwrites any leaves of held records, as `Buffer.write` does.
+
+        Stale rows are skipped, and of duplicates the last wins. Indices and scores stay.
+        """
+        values = fields_from_host(self._setup.check_state("write", state), fields)
+        return calls.write(self._setup, state, index, values, mask)
+
+    def scores(self, state: State, index: Index) -> Array:
+        """Returns each record's score as float32, or minus infinity where the index is stale."""
+        self._require_scores("scores")
+        return calls.scores(self._setup, state, index)
+
+    def update_scores(
+        self, state: State, index: Index, score: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> State:
+        """Sets the scores that later adds must beat. No record leaves until one does.
+
+        Stale rows are skipped, NaN is left out and counted, and of duplicates the last wins.
+        """
+        self._require_scores("update_scores")
+        return nonempty.carried_over(
+            state, calls.update_scores(self._setup, state, index, score, mask)
+        )
+
+    def update_priorities(
+        self, state: State, index: Index, priority: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> State:
+        """Sets the sampler's priorities, as `Buffer.update_priorities` does.
+
+        They decide what is drawn, and never what is kept.
+        """
+        if priority is None:
+            raise TypeError(
+                "update_priorities: priority is None, but must be one number per index."
+            )
+        return nonempty.carried_over(
+            state, calls.update_priorities(self._setup, state, index, priority, mask)
+        )
+
+    def after(self, state: State, *batches: Batch) -> State:
+        """Returns the same state, whose next change waits until `batches` have been read.
+
+        Inside one `jit`, call it between a `sample` and an `add` that does not depend on it, or XLA
+        copies the records. Eagerly it does nothing.
+        """
+        self._setup.check_state("after", state)
+        if not all(isinstance(batch, Batch) for batch in batches):
+            raise TypeError("after: pass the Batches that sample() or read() returned.")
+        return state if is_eager() else buffer_calls.after(self._setup, state, batches)
+
+    def size(self, state: State) -> Array:
+        """Returns the number of records held."""
+        return buffer_calls.size(self._setup, state)
+
+    def stats(self, state: State) -> dict[str, Array]:
+        """Returns scalars to log: `size`, `fill`, the records `offered` as float32, the `faults`
+        that `check` reports, and the sampler's own."""
+        return calls.stats(self._setup, state)
+
+    def check(self, state: State) -> None:
+        """*Host.* Raises `ValueError` if a score or a priority was left out.
+
+        It also takes the batched states of `vmap` and `pmap`.
+        """
+        require_usable("check", state, batched=True)
+        require_eager("check")
+        if mismatch := state.settings.mismatch_with(self._setup.state_settings):
+            raise ValueError(f"check: this state was made for {mismatch}.")
+        if number := to_host(state.ledger.nan_scores).sum(dtype=np.int64):
+            raise ValueError(
+                f"check: {number} scores were left out because they were NaN. clear_faults() "
+                "resets this count."
+            )
+        raise_faults(state)
+
+    def clear_faults(self, state: State) -> State:
+        """Resets the counts that `check` reports. The records stay."""
+        return nonempty.carried_over(state, calls.clear_faults(self._setup, state))
+
+    @functools.cached_property
+    def _setup(self) -> Setup:
+        owner = f"an Archive with keep={self.keep!r}"
+        return Setup(Items(), self.sampler, 1, self.capacity, self.donate, owner=owner)
+
+    def _empty(self, example: PyTree) -> "functools.partial[State]":
+        layout = Layout.of(Schema.of(example, plain=True), self.capacity)
+        return functools.partial(calls.init, self._setup, layout, self.keep == "best")
+
+    def _require_scores(self, where: str) -> None:
+        if self.keep != "best":
+            raise ValueError(
+                f"{where}: an archive with keep='uniform' has no scores. To keep records by score, "
+                "pass keep='best' to Archive. To draw some more often, give them a priority."
+            )
+
+
+def setup_of_archive(archive: Archive) -> Setup:
+    """Returns its `Setup`, for the modules that save and load it."""
+    return archive._setup

@@ -1,0 +1,186 @@
+"""An archive's calls, as pure functions. What a buffer does alike, they leave to `core/`."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreplay.archive import best, reservoir
+from jaxreplay.archive.ledger import Ledger
+from jaxreplay.archive.offers import OFFER, SCORE, Offer
+from jaxreplay.backend.bits import zero_unless
+from jaxreplay.backend.ordering import materialize, ordered_after
+from jaxreplay.backend.reductions import count, count_before
+from jaxreplay.backend.tracing import vary_like
+from jaxreplay.core import calls, sampler_hooks, sampling
+from jaxreplay.core.call import call
+from jaxreplay.core.kinds import FIELDS, FRACTION, INDEX, KEY, MASK, PRIORITY, Result
+from jaxreplay.core.setup import Setup
+from jaxreplay.core.state import State, after_reads, written_after
+from jaxreplay.core.tags import tagged
+from jaxreplay.inspection.stats import stats as buffer_stats
+from jaxreplay.records import Batch, Index, PyTree
+from jaxreplay.samplers.base import has_state
+from jaxreplay.storage.cursor import saturating_add
+from jaxreplay.storage.layout import Layout
+from jaxreplay.storage.overwrite import is_last_for_its_step, write_slots
+from jaxreplay.storage.steps import Steps
+from jaxreplay.views.base import View
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def init(setup: Setup, layout: Layout, scored: bool, varying: Array | None) -> State:
+    ledger = Ledger.empty(layout.capacity, scored)
+    state = calls.empty_state(setup, layout, 1).replace(ledger=ledger)
+    return tagged(vary_like(varying, state), "init")
+
+
+@call(offer=OFFER, key=KEY, returns=Result.GLOBAL, donates=True)
+def add(setup: Setup, state: State, offer: Offer, key: Array | None = None) -> State:
+    store, ledger, capacity = state.store, state.ledger, setup.steps_per_env
+    if not (rows := len(offer.leaves[0])):
+        return state
+    offered = jnp.ones(rows, bool) if offer.mask is None else offer.mask
+    if offer.score is not None:
+        ledger, offered = _without_nan(ledger, offer.score, offered)
+    # If the records came of learning from a sample, nothing is written before that was read.
+    size = ordered_after(store.cursor.size[0], offer.leaves)
+    if offer.mask is None and offer.score is None:
+        before, total = jnp.arange(rows, dtype=jnp.int32), jnp.int32(rows)
+    else:
+        before, total = count_before(offered)
+    if offer.score is None:
+        assert key is not None
+        number = ledger.offered.plus(before + 1)
+        slot, entered = reservoir.choose_slots(key, capacity, size + before, number, offered)
+        ledger, entered = ledger.claimed_by_last(materialize(slot), entered)
+    else:
+        slot, entered = best.choose_slots(ledger, capacity, size, offer.score, offered)
+    slot = materialize(jnp.where(entered, slot, -1))
+    entered = slot >= 0
+
+    ledger = ledger.with_positions(slot, ledger.offered.plus(before).position, entered)
+    if offer.score is not None:
+        ledger = ledger.with_scores(slot, offer.score, entered)
+    size = jnp.minimum(size + total, capacity)[None]
+    store = write_slots(store, jnp.zeros_like(slot), slot, dict(enumerate(offer.leaves)), entered)
+    state = state.replace(
+        store=store.with_cursor(head=size, slot=size % capacity, size=size),
+        ledger=ledger._replace(offered=ledger.offered.plus(total)),
+    )
+    if has_state(setup.sampler):
+        record = store.layout.schema.structure.unflatten(offer.leaves)
+        state = sampler_hooks.after_entry(
+            setup.sampler, setup.pool(state), state, slot, entered, record, offer.priority
+        )
+    return tagged(state, "add")
+
+
+@dataclasses.dataclass(frozen=True)
+class NoData(View):
+    """Lets a buffer's `sample` choose and weigh the slots, and read nothing."""
+
+    def read(self, steps: Steps) -> tuple[PyTree, Array]:
+        return None, steps.held
+
+
+@call(key=KEY, beta=FRACTION, returns=Result.GLOBAL)
+def sample(
+    setup: Setup, state: State, key: Array, beta: Any = None, *, request: sampling.Request
+) -> Batch:
+    drawn, _ = sampling.sample(setup, state, key, {}, beta, request=request)
+    batch = _read_slots(setup, state, zero_unless(drawn.valid, drawn.index.position), drawn.valid)
+    return batch.replace(probability=drawn.probability, weight=drawn.weight)
+
+
+@call(index=INDEX, returns=Result.GLOBAL)
+def read(setup: Setup, state: State, index: Index) -> Batch:
+    batch = _read_slots(setup, state, index.env, _holds(state, index))
+    return batch.replace(index=after_reads(index, [batch.index.position]))
+
+
+@call(returns=Result.GLOBAL)
+def read_all(setup: Setup, state: State) -> Batch:
+    slot = jnp.arange(setup.steps_per_env, dtype=jnp.int32)
+    return _read_slots(setup, state, slot, slot < state.store.cursor.size)
+
+
+@call(index=INDEX, values=FIELDS, mask=MASK, returns=Result.GLOBAL, donates=True)
+def write(
+    setup: Setup, state: State, index: Index, values: dict[int, Array], mask: Array | None = None
+) -> State:
+    held = _holds(state, index, mask)
+    return calls.write(setup, written_after(state, [held]), _in_store(index.env), values, held)
+
+
+@call(index=INDEX, priority=PRIORITY, mask=MASK, returns=Result.GLOBAL, donates=True)
+def update_priorities(
+    setup: Setup, state: State, index: Index, priority: Array, mask: Array | None = None
+) -> State:
+    held = _holds(state, index, mask)
+    state = calls.update_priorities(setup, state, _in_store(index.env), priority, held)
+    return written_after(state, [held])
+
+
+@call(index=INDEX, score=SCORE, mask=MASK, returns=Result.GLOBAL, donates=True)
+def update_scores(
+    setup: Setup, state: State, index: Index, score: Array, mask: Array | None = None
+) -> State:
+    if score.size == 0:
+        return state
+    slot, score, held = (x.ravel() for x in (index.env, score, _holds(state, index, mask)))
+    ledger, wanted = _without_nan(state.ledger, score, held)
+    wanted &= is_last_for_its_step(wanted.astype(jnp.int32), slot)
+    return state.replace(ledger=ledger.with_scores(slot, score, wanted))
+
+
+@call(index=INDEX, returns=Result.GLOBAL)
+def scores(setup: Setup, state: State, index: Index) -> Array:
+    return jnp.where(_holds(state, index), state.ledger.score_at(index.env), -jnp.inf)
+
+
+@call(returns=Result.GLOBAL)
+def stats(setup: Setup, state: State) -> dict[str, Array]:
+    found, ledger = buffer_stats(setup, state), state.ledger
+    high, low = (x[0].astype(jnp.float32) for x in ledger.offered)
+    return {
+        **{k: x for k, x in found.items() if k not in ("min_env_size", "cuts", "left_early")},
+        "offered": high * 2.0**32 + low,
+        "faults": saturating_add(found["faults"], ledger.nan_scores[0]),
+    }
+
+
+@call(returns=Result.GLOBAL, donates=True)
+def clear_faults(setup: Setup, state: State) -> State:
+    ledger = state.ledger._replace(nan_scores=jnp.zeros_like(state.ledger.nan_scores))
+    return calls.clear_faults(setup, state).replace(ledger=ledger)
+
+
+def _holds(state: State, index: Index, mask: Array | None = None) -> Array:
+    """Whether each index names the record that is in its slot."""
+    held = (index.env >= 0) & (index.env < state.store.cursor.size[0])
+    held &= state.ledger.position_at(index.env) == index.position
+    return held if mask is None else held & mask
+
+
+def _in_store(slot: Array) -> Index:
+    return Index(jnp.zeros_like(slot), slot)
+
+
+def _read_slots(setup: Setup, state: State, slot: Array, held: Array) -> Batch:
+    """Reads records and their indices. No record has the position -1 that the other rows get."""
+    position = jnp.where(held, state.ledger.position_at(slot), -1)
+    # Whatever waits for the records then also waits for this read of the ledger.
+    inner = _in_store(jnp.where(position >= 0, slot, -1))
+    batch = calls.read(setup, state, inner, view=setup.view)
+    return batch.replace(index=after_reads(Index(slot, position), [batch.index.position]))
+
+
+def _without_nan(ledger: Ledger, score: Array, wanted: Array) -> tuple[Ledger, Array]:
+    """Counts the wanted rows whose score is NaN, and returns which others are wanted."""
+    nan = jnp.isnan(score)
+    counted = saturating_add(ledger.nan_scores, count(wanted & nan))
+    return ledger._replace(nan_scores=counted), wanted & ~nan
