@@ -14,6 +14,7 @@ nav:
       - Keeping a sample or the best: archive.md
       - Your own sampler or view: custom.md
       - Memory and donation: memory.md
+      - From Python and from threads: replay.md
       - Looking inside: inspecting.md
       - Several devices: devices.md
       - Saving: saving.md

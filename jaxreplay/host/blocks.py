@@ -12,9 +12,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay.backend.bits import from_words
 from jaxreplay.backend.versions import single_device_sharding
 from jaxreplay.host.spaces import Leaves, stored_dtype
 from jaxreplay.records import PyTree, Trajectory, Transition
@@ -116,22 +116,8 @@ def _unpacker(
     columns: tuple[tuple[np.dtype, tuple[int, ...], int], ...], device: Any
 ) -> Callable[..., Any]:
     def unpack(words: jax.Array) -> list[jax.Array]:
-        return [_unpack_column(words, *column) for column in columns]
+        return [from_words(words, *column) for column in columns]
 
     if device is None:
         return jax.jit(unpack)
     return jax.jit(unpack, in_shardings=single_device_sharding(device))
-
-
-def _unpack_column(
-    words: jax.Array, dtype: np.dtype, shape: tuple[int, ...], offset: int
-) -> jax.Array:
-    time, size = words.shape[:-1], math.prod(shape)
-    if size == 0:
-        return jnp.zeros(time + shape, dtype)
-    start = offset // _WORD.itemsize
-    part = words[..., start : start - (-size * dtype.itemsize // _WORD.itemsize)]
-    if dtype.itemsize > _WORD.itemsize:
-        part = part.reshape(*time, size, -1)
-    values = jax.lax.bitcast_convert_type(part, np.uint8 if dtype.kind == "b" else dtype)
-    return values.reshape(*time, -1)[..., :size].reshape(time + shape).astype(dtype)

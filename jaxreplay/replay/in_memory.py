@@ -35,6 +35,7 @@ class InMemory:
         self._newer_leaves: list[jax.Array] | None = None
         """If there are any, `_state` serves only for the notes of `nonempty`."""
         self._programs: dict[tuple[Any, ...], Any] = {}
+        """By extra options and batch size. Steps wait only for a program that has been traced."""
         self._requests: dict[tuple[int, ...], Request] = {}
         self._staging: Staging | None = None
         if state is not None:
@@ -63,8 +64,12 @@ class InMemory:
 
     def stage(self, where: str, record: PyTree, env: int | None, options: dict[str, Any]) -> bool:
         """Does `add` or `extend` by a copy on the host, if it can, and says whether it did."""
-        staging = self._staging
-        if staging is None or (steps := staging.checked(where, record, env, options)) is None:
+        if (staging := self._staging) is None:
+            return False
+        is_plain = where == "add" and env is None and not options
+        if is_plain and self._programs and staging.put_if_exact(record):
+            return True
+        if (steps := staging.checked(where, record, env, options)) is None:
             return False
         if not (self._programs and staging.fits(steps)):
             if staging.used:

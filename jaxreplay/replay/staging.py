@@ -73,11 +73,43 @@ class Staging:
         self._large = [x for x, offset in zip(arrays, offsets, strict=True) if offset is None]
         self._leaves = arrays[: len(schema.leaves)]
         self._options = dict(zip(_OPTIONS, arrays[len(schema.leaves) :], strict=True))
+        self._rows = [[x[t] for x in self._leaves] for t in range(self._length)]
+        self._mask, self._first = self._options["mask"], self._options["first"]
+        self._as_trajectory: Any = schema.episodic and jax.tree.structure(
+            Trajectory(**vars(schema.example()), valid=True, first=True)
+        )
         self._free_for_all = 0
         self._free: dict[int, int] = {}
         """An env's next time step, where that is later than `_free_for_all`."""
         self.used = 0
         self.extra_options: frozenset[str] = frozenset()
+
+    def put_if_exact(self, record: PyTree) -> bool:
+        """Does `checked` and `put` in a third of their time, for the commonest `add`.
+
+        That has no options, and NumPy arrays of the stored shapes and dtypes for every env.
+        """
+        if (t := self.used) == self._length or self._length == 1 or self.extra_options:
+            return False
+        valid, first = True, None
+        try:
+            if type(record) is Trajectory and self._as_trajectory:
+                *leaves, valid, first = self._as_trajectory.flatten_up_to(record)
+                if not (_is_like(valid, self._mask[t]) and _is_like(first, self._first[t])):
+                    return False
+            else:
+                leaves = self._schema.structure.flatten_up_to(record)
+        except (ValueError, TypeError):
+            return False
+        for row, x in zip(self._rows[t], leaves, strict=True):
+            if not _is_like(x, row):
+                return False
+            row[...] = x
+        self.used = self._free_for_all = t + 1
+        if first is not None:
+            self._first[t] = first
+        self._mask[t] = valid
+        return True
 
     def checked(
         self, where: str, record: PyTree, env: int | None, options: dict[str, Any]
@@ -146,7 +178,7 @@ class Staging:
         for name, x in steps.options.items():
             if name != "mask":
                 self._options[name][at] = x
-        self._options["mask"][at] = steps.options.get("mask", True)
+        self._mask[at] = steps.options.get("mask", True)
 
     def arrays(self) -> list[np.ndarray]:
         """What `unpack` takes. They are copies, since a device may read them at any later time."""
@@ -154,7 +186,7 @@ class Staging:
         return [x[:length].copy() for x in (self._words, *self._large)]
 
     def clear(self) -> None:
-        self._options["mask"][: self.used] = self._options["first"][: self.used] = False
+        self._mask[: self.used] = self._first[: self.used] = False
         self.used = self._free_for_all = 0
         self._free.clear()
 
@@ -187,6 +219,10 @@ def unpack(
     options = dict(zip(_OPTIONS, values[len(schema.leaves) :], strict=True))
     names = {"mask", *extra, *["first"] * schema.episodic}
     return schema.structure.unflatten(values[: len(schema.leaves)]), {x: options[x] for x in names}
+
+
+def _is_like(x: Any, row: np.ndarray) -> bool:
+    return type(x) is np.ndarray and x.dtype == row.dtype and x.shape == row.shape
 
 
 def _on_host(where: str, name: str, leaf: Leaf, value: Any, rows: tuple[int, ...]) -> Any:
