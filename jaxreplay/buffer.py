@@ -13,14 +13,14 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxreplay.backend.memory import fetch
+from jaxreplay.backend.memory import fetch, to_host
 from jaxreplay.backend.tracing import is_eager
 from jaxreplay.backend.transfers import allowing_transfers, moved_to
 from jaxreplay.core import calls, nonempty, sampling
 from jaxreplay.core.base import BufferOrQueue
 from jaxreplay.core.placement import MeshAxis, OnDevice
 from jaxreplay.core.setup import Setup
-from jaxreplay.core.state import State
+from jaxreplay.core.state import State, masses_of
 from jaxreplay.inspection.check import check_buffer
 from jaxreplay.inspection.describe import summarize
 from jaxreplay.inspection.holdout import split_held_steps
@@ -114,6 +114,7 @@ class Buffer(BufferOrQueue):
         env_ids: ArrayLike | None = None,
         first: ArrayLike | None = None,
         priority: ArrayLike | None = None,
+        drawable: ArrayLike | None = None,
         axis_name: str | None = None,
     ) -> State:
         """Adds one step per env.
@@ -126,9 +127,10 @@ class Buffer(BufferOrQueue):
             env_ids: The env of each row, without duplicates.
             first: `[N]` bool. Starts an episode even though the step looks like a continuation.
             priority: `[N]`. By default, the largest seen so far.
+            drawable: `[N]` bool. A step where it is false starts hidden: see `set_drawable`.
             axis_name: In your own `pmap` or `shard_map`, shares that largest `priority`.
         """
-        return self._add("add", state, record, mask, env_ids, first, priority, axis_name)
+        return self._add("add", state, record, mask, env_ids, first, priority, drawable, axis_name)
 
     def extend(
         self,
@@ -139,14 +141,17 @@ class Buffer(BufferOrQueue):
         env_ids: ArrayLike | None = None,
         first: ArrayLike | None = None,
         priority: ArrayLike | None = None,
+        drawable: ArrayLike | None = None,
         axis_name: str | None = None,
     ) -> State:
         """Adds `T` steps per env, as `T` calls of `add` would.
 
-        The leaves, `mask`, `first` and `priority` are `[T, N, ...]`, or `[N, T, ...]` with a
-        `Trajectory` that is not `time_major`.
+        The leaves, `mask`, `first`, `priority` and `drawable` are `[T, N, ...]`, or `[N, T, ...]`
+        with a `Trajectory` that is not `time_major`.
         """
-        return self._add("extend", state, records, mask, env_ids, first, priority, axis_name)
+        return self._add(
+            "extend", state, records, mask, env_ids, first, priority, drawable, axis_name
+        )
 
     def sample(
         self,
@@ -162,6 +167,7 @@ class Buffer(BufferOrQueue):
         replace: bool = True,
         per_env: bool = False,
         skip_oldest: int = 0,
+        newest: ArrayLike | None = None,
         axis_name: str | None = None,
     ) -> Batch:
         """Draws a `Batch` of `[batch_size]`.
@@ -178,9 +184,11 @@ class Buffer(BufferOrQueue):
             horizon: Shortens `NStep`'s `n`.
             view: Replaces the buffer's, if its steps can be drawn exactly.
             sampler: Replaces the buffer's, if it needs no state that the buffer lacks.
-            replace: If false, no step comes twice. `Uniform` only; it costs O(capacity).
+            replace: If false, no step comes twice. It costs O(capacity).
             per_env: Draw equally from each env, in env order.
             skip_oldest: Raises the buffer's for this call, if the sampler keeps no state.
+            newest: Draw only among each env's newest steps, this many. It may be traced. It needs
+                `Uniform`, or a sampler that keeps no state.
             axis_name: In your own `pmap` or `shard_map`: devices draw different rows from one
                 key, and probabilities and weights are global.
         """
@@ -196,17 +204,13 @@ class Buffer(BufferOrQueue):
         )
         options = _view_options("sample", request.view, gamma, horizon)
         batch, spare = sampling.sample(
-            self._setup, state, key, options, beta, request=request, axis_name=axis_name
+            self._setup, state, key, options, beta, newest, request=request, axis_name=axis_name
         )
-        if not (isinstance(spare, jax.core.Tracer) or nonempty.is_known(state, request)):
+        known = newest is None and nonempty.is_known(state, request)
+        if not (known or isinstance(spare, jax.core.Tracer)):
             if (steps := int(fetch(spare))) < 0:
-                skipped = f" after the {request.skip_oldest} oldest" * bool(request.skip_oldest)
-                raise ValueError(
-                    f"sample: nothing can be drawn. The buffer holds {self.size(state)} steps, and "
-                    f"{request.view} with {request.sampler} allows none of them{skipped}. Add "
-                    "more, and ask can_sample() first."
-                )
-            if request.sampler.always_draws:
+                raise self._nothing_to_draw(state, request, newest)
+            if request.sampler.always_draws and newest is None:
                 nonempty.remember(state, request, steps)
         return self._setup.deliver("sample", batch)
 
@@ -309,6 +313,39 @@ class Buffer(BufferOrQueue):
         )
         return nonempty.carried_over(state, updated)
 
+    def set_drawable(
+        self,
+        state: State,
+        index: Index,
+        drawable: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        local: bool = False,
+    ) -> State:
+        """Hides stored steps from `sample`, or shows them again.
+
+        It needs `Prioritized` or `Uniform(maskable=True)`. A hidden step keeps its priority, and
+        is still read: by `read`, and in a window that starts at another step. Stale rows are
+        skipped, and of duplicates the last wins.
+
+        Args:
+            state: Donated, if the call is eager.
+            index: Of any shape `S`.
+            drawable: `[S]` bool, or one for all rows. False hides.
+            mask: `[S]` bool. Rows where it is false are skipped.
+            local: For a sharded buffer: see `shard`.
+        """
+        if drawable is None:
+            raise TypeError("set_drawable: drawable is None, but must be one bool per index.")
+        return calls.set_drawable(self._setup, state, index, drawable, mask, local=local)
+
+    def num_drawable(self, state: State, *, axis_name: str | None = None) -> Array:
+        """Returns how many steps `sample` can draw: those that the view allows, but the hidden.
+
+        With `axis_name`, it counts those of all devices.
+        """
+        return calls.num_drawable(self._setup, state, axis_name=axis_name)
+
     def priorities(self, state: State, index: Index) -> Array:
         """Returns the absolute priority of each step, as float32, or 0 where it is not held.
 
@@ -343,6 +380,16 @@ class Buffer(BufferOrQueue):
         )
         return self._setup.deliver("future", later)
 
+    def episode_bounds(
+        self, state: State, index: Index, *, local: bool = False
+    ) -> tuple[Index, Index]:
+        """Returns the oldest and the newest held step of each index's episode.
+
+        An index that is not held comes back unchanged, as both.
+        """
+        bounds = calls.episode_bounds(self._setup, state, index, local=local)
+        return self._setup.deliver("episode_bounds", bounds)
+
     def after(self, state: State, *batches: Batch) -> State:
         """Returns the same state, whose next change waits until `batches` have been read.
 
@@ -374,7 +421,8 @@ class Buffer(BufferOrQueue):
     ) -> Array:
         """Returns whether at least `min_size` steps are held and something can be drawn.
 
-        With `axis_name`, it answers for all devices together, and alike on each.
+        Steps that cannot be drawn only because they are hidden do not count as held. With
+        `axis_name`, it answers for all devices together, and alike on each.
         """
         # Whatever can be drawn is a step, so the default needs no number sent to the device.
         least = None if type(min_size) is int and min_size <= 1 else min_size
@@ -422,8 +470,8 @@ class Buffer(BufferOrQueue):
         """Returns this buffer with its envs split across one axis of a mesh, for global arrays.
 
         Each device draws its share of a batch from its own steps, and `weight` corrects for
-        uneven shards. Indices name global envs. With `local=False`, `read`, `write`, `future` and
-        `update_priorities` serve any index, by sending every row to every device. `local=True`
+        uneven shards. Indices name global envs. With `local=False`, a call that takes an index
+        serves any, by sending every row to every device. `local=True`
         sends nothing, and is for an index whose first axis has the rows in the order that `sample`
         gave, so not for `[K, B]`. Another shard's row is then not served, but counted for `check`
         or marked not `valid`.
@@ -434,8 +482,8 @@ class Buffer(BufferOrQueue):
         """Returns this buffer with its state on `device`, as for one too large for the accelerator.
 
         Call it from Python, beside your jitted learner. Each call moves its arguments to `device`
-        and runs there. The results of `sample`, `read`, `future` and `priorities` go on to
-        `batches_to`, a device or a sharding. All other results stay.
+        and runs there. The results of `sample`, `read`, `future`, `episode_bounds` and
+        `priorities` go on to `batches_to`, a device or a sharding. All other results stay.
 
         Example:
             >>> host, learner = jax.devices("cpu")[0], jax.devices()[0]
@@ -445,6 +493,17 @@ class Buffer(BufferOrQueue):
             True
         """
         return self._placed("on", OnDevice(device, batches_to))
+
+    def _nothing_to_draw(self, state: State, request: sampling.Request, newest: Any) -> ValueError:
+        limits = f" after the {request.skip_oldest} oldest" * bool(request.skip_oldest)
+        limits += f" among each env's {newest} newest" * (newest is not None)
+        if (masses := masses_of(state)) is not None and (hidden := to_host(masses.hidden).sum()):
+            limits += f", while {hidden} are hidden"
+        return ValueError(
+            f"sample: nothing can be drawn. The buffer holds {self.size(state)} steps, and "
+            f"{request.view} with {request.sampler} allows none of them{limits}. Add more, and "
+            "ask can_sample() first."
+        )
 
     def _placed(self, where: str, placement: MeshAxis | OnDevice) -> Buffer:
         if self.placement is not None and type(self.placement) is not type(placement):

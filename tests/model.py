@@ -36,7 +36,7 @@ class Model:
         self.open = [False] * num_envs
         self.largest, self.episodes = 1.0, 0
 
-    def add(self, env, step, first=False, priority=None):
+    def add(self, env, step, first=False, priority=None, drawable=True):
         last = self.last[env]
         shares = last is not None and same(last["next_obs"], step["obs"])
         continues = self.open[env] and shares and not first
@@ -57,6 +57,7 @@ class Model:
             "next_frames": 1 if overlaps else self.depth,
             "priority": self.largest if priority is None else abs(priority),
             "cut": False,
+            "hidden": not drawable,
         }
         self.largest = max(self.largest, step["priority"])
         if self.open[env] and not continues:
@@ -103,13 +104,20 @@ class Model:
             steps.append(step)
         return steps
 
-    def drawable(self, view, skip_oldest=0):
+    def drawable(self, view, skip_oldest=0, newest=math.inf):
         return [
             (env, step["position"])
             for env, steps in enumerate(self.held)
-            for step in steps[skip_oldest:]
-            if self._can_start(view, env, step)
+            for step in steps[max(skip_oldest, len(steps) - newest) :]
+            if not step["hidden"] and self._can_start(view, env, step)
         ]
+
+    def bounds(self, env, position):
+        """The positions of the oldest and newest held steps of a step's episode."""
+        if (step := self.get(env, position)) is None:
+            return position, position
+        same_episode = [x["position"] for x in self.held[env] if x["episode"] == step["episode"]]
+        return same_episode[0], same_episode[-1]
 
     def _can_start(self, view, env, step):
         kind = type(view).__name__

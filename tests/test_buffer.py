@@ -116,6 +116,30 @@ def test_a_mix_reaches_every_step_and_priorities_go_home():
     np.testing.assert_allclose(batch.probability, (batch.data + 1) / 36, rtol=1e-5)
 
 
+def test_a_fraction_takes_that_share_of_random_rows_from_the_first_batch(state):
+    view = rp.Sequences(2, time_major=True)
+    a, b = (BUFFER.read(state, at(*range(k, k + 8)), view=view) for k in (0, 20))
+    mixed = jax.jit(lambda key, fraction: rp.mix(key, a, b, fraction=fraction))
+    for fraction, rows in (0.0, 0), (0.3, 2), (0.35, 3), (1.0, 8):
+        batch, source = mixed(KEY, fraction)
+        assert (source == 0).sum() == rows
+        np.testing.assert_array_equal(batch.index.position, np.arange(8) + 20 * source)
+        np.testing.assert_array_equal(batch.data.obs[1], np.arange(1, 9) + 200 * source)
+    sources = jax.vmap(mixed, (0, None))(jax.random.split(KEY, 2000), 0.25)[1]
+    np.testing.assert_allclose(sources.mean(0), 0.75, atol=0.04)
+    with pytest.raises(ValueError, match="fraction must be from 0 to 1"):
+        rp.mix(KEY, a, b, fraction=1.5)
+    with pytest.raises(ValueError, match="two batches of one size"):
+        rp.mix(KEY, a, b, a, fraction=0.5)
+
+
+def test_episode_bounds_stop_at_what_is_held(state):
+    state = BUFFER.extend(state, episode(np.arange(14) + 300))  # Positions 0-2 leave.
+    first, last = BUFFER.episode_bounds(state, at(2, 3, 9, 10, 25, 42, 43))
+    assert first.position.tolist() == [2, 3, 3, 10, 20, 30, 43]
+    assert last.position.tolist() == [2, 9, 9, 19, 29, 42, 43]
+
+
 def test_mix_keeps_time_major_sequences_whole(state):
     view = rp.Sequences(3, time_major=True)
     batch, _ = rp.mix(KEY, *(BUFFER.sample(state, KEY, rows, view=view) for rows in (3, 4)))

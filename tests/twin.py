@@ -89,9 +89,9 @@ def reserve_of(buffer, depth):
 
 
 class Twin:
-    def __init__(self, buffer, seed, long=None, **ways):
-        """`ways` of drawing, beside the plain one: `batches`, `sampler` and `skip_oldest`."""
-        self.ways = ways
+    def __init__(self, buffer, seed, long=None, hides=False, **ways):
+        """Other `ways` of drawing: `batches`, `sampler`, `skip_oldest` and `newest`."""
+        self.ways, self.hides = ways, hides
         self.buffer, self.rng = buffer, np.random.default_rng(seed)
         self.depth = 1 if buffer.frame_stack is None else 3
         self.envs, capacity = buffer.num_envs, buffer.steps_per_env
@@ -131,14 +131,16 @@ class Twin:
         if not masked:
             mask, first = np.ones(shape, bool), np.zeros(shape, bool)
         priority = self.rng.normal(0, 3, shape).astype(np.float32) if given else None
+        drawable = self.rng.random(shape) < 0.6 if self.hides and masked else None
         noise = self.stream()
         rows = [[noise.step() for _ in ids] for _ in range(length)]
         for t, column in zip(*np.nonzero(mask), strict=True):
             rows[t][column] = self.streams[ids[column]].step()
             own = float(priority[t, column]) if given else None
-            self.model.add(ids[column], rows[t][column], first[t, column], own)
+            shown = drawable is None or drawable[t, column]
+            self.model.add(ids[column], rows[t][column], first[t, column], own, shown)
         records = rp.Transition(**stacked([stacked(row) for row in rows]))
-        return records, {"mask": mask, "first": first, "priority": priority}
+        return records, {"mask": mask, "first": first, "priority": priority, "drawable": drawable}
 
     def add(self):
         for _ in range(self.rng.integers(1, 8)):
@@ -184,6 +186,14 @@ class Twin:
             if step := self.model.get(index.env[row], index.position[row]):
                 step.update(rows[row])
 
+    def hide(self):
+        for _ in range(self.rng.integers(1, 10)):
+            (index, mask), drawable = self.some_steps(), self.rng.random(ROWS) < 0.4
+            self.state = self.buffer.set_drawable(self.state, index, drawable, mask=mask)
+            for row in np.flatnonzero(mask):
+                if step := self.model.get(index.env[row], index.position[row]):
+                    step["hidden"] = not drawable[row]
+
     def clear(self):
         self.state = self.buffer.clear(self.state)
         self.model.clear()
@@ -203,16 +213,22 @@ class Twin:
 
         drawable = model.drawable(buffer.view, buffer.skip_oldest)
         assert bool(buffer.can_sample(self.state)) == bool(drawable)
+        if self.hides:
+            assert buffer.num_drawable(self.state) == len(drawable)
+            bounds = [x.position.tolist() for x in buffer.episode_bounds(self.state, index)]
+            expected = map(model.bounds, index.env, position)
+            assert list(zip(*bounds, strict=True)) == list(expected)
         if self.ways:
             assert buffer.describe(self.state).drawable == len(drawable)
             self.sample(**self.ways)
         self.sample()
 
-    def sample(self, batches=None, sampler=None, skip_oldest=0):
+    def sample(self, batches=None, sampler=None, skip_oldest=0, newest=False):
         buffer, key = self.buffer, jax.random.key(self.rng.integers(2**31))
-        drawable = self.model.drawable(buffer.view, max(skip_oldest, buffer.skip_oldest))
+        limits = {"newest": int(self.rng.integers(self.model.capacity + 3))} if newest else {}
+        drawable = self.model.drawable(buffer.view, max(skip_oldest, buffer.skip_oldest), **limits)
         size = (batches, 2048) if batches else 2048
-        options = {"sampler": sampler, "skip_oldest": skip_oldest}
+        options = {"sampler": sampler, "skip_oldest": skip_oldest, **limits}
         if not drawable:
             with pytest.raises(ValueError, match="nothing can be drawn"):
                 buffer.sample(self.state, key, size, **options)

@@ -24,6 +24,7 @@ STATE_BYTES = 3 * 10**9
 ENVS, BATCH = 16, 32
 CALLS = ("add", "extend", "sample", "read", "write", "update_priorities")
 BRIEF_STEP = "extend, sample and write"
+HIDING_STEP = "hide and sample"
 VIEWS = (
     rp.NStep(20, sarsa=True, partial=False),
     rp.Sequences(8, burn_in=2),
@@ -118,7 +119,7 @@ def key_shape() -> Any:
 
 
 def buffer_case(record: Record, view: Any, sampler: Any, call: str, mode: str) -> Case:
-    """`call` is one of `CALLS`, or one of the two steps below that make several."""
+    """`call` is one of `CALLS`, or one of the steps below that make several."""
 
     def make(mesh: Mesh) -> Program:
         buffer = rp.Buffer(
@@ -152,6 +153,18 @@ def buffer_case(record: Record, view: Any, sampler: Any, call: str, mode: str) -
             batch = buffer.sample(state, key, BATCH)
             return buffer.write(state, batch.index, fields), batch
 
+        def hiding(state: Any, block: Any, mask: Any, key: Any, newest: Any) -> Any:
+            state = buffer.extend(state, block, drawable=mask)
+            limits = {"newest": newest} if isinstance(sampler, rp.Uniform) else {}
+            batch = buffer.sample(state, key, BATCH, **limits)
+            first, _ = buffer.episode_bounds(state, batch.index)
+            state = buffer.set_drawable(state, first, batch.data.reward.sum() > 0)
+            return state, (batch, buffer.num_drawable(state))
+
+        def newest_only(state: Any, block: Any, key: Any, newest: Any) -> Any:
+            state = buffer.extend(state, block)
+            return state, buffer.sample(state, key, BATCH, newest=newest)
+
         calls: dict[str, tuple[Any, ...]] = {
             "add": (lambda s, x: (buffer.add(s, x), ()), step),
             "extend": (lambda s, x: (buffer.extend(s, x), ()), block),
@@ -164,6 +177,8 @@ def buffer_case(record: Record, view: Any, sampler: Any, call: str, mode: str) -
                 error,
             ),
             BRIEF_STEP: (briefly, block, key, fields),
+            HIDING_STEP: (hiding, block, mask, key, ShapeDtypeStruct((), "int32")),
+            "newest": (newest_only, block, key, ShapeDtypeStruct((), "int32")),
             "all": (everything, step, block, mask, key, error, fields),
         }
         return Program(calls[call][0], state, calls[call][1:])
@@ -295,6 +310,13 @@ def checks(full: bool, turn: int) -> Iterator[Case]:
             yield archive_case(VECTOR, "uniform", uniform if mode == "alone" else prioritized, mode)
     for mode in MODES[:3] if full else ("alone",):
         yield archive_case(ATARI, "best", prioritized, mode)
+    for view, sampler in itertools.product(
+        (rp.NStep(3), VIEWS[2]), (prioritized, rp.Uniform(maskable=True))
+    ):
+        for mode in modes():
+            yield buffer_case(VECTOR, view, sampler, HIDING_STEP, mode)
+    for mode in modes():
+        yield buffer_case(VECTOR, VIEWS[2], uniform, "newest", mode)
     for reset_pool in None, 8:
         for mode in MODES if full or reset_pool is None else ("alone",):
             yield rollout_case(mode, reset_pool)

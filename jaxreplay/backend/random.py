@@ -34,6 +34,13 @@ def random_fractions(key: Array, count: int, size: int) -> list[Array]:
     return [fraction_from_bits(row) for row in jnp.unstack(prevent_fusion_on_cpu(words))]
 
 
+def random_exponentials(key: Array, shape: tuple[int, ...]) -> Array:
+    """Positive float32 of mean 1. Each has 64 random bits, so even the least of billions differ."""
+    high, low = (x.astype(jnp.float32) for x in random_words(key, shape))
+    fraction = (high + (low + 0.5) * 2.0**-32) * 2.0**-32
+    return -jnp.log1p(-jnp.minimum(fraction, 1 - 2.0**-24))
+
+
 def key_of_device(key: Array, axis_name: Any) -> Array:
     """Another key for each index along a mapped axis. It consumes `key`."""
     own = jax.random.fold_in(jax.random.clone(key), lax.axis_index(axis_name))

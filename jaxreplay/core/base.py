@@ -115,13 +115,14 @@ class BufferOrQueue(abc.ABC):
         env_ids: Any,
         first: Any,
         priority: Any = None,
+        drawable: Any = None,
         axis_name: str | None = None,
     ) -> State:
         """Does `add` or `extend`, whichever `where` names."""
         require_usable(where, state)
         setup, layout = self._setup, state.store.layout
         given, time_axis = records.add_arguments_from_host(
-            where, layout.schema, record, mask, env_ids, first, priority
+            where, layout.schema, record, mask, env_ids, first, priority, drawable
         )
         if (env_ids is not None or setup.is_queue) and is_eager():
             setup.check_state_on_host(where, state)
@@ -141,7 +142,7 @@ class BufferOrQueue(abc.ABC):
         length = records.steps_per_call(layout.schema, given, time_axis)
         if watched:
             self._shortfall_watch.note_added(setup, added, length)
-        return nonempty.carried_over(state, added, length)
+        return nonempty.carried_over(state, added, length) if drawable is None else added
 
 
 def setup_of(where: str, buffer: Any) -> Setup:

@@ -30,18 +30,18 @@ from jaxreplay.core.kinds import (
     Result,
 )
 from jaxreplay.core.setup import Setup
-from jaxreplay.core.state import State, after_reads, written_after
+from jaxreplay.core.state import State, after_reads, masses_of, written_after
 from jaxreplay.core.tags import tagged
 from jaxreplay.records import POSITION_MASK, Batch, Index, PyTree
 from jaxreplay.samplers.base import Sampler, has_state
-from jaxreplay.samplers.pool import Pool
+from jaxreplay.samplers.pool import Pool, count_drawable
 from jaxreplay.storage.append import AppendResult, CheckedSteps, append
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.new_steps import cast_and_mask, refuse_unless_all_fit
 from jaxreplay.storage.overwrite import overwrite
 from jaxreplay.storage.start_list import StartList
 from jaxreplay.storage.starts import find_new_starts, has_gaps
-from jaxreplay.storage.steps import Steps, locate, reads_made
+from jaxreplay.storage.steps import Steps, held_earlier_in_episode, locate, reads_made
 from jaxreplay.storage.store import Store
 from jaxreplay.validation.arguments import check_env_ids
 from jaxreplay.validation.contracts import Contract
@@ -77,6 +77,9 @@ def empty_state(setup: Setup, layout: Layout, num_envs: int) -> State:
 def add(
     setup: Setup, state: State, given: AddArguments, *, time_axis: int | None, axis_name: Any
 ) -> State:
+    if given.drawable is not None:
+        where = "add" if time_axis is None else "extend"
+        sampler_hooks.require_can_hide(f"{where}: drawable=", setup.sampler, state)
     store, new = cast_and_mask(state.store, given, time_axis)
     if 0 in new.leaves[0].shape[:2]:
         return state
@@ -165,7 +168,21 @@ def inspect(setup: Setup, state: State, index: Index, *, reader: Reader) -> PyTr
 def write(
     setup: Setup, state: State, index: Index, values: dict[int, Array], mask: Array | None = None
 ) -> State:
+    if type(setup.sampler).on_write is not Sampler.on_write and index.env.size:
+        steps = locate(state.store, index, mask)
+        state = sampler_hooks.before_write(setup.sampler, setup.pool(state), state, steps, values)
     return state.replace(store=overwrite(state.store, index, values, mask))
+
+
+@call(index=INDEX, drawable=MASK, mask=MASK, returns=Result.BY_ENV, donates=True)
+def set_drawable(
+    setup: Setup, state: State, index: Index, drawable: Array, mask: Array | None = None
+) -> State:
+    sampler_hooks.require_can_hide("set_drawable", setup.sampler, state)
+    if drawable.size == 0:
+        return state
+    steps = sampler_hooks.last_slots(setup.pool(state), locate(state.store, index, mask))
+    return sampler_hooks.with_drawable(state, steps, drawable)
 
 
 @call(index=INDEX, priority=PRIORITY, mask=MASK, returns=Result.BY_ENV, donates=True)
@@ -222,6 +239,13 @@ def future(
     return index.shift(jnp.minimum(offset, remaining))
 
 
+@call(index=INDEX, returns=Result.BY_ROW)
+def episode_bounds(setup: Setup, state: State, index: Index) -> tuple[Index, Index]:
+    state.store.layout.schema.require_episodes("episode_bounds")
+    steps = locate(state.store, index)
+    return index.shift(-held_earlier_in_episode(steps)), index.shift(steps.remaining())
+
+
 @call(returns=Result.GLOBAL, donates=True)
 def pop(
     setup: Setup, state: State, *, length: int, span: int, envs: int, time_major: bool
@@ -269,9 +293,17 @@ def size(setup: Setup, state: State) -> Array:
 def can_sample(setup: Setup, state: State, min_size: Any, *, axis_name: Any) -> Array:
     ready = setup.sampler.can_draw(setup.pool(state, axis_name))
     Contract("can_sample", setup.sampler, "can_draw").check_rows((), answer=ready)
-    counts = state.store.cursor.size.sum(dtype=jnp.int32), ready.astype(jnp.int32)
+    sizes, masses = state.store.cursor.size, masses_of(state)
+    sizes = sizes if masses is None else sizes - masses.hidden
+    counts = sizes.sum(dtype=jnp.int32), ready.astype(jnp.int32)
     held, ready = counts if axis_name is None else lax.psum(counts, axis_name)
     return ready > 0 if min_size is None else (held >= min_size) & (ready > 0)
+
+
+@call(returns=Result.SAME)
+def num_drawable(setup: Setup, state: State, *, axis_name: Any) -> Array:
+    own = count_drawable(setup.pool(state, axis_name))
+    return own if axis_name is None else lax.psum(own, axis_name)
 
 
 @call(steps=WHOLE, env_ids=WHOLE, returns=Result.GLOBAL)

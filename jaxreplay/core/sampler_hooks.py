@@ -8,11 +8,12 @@ from jax import Array, lax
 from jaxreplay.backend.ordering import ordered_after
 from jaxreplay.backend.reductions import reduce_axis
 from jaxreplay.backend.tracing import vary_like, varying_zero
-from jaxreplay.core.state import State
+from jaxreplay.core.state import State, masses_of, written_after
 from jaxreplay.records import POSITION_MASK, PyTree
 from jaxreplay.samplers.base import AddedSteps, Sampler, Slots
 from jaxreplay.samplers.pool import Pool
 from jaxreplay.storage.append import AppendResult, CheckedSteps
+from jaxreplay.storage.overwrite import is_last_for_its_step
 from jaxreplay.storage.starts import find_new_starts
 from jaxreplay.storage.steps import Steps, slots
 from jaxreplay.validation.contracts import Contract
@@ -67,7 +68,10 @@ def after_add(
     )
     result = sampler.on_add(pool, added)
     Contract("add", sampler, "on_add").check_like(result, pool.state)
-    return _keep(state, result, bad)
+    state = _keep(state, result, bad)
+    if new.drawable is None:
+        return state
+    return with_drawable(state, added.steps, new.drawable)
 
 
 def after_entry(
@@ -108,6 +112,31 @@ def after_update(
     return _keep(state, result, bad)
 
 
+def before_write(
+    sampler: Sampler, pool: Pool, state: State, steps: Steps, values: dict[int, Array]
+) -> State:
+    """Calls `on_write`, for a state whose store does not have the new `values` yet."""
+    leaves, structure = jax.tree.flatten(steps.record())
+    record = jax.tree.unflatten(structure, [values.get(i, x) for i, x in enumerate(leaves)])
+    result = sampler.on_write(pool, last_slots(pool, steps), record)
+    Contract("write", sampler, "on_write").check_like(result, pool.state)
+    return written_after(state.replace(sampler_state=result), jax.tree.leaves(result))
+
+
+def require_can_hide(where: str, sampler: Sampler, state: State) -> None:
+    if masses_of(state) is None:
+        raise ValueError(
+            f"{where}: {sampler} cannot hide steps. Make the buffer with "
+            "sampler=rp.Uniform(maskable=True) or rp.Prioritized()."
+        )
+
+
+def with_drawable(state: State, steps: Slots, drawable: Array) -> State:
+    """Shows or hides distinct steps."""
+    masses = state.sampler_state.with_drawable(steps.env, steps.slot, steps.mask, drawable)
+    return state.replace(sampler_state=masses)
+
+
 def after_clear(sampler: Sampler, pool: Pool, state: State) -> State:
     """Calls `on_clear`, for a state whose store is empty."""
     result = Contract("clear", sampler, "on_clear").check_like(sampler.on_clear(pool), pool.state)
@@ -117,6 +146,13 @@ def after_clear(sampler: Sampler, pool: Pool, state: State) -> State:
 def held_slots(pool: Pool, steps: Steps) -> Slots:
     """Names the held ones of `steps` to a sampler."""
     return _masked(pool, *slots(steps), steps.held)
+
+
+def last_slots(pool: Pool, steps: Steps) -> Slots:
+    """Like `held_slots`, but of the rows that name one step only the last counts."""
+    (env, slot), held = slots(steps), steps.held
+    last = is_last_for_its_step(jnp.where(held, env, -1).ravel(), slot.ravel())
+    return _masked(pool, env, slot, held & last.reshape(held.shape))
 
 
 def _masked(pool: Pool, env: Array, slot: Array, mask: Array) -> Slots:

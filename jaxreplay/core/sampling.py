@@ -1,5 +1,6 @@
 """The call `sample`: a sampler draws steps, a view reads them, and each row is weighed."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -9,14 +10,18 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay.backend.bits import zero_unless
+from jaxreplay.backend.ordering import materialize_on_accelerator
 from jaxreplay.backend.random import key_of_device
+from jaxreplay.backend.reductions import count
 from jaxreplay.core.call import call
-from jaxreplay.core.kinds import FRACTION, KEY, VIEW_OPTIONS, Result
+from jaxreplay.core.kinds import COUNT, FRACTION, KEY, VIEW_OPTIONS, Result
 from jaxreplay.core.setup import Setup
-from jaxreplay.core.state import State, after_reads
+from jaxreplay.core.state import State, after_reads, pool_of
 from jaxreplay.records import POSITION_MASK, Batch, Index
 from jaxreplay.samplers.base import BatchProbabilities, Draw, Sampler, has_state
-from jaxreplay.samplers.pool import Pool
+from jaxreplay.samplers.pool import Pool, count_drawable, has_ranks_of_hidden_steps, is_hidden
+from jaxreplay.samplers.prioritized import Prioritized
+from jaxreplay.samplers.uniform import has_equal_masses
 from jaxreplay.storage.starts import has_gaps
 from jaxreplay.storage.steps import locate, reads_made
 from jaxreplay.validation.contracts import Contract
@@ -36,13 +41,16 @@ class Request(NamedTuple):
     skip_oldest: int
 
 
-@call(key=KEY, options=VIEW_OPTIONS, beta=FRACTION, returns=(Result.DRAWN, Result.SAME))
+@call(
+    key=KEY, options=VIEW_OPTIONS, beta=FRACTION, newest=COUNT, returns=(Result.DRAWN, Result.SAME)
+)
 def sample(
     setup: Setup,
     state: State,
     key: Array,
     options: dict[str, Any],
     beta: Any = None,
+    newest: Array | None = None,
     *,
     request: Request,
     axis_name: Any,
@@ -53,20 +61,22 @@ def sample(
     if none was.
     """
     check_view("sample", request.view, state.store.layout)
-    _check_request(setup, state, request)
+    _check_request(setup, state, request, newest is not None)
     *batches, rows = request.shape
     request = request._replace(shape=(setup.per_shard("sample", "batch_size", rows),))
     if axis_name is not None:
         key = key_of_device(key, axis_name)
-    draw: Any = functools.partial(_sample_one_batch, state, beta, options, request, axis_name)
+    draw: Any = functools.partial(
+        _sample_one_batch, state, beta, newest, options, request, axis_name
+    )
     for _ in batches:
         draw = jax.vmap(draw)
     batch, spare = draw(jax.random.split(key, tuple(batches)) if batches else key)
     return batch, spare.max() if setup.mesh_axis is None else lax.pmax(spare.max(), axis_name)
 
 
-def _check_request(setup: Setup, state: State, request: Request) -> None:
-    """Raises if this state cannot serve the view, sampler, `skip_oldest` or `per_env`."""
+def _check_request(setup: Setup, state: State, request: Request, has_newest: bool) -> None:
+    """Raises if this state cannot serve the request."""
     sampler, rule = request.sampler, request.view.starts
     if has_state(sampler) and not state.settings.has_state_for(sampler):
         raise ValueError(
@@ -85,6 +95,8 @@ def _check_request(setup: Setup, state: State, request: Request) -> None:
             f"sample: {sampler} cannot serve skip_oldest for one call. Pass "
             f"skip_oldest={request.skip_oldest} to Buffer."
         )
+    if has_newest and has_state(sampler) and not has_equal_masses(sampler):
+        raise ValueError(f"sample: {sampler} cannot serve newest=. Pass sampler=rp.Uniform().")
     if request.per_env and request.shape[-1] % setup.num_envs:
         raise ValueError(
             f"sample: with per_env=True, batch_size {request.shape[-1]} must be a multiple of "
@@ -93,27 +105,41 @@ def _check_request(setup: Setup, state: State, request: Request) -> None:
 
 
 def _sample_one_batch(
-    state: State, beta: Any, options: dict[str, Any], request: Request, axis_name: Any, key: Array
+    state: State,
+    beta: Any,
+    newest: Array | None,
+    options: dict[str, Any],
+    request: Request,
+    axis_name: Any,
+    key: Array,
 ) -> tuple[Batch, Array]:
-    store, rule, sampler = state.store, request.view.starts, request.sampler
-    starts = state.starts if has_gaps(rule) else None
-    sampler_state = state.sampler_state if has_state(sampler) else None
-    pool = Pool(store, rule, starts, request.skip_oldest, sampler_state, axis_name)
+    store, sampler = state.store, request.sampler
+    pool = pool_of(state, request.view.starts, request.skip_oldest, axis_name, newest)
+    pool = pool if has_state(sampler) else dataclasses.replace(pool, state=None)
     draw = _draw(pool, key, request)
     drawn = draw.probability > 0
+    rows_drawn, reads = count(drawn), []
+    if may_draw_hidden := has_ranks_of_hidden_steps(pool) and type(sampler) is not Prioritized:
+        reads.append(hidden := materialize_on_accelerator(is_hidden(pool, draw.index)))
+        drawn &= ~hidden
+        draw = draw._replace(probability=zero_unless(drawn, draw.probability))
     steps = locate(store, draw.index, drawn)
     data, valid = read_view("sample", request.view, store.layout, steps, options)
-    probability, weight = _weigh(pool, draw, valid, beta, request)
+    probability, weight = _weigh(pool, draw, rows_drawn, valid, beta, request)
 
     cursor = store.cursor_of(draw.index.env)
     spare = jnp.maximum(cursor.rank(draw.index.position) - request.skip_oldest, 0)
     # A row that was not drawn gets an index that is long stale, so sending it back is safe.
     stale = (cursor.head - 2**30 - 1) & POSITION_MASK
     index = Index(draw.index.env, jnp.where(drawn, draw.index.position, stale))
-    reads = reads_made(steps) + ([probability, weight] if has_state(sampler) else [])
+    reads += reads_made(steps) + ([probability, weight] if has_state(sampler) else [])
     batch = Batch(
         data, after_reads(index, reads), probability, weight, valid, window_of(request.view)
     )
+    if may_draw_hidden:  # Every row may be hidden by chance, which does not make the buffer empty.
+        own = pool_of(state, state.settings.starts, state.settings.skip_oldest, None)
+        none = jnp.where((rows_drawn > 0) & (count_drawable(own) > 0), 0, -1)
+        return batch, jnp.where(drawn, spare, none)
     return batch, jnp.where(drawn, spare, -1)
 
 
@@ -132,29 +158,31 @@ def _draw(pool: Pool, key: Array, request: Request) -> Draw:
 
 
 def _weigh(
-    pool: Pool, draw: Draw, valid: Array, beta: Any, request: Request
+    pool: Pool, draw: Draw, rows_drawn: Array, valid: Array, beta: Any, request: Request
 ) -> tuple[Array, Array]:
     """Returns each row's probability over all devices, and its weight."""
     # Each shard, or with `per_env` each env, supplies an equal part of the batch. One global
     # buffer would have drawn `share` of it from there.
-    axis, batch_size = pool.axis_name, request.shape[-1]
-    count = pool.counts.sum(dtype=jnp.int32).astype(jnp.float32)
+    axis, batch_size, sampler = pool.axis_name, request.shape[-1], request.sampler
+    drawable = count_drawable(pool) if has_state(sampler) else pool.counts.sum(dtype=jnp.int32)
+    drawable = drawable.astype(jnp.float32)
     shards = 1 if axis is None else lax.axis_size(axis)
     parts = shards * (pool.num_envs if request.per_env else 1)
     share: Any = 1 / parts
+    shortage: Any = 1
     if axis is not None:
-        mass = count if draw.mass is None else draw.mass
-        own, (count, total) = count, lax.psum((count, mass), axis)
+        mass = drawable if draw.mass is None else draw.mass
+        drawable, total = lax.psum((drawable, mass), axis)
         if not request.per_env:
             share = zero_unless(total > 0, mass / total)
         if not (request.per_env or request.replace):
             # A shard that runs out gives fewer rows, each of which then stands for more.
-            share *= jnp.minimum(count / shards, batch_size) / jnp.clip(own, 1, batch_size)
+            own_rows = jnp.maximum(rows_drawn, 1).astype(jnp.float32)
+            shortage = jnp.minimum(drawable / shards, batch_size) / own_rows
 
-    sampler = request.sampler
-    chances = BatchProbabilities(draw, share, valid, count, request.per_env, beta)
+    chances = BatchProbabilities(draw, share, valid, drawable, request.per_env, beta)
     weight = sampler.importance_weights(pool, chances)
     Contract("sample", sampler, "importance_weights").check_rows((batch_size,), weights=weight)
     weight = zero_unless(valid, weight.astype(np.float32))
     probability = draw.probability if parts == 1 else draw.probability / parts
-    return probability, weight if axis is None else weight * (share * parts)
+    return probability, weight if axis is None else weight * (share * shortage * parts)

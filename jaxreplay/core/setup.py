@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from jaxreplay.backend.tracing import is_eager
 from jaxreplay.backend.versions import no_mesh
 from jaxreplay.core.placement import MeshAxis, OnDevice
-from jaxreplay.core.state import State, StateSettings, require_usable
+from jaxreplay.core.state import State, StateSettings, pool_of, require_usable
 from jaxreplay.samplers.base import Sampler
 from jaxreplay.samplers.pool import Pool
 from jaxreplay.validation.arguments import require_eager
@@ -60,8 +60,7 @@ class Setup:
 
     def pool(self, state: State, axis_name: Any = None) -> Pool:
         """What the buffer's own sampler sees."""
-        rule, skip = self.view.starts, self.skip_oldest
-        return Pool(state.store, rule, state.starts, skip, state.sampler_state, axis_name)
+        return pool_of(state, self.view.starts, self.skip_oldest, axis_name)
 
     def check_state(self, where: str, state: State) -> Schema:
         """Raises unless `state` can be used here, and returns its schema. Each call does this."""

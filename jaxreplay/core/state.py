@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +11,13 @@ import numpy as np
 from flax import struct
 
 from jaxreplay.backend.memory import format_bytes, to_host, total_bytes
-from jaxreplay.backend.ordering import ordered_after
+from jaxreplay.backend.ordering import materialize, ordered_after
 from jaxreplay.backend.tracing import is_eager
 from jaxreplay.records import Index, PyTree
 from jaxreplay.samplers.base import Sampler, has_state
+from jaxreplay.samplers.masses import Masses
+from jaxreplay.samplers.pool import Pool
+from jaxreplay.samplers.uniform import has_equal_masses
 from jaxreplay.storage.cursor import Cursor
 from jaxreplay.storage.start_list import StartList
 from jaxreplay.storage.starts import Starts, has_gaps
@@ -105,6 +109,23 @@ class State(struct.PyTreeNode):
         return f"State({', '.join(parts)}, {format_bytes(total_bytes(self))})"
 
 
+def masses_of(state: State) -> Masses | None:
+    """The sampler's state, if it is one that can hide steps."""
+    return state.sampler_state if isinstance(state.sampler_state, Masses) else None
+
+
+def pool_of(
+    state: State, rule: Starts, skip_oldest: int, axis_name: Any, newest: jax.Array | None = None
+) -> Pool:
+    """The steps that a sampler may draw, under these limits."""
+    made_for, masses = state.settings, masses_of(state)
+    same_steps = (rule, skip_oldest) == (made_for.starts, made_for.skip_oldest)
+    ranked = masses is not None and has_equal_masses(made_for.sampler) and same_steps
+    starts = state.starts if has_gaps(rule) else None
+    limits = rule, starts, skip_oldest
+    return Pool(state.store, *limits, state.sampler_state, axis_name, newest, masses, ranked)
+
+
 def require_usable(where: str, state: State, batched: bool = False) -> None:
     """Raises unless `state` is a state that was not donated, and a single one unless `batched`."""
     if not isinstance(state, State):
@@ -134,7 +155,7 @@ def host_cursor(state: State) -> Cursor:
 def written_after(state: State, reads: list[jax.Array]) -> State:
     """Makes the next write wait for `reads`, through the cursors, which every address needs."""
     store = state.store
-    zero = ordered_after(jnp.int32(0), reads)
+    zero = materialize(ordered_after(jnp.int32(0), reads))
     return state.replace(store=store.replace(cursors=store.cursors + zero))
 
 

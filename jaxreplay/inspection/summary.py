@@ -26,7 +26,7 @@ class Summary:
         capacity: Steps that fit, over all envs.
         size: Steps held.
         sizes: `[N]`. Steps held by each env.
-        drawable: Steps at which the buffer's view can be drawn.
+        drawable: Steps at which the buffer's view can be drawn, and that are not hidden.
         leaves: By leaf, such as `".extras['logits']"`, a dict of its `"shape"` and `"dtype"`; the
             `"min"` and `"max"` of its finite values; how many are `"not_finite"`, and how many of
             those are `"nans"`; and `"first_not_finite"`, the `Index` of the oldest step with one.

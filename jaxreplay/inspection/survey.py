@@ -52,7 +52,7 @@ class Survey:
     """A `Cursor` of NumPy columns."""
     held: np.ndarray
     drawable: np.ndarray
-    """The buffer's view can be drawn at this step."""
+    """The buffer's view can be drawn at this step, and it is not hidden."""
     mass: np.ndarray | None = None
     """The step's relative chance. This and `priority` are None if the sampler keeps none."""
     priority: np.ndarray | None = None

@@ -178,6 +178,11 @@ class Sampler(abc.ABC):
         priorities of one shape. A step may come several times."""
         return pool.state
 
+    def on_write(self, pool: Pool, steps: Slots, record: PyTree) -> PyTree:
+        """Returns the state after `write`, given the steps that it changed, each once, and their
+        whole records as they are afterwards. A sampler that keeps a field needs it."""
+        return pool.state
+
     def on_clear(self, pool: Pool) -> PyTree:
         """Returns the state after `clear`. By default, a new one."""
         return self.init_state(pool.num_envs, pool.capacity)
@@ -206,6 +211,10 @@ class Sampler(abc.ABC):
         """Returns the state that `saved` was exported from. `load` has added the steps again."""
         return saved
 
+    @property
+    def _has_state(self) -> bool:
+        return type(self).init_state is not Sampler.init_state
+
 
 def has_state(sampler: Sampler) -> bool:
-    return type(sampler).init_state is not Sampler.init_state
+    return sampler._has_state

@@ -2,15 +2,19 @@
 
 import dataclasses
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxreplay.backend.bits import zero_unless
 from jaxreplay.backend.gather import take
-from jaxreplay.backend.ordering import materialize_on_cpu
+from jaxreplay.backend.ordering import materialize, materialize_on_cpu
 from jaxreplay.backend.reductions import count_leading
 from jaxreplay.records import POSITION_MASK, Index, PyTree
+from jaxreplay.samplers.masses import Masses
+from jaxreplay.storage.cursor import Cursor
+from jaxreplay.storage.ring import wrap
 from jaxreplay.storage.start_list import StartList
 from jaxreplay.storage.starts import Starts
 from jaxreplay.storage.store import Store
@@ -21,7 +25,8 @@ class Pool:
     """The steps that a sampler may draw, on one device, and the sampler's state.
 
     A step has two names within its env. Its *rank* counts the steps that may be drawn, from 0 for
-    the oldest. Its *slot*, below `capacity`, stays the same for as long as it is held.
+    the oldest. Its *slot*, below `capacity`, stays the same for as long as it is held. In a
+    `Prioritized` buffer, hidden steps keep their ranks, and only `allows` tells them apart.
 
     Attributes:
         state: What the sampler's `init_state` or latest hook returned.
@@ -44,6 +49,11 @@ class Pool:
     _skip_oldest: int
     state: PyTree
     axis_name: Any
+    _newest: Array | None = None
+    _masses: Masses | None = None
+    """They know which steps are hidden, if the buffer's sampler can hide any."""
+    _ranked_by_masses: bool = False
+    """Each step that `_rule` allows has a mass of 1, so that ranks can leave the hidden out."""
 
     @property
     def num_envs(self) -> int:
@@ -57,28 +67,38 @@ class Pool:
 
     @property
     def allows_all(self) -> bool:
-        """Static: whether a step may be drawn for just as long as it is held."""
-        return self._rule == Starts() and not self._skip_oldest
+        """Static: whether a step that is not hidden may be drawn for as long as it is held."""
+        return self._rule == Starts() and not self._skip_oldest and self._newest is None
 
     @cached_property
     def counts(self) -> Array:
         """`[N]` int32: how many steps can be drawn from each env."""
-        store, starts, skip = self._store, self._list, self._skip_oldest
+        store, starts = self._store, self._list
+        if self._ranked_by_masses:
+            return self._shown.within
         if starts is None:
-            return jnp.maximum(store.cursor.size - (self._rule.length - 1 + skip), 0)
-        if not skip:
+            return jnp.maximum(self._reach(store.cursor) - (self._rule.length - 1), 0)
+        if not self._skip_oldest and self._newest is None:
             return starts.sizes
+        reach = self._reach(store.cursor)
 
         def is_skipped(rank: Array) -> Array:
-            return store.cursor.rank(starts.position(store.envs, starts.sizes - rank)) < skip
+            return store.cursor.age(starts.position(store.envs, starts.sizes - rank)) >= reach
 
-        return starts.sizes - count_leading(is_skipped, starts.sizes, min(skip, self.capacity))
+        most = self._skip_oldest if self._newest is None else self.capacity
+        return starts.sizes - count_leading(is_skipped, starts.sizes, min(most, self.capacity))
 
     def index(self, env: Array, rank: Array) -> Index:
         """The steps at `rank`, below `counts[env]`. Both are int32 of one shape."""
+        if self._ranked_by_masses and self._masses is not None:
+            number, total = take(self._shown.before, env) + rank, take(self._shown.total, env)
+            number = materialize_on_cpu(jnp.where(number < total, number, number - total))
+            slot = self._masses.tree.slot_at_count(env, number, self.num_envs)
+            return self.index_at_slot(env, slot)
         if self._list is None:
-            tail = self._store.cursor_of(env).tail
-            return Index(env, materialize_on_cpu((tail + self._skip_oldest + rank) & POSITION_MASK))
+            cursor = self._store.cursor_of(env)
+            oldest = cursor.head - self._reach(cursor)
+            return Index(env, materialize_on_cpu((oldest + rank) & POSITION_MASK))
         return Index(env, self._list.position(env, take(self.counts, env) - rank))
 
     def index_at_slot(self, env: Array, slot: Array) -> Index:
@@ -94,7 +114,7 @@ class Pool:
         """Whether each step may be drawn."""
         cursor, starts = self._store.cursor_of(index.env), self._list
         age = cursor.age(index.position)
-        allowed = age < cursor.size - self._skip_oldest
+        allowed = (age < self._reach(cursor)) & ~is_hidden(self, index)
         if starts is None:
             return allowed & (age >= self._rule.length - 1)
 
@@ -104,3 +124,52 @@ class Pool:
         size = take(starts.sizes, index.env)
         newer = count_leading(lambda k: age_of_start(k) < age, size, self.capacity)
         return allowed & (newer < size) & (age_of_start(newer) == age)
+
+    def _reach(self, cursor: Cursor) -> Array:
+        """How many of the newest steps `skip_oldest` and `newest` leave. It may be below 0."""
+        reach = cursor.size - self._skip_oldest
+        return reach if self._newest is None else jnp.minimum(reach, jnp.maximum(self._newest, 0))
+
+    @cached_property
+    def _shown(self) -> "_Shown":
+        assert self._masses is not None
+        tree, cursor = self._masses.tree, self._store.cursor
+        total = tree.top.astype(jnp.int32).reshape(self.num_envs, -1).sum(axis=1, dtype=jnp.int32)
+        reach = jnp.maximum(self._reach(cursor), 0)
+        before = tree.count_before(wrap(cursor.slot - reach, self.capacity))
+        within = total
+        if self._newest is not None:
+            wrapped = zero_unless(reach > cursor.slot, total)
+            within = tree.count_before(cursor.slot) - before + wrapped
+        return _Shown(*map(materialize, (before, within, total)))
+
+
+class _Shown(NamedTuple):
+    """`[N]` counts of steps that are not hidden."""
+
+    before: Array
+    """In the slots before that of the pool's oldest step."""
+    within: Array
+    """In the pool."""
+    total: Array
+    """In all slots."""
+
+
+def is_hidden(pool: Pool, index: Index) -> Array:
+    """Whether each step is hidden, if it is held."""
+    if pool._masses is None:
+        return jnp.zeros(index.shape, bool)
+    return pool._masses.is_hidden(index.env, pool.slot(index))
+
+
+def has_ranks_of_hidden_steps(pool: Pool) -> bool:
+    """Static: whether `counts` and `index` may include hidden steps."""
+    return pool._masses is not None and not pool._ranked_by_masses
+
+
+def count_drawable(pool: Pool) -> Array:
+    """The steps that the buffer's own sampler may draw, as int32."""
+    counts = pool.counts
+    if pool._masses is not None and not pool._ranked_by_masses:
+        counts = counts - pool._masses.hidden
+    return counts.sum(dtype=jnp.int32)

@@ -1,7 +1,7 @@
 """`Prioritized`: draws steps in proportion to their priority, through a sum tree."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,22 @@ from jax import Array, lax
 from jaxreplay.backend.bits import from_bits, to_bits, zero_unless
 from jaxreplay.backend.gather import take_elements, take_elements_once
 from jaxreplay.backend.ordering import materialize_on_accelerator, materialize_on_cpu, ordered_after
-from jaxreplay.backend.reductions import reduce_axis, smaller_positive
+from jaxreplay.backend.random import random_exponentials
+from jaxreplay.backend.reductions import count, reduce_axis, smaller_positive
 from jaxreplay.backend.scatter import put_elements
 from jaxreplay.samplers.base import AddedSteps, BatchProbabilities, Draw, Sampler, Slots
+from jaxreplay.samplers.masses import (
+    CLOSED,
+    HIDDEN,
+    Masses,
+    has_reason,
+    mass_of_leaf,
+    only_hidden,
+    reasons_of,
+    rounded_bits,
+    with_reason,
+    with_reasons,
+)
 from jaxreplay.samplers.pool import Pool
 from jaxreplay.samplers.sum_tree import DrawnLeaves, SumTree
 from jaxreplay.validation.settings import check_choice, check_float, set_frozen_fields
@@ -21,31 +34,8 @@ from jaxreplay.validation.settings import check_choice, check_float, set_frozen_
 _LARGEST_MASS = 2.0**80
 """2**31 steps on each of 2**16 devices can have this mass, and the sum is still a float32."""
 _TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
-_CLOSED = np.uint32(2**31)
-"""The sign bit of a leaf whose step has a priority, but may not be drawn."""
 _MOST_REFRESHED_SINGLY = 4
 """Beyond this many leaves of an env, one leaf of each group stands for the rest."""
-
-
-class Priorities(NamedTuple):
-    """The state of `Prioritized`."""
-
-    tree: SumTree
-    """A leaf per slot, holding its step's mass: `(priority + epsilon) ** alpha`."""
-    largest: Array
-    """`[N]` float32, all equal: the largest priority seen. Per env, so that it shards."""
-
-    def leaf_numbers(self, env: Array, slot: Array) -> Array:
-        return env * (self.tree.leaves.size // len(self.largest)) + slot
-
-    def leaves_of(self, steps: Slots) -> Array:
-        """The number of each step's leaf, or 0 where the row names none."""
-        return zero_unless(steps.mask, self.leaf_numbers(steps.env, steps.slot))
-
-    def after_earlier_calls(self, number: Array) -> Array:
-        """Makes a write at `number` wait for earlier refreshes, which end with the top level."""
-        tops = [levels[-1][0] for levels in (self.tree.sums, self.tree.least) if levels]
-        return ordered_after(number, tops)
 
 
 @dataclass(frozen=True)
@@ -92,6 +82,29 @@ class Prioritized(Sampler):
         envs = jnp.repeat(jnp.arange(pool.num_envs, dtype=jnp.int32), rows)
         return _as_draw(pool, pool.state.tree.draw_in_envs(key, envs, pool.num_envs))
 
+    def draw_distinct(self, pool: Pool, key: Array, rows: int, per_env: bool) -> Draw:
+        """Each step arrives after an exponential wait, at the rate of its mass. The first win.
+
+        A row's probability is its step's chance to arrive before the first loser, shared among
+        the rows. Its inverse is an unbiased weight (Cohen and Kaplan, 2007).
+        """
+        tree, envs = pool.state.tree, pool.num_envs
+        mass = from_bits(tree.leaves, jnp.float32).reshape(envs if per_env else 1, -1)
+        per_group = mass.shape[1]
+        mass = jnp.pad(mass, ((0, 0), (0, max(rows + 1 - per_group, 0))))
+        waits = random_exponentials(key, mass.shape)
+        speed, place = lax.top_k(
+            jnp.where(mass > 0, jnp.log(mass) - jnp.log(waits), -jnp.inf), rows + 1
+        )
+        drawn, place = speed[:, :-1] > -jnp.inf, jnp.minimum(place[:, :-1], per_group - 1)
+        included = -jnp.expm1(
+            -jnp.exp(jnp.log(jnp.take_along_axis(mass, place, 1)) - speed[:, -1:])
+        )
+        chance = jnp.maximum(included / count(drawn, 1)[:, None].astype(jnp.float32), _TINY)
+        number = place + per_group * lax.broadcasted_iota(jnp.int32, place.shape, 0)
+        index = pool.index_at_slot(*jnp.divmod(number.ravel(), tree.leaves.size // envs))
+        return Draw(index, zero_unless(drawn, chance).ravel(), None if per_env else tree.top.sum())
+
     def importance_weights(self, pool: Pool, chances: BatchProbabilities) -> Array:
         probability = chances.draw.probability * chances.share
         if self.normalize is None:
@@ -116,12 +129,12 @@ class Prioritized(Sampler):
         least_mass = min(self.epsilon, min(self.epsilon, 1) ** self.alpha)
         return type(self) is Prioritized and least_mass > 2 * _TINY  # A subclass may differ.
 
-    def init_state(self, num_envs: int, capacity: int) -> Priorities:
+    def init_state(self, num_envs: int, capacity: int) -> Masses:
         tree = SumTree.empty(capacity, num_envs, least=self.normalize == "buffer")
-        return Priorities(tree, jnp.ones(num_envs, jnp.float32))
+        return Masses(tree, jnp.ones(num_envs, jnp.float32), jnp.zeros(num_envs, jnp.int32))
 
-    def on_add(self, pool: Pool, added: AddedSteps) -> Priorities:
-        state: Priorities = pool.state
+    def on_add(self, pool: Pool, added: AddedSteps) -> Masses:
+        state: Masses = pool.state
         largest, new, left = state.largest, added.steps, added.left
         priority = jnp.broadcast_to(largest[0], new.mask.shape)
         if added.priority is not None:
@@ -131,38 +144,43 @@ class Prioritized(Sampler):
             largest = _updated_largest(pool, seen[-1])
 
         # One scatter writes the new steps' masses, and zeros for the steps that left.
-        both = Slots(*map(jnp.concatenate, zip(_fields(left), _fields(new), strict=True)))
-        number = materialize_on_cpu(state.leaves_of(both))
-        bits = to_bits(self._mass_of(priority)) | (np.uint32(0) if pool.allows_all else _CLOSED)
+        env, slot, mask = map(jnp.concatenate, zip(_fields(left), _fields(new), strict=True))
+        number = materialize_on_cpu(state.after_earlier_calls(state.leaf_numbers(env, slot, mask)))
+        bits = self._leaf_of(priority)
+        bits = bits if pool.allows_all else with_reason(bits, CLOSED, True)
         bits = jnp.pad(bits, ((len(left.mask), 0), (0, 0)))
-        leaves = put_elements(state.tree.leaves, state.after_earlier_calls(number), bits, both.mask)
+        lost = zero_unless(mask, only_hidden(take_elements(state.tree.leaves, number)))
+        hidden = state.hidden.at[env[0]].add(-reduce_axis(lost, lax.add, 0))
+        leaves = put_elements(state.tree.leaves, ordered_after(number, [hidden[:1]]), bits, mask)
         touched = [
             number if len(number) <= _MOST_REFRESHED_SINGLY else _leaves_to_refresh(pool, added)
         ]
-        for steps, sign in ((added.opened, np.uint32(0)), (added.closed, _CLOSED)):
+        for steps, closes in ((added.opened, False), (added.closed, True)):
             if steps is not None:
-                touched.append(number := state.leaves_of(steps))
-                bits = take_elements_once(leaves, number) & ~_CLOSED | sign
-                leaves = put_elements(leaves, number, bits, steps.mask)
+                touched.append(number := state.leaf_numbers(*_fields(steps)))
+                old = take_elements_once(leaves, number)
+                bits = with_reason(old, CLOSED, closes)
+                change = zero_unless(steps.mask, only_hidden(bits) - only_hidden(old))
+                hidden = hidden.at[env[0]].add(reduce_axis(change, lax.add, 0))
+                leaves = put_elements(leaves, ordered_after(number, [hidden[:1]]), bits, steps.mask)
         tree = state.tree._replace(leaves=leaves).refreshed(jnp.concatenate(touched))
-        return Priorities(tree, largest)
+        return Masses(tree, largest, hidden)
 
-    def on_update(self, pool: Pool, steps: Slots, priority: Array) -> Priorities:
-        state: Priorities = pool.state
-        number = materialize_on_cpu(state.after_earlier_calls(state.leaves_of(steps)))
+    def on_update(self, pool: Pool, steps: Slots, priority: Array) -> Masses:
+        state: Masses = pool.state
+        number = materialize_on_cpu(state.after_earlier_calls(state.leaf_numbers(*_fields(steps))))
         seen = reduce_axis(zero_unless(steps.mask, priority).ravel(), lax.max)
+        reasons = reasons_of(take_elements(state.tree.leaves, number))
         number, bits, mask, seen = materialize_on_accelerator(
-            (number, to_bits(self._mass_of(priority)), steps.mask, seen)
+            (number, with_reasons(self._leaf_of(priority), reasons), steps.mask, seen)
         )
-        if not pool.allows_all:
-            bits |= take_elements_once(state.tree.leaves, number) & _CLOSED
         # Of duplicates the largest wins: floats of one sign are ordered like their bits.
         leaves = put_elements(state.tree.leaves, number, bits, mask, repeats_agree=False)
         tree = state.tree._replace(leaves=leaves).refreshed(number)
-        return Priorities(tree, _updated_largest(pool, seen))
+        return Masses(tree, _updated_largest(pool, seen), state.hidden)
 
-    def on_clear(self, pool: Pool) -> Priorities:
-        return Priorities(jax.tree.map(jnp.zeros_like, pool.state.tree), pool.state.largest)
+    def on_clear(self, pool: Pool) -> Masses:
+        return jax.tree.map(jnp.zeros_like, pool.state)._replace(largest=pool.state.largest)
 
     def can_use_state_of(self, other: Sampler) -> bool:
         return (
@@ -177,36 +195,40 @@ class Prioritized(Sampler):
         return _priority_of(self.read_masses(pool, steps), self.alpha, self.epsilon)
 
     def read_masses(self, pool: Pool, steps: Slots) -> Array:
-        bits = take_elements(pool.state.tree.leaves, pool.state.leaves_of(steps))
-        return from_bits(bits & ~_CLOSED, jnp.float32)
+        number = pool.state.leaf_numbers(*_fields(steps))
+        return mass_of_leaf(take_elements(pool.state.tree.leaves, number))
 
-    def state_stats(self, state: Priorities) -> dict[str, Array]:
+    def state_stats(self, state: Masses) -> dict[str, Array]:
         return {"largest_priority": state.largest.max(), "total_mass": state.tree.top.sum()}
 
     def export_state(self, pool: Pool) -> dict[str, Array]:
+        """A hidden step's mass has its sign bit set."""
         leaves = pool.state.tree.leaves.reshape(pool.num_envs, -1)[:, : pool.capacity]
+        mass = mass_of_leaf(leaves)
         return {
-            "mass": from_bits(leaves & ~_CLOSED, jnp.float32),
+            "mass": jnp.where(has_reason(leaves, HIDDEN), -mass, mass),
             "largest": pool.state.largest,
             "alpha": jnp.full(pool.num_envs, self.alpha, jnp.float32),
             "epsilon": jnp.full(pool.num_envs, self.epsilon, jnp.float32),
         }
 
-    def import_state(self, pool: Pool, saved: dict[str, Array]) -> Priorities:
-        tree, mass = pool.state.tree, saved["mass"]
+    def import_state(self, pool: Pool, saved: dict[str, Array]) -> Masses:
+        tree, old = pool.state.tree, pool.state.tree.leaves.reshape(pool.num_envs, -1)
+        signed = jnp.pad(saved["mass"], ((0, 0), (0, old.shape[1] - pool.capacity)))
         alpha, epsilon, largest = (saved[name][0] for name in ("alpha", "epsilon", "largest"))
-        priority = jnp.minimum(_priority_of(mass, alpha, epsilon), largest)
-        converted = self._mass_of(jnp.where(alpha == 0, largest, priority))
-        mass = jnp.where((alpha == self.alpha) & (epsilon == self.epsilon), mass, converted)
-        old = tree.leaves.reshape(pool.num_envs, -1)
-        bits = jnp.pad(to_bits(mass), ((0, 0), (0, old.shape[1] - pool.capacity)))
-        # Each step that was added again has a mass, and the right sign.
-        leaves = zero_unless(old != 0, bits | old & _CLOSED).reshape(tree.leaves.shape)
-        return Priorities(tree._replace(leaves=leaves).rebuilt(), saved["largest"])
+        priority = jnp.minimum(_priority_of(abs(signed), alpha, epsilon), largest)
+        converted = self._leaf_of(jnp.where(alpha == 0, largest, priority))
+        same = (alpha == self.alpha) & (epsilon == self.epsilon)
+        bits = with_reasons(jnp.where(same, to_bits(abs(signed)), converted), reasons_of(old))
+        # Each step that was added again has a mass, and is closed if it should be.
+        bits = zero_unless(old != 0, with_reason(bits, HIDDEN, jnp.signbit(signed)))
+        tree = tree._replace(leaves=bits.reshape(tree.leaves.shape)).rebuilt()
+        return Masses(tree, saved["largest"], only_hidden(bits).sum(axis=1, dtype=jnp.int32))
 
-    def _mass_of(self, priority: Array) -> Array:
+    def _leaf_of(self, priority: Array) -> Array:
         base = priority + self.epsilon
-        return jnp.minimum(base if self.alpha == 1 else base**self.alpha, _LARGEST_MASS)
+        mass = base if self.alpha == 1 else base**self.alpha
+        return rounded_bits(jnp.minimum(mass, _LARGEST_MASS))
 
 
 def _priority_of(mass: Array, alpha: Any, epsilon: Any) -> Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreplay.backend.bits import from_bits, to_bits
+from jaxreplay.backend.bits import from_bits, to_bits, zero_unless
 from jaxreplay.backend.gather import take, take_groups
 from jaxreplay.backend.ordering import materialize_on_accelerator, materialize_on_cpu
 from jaxreplay.backend.random import random_fractions
@@ -15,6 +15,7 @@ from jaxreplay.backend.reductions import (
     CPU_SEARCH_BITS,
     Join,
     count_at_most,
+    reduce_axis,
     reduce_by_halves,
     running_sum,
     smaller_positive,
@@ -29,6 +30,8 @@ _NODE_BITS = 5
 
 _MOST_ON_TOP = 32
 _STEPS_PER_TOP_NODE = 512
+MOST_COUNTED = _MOST_ON_TOP * 2**24
+"""Up to this many leaves in an env, sums of masses of 1 are exact."""
 
 
 class DrawnLeaves(NamedTuple):
@@ -50,7 +53,7 @@ class SumTree(NamedTuple):
     """
 
     leaves: Array
-    """A set sign bit means that the step cannot be drawn yet."""
+    """A negative one counts as 0."""
     sums: tuple[Array, ...]
     """The levels above, lowest first."""
     least: tuple[Array, ...] | None
@@ -136,10 +139,38 @@ class SumTree(NamedTuple):
 
     def draw_in_envs(self, key: Array, env: Array, num_envs: int) -> DrawnLeaves:
         """Draws a leaf of each of the envs `[B]`, in proportion to its mass."""
-        top = to_bits(self.top).reshape(num_envs, -1)
-        levels = [(top, top.shape[1]), *self._levels_down()]
+        levels = self._levels_below_envs(num_envs)
         found = self._descend(levels, env, random_fractions(key, len(levels), len(env)), num_envs)
         return DrawnLeaves(*found, take(self.env_masses(num_envs), env))
+
+    def count_before(self, slot: Array) -> Array:
+        """`[N]`, where each mass is 0 or 1: the leaves with mass before one `slot` of each env."""
+        found = jnp.zeros_like(slot)
+        node = lax.iota(jnp.int32, len(slot)) * (self.leaves.size // len(slot)) + slot
+        for level, fan in reversed(self._levels_below_envs(len(slot))):
+            node, place = lax.div(node, np.int32(fan)), lax.rem(node, np.int32(fan))
+            before = lax.iota(jnp.int32, fan)[None] < place[:, None]
+            found += reduce_axis(zero_unless(before, _counts(level, node, fan)), lax.add)
+        return found
+
+    def slot_at_count(self, env: Array, before: Array, num_envs: int) -> Array:
+        """Undoes `count_before`: the slot of the leaf with mass that has so many `before` it."""
+        node, before = env.ravel(), before.ravel()[:, None]
+        for level, fan in self._levels_below_envs(num_envs):
+            *running, _ = itertools.accumulate(lax.split(_counts(level, node, fan), [1] * fan, 1))
+            choice = passed = jnp.zeros_like(before)
+            for partial in running:
+                choice = lax.add(choice, lax.le(partial, before).astype(jnp.int32))
+                passed = lax.select(lax.le(partial, before), partial, passed)
+            node = materialize_on_cpu(node * fan + choice[:, 0])
+            before = materialize_on_cpu(before - passed)
+        node = materialize_on_accelerator(node).reshape(env.shape)
+        return node - env * (self.leaves.size // num_envs)
+
+    def _levels_below_envs(self, num_envs: int) -> list[tuple[Array, int]]:
+        """Like `_levels_down`, from the top level, whose parents are the envs."""
+        top = to_bits(self.top).reshape(num_envs, -1)
+        return [(top, top.shape[1]), *self._levels_down()]
 
     def _levels_down(self) -> list[tuple[Array, int]]:
         """Each level below the top, and how many of its nodes share a parent."""
@@ -185,6 +216,10 @@ def _draw_top_node(root_bits: int, top: Array, chances: list[Array]) -> tuple[Ar
 
 def _masses(nodes: Array) -> Array:
     return lax.max(from_bits(nodes, jnp.float32), np.float32(0))
+
+
+def _counts(level: Array, parent: Array, fan: int) -> Array:
+    return _masses(take_groups(level, parent, fan)).astype(jnp.int32)
 
 
 def _target(chance: Array, total: Array) -> Array:

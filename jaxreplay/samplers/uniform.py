@@ -1,6 +1,6 @@
 """Uniform sampling."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,8 +10,15 @@ from jaxreplay.backend.gather import take
 from jaxreplay.backend.ordering import materialize_on_cpu
 from jaxreplay.backend.random import int_below, random_words
 from jaxreplay.backend.reductions import count_at_most, running_sum
-from jaxreplay.samplers.base import Draw, Sampler
+from jaxreplay.records import PyTree
+from jaxreplay.samplers.base import AddedSteps, Draw, Sampler
 from jaxreplay.samplers.pool import Pool
+from jaxreplay.samplers.prioritized import Prioritized
+from jaxreplay.samplers.sum_tree import MOST_COUNTED
+from jaxreplay.validation.settings import check_choice
+
+_EQUAL_MASSES = Prioritized(alpha=0, epsilon=0)
+"""It keeps the state of a maskable `Uniform`, in which each step has a mass of 1."""
 
 
 @dataclass(frozen=True)
@@ -20,12 +27,23 @@ class Uniform(Sampler):
 
     `weight` is 1. It ignores `beta` and priorities, so one training loop serves both samplers.
 
+    Args:
+        maskable: Lets `Buffer.set_drawable` hide steps, for about 4 bytes a step.
+
     Example:
         >>> buffer = rp.Buffer(8, sampler=rp.Uniform())
         >>> state = buffer.extend(buffer.init(0), np.arange(4)[:, None])
         >>> buffer.sample(state, jax.random.key(0), 2).probability.tolist()
         [0.25, 0.25]
     """
+
+    maskable: bool = field(default=False, kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        check_choice("Uniform", "maskable", self.maskable, (False, True))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__qualname__}({'maskable=True' if self.maskable else ''})"
 
     @property
     def always_draws(self) -> bool:
@@ -46,6 +64,34 @@ class Uniform(Sampler):
         return _at_numbers(
             pool, ends, _shuffled(key, ends[-1:], len(ends) * pool.capacity, rows)[0]
         )
+
+    def init_state(self, num_envs: int, capacity: int) -> PyTree:
+        if self.maskable and capacity > MOST_COUNTED:
+            raise ValueError(
+                f"init: {self} can count {MOST_COUNTED:,} steps in an env, but each holds "
+                f"{capacity:,}. Use more envs, or a lower capacity."
+            )
+        return _EQUAL_MASSES.init_state(num_envs, capacity) if self.maskable else None
+
+    def on_add(self, pool: Pool, added: AddedSteps) -> PyTree:
+        if not self.maskable:
+            return pool.state
+        return _EQUAL_MASSES.on_add(pool, replace(added, priority=None))
+
+    def export_state(self, pool: Pool) -> PyTree:
+        return _EQUAL_MASSES.export_state(pool) if self.maskable else pool.state
+
+    def import_state(self, pool: Pool, saved: PyTree) -> PyTree:
+        return _EQUAL_MASSES.import_state(pool, saved) if self.maskable else saved
+
+    @property
+    def _has_state(self) -> bool:
+        return self.maskable or type(self).init_state is not Uniform.init_state
+
+
+def has_equal_masses(sampler: Sampler | None) -> bool:
+    """Whether the sampler's state is `Masses` in which each step counts for 1."""
+    return isinstance(sampler, Uniform) and sampler.maskable
 
 
 def _at_numbers(pool: Pool, ends: Array, number: Array) -> Draw:

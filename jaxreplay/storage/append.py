@@ -39,6 +39,7 @@ class CheckedSteps(NamedTuple):
     priority: Array | None
     unshared: observations.UnsharedFrames | None = None
     """Spares the comparisons, if it is known. Then `first` alone says where episodes restart."""
+    drawable: Array | None = None
 
 
 class Boundaries(NamedTuple):

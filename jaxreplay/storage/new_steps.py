@@ -46,6 +46,7 @@ def cast_and_mask(
         valid = x if valid is None else valid & x
     for x in map(flag, given.firsts.values()):
         first = x if first is None else first | x
+    drawable = None if given.drawable is None else flag(given.drawable)
 
     def leave_out(store: Store, fault: str, bad: Array) -> tuple[Store, Array]:
         wanted = jnp.ones(leaves[0].shape[:2], bool) if valid is None else valid
@@ -61,7 +62,7 @@ def cast_and_mask(
         uses = jnp.zeros(store.num_envs, jnp.int32).at[env].add(used.astype(jnp.int32))
         store, valid = leave_out(store, "bad_env_ids", (~known | (take(uses, env) > 1))[None])
     priority = None if given.priority is None else timed(given.priority)
-    return store, CheckedSteps(leaves, env, valid, first, priority)
+    return store, CheckedSteps(leaves, env, valid, first, priority, drawable=drawable)
 
 
 def refuse_unless_all_fit(store: Store, new: CheckedSteps) -> tuple[Store, CheckedSteps]:

@@ -1,16 +1,22 @@
 """`mix`: shuffles several batches into one."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxreplay.backend.meshes import replicated
+from jaxreplay.backend.transfers import allowing_transfers
 from jaxreplay.records import Batch, Trajectory
-from jaxreplay.validation.arguments import check_key
+from jaxreplay.validation.arguments import check_key, check_options, fraction_from_host
 
 
-def mix(key: Array, *batches: Batch, time_major: bool = False) -> tuple[Batch, Array]:
+def mix(
+    key: Array, *batches: Batch, fraction: ArrayLike | None = None, time_major: bool = False
+) -> tuple[Batch, Array]:
     """Shuffles batches of `[B_i]` into one of `[sum(B_i)]`, such as online with offline data.
 
     Each row keeps the `index`, `probability` and `weight` that its own buffer gave it. The
@@ -19,6 +25,8 @@ def mix(key: Array, *batches: Batch, time_major: bool = False) -> tuple[Batch, A
     Args:
         key: A PRNG key.
         *batches: With data of one structure, shape and dtype.
+        fraction: Instead, make one batch of `[B]` out of two of `[B]`. This share of its rows,
+            rounded to a whole number, comes from the first, at random. It may be traced.
         time_major: The data are plain records of `[L, B_i]`. A `Trajectory` says so itself.
 
     Returns:
@@ -45,16 +53,41 @@ def mix(key: Array, *batches: Batch, time_major: bool = False) -> tuple[Batch, A
     for number, batch in enumerate(batches):
         _check_alike(batches[0], batch, number, axis)
     sizes = [len(batch.valid) for batch in batches]
+    with allowing_transfers():
+        join = _shuffler(key, sizes) if fraction is None else _chooser(key, sizes, fraction)
+        rows = jax.tree.map(join, *(batch.replace(data=None, window=None) for batch in batches))
+        data = jax.tree.map(lambda *x: join(*x, axis=axis), *(batch.data for batch in batches))
+        sources = (jnp.full(size, number, jnp.int32) for number, size in enumerate(sizes))
+        return rows.replace(data=data), join(*sources)
+
+
+def _shuffler(key: Array, sizes: list[int]) -> Callable[..., Array]:
     order = jax.random.permutation(key, sum(sizes))
 
     def shuffled(*parts: Array, axis: int = 0) -> Array:
         whole = jnp.concatenate(replicated(parts), axis)
         return jnp.take(whole, order, axis, mode="clip")
 
-    rows = jax.tree.map(shuffled, *(batch.replace(data=None, window=None) for batch in batches))
-    data = jax.tree.map(lambda *x: shuffled(*x, axis=axis), *(batch.data for batch in batches))
-    source = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
-    return rows.replace(data=data), shuffled(jnp.asarray(source))
+    return shuffled
+
+
+def _chooser(key: Array, sizes: list[int], fraction: Any) -> Callable[..., Array]:
+    if len(sizes) != 2 or sizes[0] != sizes[1]:
+        raise ValueError(
+            f"mix: the batches have {sizes} rows, but fraction= needs two batches of one size. "
+            "Sample that many rows from each buffer."
+        )
+    fraction = fraction_from_host("mix", "fraction", fraction)
+    check_options("mix", (), fraction=fraction)
+    rows = jnp.round(fraction.astype(jnp.float32) * sizes[0]).astype(jnp.int32)
+    from_first = jax.random.permutation(key, sizes[0]) < rows
+
+    def chosen(*parts: Array, axis: int = 0) -> Array:
+        first, second = replicated(parts)
+        others = [k for k in range(first.ndim) if k != axis]
+        return jnp.where(jnp.expand_dims(from_first, others), first, second)
+
+    return chosen
 
 
 def _check_alike(first: Batch, batch: Batch, number: int, axis: int) -> None:

@@ -19,6 +19,7 @@ _FIX_FOR_AN_EXTRA_AXIS = {
     "add": "For steps with a time axis, use extend().",
     "write": "To write along sequences, pass batch.index[:, None].shift(jnp.arange(length)).",
     "update_priorities": "A sequence has one priority: reduce over time, as with max(axis=1).",
+    "set_drawable": "To reach along sequences, pass index[:, None].shift(jnp.arange(length)).",
 }
 
 

@@ -27,6 +27,7 @@ class AddArguments(NamedTuple):
     firsts: dict[str, Any]
     """Likewise. It starts an episode if any is true."""
     priority: Any
+    drawable: Any = None
 
 
 class _PythonScalar(NamedTuple):
@@ -36,7 +37,14 @@ class _PythonScalar(NamedTuple):
 
 
 def add_arguments_from_host(
-    where: str, schema: Schema, record: PyTree, mask: Any, env_ids: Any, first: Any, priority: Any
+    where: str,
+    schema: Schema,
+    record: PyTree,
+    mask: Any,
+    env_ids: Any,
+    first: Any,
+    priority: Any,
+    drawable: Any = None,
 ) -> tuple[AddArguments, int | None]:
     """Flattens the record and casts host values. Also returns the time axis: None for `add`."""
     time_axis: int | None = 0 if where == "extend" else None
@@ -58,7 +66,8 @@ def add_arguments_from_host(
     ]
     env_ids = arguments.env_ids_from_host(where, env_ids)
     priority = arguments.priority_from_host(priority)
-    return AddArguments(leaves, env_ids, masks, firsts, priority), time_axis
+    drawable = arguments.mask_from_host(where, "drawable", drawable)
+    return AddArguments(leaves, env_ids, masks, firsts, priority, drawable), time_axis
 
 
 def fields_from_host(schema: Schema, fields: PyTree) -> dict[int, Any]:
@@ -117,7 +126,8 @@ def check_add_arguments(
         for flags in (given.masks, given.firsts)
     )
     priority = arguments.check_per_row(where, "priority", given.priority, rows)
-    return AddArguments(leaves, env_ids, masks, firsts, priority)
+    drawable = arguments.check_per_row(where, "drawable", given.drawable, rows)
+    return AddArguments(leaves, env_ids, masks, firsts, priority, drawable)
 
 
 def check_fields(schema: Schema, values: dict[int, Any], rows: tuple[int, ...]) -> dict[int, Any]:

@@ -71,7 +71,14 @@ def twin_with_options(buffer, prioritized, seed):
     buffer = dataclasses.replace(buffer, sampler=own, skip_oldest=2, frame_stack=STACKS)
     if prioritized and seed % 2:
         return Twin(buffer, seed, batches=2, sampler=rp.Prioritized(0.7, 0.9, 0.1))
-    return Twin(buffer, seed, batches=2, sampler=rp.Uniform(), skip_oldest=3 if prioritized else 1)
+    return Twin(
+        buffer,
+        seed,
+        batches=2,
+        sampler=rp.Uniform(),
+        skip_oldest=3 if prioritized else 1,
+        newest=seed % 4 < 2,
+    )
 
 
 @pytest.mark.thorough
@@ -102,3 +109,34 @@ def test_a_huge_ring_keeps_its_flags_in_a_third_word(view, monkeypatch):
 @pytest.mark.thorough
 def test_a_long_window_is_folded_like_a_short_one():
     Twin(rp.Buffer(3 * 21, 3, view=rp.NStep(12, 0.9, sarsa=True)), seed=2).play(EVERY_CALL)
+
+
+def twin_that_hides(buffer, prioritized, seed):
+    """Every other view skips the oldest steps too. `Uniform` also draws among the newest."""
+    skip = 2 * (VIEWS.index(buffer.view) % 2)
+    if prioritized:
+        sampler, ways = rp.Prioritized(0.7, 0.6, 0.1, normalize=None), {"batches": 2}
+    else:
+        sampler, ways = rp.Uniform(maskable=True), {"newest": True}
+    buffer = dataclasses.replace(buffer, sampler=sampler, skip_oldest=skip, frame_stack=STACKS)
+    return Twin(buffer, seed, hides=True, **ways)
+
+
+HIDING_CALLS = ["extend", "hide", "add", "update", "hide", "add_unmasked", "extend_unmasked"]
+HIDING_CALLS += ["hide", "clear", "add", "hide", "extend"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("view", "prioritized"),
+    [
+        pytest.param(view, x, marks=() if (k, x) == (7, 0) else pytest.mark.slow)
+        for k, view in enumerate(VIEWS)
+        for x in (0, 1)
+    ],
+    ids=str,
+)
+@given(seed=SEEDS)
+def test_hiding_and_newest_agree_with_the_list_model(view, prioritized, seed):
+    buffer = rp.Buffer(3 * 21, 3, view=view, mean_episode_length=21)
+    twin_that_hides(buffer, prioritized, seed).play(HIDING_CALLS)

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import jaxreplay as rp
 from jaxreplay.backend.versions import set_mesh
 from tests.core import test_jax_contract as contract
-from tests.core.test_model import STACKS, twin_with_options
+from tests.core.test_model import HIDING_CALLS, STACKS, twin_that_hides, twin_with_options
 from tests.helpers import KEY, filled, quick_for
 from tests.transforms.test_relabelling import reached, walk
 from tests.twin import EVERY_CALL, VIEWS, Twin
@@ -73,6 +73,16 @@ def test_the_sampling_options_agree_with_the_list_model(number):
     mesh = list(MESHES.values())[(number + number // 4) % 4]()
     buffer = rp.Buffer(4 * 9, 4, view=VIEWS[number]).shard(mesh, "data")
     twin_with_options(buffer, prioritized=number != 8, seed=number).play(EVERY_CALL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(len(VIEWS)), ids=lambda k: str(VIEWS[k]))
+def test_hiding_and_newest_agree_with_the_list_model(number):
+    mesh = list(MESHES.values())[(number + number // 4) % 4]()
+    buffer = rp.Buffer(4 * 9, 4, view=VIEWS[number]).shard(mesh, "data")
+    twin_that_hides(buffer, prioritized=False, seed=number).play(HIDING_CALLS)
+    if number % 3 == 0:
+        twin_that_hides(buffer, prioritized=True, seed=number).play(HIDING_CALLS)
 
 
 def test_priorities_of_several_batches_go_back_under_jit():

@@ -1,5 +1,7 @@
 """Draws come as often as their stated probability says."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 from scipy import stats
 
 import jaxreplay as rp
-from tests.helpers import KEY, column, episode, filled
+from tests.helpers import KEY, column, episode, filled, quick_for
 
 
 def assert_frequencies(drawn, chances):
@@ -84,6 +86,56 @@ def test_without_replacement(per_env):
         assert_frequencies(rows.ravel(), (mass / mass.sum(0)).ravel())
     else:
         assert_frequencies(rows[:, 0], mass.ravel())
+
+
+@pytest.mark.parametrize("per_env", quick_for([False, True], 0))
+def test_priorities_without_replacement_are_drawn_one_after_another(per_env):
+    buffer = rp.Buffer(12, 2, sampler=rp.Prioritized(1.0, 1.0, 0.0, normalize=None))
+    mass = np.array([[8, 1], [4, 1], [2, 30], [0, 3], [1, 2], [9, 9]], float)
+    shown = np.arange(12).reshape(6, 2) < 10
+    state = filled(buffer, np.arange(12).reshape(6, 2), priority=mass, drawable=shown)
+    mass *= shown
+    options = {"replace": False, "per_env": per_env}
+    batch = jax.device_get(buffer.sample(state, KEY, (60_000, 4), **options))
+    assert (np.diff(np.sort(batch.data), axis=1) > 0).all() and batch.valid.all()
+
+    rates, pairs = (mass * [1, not per_env]).ravel(), np.zeros((12, 12))
+    for a, b in itertools.permutations(range(12), 2):
+        pairs[a, b] = rates[a] * rates[b] / (rates.sum() - rates[a])
+    assert_frequencies(batch.data[:, 0] * 12 + batch.data[:, 1], pairs.ravel())
+    # With beta=1, the weights undo the priorities, though the likeliest step is nearly always in.
+    shares = np.bincount(batch.data.ravel(), batch.weight.ravel(), 12) / batch.data.size
+    np.testing.assert_allclose(shares, (mass.ravel() > 0) / 10, rtol=0.05)
+
+    everything = buffer.sample(state, KEY, 14, **options)
+    assert sorted(everything.data[everything.valid].tolist()) == np.flatnonzero(mass).tolist()
+
+
+@pytest.mark.thorough
+def test_uneven_shards_without_replacement_have_unbiased_weights():
+    buffer = rp.Buffer(16, 2, sampler=rp.Prioritized(1.0, 1.0, normalize=None))
+    buffer = buffer.shard(jax.sharding.Mesh(jax.devices("cpu")[:2], "envs"), "envs")
+    numbers = np.arange(16).reshape(8, 2)
+    held = (numbers % 2 == 0) | (numbers < 4)
+    state = filled(buffer, numbers, priority=1.0 + numbers % 5, mask=held)
+    batch = jax.device_get(buffer.sample(state, KEY, (40_000, 8), replace=False))
+    shares = np.bincount(batch.data.ravel(), batch.weight.ravel(), 16) / batch.data.size
+    np.testing.assert_allclose(shares, held.ravel() / held.sum(), rtol=0.05)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("newest", [None, 1500])
+def test_a_maskable_uniform_is_uniform_through_a_deep_tree(newest):
+    buffer = rp.Buffer(2 * 2100, 2, sampler=rp.Uniform(maskable=True))
+    numbers = np.arange(2 * 3000).reshape(-1, 2)
+    shown = np.random.default_rng(0).random(numbers.shape) < [0.9, 0.05]
+    state = filled(buffer, numbers, drawable=shown)
+    shown[: -(newest or 2100)] = False
+    batch = buffer.sample(state, KEY, 100_000, newest=newest)
+    assert_frequencies(np.array(batch.data), shown.ravel() * 1.0)
+    np.testing.assert_allclose(batch.probability, 1 / shown.sum(), rtol=1e-6)
+    batch = buffer.sample(state, KEY, 4200, newest=newest, replace=False, per_env=True)
+    assert sorted(batch.data[batch.valid].tolist()) == numbers[shown].tolist()
 
 
 @pytest.mark.thorough

@@ -101,9 +101,7 @@ def test_a_priority_waits_for_its_window():
     assert by_position(buffer, buffer.extend(state, column([2]))) == {0: 0.25, 1: 0.75}
 
 
-@pytest.mark.parametrize(
-    "options", [{"replace": False}, {"skip_oldest": 1}, {"view": rp.Sequences(2)}]
-)
+@pytest.mark.parametrize("options", [{"newest": 2}, {"skip_oldest": 1}, {"view": rp.Sequences(2)}])
 def test_it_refuses_what_it_cannot_serve_exactly(options):
     buffer = exact(4)
     with pytest.raises(ValueError, match=r"cannot serve|tracked"):

@@ -10,7 +10,7 @@ from hypothesis import given
 
 import jaxreplay as rp
 from tests.core.test_model import STACKS
-from tests.helpers import KEY, at, column, filled
+from tests.helpers import KEY, at, column, episode, filled
 from tests.twin import CALLS, SEEDS, Twin
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -216,3 +216,42 @@ def test_states_of_buffers_that_differ_only_in_how_they_draw_are_one_kind_of_pyt
     assert structure(sampler=rp.Prioritized(beta=1)) == structure(sampler=rp.Prioritized())
     assert structure(view=rp.Sequences(2), skip_oldest=1) == structure()
     assert structure(sampler=rp.Prioritized(alpha=1)) != structure(sampler=rp.Prioritized())
+
+
+@dataclasses.dataclass(frozen=True)
+class ByReward(rp.Uniform):
+    """Keeps a field, and counts what `write` reports."""
+
+    def init_state(self, num_envs, capacity):
+        return jnp.zeros((num_envs, capacity))
+
+    def on_add(self, pool, added):
+        return pool.state.at[added.steps.env, added.steps.slot].set(added.record.reward)
+
+    def on_write(self, pool, steps, record):
+        cleared = pool.state.at[steps.env, steps.slot].set(0)
+        return cleared.at[steps.env, steps.slot].add(record.reward + 100 * record.action)
+
+    def read_priorities(self, pool, steps):
+        return pool.state[steps.env, steps.slot]
+
+
+def test_on_write_sees_each_changed_step_once_with_its_whole_new_record():
+    buffer = rp.Buffer(4, sampler=ByReward())
+    state = filled(buffer, episode(range(7), reward=range(6)))  # Step k has the action k + 1.
+    rewards, mask = np.array([9.0, 8, 7, 6, 1]), np.arange(5) < 4
+    state = buffer.write(state, at(3, 0, 3, 4, 5), {"reward": rewards}, mask=mask)
+    assert buffer.priorities(state, at(2, 3, 4, 5)).tolist() == [2, 407, 506, 5]
+    assert buffer.read(state, at(2, 3, 4, 5)).data.reward.tolist() == [2, 7, 6, 5]
+
+
+@pytest.mark.thorough
+def test_on_write_copies_nothing():
+    buffer = rp.Buffer(200_000, sampler=ByReward())
+    state = filled(buffer, episode(range(7)))
+
+    def rewrite(state, index):
+        state = buffer.write(state, index, {"reward": jnp.ones(3)})
+        return buffer.extend(state, episode(range(3)))
+
+    rp.assert_in_place(jax.jit(rewrite, donate_argnums=0), state, at(1, 2, 3))

@@ -278,6 +278,8 @@ class _Restorer:
         if shard.devices[0] is not None:
             state = jax.device_put(state, device)
         with_sampler_state = self._restores_sampler(state)
+        if not with_sampler_state and self.sampler_state != "reset":
+            self._require_none_hidden(envs)
         state = cursors.start_at(state, ranges)
         refiller = Refiller(self.setup, self.form, state, ranges.size, skipped)
         masses = [np.zeros(0, np.uint32)]
@@ -318,6 +320,14 @@ class _Restorer:
                 "only moved or renamed, or sampler_state='reset' to start it anew."
             )
         return True
+
+    def _require_none_hidden(self, envs: slice) -> None:
+        read = functools.partial(self.saved.exported_by_sampler, envs)
+        if sampler_states.count_hidden(self.saved.manifest["sampler_leaves"], read):
+            raise ValueError(
+                f"{self.where} some steps are hidden, which {self.setup.sampler} would draw. Use "
+                "the saved sampler, or pass sampler_state='reset' to show them."
+            )
 
     def _with_sampler_state(self, state: State, envs: slice, masses: np.ndarray) -> State:
         saved = self.saved

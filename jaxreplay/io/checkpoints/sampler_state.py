@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -101,6 +102,13 @@ def restored(
             return None
         own[name] = new.reshape(own[name].shape)
     return _import(setup, state, jax.tree.unflatten(structure, own.values()))
+
+
+def count_hidden(leaves: list[dict[str, Any]], read: Callable[[], ByPath]) -> int:
+    """How many steps a saved state with these `sampler_leaves` hides."""
+    if {x["path"] for x in leaves} != {f"[{x!r}]" for x in ("mass", "largest", "alpha", "epsilon")}:
+        return 0
+    return int(np.signbit(read()["['mass']"]).sum())
 
 
 def each_step(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
