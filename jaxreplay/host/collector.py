@@ -243,7 +243,7 @@ class Collector:
                 filler.begin(buffer, state, params, num_steps)
                 # An interrupt between a donation and its result would lose the state.
                 with InterruptsHeld() as interrupts:
-                    self._fill(params, num_steps, interrupts, buffer.donate)
+                    self._fill(num_steps, interrupts, buffer.donate)
             return filler.state
         except BaseException:
             if filler.state is not None and buffer.donate:
@@ -252,9 +252,7 @@ class Collector:
         finally:
             filler.state = None
 
-    def _fill(
-        self, params: PyTree, num_steps: int, interrupts: InterruptsHeld, keeps_part: bool
-    ) -> None:
+    def _fill(self, num_steps: int, interrupts: InterruptsHeld, keeps_part: bool) -> None:
         filler, stepper = self._filler, self._stepper
 
         def between_steps(collected: Collected) -> None:

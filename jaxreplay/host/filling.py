@@ -16,14 +16,15 @@ from jaxreplay.core.kinds import WHOLE, Result
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.shortfall import ShortfallWatch
 from jaxreplay.core.state import State, host_cursor
-from jaxreplay.host.blocks import BlockLayout
 from jaxreplay.host.placement import Placement
 from jaxreplay.host.sender import Sent
 from jaxreplay.host.steppers import Collected, Stepper
 from jaxreplay.records import PyTree
 from jaxreplay.storage.new_steps import cast_and_mask
 from jaxreplay.storage.observations import UnsharedFrames, find_whole_next_obs, stacks_of
+from jaxreplay.validation.arguments import require_eager
 from jaxreplay.validation.records import add_arguments_from_host, check_add_arguments
+from jaxreplay.validation.schema import Schema
 
 
 class Filler:
@@ -42,28 +43,38 @@ class Filler:
     def __init__(self, stepper: Stepper, placement: Placement):
         self._stepper, self._placement = stepper, placement
         self._watch = ShortfallWatch()
-        self._schema_that_fits: Any = None
+        self._fits: tuple[Any, ...] = None, None, None
+        self._schemas_that_fit: set[Schema] = set()
 
     def begin(self, buffer: Any, state: State, params: PyTree, num_steps: int) -> None:
         """Raises unless `state` can take the steps, before any is collected."""
-        setup, placement = setup_of("fill", buffer), self._placement
-        schema = setup.check_state_on_host("fill", state)
-        placement.require_envs("fill", setup.num_envs)
+        setup = setup_of("fill", buffer)
+        setup.check_state("fill", state)
+        require_eager("fill")
+        given = setup, state.store.layout, state.settings
+        if given != self._fits:  # The checks show at one step a call.
+            self._choose_way(setup, state, params)
+            self._fits = given
         if setup.is_queue:
             _require_room(setup, state, num_steps)
-        self._rows: BlockLayout = placement.locally(self._stepper.rows, params)
-        if schema is not self._schema_that_fits:
-            _require_fit(state, self._stepper.example(params))
-            self._schema_that_fits = schema
         self._watch.warn_if_short()
-        self._buffer, self._setup, self.state, self.stored = buffer, setup, state, 0
-        self._adding = False
+        self._buffer, self._setup = buffer, setup
+        self.state, self.stored, self._adding = state, 0, False
+
+    def _choose_way(self, setup: Setup, state: State, params: PyTree) -> None:
+        stepper, placement = self._stepper, self._placement
+        setup.require_own("fill", state)
+        placement.require_envs("fill", setup.num_envs)
+        if (schema := state.store.layout.schema) not in self._schemas_that_fit:
+            _require_fit(state, stepper.example(params))
+            self._schemas_that_fit.add(schema)
+        self._rows = stepper.rows(params)
         self._can_fuse = setup.mesh_axis is None and placement.can_unpack(self._rows)
         # Without donation, each add would copy the state.
-        self._streams = self._can_fuse and setup.donate and self._stepper.sender is not None
+        self._streams = self._can_fuse and setup.donate and stepper.sender is not None
 
     def add_so_far(self, collected: Collected) -> None:
-        """Adds the rows that are complete, if rows are added one at a time."""
+        """Adds the complete rows, if rows are added one at a time and no add has failed."""
         while self._streams and self.stored < collected.complete and not self._adding:
             assert self._stepper.sender is not None
             self._adding, row = True, collected.block[self.stored :][:1]
@@ -72,7 +83,7 @@ class Filler:
             self.stored, self._adding = self.stored + 1, False
 
     def add_rest(self, collected: Collected) -> None:
-        """Adds all the complete rows that are left, unless an add has failed."""
+        """Adds all the complete rows that are left."""
         stepper, block = self._stepper, collected.block[: collected.complete]
         if self._streams or not len(block):
             return self.add_so_far(collected)

@@ -29,9 +29,10 @@ class ObsSender:
     """
 
     def __init__(self, device: Any):
-        self._device, self.serves_policy = device, device is None
+        self._device, self.serves_policy = device, device in (None, default_device())
+        self._target = None if self.serves_policy else device
         # A CPU's programs read an aligned NumPy array in place, so nothing need be sent.
-        self._in_place = device is None and reads_host_memory()
+        self._in_place = self.serves_policy and reads_host_memory()
         self._latest: tuple[Leaves, Sent] = [], []
         self.begin()
 
@@ -45,7 +46,8 @@ class ObsSender:
         if self._in_place:
             return obs
         if obs is not self._latest[0]:
-            self._latest = obs, jax.device_put(obs, self._device)
+            with mesh_hidden_for(self._device):
+                self._latest = obs, jax.device_put(obs, self._target)
         return self._latest[1]
 
     def send_next(self, step: StepResult) -> Sent:
@@ -53,13 +55,14 @@ class ObsSender:
         following = self.send(step.obs)
         if step.obs is step.next_obs:
             return following
+        if self._in_place:
+            return step.next_obs
         (rows,) = step.restarts.nonzero()
         # Repeating rows up to a power of two keeps the compilations few.
         count = min(1 << (len(rows) - 1).bit_length(), len(step.restarts))
         rows = np.resize(rows, count).astype(np.int32)
-        finals = jax.device_put((rows, [leaf[rows] for leaf in step.next_obs]), self._device)
         with mesh_hidden_for(self._device):
-            return _with_rows(following, *finals)
+            return _with_rows(following, rows, [leaf[rows] for leaf in step.next_obs])
 
     def append(self, obs: Sent, next_obs: Sent) -> None:
         """Adds the call's next step."""
@@ -81,8 +84,8 @@ class ObsSender:
             last = _stacked(steps) if time_axis else _copied(steps[0])
             taken = _joined([*stacks, last]) if stacks else last
             if len(stacks) * _STEPS_PER_STACK + len(steps) > num_steps:
-                return jax.tree.map(lambda leaf: leaf[:num_steps], taken)
-            return taken
+                taken = jax.tree.map(lambda leaf: leaf[:num_steps], taken)
+            return taken if self._device is None else jax.device_put(taken, self._device)
 
 
 def reads_host_memory() -> bool:

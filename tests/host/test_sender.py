@@ -81,12 +81,13 @@ def test_ales_steps_equal_those_of_a_block(large_from):
 
 @pytest.mark.parametrize("steps_per_call", [1, 24])
 @pytest.mark.parametrize("fill", [False, True])
-@pytest.mark.parametrize("kind", [*MODES, "list"])
+@pytest.mark.parametrize("kind, device", [*((x, None) for x in [*MODES, "list"]), ("list", 0)])
 @pytest.mark.usefixtures("as_on_an_accelerator")
 def test_each_observation_crosses_once_and_each_step_waits_once(
-    kind, fill, steps_per_call, monkeypatch
+    kind, device, fill, steps_per_call, monkeypatch
 ):
-    collector, counts = rp.Collector(screens(kind), jax.jit(glance), seed=0), collections.Counter()
+    device, counts = None if device is None else jax.devices()[device], collections.Counter()
+    collector = rp.Collector(screens(kind), jax.jit(glance), seed=0, device=device)
     buffer = rp.Buffer(64, len(LENGTHS))
     state = buffer.init(collector.example(None))
     collector.collect(None, 1)
@@ -110,7 +111,7 @@ def test_each_observation_crosses_once_and_each_step_waits_once(
         monkeypatch.setattr(sender, "_stacked", None)  # No stack is built.
     else:
         unpackers = collector._stepper.rows(None)._unpackers
-        unpackers[None] = counted(unpackers[None])
+        unpackers[device] = counted(unpackers[device])
     policy.main.bind = lambda *args: counted(bind(*args))
     policy.finish = lambda started: counts.update(["waits"]) or finish(started)
     for _ in range(48 // steps_per_call):
@@ -137,7 +138,7 @@ def test_a_step_may_be_donated_and_one_that_is_held_never_changes():
 
 
 @pytest.mark.parametrize("params_on", [0, 1])
-@pytest.mark.parametrize("steps_on", [None, 2])
+@pytest.mark.parametrize("steps_on", [None, 0, 2])
 @pytest.mark.usefixtures("as_on_an_accelerator")
 def test_the_policy_runs_where_its_params_are(params_on, steps_on):
     devices = jax.devices()
@@ -146,13 +147,17 @@ def test_the_policy_runs_where_its_params_are(params_on, steps_on):
     collector = rp.Collector(screens("list"), policy, device=device)
     steps = collector.collect(jax.device_put(1, devices[params_on]), 10)
     assert {leaf.device for leaf in jax.tree.leaves(steps)} == {devices[steps_on or 0]}
+    assert steps.obs.committed == steps.reward.committed == (device is not None)
     np.testing.assert_array_equal(steps.action, steps.obs[:, :, 0, 0, 0] % 2)
 
 
-@pytest.mark.parametrize("device", [None, 1])
-def test_a_mesh_that_is_set_changes_nothing(device):
+@pytest.mark.parametrize("device", [None, 0, 1])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_mesh_that_is_set_changes_nothing(device, in_place, monkeypatch):
+    monkeypatch.setattr(sender, "reads_host_memory", lambda: in_place)
+
     def run():
-        target = device and jax.devices()[device]
+        target = None if device is None else jax.devices()[device]
         collector = rp.Collector(screens("list"), jax.jit(glance), seed=0, device=target)
         return jax.device_get([collector.collect(None, 40), next(collector.steps(None))])
 
