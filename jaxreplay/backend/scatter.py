@@ -16,7 +16,7 @@ from jaxreplay.backend.tiling import Tiling
 
 _MOST_JOINED_ON_CPU = 2**15
 """Beyond this many bytes, copying writes together costs a CPU more than a second scatter."""
-_LEAST_LOOPED_ROW, _LEAST_LOOPED_WRITE = 2**12, 2**22
+_LEAST_LOOPED_ROW, _LEAST_LOOPED_WRITE = 2**12, 2**20
 """In bytes. From both on, a loop costs a CPU less than the scratch that a scatter needs."""
 
 
