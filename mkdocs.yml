@@ -35,6 +35,7 @@ nav:
       - Coming from another library: migrating.md
       - FAQ: faq.md
       - Limits: limits.md
+      - A folder's format: folder-format.md
       - Performance: performance.md
       - Architecture and contributing: architecture.md
 

@@ -74,6 +74,8 @@ class Folder:
         self.state: State | None = None
         self.unknown_class: str | None = None
         self._files: MappedFiles | None = None
+        self._arrays: dict[int, jax.Array] = {}
+        """Those that alias the files, each by its place in the store."""
         self._unwritten: list[Run] = []
         """What the files lack of the newest state."""
         self._is_committing = False
@@ -97,6 +99,18 @@ class Folder:
         self.unknown_class = None
         return self.state
 
+    @property
+    def was_flushed(self) -> bool:
+        """Whether it was opened with a flush, and so may hold steps."""
+        return bool(self._saved and self._saved["flush"])
+
+    def without_files(self, state: State) -> State:
+        """The state with None for each array that has a file. Any function may donate it."""
+        return _with_arrays(state, dict.fromkeys(self._arrays))
+
+    def with_files(self, state: State) -> State:
+        return _with_arrays(state, self._arrays)
+
     def read(self, call: Callable[..., Any], *args: Any) -> Any:
         """Runs a call to its end, since a later write would not wait for it."""
         self._finish_writing()
@@ -111,21 +125,19 @@ class Folder:
         so that a full disk shows before the state is donated.
         """
         files = self._finish_writing()
-        rings = external.rings_at(state.store, self._places)
-        arrays = {place: ring.array for place, ring in rings.items()}
-        given = call, setup, static, _with_arrays(state, dict.fromkeys(arrays)), arrays, args
+        given = call, setup, static, self.without_files(state), self._arrays, args
         writes = jax.block_until_ready(_recorded_writes(*given))
         runs = [
             Run(file, *run)
-            for file, place in enumerate(self._places)
+            for file, (place, ring) in enumerate(external.rings_at(state.store, writes).items())
             if writes[place]
-            for run in external.runs_of_bytes(rings[place], writes[place])
+            for run in external.runs_of_bytes(ring, writes[place])
         ]
         if self._is_committing or (runs and files.log_bytes > self._most_log_bytes):
             self.flush()
         with self._explaining("Nothing was changed"):
             files.prepare(runs)
-        self._unwritten, self.state = runs, _with_arrays(_changed_in_memory(*given), arrays)
+        self._unwritten, self.state = runs, self.with_files(_changed_in_memory(*given))
         with contextlib.suppress(OSError):  # The change stands. The next call tries again.
             self._finish_writing()
         return self.state
@@ -146,7 +158,7 @@ class Folder:
 
     def close(self) -> None:
         """Lets go of the files and the lock. What was not flushed is lost."""
-        files, self._files, self.state = self._files, None, None
+        files, self._files, self.state, self._arrays = self._files, None, None, {}
         if files is not None:
             files.close()
         form.release(self._marker)
@@ -157,10 +169,10 @@ class Folder:
         layout, large = one_env.store.layout, external.large_rings(one_env.store)
         require_room(one_env, setup.num_envs, self._device, setup.num_envs * total_bytes(large))
         empty = jax.eval_shape(lambda: calls.empty_state(setup, layout, setup.num_envs))
-        self._places, self._names = tuple(large), form.array_names(empty.store)
+        self._names = form.array_names(empty.store)
         shapes = dict(zip(self._names, jax.tree.leaves(empty.store), strict=True))
         shapes |= reopening.exported.eval_shape(setup, empty)
-        rings = external.rings_at(empty.store, self._places)
+        rings = external.rings_at(empty.store, large)
         by_path = {root / f"{self._names[k]}{form.SUFFIX}": ring for k, ring in rings.items()}
         self._header = form.describe(self.buffer, layout, shapes, {x.stem for x in by_path})
         in_memory = total_bytes(shapes) - total_bytes(rings)
@@ -181,11 +193,12 @@ class Folder:
             place: files.array(file, ring.array.shape, ring.array.dtype)
             for file, (place, ring) in enumerate(rings.items())
         }
+        self._arrays = jax.device_put(views, self._device, may_alias=True)
         if not self._flushes:
-            state = _with_arrays(_empty_in_memory(setup, layout, self._places), views)
-            return jax.device_put(state, self._device, may_alias=True)
+            state = _empty_in_memory(setup, layout, tuple(rings))
+            return self.with_files(jax.device_put(state, self._device))
         store = jax.tree.unflatten(jax.tree.structure(empty.store), map(arrays.get, self._names))
-        store = jax.device_put(external.with_arrays(store, views), self._device, may_alias=True)
+        store = external.with_arrays(jax.device_put(store, self._device), self._arrays)
         saved = {name: x for name, x in arrays.items() if name not in self._names}
         return jax.block_until_ready(reopening.state_of(setup, store, saved))
 
@@ -203,7 +216,7 @@ class Folder:
         pairs = enumerate(zip(self._names, jax.tree.leaves(state.store), strict=True))
         with no_mesh():
             of_sampler = reopening.exported(self._setup, state)
-        return {name: x for place, (name, x) in pairs if place not in self._places} | of_sampler
+        return {name: x for place, (name, x) in pairs if place not in self._arrays} | of_sampler
 
     def _write_state(self, arrays: dict[str, Any]) -> None:
         header = self._header | {"flush": self._flushes, "notes": self._notes()}
@@ -273,7 +286,7 @@ def _recorded_writes(
     call: Any, setup: Setup, static: Any, state: State, arrays: dict[int, Any], args: Any
 ) -> dict[int, Any]:
     state = call(setup, _with_arrays(state, arrays, external.RecordingRing), args, static)
-    rings: Any = external.rings_at(state.store, list(arrays))
+    rings: Any = external.rings_at(state.store, arrays)
     return {place: ring.writes for place, ring in rings.items()}
 
 

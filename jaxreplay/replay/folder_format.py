@@ -1,4 +1,4 @@
-"""What a folder's files are called and hold. The manual's page on folders describes the format.
+"""What a folder's files are called and hold. The manual describes the format.
 
 The arrays are a `Store`'s own, so the format pins how `storage/` lays them out. A change to that
 needs a new `VERSION`, and code that converts the older ones.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import html
 import os
@@ -26,6 +27,7 @@ from jaxreplay.io.checkpoints.loading import load_with_manifest
 from jaxreplay.io.checkpoints.saving import save_with_entries
 from jaxreplay.records import Batch, Index, PyTree
 from jaxreplay.replay.folder import Folder
+from jaxreplay.replay.folder_loading import FolderDestination
 from jaxreplay.replay.in_memory import InMemory
 from jaxreplay.replay.keys import Keys
 from jaxreplay.replay.one_env import example_from, with_env_axis
@@ -272,17 +274,28 @@ class Replay:
         buffer: Buffer | None = None,
         *,
         seed: int | None = None,
+        folder: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> Self:
         """Restores a checkpoint, with the arguments of `rp.load`.
 
-        It goes on to draw what the saved replay would have, unless it is given a `seed`.
+        It goes on to draw what the saved replay would have, unless it is given a `seed`. With a
+        `folder`, which must be new or empty, the steps go there and need not fit in memory.
         """
-        loaded, state, manifest = load_with_manifest(path, buffer, **options)
-        replay = cls(loaded, seed)
-        replay._keeper = replay._memory = InMemory(loaded, state)
-        if seed is None:
-            replay._keys.restore(manifest)
+        keys = Keys(None if seed is None else check_int("load", "seed", seed, minimum=0))
+        destination = None if folder is None else FolderDestination(folder, keys.saved)
+        with destination or contextlib.nullcontext():
+            loaded, state, manifest = load_with_manifest(
+                path, buffer, **options, destination=destination
+            )
+            keys.restore(manifest if seed is None else {})
+            replay = cls(loaded)
+            replay._keys = keys
+            if destination is None:
+                replay._keeper = replay._memory = InMemory(loaded, state)
+            else:
+                replay._keeper = replay._folder = destination.finish(state)
+                replay._memory = None
         return replay
 
     def flush(self) -> None:

@@ -5,7 +5,7 @@ even to return it. So the array goes in apart from the store, and what comes out
 written, which the host then puts in place.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -53,7 +53,7 @@ def large_rings(store: Store) -> Rings:
     }
 
 
-def rings_at(store: Store, places: Sequence[int]) -> Rings:
+def rings_at(store: Store, places: Iterable[int]) -> Rings:
     parts = _flatten(store)[0]
     return {place: parts[place] for place in places}
 

@@ -165,8 +165,8 @@ def test_many_envs_of_any_sizes_are_added_many_at_a_time(tmp_path, monkeypatch):
     steps = jax.tree.map(lambda *x: np.stack(x * 64, 1), *(stream(i, 20) for i in range(8)))
     mask = np.arange(20)[:, None] < rng.choice([0, 0, 1, 5, 12, 20], 512)
     state = buffer.extend(buffer.init(EXAMPLE), steps, mask=mask, priority=rng.random((20, 512)))
-    blocks, add_block = [], refilling._add_block
-    monkeypatch.setattr(refilling, "_add_block", lambda *x: blocks.append(1) or add_block(*x))
+    blocks, add_block = [], refilling.add_block
+    monkeypatch.setattr(refilling, "add_block", lambda *x: blocks.append(1) or add_block(*x))
     _, restored = again(tmp_path, buffer, state)
     assert len(blocks) == len(list(tmp_path.glob("data-*/part-*"))) > 4
     assert_same(contents(buffer, restored), contents(buffer, state))

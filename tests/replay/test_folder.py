@@ -58,7 +58,7 @@ def flushed(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("kind", quick_for(BUFFERS, 0, 1))
+@pytest.mark.parametrize("kind", quick_for(BUFFERS, 0))
 def test_it_follows_a_buffer_in_memory_and_reopens_at_its_last_flush(kind, tmp_path):
     folder, buffer = played(tmp_path, kind, 40), BUFFERS[kind]
     expected = in_memory(kind, 40)
@@ -96,6 +96,19 @@ def test_reopening_finds_the_starts_and_the_priorities_again(view, tmp_path, mon
             assert_same(folder.state, twin.state)
             twin.state = folder.state
         folder.close()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("sampler", quick_for([rp.Uniform(maskable=True), rp.Prioritized()], 0))
+def test_hidden_steps_stay_hidden(sampler, tmp_path):
+    buffer = rp.Buffer(8, sampler=sampler, skip_oldest=1)
+    x = np.arange(10)[:, None, None] * np.ones(40, np.int32)
+    with rp.Replay(buffer, folder=tmp_path) as replay:
+        replay.extend(x, drawable=x[..., 0] % 2 == 0)
+        replay.set_drawable(rp.Index(0, np.array([4, 5])), np.array([False, True]))
+    with rp.Replay(buffer, seed=0, folder=tmp_path) as replay:
+        assert replay.num_drawable() == 3
+        assert set(replay.sample(200).data[:, 0].tolist()) == {5, 6, 8}
 
 
 def test_only_large_leaves_have_files_and_opening_does_not_rewrite_them(flushed):

@@ -30,7 +30,7 @@ from jaxreplay.io.checkpoints.folder import open_folder
 from jaxreplay.io.checkpoints.parts import PartFormat
 from jaxreplay.io.checkpoints.process_group import ProcessGroup
 from jaxreplay.io.checkpoints.reading import Checkpoint, Replaced
-from jaxreplay.io.checkpoints.refilling import Refiller
+from jaxreplay.io.checkpoints.refilling import Destination, Refiller
 from jaxreplay.io.limits import require_memory
 from jaxreplay.queue import Queue
 from jaxreplay.records import POSITION_MASK, PyTree
@@ -116,6 +116,8 @@ def load_with_manifest(
     example: PyTree = None,
     drop_oldest: bool = False,
     sampler_state: _SamplerState = None,
+    *,
+    destination: Destination | None = None,
 ) -> tuple[Any, State, dict[str, Any]]:
     """Does `load`, and also returns the manifest that was read."""
     check_choice("load", "drop_oldest", drop_oldest, (False, True))
@@ -132,7 +134,7 @@ def load_with_manifest(
             with contextlib.suppress(Replaced):
                 with processes.fail_together("load"):
                     restorer = _Restorer(
-                        Checkpoint(folder), buffer, example, drop_oldest, sampler_state
+                        Checkpoint(folder), buffer, example, drop_oldest, sampler_state, destination
                     )
                 if processes.agree_on(restorer.saved.data):
                     return restorer.buffer, restorer.restore(processes), restorer.saved.manifest
@@ -153,7 +155,9 @@ class _Restorer:
         example: PyTree,
         drop_oldest: bool,
         sampler_state: _SamplerState,
+        destination: Destination | None,
     ) -> None:
+        self.destination = destination
         self.saved, self.drop_oldest, self.sampler_state = saved, drop_oldest, sampler_state
         self.where = f"load: in '{saved.folder}',"
         self.buffer = buffer or self._rebuilt(
@@ -213,6 +217,11 @@ class _Restorer:
                 f"{where} the checkpoint has a batch of states, from vmap or pmap, but the buffer "
                 "is placed. Pass it as it was before shard() or on()."
             )
+        if saved.batch and self.destination:
+            raise ValueError(
+                f"{where} the checkpoint has a batch of states, from vmap or pmap, but a folder "
+                "holds one. Use rp.load()."
+            )
         if saved.batch:
             size = len(saved.ranges.size) // envs * buffer.nbytes(self.schema.example())
             require_memory("load", f"the states in '{saved.folder}'", size, "Lower the capacity.")
@@ -228,7 +237,8 @@ class _Restorer:
             with processes.fail_together("load"):
                 state = self._restore_as(laid_out_as)
             layout, kept = state.store.layout, int(host_cursor(state).size.sum())
-            if kept == self.sizes.sum() or not (layout.can_fall_short and self._has_saved_room()):
+            can_grow = layout.can_fall_short and self._has_saved_room() and not self.destination
+            if kept == self.sizes.sum() or not can_grow:
                 break
             del state
             assert isinstance(laid_out_as, Buffer)
@@ -270,7 +280,9 @@ class _Restorer:
             ranges = ranges._replace(slot=slot)
 
         with jax.default_device(device := shard.devices[0] or jax.config.jax_default_device):
-            if isinstance(buffer, Archive) or isinstance(laid_out_as, Archive):
+            if self.destination:
+                state = self.destination.empty_state(buffer, self.schema.example())
+            elif isinstance(buffer, Archive) or isinstance(laid_out_as, Archive):
                 state = buffer.init(self.schema.example())
             else:
                 own = _with_envs_on_one_device(buffer, shard.num_envs)
@@ -281,7 +293,7 @@ class _Restorer:
         if not with_sampler_state and self.sampler_state != "reset":
             self._require_none_hidden(envs)
         state = cursors.start_at(state, ranges)
-        refiller = Refiller(self.setup, self.form, state, ranges.size, skipped)
+        refiller = Refiller(self.setup, self.form, state, ranges.size, skipped, self.destination)
         masses = [np.zeros(0, np.uint32)]
         for part, offset, start, stop in self.saved.parts(self.form, envs):
             refiller.add(part, offset, start, stop)

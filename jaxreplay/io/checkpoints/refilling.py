@@ -1,7 +1,7 @@
 """Adds the steps of parts to a state again, many envs at a time, in blocks of one shape."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,13 @@ class _Block(NamedTuple):
     """`[T, M, 2]` for each of `frames`: where the `obs` and the `next_obs` end in it."""
 
 
+class Destination(Protocol):
+    """Keeps the steps elsewhere than in a device's memory, as a replay's folder does."""
+
+    def empty_state(self, buffer: Any, example: Any) -> State: ...
+    def add_block(self, setup: Setup, form: PartFormat, state: State, block: Any) -> State: ...
+
+
 class Refiller:
     """Fills an empty, unsharded state, whose envs have `sizes` saved steps.
 
@@ -47,8 +54,9 @@ class Refiller:
         state: State,
         sizes: np.ndarray,
         skipped: np.ndarray,
+        destination: Destination | None = None,
     ) -> None:
-        self.state = state
+        self.state, self._add_block = state, destination.add_block if destination else add_block
         self._setup, self._form, self._skipped = setup, form, skipped != 0
         self._envs = np.flatnonzero(sizes).astype(np.int32)
         self._ends = np.cumsum(sizes[self._envs], dtype=np.int64)
@@ -98,7 +106,7 @@ class Refiller:
             block = _Block(env, valid, continues, chosen, frames, places)
             # Otherwise blocks would pile up behind a slower device.
             jax.block_until_ready(self.state.store.cursors)
-            self.state = _add_block(self._setup, self._form, self.state, block)
+            self.state = self._add_block(self._setup, self._form, self.state, block)
             start = end
 
     def _window(self, depth: int) -> int:
@@ -124,7 +132,7 @@ class Refiller:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _add_block(setup: Setup, form: PartFormat, state: State, block: _Block) -> State:
+def add_block(setup: Setup, form: PartFormat, state: State, block: _Block) -> State:
     schema, store, columns = form.schema, state.store, block.columns
     found = {i: columns[f"leaf_{i}"] for i in form.others}
     observed = zip(schema.under("obs"), schema.under("next_obs"), strict=True)

@@ -1,20 +1,17 @@
 """Adds a stream of steps to many envs at once, in few shapes, since each shape is a compilation."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxreplay.backend.memory import total_bytes
 from jaxreplay.buffer import Buffer
-from jaxreplay.core.state import State
 from jaxreplay.io import streams
 from jaxreplay.validation.schema import Schema
 
 _CALLS_PER_COMPILATION = 100
 """About how many calls of `extend` take as long as compiling one."""
-_LARGE_BYTES = 2**18
-"""An array of this size takes longer to copy than `device_put` takes to call."""
 
 
 class _Shape(NamedTuple):
@@ -29,11 +26,8 @@ class _Shape(NamedTuple):
 class Feeder:
     """Holds up to two chunks of steps, and passes one at a time to `extend`, as `[T, M]`."""
 
-    def __init__(self, buffer: Buffer, schema: Schema) -> None:
-        self._buffer, self._schema = buffer, schema
-        self._state = buffer.init(schema.example())
-        self._device = next(iter(jax.tree.leaves(self._state)[0].devices()))
-        self._has_sent = False
+    def __init__(self, buffer: Buffer, schema: Schema, extend: Callable[..., None]) -> None:
+        self._buffer, self._schema, self._target = buffer, schema, extend
         envs = buffer.num_envs
         self._chunk = streams.chunk_length(total_bytes(schema.leaves), buffer.steps_per_env * envs)
         longest = min(self._chunk, buffer.steps_per_env)
@@ -67,10 +61,9 @@ class Feeder:
                 room[slots] = x[done : done + len(slots)]
             self._queue, done = np.append(self._queue, slots), done + len(slots)
 
-    def finish(self) -> State:
+    def finish(self) -> None:
         while len(self._queue):
             self._extend()
-        return self._state
 
     def _extend(self) -> None:
         """Adds the oldest steps of the envs that have the most waiting."""
@@ -94,14 +87,8 @@ class Feeder:
     def _send(
         self, leaves: list[Any], mask: np.ndarray, envs: np.ndarray, first: np.ndarray
     ) -> None:
-        if self._has_sent:  # The first call compiles while `init` still runs.
-            jax.block_until_ready(self._state)  # Or chunks would pile up behind a slower device.
-        self._has_sent, is_alone = True, self._buffer.num_envs == 1
-        if is_alone:  # `extend` would copy NumPy arrays, but nothing writes to these again.
-            with jax.default_device(self._device):
-                leaves = [jax.device_put(x) if x.nbytes > _LARGE_BYTES else x for x in leaves]
-        record, ids = self._schema.structure.unflatten(leaves), None if is_alone else envs
-        self._state = self._buffer.extend(self._state, record, mask=mask, env_ids=ids, first=first)
+        ids = None if self._buffer.num_envs == 1 else envs
+        self._target(self._schema.structure.unflatten(leaves), mask=mask, env_ids=ids, first=first)
 
     def _shape_for(self, waiting: np.ndarray) -> _Shape:
         """The best compiled shape, until those have cost as much as compiling a better one."""

@@ -1,11 +1,10 @@
 """`load_dataset`: one pass checks and measures the data, and a second fills the buffer."""
 
-import dataclasses
 import logging
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, overload
 
 import jax
 import numpy as np
@@ -19,18 +18,27 @@ from jaxreplay.io.datasets.feeding import Feeder
 from jaxreplay.io.datasets.options import Options, Pass
 from jaxreplay.io.datasets.planning import Plan
 from jaxreplay.io.datasets.roles import GROUPS, ROLES, listed
+from jaxreplay.io.datasets.targets import NewState, Replay, filling
 from jaxreplay.records import Transition
 from jaxreplay.validation.optional import require
 from jaxreplay.validation.schema import Schema
 from jaxreplay.validation.settings import check_choice, check_int
 
+_Replay = TypeVar("_Replay", bound=Replay)
+
 _WHERE = "load_dataset"
 _ANY_SIZE: dict[str, Any] = {"capacity": 2**62}
 
 
+@overload
+def load_dataset(
+    source: Any, buffer: Buffer | None = None, **options: Any
+) -> tuple[Buffer, State]: ...
+@overload
+def load_dataset(source: Any, buffer: _Replay, **options: Any) -> _Replay: ...
 def load_dataset(
     source: Any,
-    buffer: Buffer | None = None,
+    buffer: Buffer | Replay | None = None,
     *,
     format: str | None = None,
     example: Transition | None = None,
@@ -43,7 +51,7 @@ def load_dataset(
     image_size: tuple[int, int] | None = None,
     progress: bool | None = None,
     **settings: Any,
-) -> tuple[Buffer, State]:
+) -> Any:
     """*Host.* A buffer of `Transition`s, sized to fit an offline dataset and filled with it.
 
     A known format is read as its writer defines it, and its other columns are ignored. Any other
@@ -56,7 +64,8 @@ def load_dataset(
             LeRobot dataset or a flashbax Vault; a Minari dataset, its id or its folder; a list of
             these; a dict of columns or a DataFrame; or an iterable of those, or of `Transition`s
             of `[T, ...]`.
-        buffer: Fill this, such as a sharded one, and not one that is sized to fit.
+        buffer: Fill this, such as a sharded one, and not one that is sized to fit. It may be an
+            empty `Replay`, whose `folder` holds a dataset that is larger than memory.
         format: Names the format outright: `"d4rl"`, `"d4rl-maze2d"`, `"d4rl-antmaze"`, `"minari"`,
             `"lerobot"`, `"diffusion-policy"`, `"drq"`, `"v-d4rl"`, `"rlds"`, `"dreamer"`,
             `"dreamerv3"`, `"ogbench"`, `"robomimic"`, `"maniskill"`, `"stable-baselines"`,
@@ -79,7 +88,7 @@ def load_dataset(
             leave room for more steps. With `num_envs`, the episodes are dealt out evenly.
 
     Returns:
-        The buffer and its state.
+        The buffer and its state, or the `Replay` that was given.
 
     Example:
         >>> episode = {"observations": np.arange(4.0), "actions": [0, 1, 0], "rewards": [0, 0, 1]}
@@ -88,8 +97,18 @@ def load_dataset(
         >>> buffer.capacity, buffer.read_all(state).data.next_obs.tolist()
         (3, [[1.0, 2.0, 3.0]])
     """
+    replay = None
+    if isinstance(buffer, Replay):
+        replay, buffer = buffer, buffer.buffer
     if buffer is not None and (settings or not isinstance(buffer, Buffer)):
-        raise TypeError(f"{_WHERE}: pass either an rp.Buffer, or settings such as view=.")
+        raise TypeError(
+            f"{_WHERE}: pass either an rp.Buffer or an rp.Replay, or settings such as view=."
+        )
+    if replay is not None and (held := len(replay)):
+        raise ValueError(
+            f"{_WHERE}: the replay holds {held:,} steps already. If they are this dataset, load it "
+            "only `if len(replay) == 0`. Otherwise clear() it, or pass all sources in one list."
+        )
     if example is not None:
         Schema.of(example).require_episodes(_WHERE)
     # Made now so that a wrong setting is found before a long read.
@@ -120,12 +139,14 @@ def load_dataset(
         logging.getLogger("jaxreplay").info(f"{_WHERE}: read {plan.total:,} steps as {read_as}.")
         buffer = buffer or plan.buffer(settings.get("capacity"))
         room = _room_for_steps(buffer, plan)
-        feeder, done = Feeder(dataclasses.replace(buffer, donate=True), schema), 0
-        for block in _with_progress_bar(blocks(Pass()), "Loading", plan.total, progress):
-            start, done = done, done + len(block.first)
-            feeder.push(plan.conformed(block), block.first, plan.envs_of(start, done))
-        state = feeder.finish()
-    _require_held(buffer, state, room, plan)
+        target = NewState(buffer, schema) if replay is None else replay
+        with filling(target) as extend:
+            feeder, done = Feeder(buffer, schema, extend), 0
+            for block in _with_progress_bar(blocks(Pass()), "Loading", plan.total, progress):
+                start, done = done, done + len(block.first)
+                feeder.push(plan.conformed(block), block.first, plan.envs_of(start, done))
+            feeder.finish()
+            _require_held(buffer, target.sizes(), room, plan)
     if room < plan.total:
         text = f"kept the newest {room:,} of {plan.total:,} steps, as the capacity asks."
         warnings.warn(f"{_WHERE}: {text}", stacklevel=2)
@@ -136,7 +157,7 @@ def load_dataset(
             "missing. The step before each is marked as truncated.",
             stacklevel=2,
         )
-    return buffer, state
+    return (buffer, target.state) if isinstance(target, NewState) else target
 
 
 def _check(options: Options) -> None:
@@ -181,8 +202,8 @@ def _room_for_steps(buffer: Buffer, plan: Plan) -> int:
     return room
 
 
-def _require_held(buffer: Buffer, state: State, room: int, plan: Plan) -> None:
-    if (held := int(to_host(buffer.sizes(state)).sum())) < room:
+def _require_held(buffer: Buffer, sizes: Any, room: int, plan: Plan) -> None:
+    if (held := int(to_host(sizes).sum())) < room:
         length = plan.mean_episode_length(buffer.steps_per_env)
         fix = f"mean_episode_length={length}"
         if buffer.compression is not None:

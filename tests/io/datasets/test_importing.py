@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 import jaxreplay as rp
 from jaxreplay.io import streams
-from jaxreplay.io.datasets import feeding
+from jaxreplay.io.datasets import targets
 from jaxreplay.io.datasets.blocks import Block
 from jaxreplay.io.datasets.planning import Plan
 from tests import helpers
@@ -249,7 +249,7 @@ def test_episodes_are_dealt_whole_to_envs_and_shards():
 
 
 def test_large_arrays_go_straight_to_the_device_of_a_placed_buffer(monkeypatch):
-    monkeypatch.setattr(feeding, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(targets, "_LARGE_BYTES", 0)
     device, buffer = jax.devices()[1], rp.Buffer(10)
     for placed in (buffer.on(device), buffer.shard(Mesh([device], ("envs",)), "envs")):
         assert_same(loaded(CLEAN, buffer=placed), STEPS)

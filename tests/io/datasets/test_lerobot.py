@@ -14,7 +14,7 @@ import pytest
 
 import jaxreplay as rp
 from jaxreplay.io import streams
-from jaxreplay.io.datasets import cameras, feeding
+from jaxreplay.io.datasets import cameras, targets
 from tests.io.datasets.reading import advice, read
 from tests.io.scene import assert_same
 
@@ -75,7 +75,7 @@ def test_each_frame_is_decoded_once_in_chunks_of_any_size(folder, expected, monk
 
 def test_pictures_reach_a_cpu_device_without_a_copy(folder, monkeypatch):
     monkeypatch.setattr(streams, "_MOST_STEPS", 2)
-    monkeypatch.setattr(feeding, "_LARGE_BYTES", 1000)
+    monkeypatch.setattr(targets, "_LARGE_BYTES", 1000)
     extend, gaps = rp.Buffer.extend, []
 
     def spy(self, state, steps, **options):
