@@ -30,7 +30,7 @@ ATARI = dataclasses.replace(w.ATARI, capacity=1_000_000)
 MOST_LAUNCHES = {
     (w.VECTOR, w.THREE_STEP): 12,
     (ATARI, w.THREE_STEP): 14,
-    (w.VECTOR, w.PRIORITIZED): 24,
+    (w.VECTOR, w.PRIORITIZED): 25,
 }
 """For a cycle on the H100."""
 

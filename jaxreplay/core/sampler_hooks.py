@@ -172,6 +172,6 @@ def _keep(state: State, sampler_state: PyTree, bad_priorities: Array | None) -> 
     if bad_priorities is not None:
         # So that a GPU stores the count in the launch that writes the sampler's number per env.
         per_env = [x for x in jax.tree.leaves(sampler_state) if x.shape == (store.num_envs,)]
-        count = ordered_after(jnp.full(store.num_envs, bad_priorities), per_env[-1:])
+        count = ordered_after(jnp.full(store.num_envs, bad_priorities), per_env[:1])
         store = store.with_fault("bad_priorities", count)
     return state.replace(store=store, sampler_state=sampler_state)

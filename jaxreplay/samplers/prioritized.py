@@ -145,11 +145,12 @@ class Prioritized(Sampler):
 
         # One scatter writes the new steps' masses, and zeros for the steps that left.
         env, slot, mask = map(jnp.concatenate, zip(_fields(left), _fields(new), strict=True))
-        number = materialize_on_cpu(state.after_earlier_calls(state.leaf_numbers(env, slot, mask)))
+        number = materialize_on_cpu(state.leaf_numbers(env, slot, mask))
         bits = self._leaf_of(priority)
         bits = bits if pool.allows_all else with_reason(bits, CLOSED, True)
         bits = jnp.pad(bits, ((len(left.mask), 0), (0, 0)))
-        lost = zero_unless(mask, only_hidden(take_elements(state.tree.leaves, number)))
+        old = take_elements(state.tree.leaves, state.after_earlier_calls(number))
+        lost = zero_unless(mask, only_hidden(old))
         hidden = state.hidden.at[env[0]].add(-reduce_axis(lost, lax.add, 0))
         leaves = put_elements(state.tree.leaves, ordered_after(number, [hidden[:1]]), bits, mask)
         touched = [
