@@ -98,7 +98,7 @@ class Archive:
             state: Donated, if the call is eager.
             records: Leaves `[M, ...]`. `M` may exceed the capacity.
             key: A new PRNG key, for `keep="uniform"`. `keep="best"` has no use for it.
-            score: `[M]`, for `keep="best"`. It is compared as a signed float32, infinities too. A
+            score: `[M]`, for `keep="best"`. It is rounded to float32, and keeps its sign. A
                 record whose score is NaN is left out, and counted for `check`.
             mask: `[M]` bool. Rows where it is false are not offered.
             priority: `[M]`, for the sampler. By default, the largest seen so far.
@@ -214,7 +214,7 @@ class Archive:
         return calls.stats(self._setup, state)
 
     def check(self, state: State) -> None:
-        """*Host.* Raises `ValueError` if a score or a priority was left out.
+        """*Host.* Raises `ValueError` if a bad score, priority or mask was left out.
 
         It also takes the batched states of `vmap` and `pmap`.
         """

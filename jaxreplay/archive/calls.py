@@ -44,6 +44,9 @@ def add(setup: Setup, state: State, offer: Offer, key: Array | None = None) -> S
     if not (rows := len(offer.leaves[0])):
         return state
     offered = jnp.ones(rows, bool) if offer.mask is None else offer.mask
+    if offered.dtype != bool:
+        store = store.with_fault("bad_flags", count((offered != 0) & (offered != 1)))
+        offered = offered == 1
     if offer.score is not None:
         ledger, offered = _without_nan(ledger, offer.score, offered)
     # If the records came of learning from a sample, nothing is written before that was read.

@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay.backend.meshes import is_explicitly_sharded
-from jaxreplay.core.kinds import MASK, PRIORITY, Argument, Site, Split
+from jaxreplay.core.kinds import Argument, Site, Split
 from jaxreplay.records import PyTree
 from jaxreplay.validation import arguments, records
-from jaxreplay.validation.casting import cast_device_value, cast_host_value
+from jaxreplay.validation.casting import cast_device_value
 from jaxreplay.validation.schema import Schema
 
 
@@ -39,7 +39,13 @@ def offer_from_host(
 
 
 def _score_from_host(where: str, name: str, score: Any) -> Any:
-    return cast_host_value(where, name, score, np.float32)
+    if any(isinstance(x, jax.Array) for x in jax.tree.leaves(score)):
+        return jnp.asarray(score)
+    array = np.asarray(score)
+    if not (array.dtype.kind in "biu" or jnp.issubdtype(array.dtype, jnp.floating)):
+        raise TypeError(f"{where}: {name} is {score!r}, but must be a number for each row.")
+    with np.errstate(over="ignore"):  # It rounds as it would under `jit`.
+        return array.astype(np.float32)
 
 
 def _check_score(site: Site, name: str, score: Any) -> Array:
@@ -55,19 +61,24 @@ def _check_offer(site: Site, _: str, offer: Offer) -> Offer:
             f"{where}: the records are sharded across a mesh, but an archive is not. Call it "
             "inside shard_map, or jax.device_put them first."
         )
-    lengths = (len(x) for leaf, x in pairs if getattr(x, "ndim", 0) == len(leaf.shape) + 1)
-    site = site._replace(rows=(next(lengths, 1),))
+    leads = [
+        x.shape[: max(x.ndim - len(leaf.shape), 0)] for leaf, x in pairs if hasattr(x, "shape")
+    ]
+    if leads and min(map(len, leads)) > 1:
+        raise ValueError(
+            f"{where}: the records have the leading axes {leads[0]}, but must have one. Merge "
+            "them, as with rp.flatten. To keep whole sequences, give init() one as the example."
+        )
+    site = site._replace(rows=next((x for x in leads if len(x) == 1), (1,)))
     leaves = []
     for leaf, x in pairs:
         x = records.check_leaf(where, "records", leaf, x, site.rows, f"{site.rows[0]} records")
         leaves.append(cast_device_value(where, f"records{leaf.path}", x, leaf.dtype))
-
-    def checked(name: str, kind: Argument) -> Any:
-        value = getattr(offer, name)
-        return None if value is None or kind.check is None else kind.check(site, name, value)
-
     return Offer(
-        leaves, checked("score", SCORE), checked("mask", MASK), checked("priority", PRIORITY)
+        leaves,
+        None if offer.score is None else _check_score(site, "score", offer.score),
+        arguments.check_per_row(where, "mask", offer.mask, site.rows),
+        arguments.check_per_row(where, "priority", offer.priority, site.rows),
     )
 
 

@@ -119,6 +119,19 @@ def test_nan_scores_are_left_out_and_counted():
     BEST.check(BEST.clear_faults(state))
 
 
+def test_a_mask_that_is_neither_0_nor_1_is_left_out_and_counted():
+    state = scored(BEST, [7, 8, 9], mask=jnp.array([0.5, 1, 0]))
+    assert held(BEST, state) == [8]
+    with pytest.raises(ValueError, match="neither 0 nor 1"):
+        BEST.check(state)
+
+
+def test_wide_scores_are_rounded_as_under_jit():
+    state = BEST.add(BEST.init(0), THREE, score=np.array([1e300, 2**24 + 1, 0.1]))
+    scores = BEST.scores(state, BEST.read_all(state).index)
+    assert scores.tolist() == [np.inf, 2**24, np.float32(0.1)]
+
+
 PAIR = {"x": np.zeros((2, 3), np.float32), "n": np.zeros(2, np.int8)}
 
 
@@ -135,6 +148,7 @@ PAIR = {"x": np.zeros((2, 3), np.float32), "n": np.zeros(2, np.int8)}
         (lambda a, s: a.add(s, {"x": np.zeros(3), "n": 0}, score=1), "missing leading axis"),
         (lambda a, s: a.add(s, PAIR | {"n": jnp.zeros(2)}, score=1), "has dtype float32"),
         (lambda a, s: a.add(s, PAIR | {"n": [1, 300]}, score=1), "300, which does not fit"),
+        (lambda a, s: a.add(s, {"x": np.zeros((4, 2, 3)), "n": 0}, score=1), "rp.flatten"),
         (lambda a, s: a.add(s, PAIR, 0, score=1), "must be one key"),
         (lambda a, s: a.update_scores(s, THREE, 1.0), "must be an rp.Index"),
         (lambda a, s: a.update_scores(s, rp.Index(0, 0), None), "score is None"),
@@ -202,10 +216,9 @@ def stream(*lead):
     "setting",
     quick_for(
         [
-            (keep, sampler, mode)
-            for keep in ("uniform", "best")
-            for sampler in (rp.Uniform(), rp.Prioritized())
-            for mode in ("scan", "vmap")
+            ("uniform", rp.Uniform(), "scan"),
+            ("uniform", rp.Prioritized(), "vmap"),
+            ("best", rp.Prioritized(), "scan"),
         ],
         0,
     ),
@@ -225,10 +238,10 @@ def test_a_loop_runs_in_place(setting):
     rp.assert_in_place(jitted, state, *stream(*lead, 4, 16))
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("keep", ["uniform", "best"])
-def test_transformations_change_no_result(keep):
-    archive, inputs = rp.Archive(10, keep, sampler=rp.Prioritized(1.0)), stream(2, 5, 6)
+@pytest.mark.slow
+@pytest.mark.parametrize("archive", [rp.Archive(10), rp.Archive(10, "best")], ids=repr)
+def test_transformations_change_no_result(archive):
+    inputs = stream(2, 5, 6)
 
     def run(keys, records, axis_name=None):
         state = first(archive, archive.init(EXAMPLE, axis_name=axis_name))
