@@ -466,3 +466,14 @@ def test_the_reserve_of_many_short_rings_is_the_same_in_each_shard(tmp_path):
     example = rp.Transition(0, 0, 0.0, False, False, 0)
     rp.save(tmp_path, one, one.init(example))
     assert jax.tree.structure(rp.load(tmp_path, many)[1]) == jax.tree.structure(many.init(example))
+
+
+def test_the_bits_of_a_bfloat16_nan_are_restored(tmp_path):
+    bits, buffer = np.full((2, 1, 3), 0x7FA3, np.uint16), rp.Buffer(2)
+    x, flag = bits.view(jax.numpy.bfloat16), np.zeros((2, 1), bool)
+    steps = rp.Transition(x, x, x, flag, flag, x)
+    state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0, 0], steps)), steps)
+    rp.save(tmp_path, buffer, state)
+    data = buffer.read_all(rp.load(tmp_path)[1], time_major=True).data
+    for leaf in data.obs, data.action, data.next_obs:
+        np.testing.assert_array_equal(np.asarray(leaf).view(np.uint16), bits)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay.backend.bits import bits_dtype
+from jaxreplay.backend.bits import bits_dtype, to_bits
 from jaxreplay.backend.memory import total_bytes
 from jaxreplay.core.scanning import scan_steps
 from jaxreplay.core.setup import Setup
@@ -17,7 +17,7 @@ from jaxreplay.core.state import State
 from jaxreplay.io.checkpoints.arrays import Arrays
 from jaxreplay.io.checkpoints.parts import PartFormat, stream_ends
 from jaxreplay.io.streams import bits, chunk_length, concatenated, slice_leaves
-from jaxreplay.records import Index
+from jaxreplay.records import Index, PyTree
 from jaxreplay.samplers.base import Sampler
 from jaxreplay.samplers.pool import Pool
 from jaxreplay.storage.steps import Steps, locate, read_frame, whole_observations
@@ -73,13 +73,18 @@ def _rows_by_part(form: PartFormat, setup: Setup, state: State) -> Iterator[_Row
 
 
 def _read_plain(sampler: Sampler, pool: Pool, index: Index, steps: Steps) -> _Rows:
-    return _Rows(jax.tree.leaves(steps.record()))
+    return _Rows(_leaf_bits(steps.record()))
 
 
 def _read_episodic(sampler: Sampler, pool: Pool, index: Index, steps: Steps) -> _Rows:
     record = steps.record()
-    leaves = jax.tree.leaves(record.replace(obs=None, next_obs=None))
+    leaves = _leaf_bits(record.replace(obs=None, next_obs=None))
     return _Rows(leaves, steps.first, index, jnp.stack(whole_observations(steps), axis=-1))
+
+
+def _leaf_bits(record: PyTree) -> list[Array]:
+    """As floats, they would be masked by a select, which can change a bfloat16 NaN's bits."""
+    return [to_bits(x) for x in jax.tree.leaves(record)]
 
 
 def _frame_counts(whole: np.ndarray, depth: int) -> np.ndarray:
