@@ -159,7 +159,7 @@ class Archive:
         Stale rows are skipped, and of duplicates the last wins. Indices and scores stay.
         """
         values = fields_from_host(self._setup.check_state("write", state), fields)
-        return calls.write(self._setup, state, index, values, mask)
+        return nonempty.carried_over(state, calls.write(self._setup, state, index, values, mask))
 
     def scores(self, state: State, index: Index) -> Array:
         """Returns each record's score as float32, or minus infinity where the index is stale."""

@@ -19,6 +19,9 @@ class ByValue(rp.custom.Sampler):
     def on_add(self, pool, added):
         return pool.state.at[added.steps.env, added.steps.slot].set(added.record)
 
+    def on_write(self, pool, steps, record):
+        return pool.state.at[steps.env, steps.slot].set(record)
+
     def draw(self, pool, key, batch_size):
         mass = pool.state[0] / jnp.maximum(pool.state.sum(), 1)
         slot = jax.random.choice(key, pool.capacity, (batch_size,), p=mass)

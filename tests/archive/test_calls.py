@@ -86,10 +86,27 @@ def test_an_empty_archive_gives_nothing_and_indices_that_stay_stale():
     assert not BEST.read(state, rp.Index(np.array([-1, 3, 200]), np.array([0, 0, 0]))).valid.any()
 
 
-def test_without_replacement_each_record_comes_once():
-    batch = BEST.sample(scored(BEST, [7, 8, 9], mask=[1, 0, 1]), KEY, 3, replace=False)
+@pytest.mark.parametrize(
+    "sampler", quick_for([rp.Uniform(), rp.Uniform(maskable=True), rp.Prioritized()], 0), ids=repr
+)
+def test_without_replacement_each_record_comes_once(sampler):
+    archive = rp.Archive(3, "best", sampler=sampler)
+    state = scored(archive, [7, 8, 9], mask=[1, 0, 1])
+    batch = archive.sample(state, KEY, 3, replace=False)
     assert sorted(batch.data.tolist()) == [0, 7, 9]
     assert batch.valid.tolist() == (batch.data > 0).tolist()
+    batch = archive.sample(scored(archive, [8, 1, 10], state), KEY, 3, replace=False)
+    assert sorted(batch.data.tolist()) == [8, 9, 10]
+
+
+def test_a_sampler_sees_a_write_but_not_a_stale_one():
+    archive = rp.Archive(3, "best", sampler=ByValue())
+    state = scored(archive, [10, 30, 20])
+    old = archive.read_all(state).index
+    state = archive.write(scored(archive, [40, 0, 0], state), old, np.array([99, 0, 24]))
+    batch = archive.sample(state, KEY, 64)
+    drawn = set(zip(batch.data.tolist(), batch.probability.tolist(), strict=True))
+    assert drawn == {(40, 40 / 64), (24, 24 / 64)}
 
 
 @pytest.mark.parametrize("keep", quick_for(["uniform", "best"], 0))
