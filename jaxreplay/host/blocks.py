@@ -94,7 +94,7 @@ class BlockLayout:
         """The trajectory's leaves `[T, N, ...]`. Without `time_axis`, those of the first row."""
         if time_axis:
             return [np.ascontiguousarray(block[name]) for name in self._names]
-        return list(map(block[0].__getitem__, self._names))
+        return [block[name][0] for name in self._names]
 
     def words(self, block: np.ndarray, time_axis: bool) -> np.ndarray:
         """The block as one plain array. Without `time_axis`, its first row."""
