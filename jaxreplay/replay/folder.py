@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxreplay.backend.memory import default_device, host_device, total_bytes
 from jaxreplay.backend.transfers import allowing_transfers
@@ -20,18 +21,19 @@ from jaxreplay.core.base import setup_of, shapes_of_one_env
 from jaxreplay.core.placement import MeshAxis, OnDevice
 from jaxreplay.core.room import require_room
 from jaxreplay.core.setup import Setup
-from jaxreplay.core.state import State
+from jaxreplay.core.state import State, host_cursor
 from jaxreplay.io import trees
 from jaxreplay.io.checkpoints import settings
 from jaxreplay.records import PyTree
 from jaxreplay.replay import folder_format as form
 from jaxreplay.replay import reopening
-from jaxreplay.replay.mapped import MappedFiles, Run, create_sparse
+from jaxreplay.replay.mapped import MappedFiles, Run, create_sparse, write_zeros
 from jaxreplay.storage import external
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.ring import Ring
 from jaxreplay.storage.store import Store
 
+_LEAST_SPARE_BYTES = 2**20
 _LEAST_LOG_BYTES = 2**28
 _LOG_PER_STATE = 4
 """A folder flushes itself when its undo log passes both that size and so many state files."""
@@ -78,6 +80,7 @@ class Folder:
         """Those that alias the files, each by its place in the store."""
         self._unwritten: list[Run] = []
         """What the files lack of the newest state."""
+        self._spare_bytes = 0
         self._is_committing = False
         """A flush may have replaced the state file, and not yet have begun its undo log."""
         self._marker = form.claim(self._root)
@@ -91,6 +94,9 @@ class Folder:
         except BaseException:
             self.close()
             raise
+
+    def __str__(self) -> str:
+        return str(self._root)
 
     def init(self, example: PyTree) -> State:
         """Makes the state for records like `example`: the stored one, or else an empty one."""
@@ -136,7 +142,10 @@ class Folder:
         if self._is_committing or (runs and files.log_bytes > self._most_log_bytes):
             self.flush()
         with self._explaining("Nothing was changed"):
+            logged = files.log_bytes
             files.prepare(runs)
+            if files.log_bytes != logged:
+                self._keep_room_for_a_flush(state)
         self._unwritten, self.state = runs, self.with_files(_changed_in_memory(*given))
         with contextlib.suppress(OSError):  # The change stands. The next call tries again.
             self._finish_writing()
@@ -150,7 +159,12 @@ class Folder:
         self._flushes += 1
         with self._explaining("The folder keeps its last flush"):
             files.sync()
-            self._write_state(self._arrays_in_memory(self.state))
+            arrays = self._arrays_in_memory(self.state)
+            try:
+                self._write_state(arrays)
+            except OSError:
+                self._give_up_spare_room()
+                self._write_state(arrays)
             self._is_committing = True
             form.commit_state(self._root)
             files.start_log(self._flushes)
@@ -159,9 +173,12 @@ class Folder:
     def close(self) -> None:
         """Lets go of the files and the lock. What was not flushed is lost."""
         files, self._files, self.state, self._arrays = self._files, None, None, {}
-        if files is not None:
-            files.close()
-        form.release(self._marker)
+        try:
+            if files is not None:
+                files.close()
+                self._give_up_spare_room()
+        finally:
+            form.release(self._marker)
 
     def _open(self, example: PyTree) -> State:
         root, setup = self._root, self._setup
@@ -175,8 +192,8 @@ class Folder:
         rings = external.rings_at(empty.store, large)
         by_path = {root / f"{self._names[k]}{form.SUFFIX}": ring for k, ring in rings.items()}
         self._header = form.describe(self.buffer, layout, shapes, {x.stem for x in by_path})
-        in_memory = total_bytes(shapes) - total_bytes(rings)
-        self._most_log_bytes = max(_LEAST_LOG_BYTES, _LOG_PER_STATE * in_memory)
+        self._bytes_in_memory = total_bytes(shapes) - total_bytes(rings)
+        self._most_log_bytes = max(_LEAST_LOG_BYTES, _LOG_PER_STATE * self._bytes_in_memory)
         if self._saved:
             form.require_same(root, self._saved, self._header, layout)
         self._flushes = self._saved["flush"] if self._saved else 0
@@ -211,6 +228,19 @@ class Folder:
         (self._root / form.UNDO).write_bytes(b"")
         for path, ring in rings.items():
             create_sparse(path, total_bytes(ring), external.bytes_read_unwritten(store, ring))
+
+    def _keep_room_for_a_flush(self, state: State) -> None:
+        """Holds the disk that a state file needs, so that steps that fill it can be flushed."""
+        capacity = state.store.layout.capacity
+        filled = np.minimum(host_cursor(state).head, capacity).mean() / capacity
+        size = int(min(2 * filled, 1) * self._bytes_in_memory) + _LEAST_SPARE_BYTES
+        if size > self._spare_bytes:
+            write_zeros(self._root / form.SPARE, self._spare_bytes, size)
+            self._spare_bytes = size
+
+    def _give_up_spare_room(self) -> None:
+        self._spare_bytes = 0
+        (self._root / form.SPARE).unlink(missing_ok=True)
 
     def _arrays_in_memory(self, state: State) -> dict[str, Any]:
         pairs = enumerate(zip(self._names, jax.tree.leaves(state.store), strict=True))

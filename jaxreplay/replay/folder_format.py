@@ -27,7 +27,7 @@ from jaxreplay.storage.tiled_frames import TiledFrames
 
 FORMAT = "jaxreplay folder"
 VERSION = 1
-MARKER, STATE, UNDO, SUFFIX = "jaxreplay.json", "state", "undo", ".bin"
+MARKER, STATE, UNDO, SPARE, SUFFIX = "jaxreplay.json", "state", "undo", "spare", ".bin"
 _NEW_STATE = "state.new"
 _MOST_HEADER_BYTES = 2**24
 

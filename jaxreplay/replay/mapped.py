@@ -152,6 +152,14 @@ def create_sparse(path: Path, size: int, allocated: Iterable[tuple[int, int]]) -
             write_at(file, offset, bytes(length))
 
 
+def write_zeros(path: Path, start: int, stop: int) -> None:
+    """Makes a file of `start` zeros longer, and takes the disk for it."""
+    with open(path, "ab", buffering=0) as file:
+        file.truncate(start)
+        for offset in range(start, stop, _MOST_BLOCKS * _BLOCK):
+            write_at(file, offset, bytes(min(stop - offset, _MOST_BLOCKS * _BLOCK)))
+
+
 def write_sparse(file: BinaryIO, offset: int, data: np.ndarray) -> None:
     """Writes bytes where the file has a hole, but for the blocks that are all zeros."""
     used = np.flatnonzero(_nonzero_blocks(data))

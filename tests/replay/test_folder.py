@@ -154,10 +154,31 @@ def test_a_terabyte_takes_disk_only_as_it_fills_and_is_never_copied(tmp_path):
     state = folder.buffer.extend(folder.init(jax.tree.map(lambda x: x[0, 0], steps)), steps)
     folder.flush()
     assert (tmp_path / "frames-0.bin").stat().st_size == 2 * 515_712 * 250_112 * 4
-    assert disk_of(tmp_path) < 13e6
+    assert disk_of(tmp_path) < 14e6
     batch = folder.buffer.read(state, rp.Index(1, np.arange(2)))
     np.testing.assert_array_equal(batch.data.next_obs, obs[1:, 1])
     folder.close()
+
+
+@pytest.mark.slow
+def test_no_change_copies_the_arrays_in_memory(tmp_path, monkeypatch):
+    scratch = []
+
+    def measured(program):
+        def run(*args):
+            usage = program.lower(*args).compile().memory_analysis()
+            new = usage.output_size_in_bytes - usage.alias_size_in_bytes
+            scratch.append(usage.temp_size_in_bytes + new)
+            return program(*args)
+
+        return run
+
+    for name in ("_recorded_writes", "_changed_in_memory"):
+        monkeypatch.setattr(folders, name, measured(getattr(folders, name)))
+    folder = opened(tmp_path, dataclasses.replace(BUFFERS["stacked"], capacity=10**6))
+    script.play("stacked", folder.buffer, folder.init(script.example("stacked")), 1, 4)
+    folder.close()
+    assert len(scratch) == 6 and max(scratch) < 10**6
 
 
 @pytest.mark.thorough
@@ -265,6 +286,20 @@ def test_on_a_full_disk_an_add_changes_nothing_and_reads_go_on(flushed, monkeypa
     folder.close()
 
 
+def test_the_steps_that_filled_the_disk_can_be_flushed(tmp_path, monkeypatch):
+    def pwrite(descriptor, data, offset, real=os.pwrite):
+        if disk_of(tmp_path) + len(data) > limit:
+            raise OSError(errno.ENOSPC, "No space")
+        return real(descriptor, data, offset)
+
+    folder = played(tmp_path, "plain", 12)
+    limit = disk_of(tmp_path)
+    monkeypatch.setattr(os, "pwrite", pwrite)
+    folder.flush()
+    folder.close()
+    assert_reopens_as(tmp_path, "plain", 12)
+
+
 def test_the_old_bytes_reach_the_disk_before_they_are_overwritten(flushed, monkeypatch):
     """That, and the order of a flush, is what a power cut depends on."""
     folder, events = opened(flushed, BUFFERS["plain"]), []
@@ -283,8 +318,8 @@ def test_the_old_bytes_reach_the_disk_before_they_are_overwritten(flushed, monke
     monkeypatch.setattr(os, "fsync", noting("sync", os.fsync))
     script.call("plain", folder.buffer, folder.state, 12)
     folder.flush()
-    assert events[:3] == ["write undo", "sync undo", "write data"]
-    assert events[3:] == ["sync data", "write state.new", "sync state.new", "sync folder"]
+    assert events[:4] == ["write undo", "sync undo", "write spare", "write data"]
+    assert events[4:] == ["sync data", "write state.new", "sync state.new", "sync folder"]
     folder.close()
 
 

@@ -89,4 +89,4 @@ def test_a_checkpoint_of_a_terabyte_buffer_never_copies_it(tmp_path):
     with rp.Replay.load(tmp_path / "checkpoint", larger, folder=tmp_path / "new") as replay:
         np.testing.assert_array_equal(replay.read(rp.Index(0, np.arange(3))).data, x[:, 0])
         replay.check()
-        assert replay.describe().drawable == 3
+        assert replay.describe().drawable == 3 and str(tmp_path / "new") in str(replay.describe())
