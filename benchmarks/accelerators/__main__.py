@@ -5,6 +5,7 @@ python -m benchmarks.accelerators CHIP... [--full] [--only REGEX] [--out DIR]
 
 import argparse
 import dataclasses
+import functools
 import json
 import re
 import sys
@@ -14,6 +15,7 @@ from typing import Any
 
 import jax
 
+import jaxreplay as rp
 from benchmarks import device
 from benchmarks import workloads as w
 from benchmarks.accelerators import cases
@@ -28,9 +30,10 @@ FIXED_SCRATCH = 2 * 10**6
 of that state's tree would take twice as much."""
 ATARI = dataclasses.replace(w.ATARI, capacity=1_000_000)
 MOST_LAUNCHES = {
-    (w.VECTOR, w.THREE_STEP): 12,
-    (ATARI, w.THREE_STEP): 14,
-    (w.VECTOR, w.PRIORITIZED): 25,
+    (w.VECTOR, w.THREE_STEP, None): 11,
+    (ATARI, w.THREE_STEP, None): 12,
+    (ATARI, w.THREE_STEP, rp.ChangedTiles(8)): 19,
+    (w.VECTOR, w.PRIORITIZED, None): 25,
 }
 """For a cycle on the H100."""
 
@@ -59,9 +62,10 @@ def show(name: str, facts: Facts, found: list[str]) -> None:
 def cycles(chip: str) -> Iterator[dict[str, Any]]:
     """The benchmark's cycles, beside flashbax's."""
     mesh, platform = mesh_for(devices_of(chip), "alone"), "gpu" if chip == "h100" else "tpu"
-    for (workload, task), most in MOST_LAUNCHES.items():
-        name = f"{workload.name}, {task.name}"
-        ours = compile_program(cases.cycle(device.ours, workload, task, platform), mesh)
+    for (workload, task, compression), most in MOST_LAUNCHES.items():
+        name = f"{workload.name}, {task.name}{', compressed' * bool(compression)}"
+        make = functools.partial(device.ours, compression=compression)
+        ours = compile_program(cases.cycle(make, workload, task, platform), mesh)
         found = faults(ours)
         if chip == "h100" and ours.launches > most:
             found.append(f"more than {most} launches")

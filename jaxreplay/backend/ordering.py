@@ -65,6 +65,11 @@ def materialize_on_accelerator(arrays: Tree) -> Tree:
     return lax.platform_dependent(arrays, cpu=lambda x: x, default=barriers)
 
 
+def materialize_on_tpu(x: Array) -> Array:
+    """The same array. A TPU computes it once, and a GPU may repeat it to spare a launch."""
+    return lax.platform_dependent(x, tpu=lax.optimization_barrier, default=lambda x: x)
+
+
 def materialize(x: Array) -> Array:
     """The int32 `x`, which must not be -2**31. Every platform computes it once and keeps it."""
     return materialize_on_accelerator(materialize_on_cpu(x))
@@ -75,6 +80,18 @@ def materialize_together(table: Array, flags: Sequence[Array]) -> tuple[Array, l
     joined = jnp.concatenate([table, *(x.T.astype(jnp.int32) for x in flags)], axis=1)
     joined, columns = materialize_on_accelerator(joined), table.shape[1]
     return joined[:, :columns], jnp.split(joined[:, columns:].T != 0, len(flags))
+
+
+def materialize_side_by_side(arrays: Sequence[Array]) -> list[Array]:
+    """The same `[M, ...]` arrays, whose values fit int32. A GPU keeps all from one kernel."""
+
+    def joined(arrays: list[Array]) -> list[Array]:
+        columns = [x.reshape(len(x), -1).astype(jnp.int32) for x in arrays]
+        table = lax.optimization_barrier(jnp.concatenate(columns, axis=1))
+        parts = lax.split(table, [x.shape[1] for x in columns], axis=1)
+        return [a.reshape(b.shape).astype(b.dtype) for a, b in zip(parts, arrays, strict=True)]
+
+    return lax.platform_dependent(list(arrays), cpu=lambda x: x, tpu=lambda x: x, default=joined)
 
 
 def stack_columns(columns: Sequence[Array]) -> Array:

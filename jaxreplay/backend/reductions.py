@@ -21,6 +21,7 @@ CPU_SEARCH_BITS = 4
 _SEARCH_FAN = 2**CPU_SEARCH_BITS
 _UNROLLED = 8
 _SHORT_FRAME = 32
+_BITS = np.uint32(1) << np.arange(32, dtype=np.uint32)
 
 
 def count(mask: Array, axis: int | None = None) -> Array:
@@ -62,14 +63,18 @@ def stacks_differ(a: Array, b: Array) -> Array:
 
     def by_frame(changed: Array) -> Array:
         # A GPU reduces a frame in one launch, but would take two for a whole stack.
-        frames = (changed != 0).any(axis=-1)
+        frames = reduce_axis(changed, lax.bitwise_or)
         if changed.shape[-1] > _SHORT_FRAME:
             frames = materialize_on_accelerator(frames)
         return reduce_axis(frames, lax.bitwise_or)
 
     last = (a.ndim - 2, a.ndim - 1)
     return lax.platform_dependent(
-        changed, cpu=lambda x: reduce_serially(x, lax.bitwise_or, last) != 0, default=by_frame
+        changed,
+        cpu=lambda x: reduce_serially(x, lax.bitwise_or, last) != 0,
+        tpu=lambda x: by_frame(x != 0),
+        # Comparing first would cost a GPU another launch, where the frames are packed.
+        default=lambda x: by_frame(x) != 0,
     )
 
 
@@ -85,14 +90,49 @@ def count_before(mask: Array) -> tuple[Array, Array]:
 
     It counts bits in words, which a CPU does several times faster than a cumulative sum.
     """
+    return count_bits_before(pack_mask(mask), mask.shape[-1])
+
+
+def pack_mask(mask: Array) -> Array:
+    """Bools `[..., length]` as uint32 `[..., words]`, from the lowest bit on."""
     *lead, length = mask.shape
-    bit = (np.uint32(1) << np.arange(32, dtype=np.uint32)).reshape((1,) * mask.ndim + (32,))
     groups = jnp.pad(mask, [(0, 0)] * len(lead) + [(0, -length % 32)]).reshape(*lead, -1, 32)
-    words = reduce_axis(groups.astype(jnp.uint32) * bit, lax.bitwise_or)
-    counts = lax.population_count(words).astype(jnp.int32)
-    ends = lax.cumsum(counts, axis=len(lead))
-    within = lax.population_count(words[..., None] & (bit - np.uint32(1))).astype(jnp.int32)
-    return ((ends - counts)[..., None] + within).reshape(*lead, -1)[..., :length], ends[..., -1]
+    return reduce_axis(groups.astype(jnp.uint32) * _bits_for(mask), lax.bitwise_or)
+
+
+def unpack_mask(words: Array, length: int) -> Array:
+    """Undoes `pack_mask`."""
+    return _by_entry(words[..., None] & _bits_for(words) != 0, length)
+
+
+def full_mask(length: int) -> np.ndarray:
+    """What `pack_mask` makes of `length` true entries."""
+    return np.array([2 ** min(length - k, 32) - 1 for k in range(0, length, 32)], np.uint32)
+
+
+def count_bits(words: Array) -> Array:
+    """How many entries of a packed mask are true. A short one needs no kernel."""
+    return reduce_axis(_population(words), lax.add)
+
+
+def count_bits_before(words: Array, length: int) -> tuple[Array, Array]:
+    """`count_before` for a packed mask."""
+    counts = _population(words)
+    ends = lax.cumsum(counts, axis=words.ndim - 1)
+    within = _population(words[..., None] & (_bits_for(words) - np.uint32(1)))
+    return _by_entry((ends - counts)[..., None] + within, length), ends[..., -1]
+
+
+def _population(words: Array) -> Array:
+    return lax.population_count(words).astype(jnp.int32)
+
+
+def _bits_for(x: Array) -> np.ndarray:
+    return _BITS.reshape((1,) * x.ndim + (-1,))
+
+
+def _by_entry(by_bit: Array, length: int) -> Array:
+    return by_bit.reshape(*by_bit.shape[:-2], -1)[..., :length]
 
 
 def running_product(x: Array, axis: int) -> Array:

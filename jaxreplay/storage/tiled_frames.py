@@ -11,10 +11,18 @@ from jax import Array, lax
 
 from jaxreplay.backend.bits import zero_unless
 from jaxreplay.backend.ordering import (
+    materialize_on_tpu,
+    materialize_side_by_side,
     prevent_fusion_on_cpu,
     stack_columns,
 )
-from jaxreplay.backend.reductions import count, count_before
+from jaxreplay.backend.reductions import (
+    count_bits,
+    count_bits_before,
+    full_mask,
+    pack_mask,
+    unpack_mask,
+)
 from jaxreplay.records import POSITION_MASK
 from jaxreplay.storage.compression import MARK_WORDS, TilePlan
 from jaxreplay.storage.frames import Frames, NewFrames
@@ -54,19 +62,25 @@ class TiledFrames(struct.PyTreeNode, Frames):
 
     def write(self, new: NewFrames) -> Self:
         plan, env, length = self.plan, new.env, new.steps.length
-        old, old_pointers = self._mark(env, new.newest), self._pointers(env, new.newest)
+        # The writes must wait for these reads.
+        *mark, old_pointers, added = materialize_side_by_side(
+            [*self._mark(env, new.newest), self._pointers(env, new.newest), _in_order(new.added)]
+        )
+        old = _Mark(*mark)
         changes = self._find_changes(new, self._frames_at(env, old.end, old_pointers))
 
         # From here on, the second axis has each env's frames in order: `[M, F, ...]`.
-        changed, added = _in_order(changes), _in_order(new.added)
-        cost = zero_unless(added, jnp.maximum(count(changed, axis=-1), plan.costs.least))
+        changed = pack_mask(_in_order(changes))
+        cost = zero_unless(added, jnp.maximum(count_bits(changed), plan.costs.least))
         clock = old.clock[:, None] + lax.cumsum(cost, axis=1)
         # The clock starts on a multiple, so an env's first frame is whole.
         whole = cost > (cost - clock) & (plan.interval - 1)
-        wanted = (changed | whole[..., None]) & added[..., None]
+        stored = jnp.where(whole[..., None], full_mask(plan.costs.tiles)[None, None], changed)
+        stored = zero_unless(added[..., None], stored)
+        wanted = unpack_mask(stored, plan.costs.tiles)
 
         # Places in the ring of tiles count from `old.end`.
-        before, written = count_before(wanted)
+        before, written = count_bits_before(stored, plan.costs.tiles)
         end = lax.cumsum(written, axis=1)
         new_place, old_place = (end - written)[..., None] + before, -jnp.maximum(old_pointers, 1)
         place = prevent_fusion_on_cpu(jnp.where(wanted, new_place, old_place[:, None]))
@@ -102,10 +116,10 @@ class TiledFrames(struct.PyTreeNode, Frames):
         return (self._mark(env, newest).clock - self._mark(env, slot).clock) & POSITION_MASK
 
     def _mark(self, env: Array, slot: Array) -> _Mark:
-        return _Mark(*jnp.unstack(self.marks.read_once(env, slot), axis=-1))
+        return _Mark(*jnp.unstack(materialize_on_tpu(self.marks.read(env, slot)), axis=-1))
 
     def _pointers(self, env: Array, slot: Array, mask: Array | None = None) -> Array:
-        return self.pointers.read_once(env, slot, mask).astype(jnp.int32)
+        return materialize_on_tpu(self.pointers.read(env, slot, mask)).astype(jnp.int32)
 
     def _frames_at(self, env: Array, end: Array, pointers: Array) -> Array:
         slot = wrap(end[..., None] - pointers, self.plan.slots)

@@ -9,7 +9,7 @@ import jaxreplay as rp
 from jaxreplay.backend import pieces, scatter
 from tests.core.test_model import STACKS
 from tests.helpers import at, filled, quick_for, walk
-from tests.twin import EVERY_CALL, Twin
+from tests.twin import EVERY_CALL, TILES, Twin
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -62,6 +62,13 @@ def test_compressed_pictures_of_every_narrow_dtype_come_back(platform):
     state = filled(buffer, walk(obs))
     for got, added in zip(buffer.read(state, at(6, env=1)).data.next_obs, obs, strict=True):
         np.testing.assert_array_equal(got[0], added[7, 1], strict=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["cuda"], indirect=True)
+def test_a_compressed_buffer_agrees_with_the_list_model_as_on_a_gpu(platform):
+    buffer = rp.Buffer(2 * 21, 2, view=rp.NStep(3, 0.5), frame_stack=STACKS, compression=TILES)
+    Twin(buffer, seed=0).play(EVERY_CALL)
 
 
 def test_they_work_under_vmap(platform):
