@@ -83,8 +83,8 @@ compile-gpu:
 	$(MAKE) UV_COMPILE_BYTECODE=0 VENV=$(VENV)-gpu $(addprefix $(VENV)-gpu/.,bench examples jax-cuda13)
 	$(VENV)-gpu/bin/python -m benchmarks.accelerators h100 $(ARGS)
 
-# For whoever has an accelerator: make card JAX=cuda13, or cuda12, or tpu
-card: $(VENV)/.test $(VENV)/.bench $(addprefix $(VENV)/.jax-,$(JAX))
+# For whoever has an accelerator: make card JAX=cuda13, or cuda12, or tpu. PEERS adds TorchRL.
+card: $(VENV)/.test $(VENV)/.bench $(addprefix $(VENV)/.,$(PEERS)) $(addprefix $(VENV)/.jax-,$(JAX))
 	$(BIN)/python -m benchmarks.card $(ARGS)
 
 clean:

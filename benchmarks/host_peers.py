@@ -1,4 +1,4 @@
-"""The buffers that live on the host: cpprb, Stable-Baselines3 and TorchRL.
+"""The buffers that are called from Python: cpprb, Stable-Baselines3 and TorchRL.
 
 cpprb and TorchRL fold n-step returns as steps are added, cpprb for one env only. They are spared
 that work here, so their 3-step cycles are really 1-step ones, which can only favour them.
@@ -76,30 +76,64 @@ def stable_baselines3(workload: Workload, task: Task) -> HostReplay:
     return HostReplay(add, sample)
 
 
-def torchrl(workload: Workload, task: Task) -> HostReplay:
-    import torch
-    from tensordict import TensorDict
+def _torchrl_buffer(workload: Workload, task: Task, device: str) -> tuple[Any, Callable[[], Any]]:
+    """A buffer with its storage and its sum tree on `device`, and what samples and updates it."""
     from torchrl import data
 
+    sampler = data.RandomSampler()
     if task.prioritized:
         try:
-            importlib.import_module("torchrl._torchrl")
+            extension = importlib.import_module("torchrl._torchrl")
         except ImportError as error:
             raise NotRun("TorchRL's sum tree was built for another PyTorch") from error
-    steps = [TensorDict(step, [workload.envs]) for step in _steps(workload)]
-    settings = {"storage": data.LazyTensorStorage(workload.capacity), "batch_size": workload.batch}
-    if task.prioritized:
-        buffer = data.PrioritizedReplayBuffer(alpha=ALPHA, beta=BETA, **settings)
-    else:
-        buffer = data.ReplayBuffer(**settings)
+        if device == "cuda" and not hasattr(extension, "CudaSumSegmentTreeFp32"):
+            raise NotRun("TorchRL's sum tree was built without CUDA")
+        sampler = data.PrioritizedSampler(workload.capacity, ALPHA, BETA, device=device)
+    storage = data.LazyTensorStorage(workload.capacity, device=device)
+    buffer = data.ReplayBuffer(storage=storage, sampler=sampler, batch_size=workload.batch)
 
-    def sample() -> Arrays:
+    def sample() -> Any:
         batch, info = buffer.sample(return_info=True)
         if task.prioritized:
-            buffer.update_priority(info["index"], torch.abs(batch["reward"]) + 0.1)
-        return {name: x.numpy() for name, x in batch.items()}
+            buffer.update_priority(info["index"], batch["reward"].abs() + 0.1)
+        return batch
 
-    return HostReplay(lambda t: buffer.extend(steps[t]), sample)
+    return buffer, sample
+
+
+def torchrl(workload: Workload, task: Task) -> HostReplay:
+    from tensordict import TensorDict
+
+    buffer, sample = _torchrl_buffer(workload, task, "cpu")
+    steps = [TensorDict(step, [workload.envs]) for step in _steps(workload)]
+    return HostReplay(
+        lambda t: buffer.extend(steps[t]), lambda: {k: x.numpy() for k, x in sample().items()}
+    )
+
+
+def torchrl_on_device(workload: Workload, task: Task) -> Contender:
+    """The cycle of a full TorchRL buffer on JAX's device. It waits only at a chunk's end."""
+    import torch
+    from tensordict import TensorDict
+
+    device = "cpu" if jax.default_backend() == "cpu" else "cuda"
+    if device == "cuda" and not torch.cuda.is_available():
+        raise NotRun("PyTorch finds no CUDA device")
+    buffer, sample = _torchrl_buffer(workload, task, device)
+    steps = [TensorDict(step, [workload.envs], device=device) for step in _steps(workload)]
+    block = torch.cat(steps)
+    while len(buffer) < workload.capacity:
+        buffer.extend(block)
+
+    def contender() -> int:
+        for step in steps:
+            buffer.extend(step)
+            sample()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return len(steps)
+
+    return contender
 
 
 PEERS = {"Stable-Baselines3": stable_baselines3, "TorchRL": torchrl, "cpprb": cpprb}

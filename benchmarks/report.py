@@ -129,6 +129,14 @@ def accelerator_figures() -> Figures:
             yield f"Speed over flashbax: {workload}, {task}", _ratio(workload, task, "cycle")
     share = _ratio("Atari, batch of 1,024", "3-step", "sample", peer="bare copy")
     yield "A large Atari batch's share of the copy bandwidth", share
+    for workload in (*BOTH, "FastTD3"):
+        for task in ("1-step", "prioritized 1-step"):
+            over = _ratio(workload, task, "eager beside TorchRL", peer="TorchRL")
+            yield f"Speed over TorchRL on the device, called from Python: {workload}, {task}", over
+    for workload in BOTH:
+        for task in ("1 a call", "16 a call"):
+            over = _ratio(workload, task, "host buffer", peer="bare device_put")
+            yield f"Batches from the host: speed over a bare `device_put`: {workload}, {task}", over
     yield from _pipeline_figures()
 
 
@@ -193,6 +201,17 @@ def times_table(runs: list[Run]) -> str:
     )
     header = ["Workload", "Task", "Work", "Contenders", *map(name_of, runs)]
     return f"{legend}\n\n{table(header, body)}"
+
+
+def kernels_table(kernels: list[dict[str, Any]]) -> str:
+    """From `benchmarks.kernels`, the slowest first."""
+    total = {"kernel": "All", "result": ""}
+    total |= {key: sum(x[key] for x in kernels) for key in ("launches", "us")}
+    body = [
+        [x["kernel"], x["result"], f"{x['launches']:g}", f"{x['us']:.1f}"]
+        for x in [total, *sorted(kernels, key=lambda x: -x["us"])]
+    ]
+    return table(["Kernel", "Result", "Launches a cycle", "µs a cycle"], body)
 
 
 def compiled_table(chips: list[dict[str, Any]]) -> str:

@@ -127,11 +127,13 @@ def compiling_by_n(workload: w.Workload, sizes: list[int]) -> Iterator[Race]:
     yield Race(workload.name, "n-step", "compile, by n", field, rounds=3)
 
 
+def sized(small: bool, races: Callable[..., Any], workload: w.Workload, *more: Any) -> Job:
+    return functools.partial(races, workload.shrunk() if small else workload, *more)
+
+
 def speed_suites(small: bool = False) -> dict[str, list[Job]]:
     """With `small`, at sizes that only show that they run."""
-
-    def job(races: Callable[..., Iterator[Race]], workload: w.Workload, *more: Any) -> Job:
-        return functools.partial(races, workload.shrunk() if small else workload, *more)
+    job = functools.partial(sized, small)
 
     def cycles(*tasks: w.Task) -> list[Job]:
         return [job(on_device, x, task, WORKS[task]) for x in both for task in tasks]
