@@ -47,7 +47,9 @@ class InFolder(OnDevice):
     """A weak proxy, since JAX keeps the settings of the calls that it has compiled."""
 
     def run(self, call: Callable[..., Any], *args: Any, changes: bool) -> Any:
-        return self.folder.change(call, *args) if changes else self.folder.read(call, *args)
+        if changes:
+            return self.folder.change(call, *args)
+        return jax.block_until_ready(call(*args))  # A later write to a file would not wait for it.
 
 
 class Folder:
@@ -59,7 +61,6 @@ class Folder:
     Attributes:
         buffer: The settings, placed so that their eager calls read and write the files. No other
             jitted function may return or donate the state, which would copy them into memory.
-        state: The newest state, or None before `init`.
         saved_notes: Those of the last flush, if the folder is not new.
         unknown_class: A class in the stored records that a file cannot rebuild. If there is one,
             the folder resumes only in `init`.
@@ -73,7 +74,7 @@ class Folder:
         placement = InFolder(home.device, home.batches_to, weakref.proxy(self))
         self.buffer = dataclasses.replace(buffer, placement=placement, donate=True)
         self._setup = setup_of("Replay", self.buffer)
-        self.state: State | None = None
+        self._state: State | None = None
         self.unknown_class: str | None = None
         self._files: MappedFiles | None = None
         self._arrays: dict[int, jax.Array] = {}
@@ -101,9 +102,20 @@ class Folder:
     def init(self, example: PyTree) -> State:
         """Makes the state for records like `example`: the stored one, or else an empty one."""
         with jax.default_device(self._device), no_mesh(), allowing_transfers():
-            self.state = self._open(example)
+            self._state = self._open(example)
         self.unknown_class = None
-        return self.state
+        return self._state
+
+    @property
+    def state(self) -> State | None:
+        """The newest state, with all its rows in the files, or None before `init`."""
+        if self._state is not None:
+            self._finish_writing()
+        return self._state
+
+    def replace(self, state: State) -> None:
+        """Takes what was made of `without_files(self.state)`."""
+        self._state = self.with_files(state)
 
     @property
     def was_flushed(self) -> bool:
@@ -116,11 +128,6 @@ class Folder:
 
     def with_files(self, state: State) -> State:
         return _with_arrays(state, self._arrays)
-
-    def read(self, call: Callable[..., Any], *args: Any) -> Any:
-        """Runs a call to its end, since a later write would not wait for it."""
-        self._finish_writing()
-        return jax.block_until_ready(call(*args))
 
     def change(
         self, call: Callable[..., State], setup: Setup, state: State, args: Any, static: Any
@@ -146,20 +153,21 @@ class Folder:
             files.prepare(runs)
             if files.log_bytes != logged:
                 self._keep_room_for_a_flush(state)
-        self._unwritten, self.state = runs, self.with_files(_changed_in_memory(*given))
+        self._unwritten, self._state = runs, self.with_files(_changed_in_memory(*given))
         with contextlib.suppress(OSError):  # The change stands. The next call tries again.
             self._finish_writing()
-        return self.state
+        return self._state
 
     def flush(self) -> None:
         """Makes the newest state the one that the folder opens with."""
-        if self.state is None:
+        if self._state is None:
             return
         files = self._finish_writing()
         self._flushes += 1
         with self._explaining("The folder keeps its last flush"):
+            form.require_in_place(self._root, self._marker)
             files.sync()
-            arrays = self._arrays_in_memory(self.state)
+            arrays = self._arrays_in_memory(self._state)
             try:
                 self._write_state(arrays)
             except OSError:
@@ -172,7 +180,7 @@ class Folder:
 
     def close(self) -> None:
         """Lets go of the files and the lock. What was not flushed is lost."""
-        files, self._files, self.state, self._arrays = self._files, None, None, {}
+        files, self._files, self._state, self._arrays = self._files, None, None, {}
         try:
             if files is not None:
                 files.close()
@@ -256,7 +264,7 @@ class Folder:
         if self._files is None:
             raise ValueError(f"Replay: the folder '{self._root}' has been closed.")
         if self._unwritten:
-            jax.block_until_ready(self.state)  # The call that made it reads the old rows.
+            jax.block_until_ready(self._state)  # The call that made it reads the old rows.
             with self._explaining("The newest change waits in memory"):
                 self._files.write(self._unwritten)
             self._unwritten = []

@@ -74,6 +74,12 @@ def claim(root: Path) -> BinaryIO:
     return marker
 
 
+def require_in_place(root: Path, marker: BinaryIO) -> None:
+    """Raises if the folder that was claimed has gone, since another may have taken its path."""
+    if not os.path.samestat(os.fstat(marker.fileno()), os.stat(root / MARKER)):
+        raise FileNotFoundError(errno.ENOENT, "it was deleted or moved while it was open")
+
+
 def release(marker: BinaryIO) -> None:
     """Unlocks a folder, even if a forked process has the marker open too."""
     import fcntl

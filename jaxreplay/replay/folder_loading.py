@@ -36,7 +36,7 @@ class FolderDestination:
         return folder.without_files(state)
 
     def finish(self, state: State) -> Folder:
-        self.folder.state = self.folder.with_files(state)
+        self.folder.replace(state)
         self.folder.flush()
         return self.folder
 

@@ -261,7 +261,7 @@ def test_a_failure_at_any_write_loses_nothing(error, flushed, tmp_path_factory, 
                 done += 1
         except type(error) as raised:
             assert getattr(raised, "errno", errno.ENOSPC) == errno.ENOSPC
-            done += folder.state is not state
+            done += folder._state is not state
         has_failed, disk.left = disk.left < 0, None
         assert_a_kill_would_leave(path)
         while done < 17:
@@ -283,6 +283,18 @@ def test_on_a_full_disk_an_add_changes_nothing_and_reads_go_on(flushed, monkeypa
         script.call("plain", folder.buffer, folder.state, 12)
     expected = BUFFERS["plain"].sample(in_memory("plain", 12), KEY, 8)
     assert_same(folder.buffer.sample(folder.state, KEY, 8), expected)
+    folder.close()
+
+
+def test_no_read_is_served_while_the_files_lack_a_change(tmp_path, monkeypatch):
+    folder = played(tmp_path, "plain", 12)
+    disk = FaultyDisk(monkeypatch, OSError(errno.ENOSPC, "No space"), lasting=True)
+    disk.left = 0
+    script.call("plain", folder.buffer, folder.state, 12)  # Its blocks have their space already.
+    with pytest.raises(OSError, match="waits in memory"):
+        folder.buffer.sample(folder.state, KEY, 8)
+    disk.left = None
+    assert_same(folder.state, in_memory("plain", 13))
     folder.close()
 
 
@@ -387,6 +399,18 @@ def test_a_folder_is_locked_until_it_is_closed_or_dropped(flushed):
     del folder
     gc.collect()
     assert_reopens_as(flushed, "plain", 12)
+
+
+def test_a_flush_does_not_go_to_a_folder_that_has_taken_the_path(tmp_path):
+    old = played(tmp_path / "replay", "plain", 2)
+    shutil.rmtree(tmp_path / "replay")
+    new = played(tmp_path / "replay", "plain", 12)
+    new.flush()
+    new.close()
+    with pytest.raises(FileNotFoundError, match="deleted or moved"):
+        old.flush()
+    old.close()
+    assert_reopens_as(tmp_path / "replay", "plain", 12)
 
 
 def test_what_cannot_work_is_refused_before_a_folder_is_made(tmp_path):
