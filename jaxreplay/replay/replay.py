@@ -33,6 +33,7 @@ from jaxreplay.replay.keys import Keys
 from jaxreplay.replay.one_env import example_from, with_env_axis
 from jaxreplay.replay.prefetching import Prefetching
 from jaxreplay.validation.describing import describe
+from jaxreplay.validation.schema import Schema
 from jaxreplay.validation.settings import check_int, check_shape_setting
 
 T = TypeVar("T")
@@ -82,15 +83,20 @@ class Replay:
             self._keys.restore(self._folder.saved_notes or {})
 
     def init(self, example: PyTree) -> None:
-        """Sets the shapes and dtypes from one record without batch axes, before the first add."""
+        """Sets the shapes and dtypes from one record without batch axes, before the first add.
+
+        If it has just these already, as when a folder resumes, nothing changes.
+        """
         with self._lock:
             self._require_usable("init")
-            if self._keeper.state is not None:
+            if (state := self._keeper.state) is None:
+                with InterruptsHeld():
+                    self._keeper.init(example)
+            elif state.store.layout.schema != Schema.of(example):
                 raise ValueError(
-                    "init: this replay has its shapes already. To drop its steps, call clear()."
+                    "init: this replay has its shapes already, and the example's differ. Build "
+                    "another replay for such records."
                 )
-            with InterruptsHeld():
-                self._keeper.init(example)
 
     def add(self, record: PyTree, *, env: int | None = None, **options: Any) -> None:
         """Adds one step per env. With `env`, it adds one step of that env, with no env axis.

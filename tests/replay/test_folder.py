@@ -424,6 +424,12 @@ def test_what_cannot_work_is_refused_before_a_folder_is_made(tmp_path):
     assert not path.exists()
 
 
+def test_a_program_that_calls_init_resumes_too(flushed):
+    with rp.Replay(BUFFERS["plain"], folder=flushed) as replay:
+        replay.init(script.example("plain"))
+        assert len(replay) == 24
+
+
 class Own(NamedTuple):
     x: np.ndarray
 

@@ -212,7 +212,7 @@ def test_a_refused_first_record_sets_no_shapes():
     replay.add(pair(1, 2))
     assert contents(replay) == [[1], [2]]
     with pytest.raises(ValueError, match="has its shapes already"):
-        replay.init({"x": 0})
+        replay.init({"x": 0.0})
 
 
 def test_an_empty_replay():
