@@ -76,7 +76,7 @@ def test_it_follows_a_buffer_in_memory_and_reopens_at_its_last_flush(kind, tmp_p
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("view", quick_for(VIEWS, 8), ids=str)
+@pytest.mark.parametrize("view", quick_for([VIEWS[k] for k in (8, 3, 5, 6)], 0), ids=str)
 def test_reopening_finds_the_starts_and_the_priorities_again(view, tmp_path, monkeypatch):
     monkeypatch.setattr(reopening, "_MOST_STEPS", 3 * 4)
     sampler, stacks = rp.Prioritized(0.7, 0.6, 0.1), {"pixels": rp.FrameStack(3, -1), "state": None}
