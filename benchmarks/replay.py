@@ -20,19 +20,26 @@ from benchmarks.workloads import GAMMA, THREE_STEP, VECTOR, stream
 BUFFER = rp.Buffer(VECTOR.capacity, VECTOR.envs, view=rp.NStep(THREE_STEP.n, GAMMA))
 
 
-def _loop(steps: Any, turn: Callable[[Any], jax.Array]) -> Contender:
-    """Waits for each batch, as a learner would before the envs' next step."""
+Turn = Callable[[Any], jax.Array]
+"""Adds a step and samples. Returns the batch's observations."""
+
+
+def timed(steps: Any, turn: Turn, waits: bool) -> Contender:
+    """If it `waits`, each batch is finished before the next add, as when a policy acts between."""
     rows = [jax.tree.map(lambda x, t=t: np.array(x[t]), steps) for t in range(VECTOR.period)]
 
     def contender() -> int:
         for step in rows:
-            turn(step).block_until_ready()
+            obs = turn(step)
+            if waits:
+                obs.block_until_ready()
+        obs.block_until_ready()
         return len(rows)
 
     return contender
 
 
-def replay_loop() -> Contender:
+def replay_loop() -> tuple[Any, Turn]:
     replay = rp.Replay(BUFFER, seed=0)
     for _ in range(VECTOR.steps_per_env // VECTOR.period + 1):
         replay.extend(stream(VECTOR))
@@ -41,10 +48,10 @@ def replay_loop() -> Contender:
         replay.add(step)
         return replay.sample(VECTOR.batch).data.obs
 
-    return _loop(stream(VECTOR), turn)
+    return stream(VECTOR), turn
 
 
-def pure_loop(calls: device.Replay, jitted: bool) -> Contender:
+def pure_loop(calls: device.Replay, jitted: bool) -> tuple[Any, Turn]:
     """Its keys are split beforehand, and outside the timing."""
     state, add, sample = device.filled(calls, VECTOR), calls.add, calls.sample
     if jitted:
@@ -56,10 +63,10 @@ def pure_loop(calls: device.Replay, jitted: bool) -> Contender:
         state = add(state, step)
         return sample(state, next(keys))["obs"]
 
-    return _loop(jax.device_get(calls.steps), turn)
+    return jax.device_get(calls.steps), turn
 
 
-def flashbax_loop() -> Contender:
+def flashbax_loop() -> tuple[Any, Turn]:
     """The key is split inside the jitted `sample`, which spares a dispatch."""
     calls = device.flashbax(VECTOR, THREE_STEP)
     state, key = device.filled(calls, VECTOR), jax.random.key(0)
@@ -76,10 +83,10 @@ def flashbax_loop() -> Contender:
         batch, key = sample(state, key)
         return batch["obs"]
 
-    return _loop(jax.device_get(calls.steps), turn)
+    return jax.device_get(calls.steps), turn
 
 
-def loop_contenders() -> dict[str, Contender]:
+def loops() -> dict[str, tuple[Any, Turn]]:
     return {
         "flashbax": flashbax_loop(),
         "Replay": replay_loop(),
@@ -123,7 +130,10 @@ def main() -> None:
     options.add_argument("part", nargs="?", choices=["loop", "collect"])
     args = options.parse_args()
     if args.part != "collect":
-        collect.show("add of 64 and sample of 256", loop_contenders(), args.rounds)
+        made = loops()
+        for title, waits in ("waiting for each batch", True), ("running ahead", False):
+            contenders = {name: timed(*loop, waits) for name, loop in made.items()}
+            collect.show(f"add of 64 and sample of 256, {title}", contenders, args.rounds)
     if args.part != "loop":
         collect.show("collecting, 1 a call", collecting_contenders(), args.rounds)
 

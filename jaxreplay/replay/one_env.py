@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import setup_of
-from jaxreplay.records import PyTree, Trajectory
+from jaxreplay.records import PyTree, Trajectory, Transition
 from jaxreplay.replay.in_memory import without_home
 from jaxreplay.validation.records import record_leaves
 from jaxreplay.validation.schema import Schema
@@ -34,6 +34,8 @@ def example_from(
         return np.broadcast_to(np.zeros((), x.dtype), x.shape[axes:]) if axes else x
 
     steps = record.transitions() if isinstance(record, Trajectory) else record
+    if isinstance(steps, Transition) and type(steps.reward) is int:
+        steps = steps.replace(reward=0.0)  # An env may give 0 now, and 0.5 later.
     example = jax.tree.map_with_path(one, steps)
     if env is not None:
         record, options = with_env_axis(Schema.of(example), record, env, options)

@@ -244,7 +244,7 @@ def test_a_sample_raises_once_the_last_whole_window_has_left():
 
 def test_a_failed_add_leaves_no_flag_for_the_next():
     replay = rp.Replay(rp.Buffer(8))
-    replay.add(rp.Transition(0.0, 0, 0.0, False, False, 1.0), env=0)
+    replay.add(rp.Transition(0.0, 0, 0, False, False, 1.0), env=0)  # Later rewards are floats.
     with pytest.raises(TypeError):
         replay.add(rp.Transition(1.0, 0.5, 0.0, False, False, 2.0), env=0, first=True)
     for step, first in (1.0, None), (2.0, True), (3.0, None):
