@@ -96,6 +96,8 @@ class InMemory:
     def _send(self, staging: Staging, request: Request | None = None, key: Any = None) -> Any:
         """Adds the steps that wait. Returns a batch too, if `request` is sure to draw one."""
         length, setup = staging.used, self._setup
+        if "drawable" in staging.extra_options:  # Hidden steps may push out all the others.
+            self._state = self._state.replace()  # A copy has no notes.
         nonempty.carried_over(self._state, self._state, length)
         if request is None or not nonempty.is_known(self._state, request):
             request = key = None

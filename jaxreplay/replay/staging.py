@@ -59,6 +59,7 @@ class Staging:
         self._schema, self._num_envs = schema, num_envs
         row_bytes = num_envs * sum(map(_bytes, schema.leaves))
         self._length = max(x for x in _LENGTHS if x == 1 or x * row_bytes <= _BLOCK_BYTES)
+        """At 1 nothing waits: there is no transfer to share, and one env would send all."""
         lead, columns = (self._length, num_envs), _columns(schema)
         offsets, size = _offsets(columns)
         self._words = np.zeros((*lead, size // 4), np.uint32)
@@ -132,7 +133,7 @@ class Staging:
         if where == "extend":
             length = (getattr(leaves[0], "shape", None) or (0,))[0]
             rows = (length, *rows)
-        if not 0 < length <= self._length or (self._length == 1 and env is None):
+        if not 0 < length <= self._length or self._length == 1:
             return None
 
         for k, leaf in enumerate(schema.leaves):

@@ -4,6 +4,7 @@ import collections
 import inspect
 import warnings
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -64,7 +65,9 @@ class ThroughReplay:
                 self.replay.add(one, env=env, **own)
         elif way == 1:
             flags = {"valid": options.get("mask"), "first": options.get("first")}
-            self.replay.add(jax.device_put(rp.Trajectory(**vars(record), **flags)))
+            step = rp.Trajectory(**vars(record), **flags)
+            step = jax.device_put(step) if self.rng.random() < 0.5 else step
+            self.replay.add(step, drawable=options.get("drawable"))
         elif way == 2:
             for ids in np.split(self.rng.permutation(self.num_envs), [1]):
                 some, own = jax.tree.map(lambda x, ids=ids: x[ids], (record, options))
@@ -91,13 +94,13 @@ def test_it_matches_the_list_model(place, sampler):
     stack = rp.FrameStack(3, axis=-1)
     stacks = {"pixels": stack, "state": None}
     buffer = rp.Buffer(48, 4, view=rp.NStep(3, 0.5), sampler=sampler, frame_stack=stacks)
-    twin = Twin(placed(buffer, place), seed=1, long=4)
+    twin = Twin(placed(buffer, place), seed=1, long=4, hides=place is None)
     replay = rp.Replay(twin.buffer, seed=0)
     replay.init(twin.example)
     replay.run(lambda _: (twin.state, None))
     twin.buffer = ThroughReplay(replay, np.random.default_rng(0))
     twin.play(["add", "extend", "add", "update", "write", "extend_unmasked", "clear"])
-    twin.play(["add_unmasked", "add", "add"])
+    twin.play(["add_unmasked", "add", "hide" if twin.hides else "add"])
     for _ in range(3):  # One add and then a sample go in one dispatch.
         records, _ = twin.block(1, range(4), False, masked=False)
         replay.add(jax.tree.map(lambda x: x[0], records))
@@ -120,6 +123,16 @@ def test_every_dtype_and_size_is_kept_bit_for_bit():
         replay.add(one)
     for got, *given in zip(replay.read_all(time_major=True).data, *added, strict=True):
         assert np.array(got).tobytes() == np.stack(given).tobytes()
+
+
+def test_steps_too_large_to_wait_go_straight_to_the_buffer():
+    replay, row = rp.Replay(rp.Buffer(4, 2)), np.ones(2**18, np.int32)
+    replay.add({"x": row, "y": 0.5}, env=1)
+    replay.add({"x": np.stack([2 * row, 3 * row]), "y": 1.5})
+    assert replay._memory._staging.used == 0
+    data = replay.read_all().data
+    assert data["x"][..., -1].tolist() == [[2, 0], [1, 3]]
+    assert data["y"].tolist() == [[1.5, 0], [0.5, 1.5]]
 
 
 def test_the_caller_may_reuse_or_delete_its_arrays_at_once():
@@ -182,6 +195,8 @@ def test_the_seed_decides_the_draws_and_each_has_its_own_key():
         (pair(1, 1), {"mask": [2, 0]}, "Flags are bools"),
         (pair(1, 1), {"mask": np.ones(3, bool)}, "mask has shape"),
         (pair(1, 1), {"priority": np.ones(3)}, "priority has shape"),
+        (pair(1, 1), {"drawable": np.ones(2, bool)}, "maskable"),
+        ({"x": 1}, {"env": 0, "drawable": False}, "maskable"),
         (pair(1, 1), {"first": True}, "needs episodes"),
         (pair(1, 1), {"env_ids": [1, 1]}, "more than once"),
         (pair(1, 1), {"env_ids": [0, -1]}, "the envs are 0 to 1"),
@@ -240,6 +255,32 @@ def test_a_sample_raises_once_the_last_whole_window_has_left():
         else:
             with pytest.raises(ValueError, match="nothing can be drawn"):
                 replay.sample(2)
+
+
+def test_a_sample_raises_once_hidden_steps_have_pushed_out_the_others():
+    replay = rp.Replay(rp.Buffer(2, sampler=rp.Uniform(maskable=True)))
+    for step in range(2):
+        replay.add(step, env=0, drawable=step == 0)
+        assert replay.sample(4).data.tolist() == [0] * 4
+    replay.add(2, env=0, drawable=False)
+    with pytest.raises(ValueError, match="2 are hidden"):
+        replay.sample(4)
+    replay.set_drawable(replay.newest(), True)
+    assert replay.num_drawable() == 1 and replay.sample(4, newest=1).data.tolist() == [2] * 4
+
+
+def test_a_collectors_steps_are_stored_as_the_buffer_stores_them():
+    envs = gymnasium.make_vec("CartPole-v1", 2)
+    policy = rp.random_policy(envs.single_action_space)
+    replay, collector = rp.Replay(PLAIN), rp.Collector(envs, policy, seed=0, device="host")
+    state = PLAIN.init(collector.example(None))
+    for t, step in enumerate(collector.steps(None, 100)):
+        step = step.replace(first=step.first | (t == 3))
+        replay.add(step)
+        state = PLAIN.add(state, step)
+    assert len(replay) == collector.num_steps < 200
+    got, expected = replay.read_all(trajectory=True), PLAIN.read_all(state, trajectory=True)
+    jax.tree.map(np.testing.assert_array_equal, got, expected)
 
 
 def test_a_failed_add_leaves_no_flag_for_the_next():
