@@ -32,6 +32,9 @@ class _FirstOnly(Sequence):
     def __len__(self):
         _skip()
 
+    def __array__(self, dtype=None, copy=None):
+        _skip()
+
 
 def _asked_by_a_test():
     return sys._getframe(2).f_code.co_filename.startswith(_OURS)
