@@ -1,5 +1,6 @@
 """Runs a module as two JAX processes with CPU devices, over loopback."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -23,6 +24,8 @@ def run_together(*commands):
         subprocess.Popen(
             [sys.executable, *map(str, command)],
             cwd=Path(__file__).parents[1],
+            # Processes that talk can hang on programs from a cache that other tests have filled.
+            env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
