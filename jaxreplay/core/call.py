@@ -30,9 +30,10 @@ def call(
         **kinds: The kind of each positional argument, by its name. One whose default is None may
             be None, or be left out.
 
-    The keyword-only arguments are static. On shards, one named `axis_name` is the mesh axis. The
-    call also takes `where`, its name in errors, and `local` and `local_axis`, which say that each
-    shard has its own rows along that axis of the index.
+    The keyword-only arguments are static. On shards, one named `axis_name` is the mesh axis. One
+    named `eager` is set if the call is a program of its own. The call also takes `where`, its name
+    in errors, and `local` and `local_axis`, which say that each shard has its own rows along that
+    axis of the index.
     """
 
     def declare(function: Callable[..., T]) -> Callable[..., T]:
@@ -66,6 +67,8 @@ def call(
         def enter(setup: Setup, state: State, *args: Any, **static: Any) -> Any:
             where, eager = static.get("where", function.__name__), is_eager()
             setup.check_state(where, state)
+            if eager and "eager" in spec.kwonlyargs:
+                static["eager"] = True
             given = [*args, *[None] * (len(table) - len(args))]
             for k, name, convert, may_be_none in from_host:
                 if not (may_be_none and given[k] is None):

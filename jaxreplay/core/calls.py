@@ -116,6 +116,7 @@ def read(
     options: dict[str, Any] | None = None,
     *,
     view: View,
+    eager: bool = False,
 ) -> Batch:
     steps, layout = locate(state.store, index), state.store.layout
     if same_episode_as is not None:
@@ -125,7 +126,8 @@ def read(
         steps = steps.where(same & (other.episode == steps.episode))
         reads_made(steps).extend(reads_made(other))
     data, valid = read_view("read", view, layout, steps, options)
-    return _unweighted(data, after_reads(index, reads_made(steps)), valid, window_of(view))
+    index = index if eager else after_reads(index, reads_made(steps))
+    return _unweighted(data, index, valid, window_of(view))
 
 
 @call(env_ids=WHOLE, returns=Result.GLOBAL)

@@ -54,6 +54,7 @@ def sample(
     *,
     request: Request,
     axis_name: Any,
+    eager: bool = False,
 ) -> tuple[Batch, Array]:
     """Draws steps and reads them through the view.
 
@@ -67,7 +68,7 @@ def sample(
     if axis_name is not None:
         key = key_of_device(key, axis_name)
     draw: Any = functools.partial(
-        _sample_one_batch, state, beta, newest, options, request, axis_name
+        _sample_one_batch, state, beta, newest, options, request, axis_name, eager
     )
     for _ in batches:
         draw = jax.vmap(draw)
@@ -111,6 +112,7 @@ def _sample_one_batch(
     options: dict[str, Any],
     request: Request,
     axis_name: Any,
+    eager: bool,
     key: Array,
 ) -> tuple[Batch, Array]:
     store, sampler = state.store, request.sampler
@@ -133,9 +135,8 @@ def _sample_one_batch(
     stale = (cursor.head - 2**30 - 1) & POSITION_MASK
     index = Index(draw.index.env, jnp.where(drawn, draw.index.position, stale))
     reads += reads_made(steps) + ([probability, weight] if has_state(sampler) else [])
-    batch = Batch(
-        data, after_reads(index, reads), probability, weight, valid, window_of(request.view)
-    )
+    index = index if eager else after_reads(index, reads)
+    batch = Batch(data, index, probability, weight, valid, window_of(request.view))
     if may_draw_hidden:  # Every row may be hidden by chance, which does not make the buffer empty.
         own = pool_of(state, state.settings.starts, state.settings.skip_oldest, None)
         none = jnp.where((rows_drawn > 0) & (count_drawable(own) > 0), 0, -1)

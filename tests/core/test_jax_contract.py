@@ -100,6 +100,20 @@ def test_eager_calls_reuse_the_memory_and_compile_once():
 
 
 @pytest.mark.thorough
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="It is about a CPU's kernels.")
+def test_an_eager_sample_reads_a_large_leaf_in_one_pass(monkeypatch):
+    buffer, scratch = rp.Buffer(64).on(jax.devices()[0]), []
+    state = buffer.add(buffer.init(np.zeros(4096, np.float32)), np.ones((1, 4096)))
+
+    def run(self, jitted, *args, changes):
+        scratch.append(jitted.lower(*args).compile().memory_analysis().temp_size_in_bytes)
+        return jitted(*args)
+
+    monkeypatch.setattr(type(buffer.placement), "run", run)
+    batch = buffer.read(state, buffer.sample(state, KEY, 32).index)
+    assert len(scratch) == 2 and max(scratch) < batch.data.nbytes / 10
+
+
 def test_one_trace_and_strict_promotion():
     run = jax.jit(chex.assert_max_traces(scanned(SEQUENCES), n=1), donate_argnums=0)
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
