@@ -122,6 +122,28 @@ class Folder:
         """Whether it was opened with a flush, and so may hold steps."""
         return bool(self._saved and self._saved["flush"])
 
+    @property
+    def is_closed(self) -> bool:
+        return self._marker.closed
+
+    def is_at(self, path: str | os.PathLike[str]) -> bool:
+        """Whether it is open, and `path` leads to it."""
+        return form.is_in_place(_local_path(path), self._marker)
+
+    def lend(self, function: Callable[..., Any]) -> tuple[State, Callable[..., Any]]:
+        """A state without files, and what `function` does to it while it reads them."""
+        if not isinstance(function, jax.stages.Wrapped):
+            raise TypeError(
+                "run: with folder=, function must be made by jax.jit, since an eager call could "
+                "copy the files into memory."
+            )
+
+        def reading_files(state: State, *args: Any) -> Any:
+            return jax.block_until_ready(_with_files_lent(function, state, self._arrays, args))
+
+        assert self._state is not None
+        return self.without_files(self._state), reading_files
+
     def without_files(self, state: State) -> State:
         """The state with None for each array that has a file. Any function may donate it."""
         return _with_arrays(state, dict.fromkeys(self._arrays))
@@ -317,6 +339,17 @@ def _with_arrays(state: State, arrays: dict[int, Any], kind: type[Ring] = Ring) 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _empty_in_memory(setup: Setup, layout: Layout, places: tuple[int, ...]) -> State:
     return _with_arrays(calls.empty_state(setup, layout, setup.num_envs), dict.fromkeys(places))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _with_files_lent(function: Any, state: State, arrays: dict[int, Any], args: Any) -> Any:
+    whole = _with_arrays(state, arrays, external.ReadOnlyRing)
+    returned = function(whole, *args)
+    structure: Any = jax.tree.structure(whole)
+    is_pair = isinstance(returned, tuple) and len(returned) == 2
+    if not is_pair or structure != jax.tree.structure(returned[0]):
+        raise TypeError("run: function must return (state, result), with the state's settings.")
+    return _with_arrays(returned[0], dict.fromkeys(arrays)), returned[1]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -74,9 +74,16 @@ def claim(root: Path) -> BinaryIO:
     return marker
 
 
+def is_in_place(root: Path, marker: BinaryIO) -> bool:
+    """Whether `marker` is open, and is that of the folder at `root`."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        return os.path.samestat(os.fstat(marker.fileno()), os.stat(root / MARKER))
+    return False
+
+
 def require_in_place(root: Path, marker: BinaryIO) -> None:
     """Raises if the folder that was claimed has gone, since another may have taken its path."""
-    if not os.path.samestat(os.fstat(marker.fileno()), os.stat(root / MARKER)):
+    if not is_in_place(root, marker):
         raise FileNotFoundError(errno.ENOENT, "it was deleted or moved while it was open")
 
 

@@ -19,6 +19,8 @@ from jaxreplay.core.state import State
 from jaxreplay.records import Batch, PyTree
 from jaxreplay.replay.staging import Staging, extra_options, unpack
 
+_FRACTIONS = "beta", "gamma"
+
 
 class InMemory:
     """Holds a state. The caller holds the lock.
@@ -80,33 +82,41 @@ class InMemory:
         staging.put(steps)
         return True
 
-    def send_and_sample(self, key: np.ndarray, shape: tuple[int, ...]) -> Batch | None:
+    def send_and_sample(
+        self, key: np.ndarray, shape: tuple[int, ...], options: dict[str, Any]
+    ) -> Batch | None:
         """Adds the one time step that waits, and draws in the same dispatch, if it can."""
         if (staging := self._staging) is None or staging.used != 1:
             return None
+        for name, x in options.items():  # The buffer checks no value under a trace.
+            if not (name in _FRACTIONS and isinstance(x, float) and 0 <= x <= 1):
+                return None
         if (request := self._requests.get(shape)) is None:
             view, sampler, skip = self.buffer.view, self.buffer.sampler, self.buffer.skip_oldest
             request = self._requests[shape] = Request(shape, view, sampler, True, False, skip)
-        batch = self._send(staging, request, key)
+        batch = self._send(staging, request, (key, {k: np.float32(x) for k, x in options.items()}))
         return None if batch is None else self._setup.deliver("sample", batch)
 
     def close(self) -> None:
         self._state = self._newer_leaves = self._staging = None
 
-    def _send(self, staging: Staging, request: Request | None = None, key: Any = None) -> Any:
-        """Adds the steps that wait. Returns a batch too, if `request` is sure to draw one."""
+    def _send(self, staging: Staging, request: Request | None = None, draw: Any = None) -> Any:
+        """Adds the steps that wait. Returns a batch too, if `request` is sure to draw one.
+
+        `draw` is then the key and the keywords of `sample`.
+        """
         length, setup = staging.used, self._setup
         if "drawable" in staging.extra_options:  # Hidden steps may push out all the others.
             self._state = self._state.replace()  # A copy has no notes.
         nonempty.carried_over(self._state, self._state, length)
         if request is None or not nonempty.is_known(self._state, request):
-            request = key = None
+            request = draw = None
         choice = staging.extra_options, request and request.shape
         if (program := self._programs.get(choice)) is None:
             program = self._programs[choice] = _program(self.buffer, self._structure, *choice)
         leaves, arrays = self._newer_leaves or jax.tree.leaves(self._state), staging.arrays()
         with setup.outside_any_mesh(), allowing_transfers(), InterruptsHeld():
-            self._newer_leaves, batch = program(leaves, arrays, key)
+            self._newer_leaves, batch = program(leaves, arrays, draw)
             staging.clear()
         if self.watch is not None:
             self.watch.note_added(setup, self._built(), length)
@@ -140,11 +150,11 @@ def _program(
     """Unpacks a staged block and adds it. With `batch_size`, it then samples."""
     buffer = without_home(buffer)
 
-    def add_staged(leaves: list[jax.Array], arrays: list[jax.Array], key: Any) -> Any:
+    def add_staged(leaves: list[jax.Array], arrays: list[jax.Array], draw: Any) -> Any:
         state = structure.unflatten(leaves)
         records, options = unpack(state.store.layout.schema, extra, arrays)
         state = buffer.extend(state, records, **options)
-        batch = None if batch_size is None else buffer.sample(state, key, batch_size)
+        batch = None if batch_size is None else buffer.sample(state, draw[0], batch_size, **draw[1])
         return jax.tree.leaves(state), batch
 
     return jax.jit(add_staged, donate_argnums=0 if buffer.donate else ())

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import html
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import jax
 import numpy as np
@@ -26,6 +28,7 @@ from jaxreplay.inspection.summary import Summary
 from jaxreplay.io.checkpoints.loading import load_with_manifest
 from jaxreplay.io.checkpoints.saving import save_with_entries
 from jaxreplay.records import Batch, Index, PyTree
+from jaxreplay.replay import open_folders
 from jaxreplay.replay.folder import Folder
 from jaxreplay.replay.folder_loading import FolderDestination
 from jaxreplay.replay.in_memory import InMemory
@@ -49,7 +52,8 @@ class Replay:
         buffer: The settings. It may be sharded, or `on` a device.
         seed: Seeds the draws. `None` is unpredictable. A folder that resumes goes on with its own.
         folder: A local path. The large leaves are kept in files there, so the buffer may be larger
-            than memory. If an equal buffer has left steps in it, the replay resumes.
+            than memory. If an equal buffer has left steps in it, the replay resumes. An earlier
+            replay of this process that has the folder open is flushed and closed.
 
     Attributes:
         buffer: The settings, as given.
@@ -74,13 +78,18 @@ class Replay:
         """Why no call can be served."""
         self._drawer = ThreadPoolExecutor(1, "jaxreplay-batches")
         self._drawer_lock, self._closed = threading.RLock(), False
-        self._memory = self._folder = None
+        self._clears = 0
+        self._memory: InMemory | None = None
+        self._folder: Folder | None = None
         self._keeper: InMemory | Folder
         if folder is None:
-            self._keeper = self._memory = InMemory(buffer)
+            self._keep_in(InMemory(buffer))
         else:
-            self._keeper = self._folder = Folder(folder, buffer, self._keys.saved)
-            self._keys.restore(self._folder.saved_notes or {})
+            open_folders.close_at(folder)
+            opened = Folder(folder, buffer, self._keys.saved)
+            self._keys.restore(opened.saved_notes or {})
+            self._keep_in(opened)
+        _ALIVE.add(self)
 
     def init(self, example: PyTree) -> None:
         """Sets the shapes and dtypes from one record without batch axes, before the first add.
@@ -117,7 +126,7 @@ class Replay:
         with self._lock:
             self._require_usable("sample")
             key, memory = self._keys.take(), self._memory
-            if memory and not options and (batch := memory.send_and_sample(key, shape)):
+            if memory and (batch := memory.send_and_sample(key, shape, options)):
                 return batch
             if (state := self._state_or_none("sample")) is None:
                 raise ValueError(
@@ -138,7 +147,8 @@ class Replay:
             self._require_usable("batches")
         shape = check_shape_setting("batches", "batch_size", batch_size)
         ahead = check_int("batches", "prefetch", prefetch, minimum=0)
-        return Prefetching(functools.partial(self._start_draw, shape, options), ahead)
+        start_draw = functools.partial(self._start_draw, shape, options)
+        return Prefetching(start_draw, ahead, lambda: self._clears)
 
     def read(self, index: Index, **options: Any) -> Batch:
         """Reads a `Batch` at given steps."""
@@ -216,8 +226,10 @@ class Replay:
 
     def clear(self) -> None:
         """Drops every step. The shapes stay."""
-        if self._has_shapes("clear"):
-            self._change("clear")
+        with self._lock, InterruptsHeld():
+            if self._has_shapes("clear"):
+                self._change("clear")
+                self._clears += 1
 
     def clear_faults(self) -> None:
         """Resets the counts that `check` reports."""
@@ -228,7 +240,8 @@ class Replay:
         """Calls `function(state, *args) -> (state, result)` under the lock. Returns `result`.
 
         The function may donate the state, and must not keep it or call this replay. Ctrl-C waits
-        for it to return, but a second one does not.
+        for it to return, but a second one does not. With a folder, it must be jitted, and must
+        leave the leaves that are in files unchanged.
 
         Example:
             >>> buffer = rp.Buffer(100)
@@ -240,18 +253,15 @@ class Replay:
             3.0
         """
         with self._lock:
-            if self._memory is None:
-                raise TypeError(
-                    "run: a replay with folder= cannot lend its state, since a jitted function "
-                    "would copy the files into memory. Use sample() or batches()."
-                )
             state = self._state("run")
+            if self._folder:
+                state, function = self._folder.lend(function)
             with InterruptsHeld():
                 self._refusal = "it was called inside run(). Use the buffer and the state there"
                 try:
                     returned = function(state, *args)
                     state = _state_among(returned, self.buffer, state)
-                    self._memory.replace(state)
+                    self._keeper.replace(state)
                 finally:
                     self._refusal = _LOST if state.store.cursors.is_deleted() else None
         if not (isinstance(returned, tuple) and len(returned) == 2 and returned[0] is state):
@@ -297,11 +307,7 @@ class Replay:
             keys.restore(manifest if seed is None else {})
             replay = cls(loaded)
             replay._keys = keys
-            if destination is None:
-                replay._keeper = replay._memory = InMemory(loaded, state)
-            else:
-                replay._keeper = replay._folder = destination.finish(state)
-                replay._memory = None
+            replay._keep_in(destination.finish(state) if destination else InMemory(loaded, state))
         return replay
 
     def flush(self) -> None:
@@ -320,11 +326,13 @@ class Replay:
         with self._lock, InterruptsHeld():
             if self._closed:
                 return
-            if self._refusal != _LOST:
+            if self._why_refused() not in (_LOST, _REOPENED):
                 self.flush()
             with self._drawer_lock:
                 self._closed, self._refusal = True, "it has been closed. Build a new one"
                 self._drawer.shutdown(wait=False)
+            if self._folder:
+                open_folders.forget(self._folder)
             self._keeper.close()
 
     def __enter__(self) -> Self:
@@ -336,19 +344,43 @@ class Replay:
     def __len__(self) -> int:
         return self.size()
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A Replay cannot be pickled or copied. Share it between threads, or use "
+            "replay.save(path) and rp.Replay.load(path)."
+        )
+
     def __repr__(self) -> str:
         with self._lock:
-            unknown = (
-                self._refusal or not is_eager() or (self._folder and self._folder.unknown_class)
-            )
+            lacks_class = self._folder and self._folder.unknown_class
+            unknown = self._why_refused() or not is_eager() or lacks_class
             held = "closed, " if self._closed else "" if unknown else f"{len(self):,} steps, "
             return f"Replay({held}{self.buffer})"
 
     def _repr_html_(self) -> str:
         with self._lock:
-            if self._refusal or self._keeper.state is None:
+            if self._why_refused() or self._keeper.state is None:
                 return f"<pre>{html.escape(repr(self))}</pre>"
             return self.describe()._repr_html_()
+
+    def _stop_other_threads(self) -> None:
+        """Keeps the lock, since a daemon thread that is inside JAX as Python exits crashes it."""
+        self._lock.acquire()
+
+    def _refuse_after_fork(self) -> None:
+        """A child's adds would reach nobody, or spoil the parent's files."""
+        self._lock, self._drawer_lock = threading.RLock(), threading.RLock()
+        self._closed, self._refusal = True, _FORKED
+        if self._folder:
+            open_folders.forget(self._folder)
+
+    def _keep_in(self, keeper: InMemory | Folder) -> None:
+        self._keeper = keeper
+        if isinstance(keeper, Folder):
+            self._memory, self._folder = None, keeper
+            open_folders.track(keeper, self, self._lock)
+        else:
+            self._memory = keeper
 
     def _add(self, where: str, record: PyTree, env: int | None, options: dict[str, Any]) -> None:
         with self._lock:
@@ -365,6 +397,8 @@ class Replay:
             if env is not None:
                 record, options = with_env_axis(state.store.layout.schema, record, env, options)
             self._change(where, record, **options)
+            if any(map(_may_alias_numpy, jax.tree.leaves((record, options)))):
+                jax.block_until_ready(self._keeper.state)
 
     def _read(self, name: str, *args: Any, **options: Any) -> Any:
         with self._lock:
@@ -384,12 +418,21 @@ class Replay:
     def _start_draw(
         self, shape: tuple[int, ...], options: dict[str, Any]
     ) -> Future[Batch | None] | None:
+        if self._refusal == _FORKED or not is_eager():  # A draw's own thread would not notice.
+            self._require_usable("batches")
+
         def draw() -> Batch | None:
             with self._lock:
                 return None if self._closed else self.sample(shape, **options)
 
         with self._drawer_lock:  # The main lock is held by a draw, which `next` must not wait for.
-            return None if self._closed else self._drawer.submit(draw)
+            if self._closed:
+                return None
+            with contextlib.suppress(RuntimeError):
+                return self._drawer.submit(draw)
+        drawn: Future[Batch | None] = Future()  # Executors stop when the main thread ends.
+        drawn.set_result(draw())
+        return drawn
 
     def _checked_env(self, env: int, options: dict[str, Any]) -> int:
         if type(env) is not int or env < 0:
@@ -424,9 +467,12 @@ class Replay:
             )
         return self._keeper.state
 
+    def _why_refused(self) -> str | None:
+        return self._refusal or (_REOPENED if self._folder and self._folder.is_closed else None)
+
     def _require_usable(self, where: str) -> None:
-        if self._refusal is not None:
-            raise RuntimeError(f"{where}: this Replay cannot be used, since {self._refusal}.")
+        if refusal := self._why_refused():
+            raise RuntimeError(f"{where}: this Replay cannot be used, since {refusal}.")
         if not is_eager():
             raise TypeError(
                 f"{where}: a Replay is called from Python, outside jit, scan, vmap and pmap. Pass "
@@ -435,6 +481,24 @@ class Replay:
 
 
 _LOST = "a function given to run() donated its state, and gave none back. Load a checkpoint"
+_REOPENED = "a newer Replay has opened its folder. Use that one, or give each its own folder"
+_FORKED = "it belongs to the process that forked this one. Send the steps there, or use threads"
+_ALIVE: weakref.WeakSet[Replay] = weakref.WeakSet()
+
+
+def _for_each(method: Callable[[Replay], None]) -> None:
+    for replay in list(_ALIVE):
+        method(replay)
+
+
+atexit.register(_for_each, Replay._stop_other_threads)  # noqa: SLF001
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _for_each(Replay._refuse_after_fork))  # noqa: SLF001
+
+
+def _may_alias_numpy(x: Any) -> bool:
+    """`device_put` to a CPU need not copy, so the caller may soon overwrite such an array."""
+    return isinstance(x, jax.Array) and getattr(x.device, "platform", None) == "cpu"
 
 
 def _state_among(returned: Any, buffer: Buffer, old: State) -> State:

@@ -41,6 +41,16 @@ class RecordingRing(Ring):
         return self.replace(writes=(*self.writes, *rows))
 
 
+class ReadOnlyRing(Ring):
+    """Refuses writes, since those made inside a user's loop could not be recorded."""
+
+    def _with_rows(self, rows: Sequence[RowWrite]) -> Ring:
+        raise TypeError(
+            "run: with folder=, function may not change the leaves that are in files. Return the "
+            "values, and give them to the replay's add() or write()."
+        )
+
+
 def large_rings(store: Store) -> Rings:
     """The rings of tiles, and those of leaves, frames or pointers that have long rows."""
     tiles = [x.tiles for x in store.frames if isinstance(x, TiledFrames)]

@@ -12,6 +12,7 @@ import pytest
 from jax.sharding import Mesh
 
 import jaxreplay as rp
+from jaxreplay.backend.memory import empty_aligned
 from jaxreplay.replay import in_memory
 from jaxreplay.storage import layout
 from tests.twin import Twin
@@ -144,6 +145,32 @@ def test_the_caller_may_reuse_or_delete_its_arrays_at_once():
     replay.add(on_device)
     on_device["x"].delete()
     assert contents(replay) == [list(range(151)), list(range(0, -151, -1))]
+
+
+def test_the_caller_may_reuse_memory_that_a_jax_array_aliases():
+    replay, row = rp.Replay(rp.Buffer(64)), empty_aligned((1, 2**16), np.dtype(np.int32))
+    for step in range(64):
+        row[:] = step
+        replay.add(jax.device_put(row, may_alias=True).block_until_ready())
+    assert (replay.read_all().data[0] == np.arange(64)[:, None]).all()
+
+
+def test_a_scheduled_beta_and_gamma_share_the_dispatch_of_an_add(monkeypatch):
+    buffer = rp.Buffer(16, view=rp.NStep(2), sampler=rp.Prioritized())
+    fused, apart, send = rp.Replay(buffer, 0), rp.Replay(buffer, 0), in_memory.InMemory._send
+    drew = []
+    monkeypatch.setattr(in_memory.InMemory, "_send", lambda *x: drew.append(send(*x)) or drew[-1])
+    for step in range(6):
+        for replay in apart, fused:
+            replay.add(rp.Transition(step, 0, 1, False, False, step + 1), env=0, priority=step + 1)
+        if len(apart) > 1:
+            options = {"beta": step / 7, "gamma": np.float64(step / 9)}
+            batches = apart.sample(8, **options), fused.sample(8, **options)
+            jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, 1e-6), *batches)
+    assert drew[-1] is batches[1]
+    fused.add(rp.Transition(6, 0, 1, False, False, 7), env=0)
+    with pytest.raises(ValueError, match="beta"):
+        fused.sample(8, beta=1.5)
 
 
 def test_few_programs_serve_any_number_of_adds_and_one_add_shares_the_samples(monkeypatch):
@@ -304,7 +331,8 @@ def test_steps_with_and_without_priorities_keep_their_order():
 def test_it_cannot_be_traced():
     replay = rp.Replay(PLAIN)
     replay.add(pair(1, 2))
-    for call in lambda: replay.add(pair(3, 4)), lambda: replay.sample(8):
+    batches = replay.batches(8)
+    for call in lambda: replay.add(pair(3, 4)), lambda: replay.sample(8), batches.__next__:
         with pytest.raises(TypeError, match=r"replay\.run"):
             jax.jit(call)()
     assert contents(replay) == [[1], [2]]
@@ -335,6 +363,35 @@ def test_run_sees_earlier_adds_and_survives_mistakes():
     with pytest.raises(RuntimeError, match="donated its state, and gave none back"):
         replay.add(pair(0, 0))
     replay.close()
+
+
+def test_run_on_a_folder_reads_the_files_and_copies_none(tmp_path):
+    buffer = rp.Buffer(2**18, sampler=rp.Prioritized())  # A terabyte.
+
+    @jax.jit
+    def train(state, key):
+        def update(state, key):
+            batch = buffer.sample(state, key, 2)
+            state = buffer.write(state, batch.index, {"y": batch.data["x"][:, -1]})
+            return buffer.update_priorities(state, batch.index, 7.0), batch.data["x"].max()
+
+        return jax.lax.scan(update, state, jax.random.split(key, 3))
+
+    record = {"x": np.full((1, 2**20), 3.0, np.float32), "y": np.zeros(1)}
+    with rp.Replay(buffer, folder=tmp_path) as replay:
+        replay.add(record)
+        assert replay.run(train, jax.random.key(0)).tolist() == [3, 3, 3]
+        for function, message in [
+            (lambda state: (state, None), r"made by jax\.jit"),
+            (jax.jit(lambda state: state), r"must return \(state, result\)"),
+            (jax.jit(lambda state: (buffer.add(state, record), None)), "may not change the leaves"),
+        ]:
+            with pytest.raises(TypeError, match=message):
+                replay.run(function)
+    with rp.Replay(buffer, folder=tmp_path) as replay:
+        batch = replay.sample(2)
+        assert len(replay) == 1 and batch.data["y"].tolist() == [3, 3]
+        np.testing.assert_allclose(replay.priorities(batch.index), 7, 1e-4)
 
 
 def test_a_state_that_was_donated_twice_names_replay():
@@ -396,8 +453,6 @@ def test_a_folder_resumes_with_its_keys_and_asks_for_a_class_that_it_cannot_rebu
             for step in range(9):
                 one.add(Point(example.x + step), env=step % 2)
             one.sample(8)
-        with pytest.raises(TypeError, match="cannot lend its state"):
-            replay.run(lambda state: (state, None))
     with rp.Replay(PLAIN, seed=0, folder=tmp_path) as replay:
         with pytest.raises(ValueError, match=r"hold a .*Point.* Call init"):
             len(replay)
