@@ -59,6 +59,10 @@ class Filler:
             _require_room(setup, state, num_steps)
         self._watch.warn_if_short()
         self._buffer, self._setup = buffer, setup
+        # A policy that reads the state needs it whole until the last step.
+        self._streams = self._can_stream and not any(
+            x is state.store.cursors for x in jax.tree.leaves(params)
+        )
         self.state, self.stored, self._adding = state, 0, False
 
     def _choose_way(self, setup: Setup, state: State, params: PyTree) -> None:
@@ -71,7 +75,7 @@ class Filler:
         self._rows = stepper.rows(params)
         self._can_fuse = setup.mesh_axis is None and placement.can_unpack(self._rows)
         # Without donation, each add would copy the state.
-        self._streams = self._can_fuse and setup.donate and stepper.sender is not None
+        self._can_stream = self._can_fuse and setup.donate and stepper.sender is not None
 
     def add_so_far(self, collected: Collected) -> None:
         """Adds the complete rows, if rows are added one at a time and no add has failed."""

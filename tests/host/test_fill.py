@@ -225,6 +225,20 @@ def test_an_error_in_a_pool_leaves_the_steps_so_far():
 
 
 @pytest.mark.usefixtures("any_size")
+def test_a_policy_may_read_the_state_among_its_params():
+    buffer = rp.Buffer(18, 3)
+
+    def policy(state, obs, key):
+        held = 0 if state is None else int(buffer.size(state))
+        return np.zeros(3, int), {"held": np.full(3, held)}
+
+    collector = rp.Collector(SyncVectorEnv([lambda: gym.make("CartPole-v1")] * 3), policy, seed=0)
+    state = collector.fill(buffer, buffer.init(collector.example(None)), None, 2)
+    state = collector.fill(buffer, state, state, 4)
+    assert stored_steps(buffer, state).extras["held"][:6, 0].tolist() == [0, 0, 6, 6, 6, 6]
+
+
+@pytest.mark.usefixtures("any_size")
 def test_a_state_that_is_not_donated_never_changes():
     collector, (buffer, _) = rp.Collector(counters(fail_at=10), by_key), placed("not donated")
     state = buffer.init(collector.example(None))
