@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from jaxreplay.backend.tracing import is_eager
 from jaxreplay.backend.versions import no_mesh
 from jaxreplay.core.placement import MeshAxis, OnDevice
-from jaxreplay.core.state import State, StateSettings, pool_of, require_usable
+from jaxreplay.core.state import State, StateSettings, describe_room, pool_of, require_usable
 from jaxreplay.samplers.base import Sampler
 from jaxreplay.samplers.pool import Pool
 from jaxreplay.validation.arguments import require_eager
@@ -79,11 +79,9 @@ class Setup:
     def require_own(self, where: str, state: State) -> None:
         """Raises unless `state` was made with settings like these."""
         held = state.store.num_envs, state.store.layout.capacity
-        if held != (self.num_envs, self.steps_per_env):
-            problem = (
-                f"has {held[0]} envs of {held[1]} steps, not {self.num_envs} of "
-                f"{self.steps_per_env}"
-            )
+        own = self.num_envs, self.steps_per_env
+        if held != own and state.settings.owner == self.owner:
+            problem = f"is for {describe_room(state, *held)}, not {describe_room(state, *own)}"
         elif difference := state.settings.mismatch_with(self.state_settings):
             problem = f"was made for {difference}"
         else:

@@ -1,4 +1,4 @@
-"""`State`: the arrays of a buffer or a queue, and the settings that they were made with."""
+"""`State`: the arrays of a buffer, queue or archive, and the settings that they were made with."""
 
 from __future__ import annotations
 
@@ -97,8 +97,8 @@ class State(struct.PyTreeNode):
         leaves = jax.tree.leaves(self)
         if not leaves or not all(hasattr(x, "dtype") and np.ndim(x) for x in leaves):
             return "State(...)"
-        layout, cursors = self.store.layout, self.store.cursors
-        parts = [f"{self.store.num_envs} envs of {layout.capacity:,} steps"]
+        cursors = self.store.cursors
+        parts = [describe_room(self, self.store.num_envs, self.store.layout.capacity)]
         if cursors.ndim > 2:
             parts.append(f"batched {cursors.shape[:-2]}")
         if isinstance(cursors, jax.Array) and is_eager():
@@ -107,6 +107,13 @@ class State(struct.PyTreeNode):
             elif cursors.is_fully_addressable:
                 parts.append(f"{host_cursor(self).size.sum():,} held")
         return f"State({', '.join(parts)}, {format_bytes(total_bytes(self))})"
+
+
+def describe_room(state: State, num_envs: int, capacity: int) -> str:
+    """Words for the size of a state of this kind."""
+    if state.ledger is not None:
+        return f"{capacity:,} records"
+    return f"{num_envs} env{'s' * (num_envs != 1)} of {capacity:,} steps"
 
 
 def masses_of(state: State) -> Masses | None:
@@ -134,10 +141,12 @@ def require_usable(where: str, state: State, batched: bool = False) -> None:
         )
     cursors = state.store.cursors
     if not isinstance(cursors, jax.core.Tracer) and getattr(cursors, "is_deleted", bool)():
+        threads = " To share a buffer between threads, use rp.Replay(buffer), which owns the state."
         raise RuntimeError(
             f"{where}: this state was donated to an earlier call, which reused its memory. Use the "
-            "state that it returned, as in `state = buffer.add(state, ...)`, or pass donate=False. "
-            "To share a buffer between threads, use rp.Replay(buffer), which owns the state."
+            "state that it returned, as in `state = buffer.add(state, ...)`, or pass donate=False."
+            + threads
+            * (state.settings.owner == "a Buffer")
         )
     if cursors.ndim != 2 and not batched:
         raise ValueError(

@@ -178,7 +178,10 @@ PAIR = {"x": np.zeros((2, 3), np.float32), "n": np.zeros(2, np.int8)}
         (lambda a, s: rp.Buffer(3).clear(s), "keep='best', not a Buffer"),
         (lambda a, s: a.check(rp.Buffer(3).init(0)), "made for a Buffer"),
         (lambda a, s: rp.Archive(3, keep="top"), "'uniform', 'best'"),
-        (lambda a, s: rp.Archive(2**30 + 1).init(0), "Lower the capacity"),
+        (lambda a, s: rp.Archive(2**30 + 1).init(0), r"records need.*Lower the capacity\.$"),
+        (lambda a, s: rp.Archive(10**8).init(np.zeros(10**5)), r"or keep smaller records\.$"),
+        (lambda a, s: rp.Archive(5, keep="best").size(s), "is for 3 records, not 5 records"),
+        (lambda a, s: rp.Buffer(8, 2).size(s), "keep='best', not a Buffer"),
     ],
 )
 def test_a_mistake_is_named_before_anything_is_donated(call, message):
@@ -188,11 +191,15 @@ def test_a_mistake_is_named_before_anything_is_donated(call, message):
     assert BEST.size(state) == 0
 
 
+def test_a_state_is_shown_in_records():
+    assert repr(scored(BEST, [1, 2])).startswith("State(3 records, 2 held, ")
+
+
 def test_an_eager_call_donates_unless_told_not_to():
     old = BEST.init(0)
     state = scored(BEST, [1, 2, 3], old)
     assert all(x.is_deleted() for x in jax.tree.leaves(old))
-    with pytest.raises(RuntimeError, match="was donated"):
+    with pytest.raises(RuntimeError, match=r"was donated.*donate=False\.$"):
         BEST.size(old)
     keeping = rp.Archive(3, "best", donate=False)
     assert held(BEST, scored(keeping, [4, 0, 0], state)) == [4, 2, 3]

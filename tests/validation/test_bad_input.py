@@ -176,7 +176,7 @@ def test_a_bad_setting_is_named(make, message):
         (lambda b, s: b.update_priorities(s, at(0, 1), None), "priority is None"),
         (lambda b, s: b.future(s, KEY, at(0), max_offset=-1), "max_offset must be"),
         (lambda b, s: b.size(None), "must be what init"),
-        (lambda b, s: rp.Buffer(9).size(s), "has 1 envs of 8 steps, not 1 of 9"),
+        (lambda b, s: rp.Buffer(9).size(s), "is for 1 env of 8 steps, not 1 env of 9 steps"),
         (
             lambda b, s: rp.Buffer(8, sampler=rp.Prioritized()).size(s),
             r"made for Uniform\(\), but the buffer's sampler is Prioritized",
