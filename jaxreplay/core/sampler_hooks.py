@@ -11,7 +11,9 @@ from jaxreplay.backend.tracing import vary_like, varying_zero
 from jaxreplay.core.state import State, masses_of, written_after
 from jaxreplay.records import POSITION_MASK, PyTree
 from jaxreplay.samplers.base import AddedSteps, Sampler, Slots
+from jaxreplay.samplers.masses import Masses
 from jaxreplay.samplers.pool import Pool
+from jaxreplay.samplers.uniform import has_equal_masses
 from jaxreplay.storage.append import AppendResult, CheckedSteps
 from jaxreplay.storage.overwrite import is_last_for_its_step
 from jaxreplay.storage.starts import find_new_starts
@@ -24,6 +26,11 @@ def initial_state(sampler: Sampler, num_envs: int, capacity: int) -> PyTree:
     several = max(num_envs, 2)
     one, many = (sampler.init_state(envs, capacity) for envs in (1, several))
     Contract("init", sampler, "init_state").check_envs_lead(one, many, several)
+    if has_equal_masses(sampler) and not isinstance(one, Masses):
+        raise ValueError(
+            f"init: {sampler} has maskable=True, but its init_state replaces the state that says "
+            "which steps are hidden. Leave out one of the two."
+        )
     return one if num_envs == 1 else many
 
 
@@ -47,16 +54,14 @@ def after_add(
     early = store.layout.most_evicted_early(length)
     position, back = before_rank(0, early)
     left = at(position, back < appended.left_early[None])
-    opened = closed = priority = bad = None
+    opened = closed = None
     if not pool.allows_all:
         position, mask = find_new_starts(state.settings.starts, appended)
         opened = at(position, mask & (cursor.rank(position) >= skip) if skip else mask)
     if skip:
         position, _ = before_rank(jnp.minimum(cursor.size, skip), min(skip, length + early))
         closed = at(position, cursor.holds(position))
-    if new.priority is not None:
-        priority, good, bad = _absolute_and_finite(new.priority, valid)
-        priority = jnp.where(good, priority, -1)
+    priority, bad = _priority_of_new_steps(new.priority, valid)
     added = AddedSteps(
         steps=at(appended.position, valid & cursor.holds(appended.position)),
         record=store.layout.schema.structure.unflatten(new.leaves),
@@ -66,12 +71,8 @@ def after_add(
         opened=opened,
         closed=closed,
     )
-    result = sampler.on_add(pool, added)
-    Contract("add", sampler, "on_add").check_like(result, pool.state)
-    state = _keep(state, result, bad)
-    if new.drawable is None:
-        return state
-    return with_drawable(state, added.steps, new.drawable)
+    state = _keep(state, _on_add(sampler, pool, added), bad)
+    return state if new.drawable is None else with_drawable(state, added.steps, new.drawable)
 
 
 def after_entry(
@@ -85,21 +86,19 @@ def after_entry(
 ) -> State:
     """Calls `on_add` for an archive's `[M]` records. Their slots are not consecutive, so they come
     as one step each of `M` columns."""
-    steps, bad = _masked(pool, jnp.int32(0), slot[None], entered[None]), None
-    if priority is not None:
-        priority, good, bad = _absolute_and_finite(priority[None], steps.mask)
-        priority = jnp.where(good, priority, -1)
+    steps = _masked(pool, jnp.int32(0), slot[None], entered[None])
+    record, priority = jax.tree.map(lambda x: x[None], (record, priority))
+    priority, bad = _priority_of_new_steps(priority, steps.mask)
     added = AddedSteps(
         steps=steps,
-        record=jax.tree.map(lambda x: x[None], record),
+        record=record,
         priority=priority,
         newest=jnp.where(entered, slot, 0),
         left=Slots(steps.env[:0], steps.slot[:0], steps.mask[:0]),
         opened=None,
         closed=None,
     )
-    result = Contract("add", sampler, "on_add").check_like(sampler.on_add(pool, added), pool.state)
-    return _keep(state, result, bad)
+    return _keep(state, _on_add(sampler, pool, added), bad)
 
 
 def after_update(
@@ -157,6 +156,18 @@ def last_slots(pool: Pool, steps: Steps) -> Slots:
 
 def _masked(pool: Pool, env: Array, slot: Array, mask: Array) -> Slots:
     return Slots(jnp.broadcast_to(env, mask.shape), jnp.where(mask, slot, pool.capacity), mask)
+
+
+def _on_add(sampler: Sampler, pool: Pool, added: AddedSteps) -> PyTree:
+    return Contract("add", sampler, "on_add").check_like(sampler.on_add(pool, added), pool.state)
+
+
+def _priority_of_new_steps(given: Array | None, wanted: Array) -> tuple[Array | None, Array | None]:
+    """Returns `AddedSteps.priority`, and how many wanted ones are not finite."""
+    if given is None:
+        return None, None
+    priority, good, bad = _absolute_and_finite(given, wanted)
+    return jnp.where(good, priority, -1), bad
 
 
 def _absolute_and_finite(priority: Array, wanted: Array) -> tuple[Array, Array, Array]:

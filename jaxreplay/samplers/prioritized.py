@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreplay.backend.bits import from_bits, to_bits, zero_unless
+from jaxreplay.backend.bits import to_bits, zero_unless
 from jaxreplay.backend.gather import take_elements, take_elements_once
 from jaxreplay.backend.ordering import materialize_on_accelerator, materialize_on_cpu, ordered_after
 from jaxreplay.backend.random import random_exponentials
@@ -89,18 +89,17 @@ class Prioritized(Sampler):
         the rows. Its inverse is an unbiased weight (Cohen and Kaplan, 2007).
         """
         tree, envs = pool.state.tree, pool.num_envs
-        mass = from_bits(tree.leaves, jnp.float32).reshape(envs if per_env else 1, -1)
+        mass = tree.leaf_masses.reshape(envs if per_env else 1, -1)
         per_group = mass.shape[1]
         mass = jnp.pad(mass, ((0, 0), (0, max(rows + 1 - per_group, 0))))
         waits = random_exponentials(key, mass.shape)
-        speed, place = lax.top_k(
-            jnp.where(mass > 0, jnp.log(mass) - jnp.log(waits), -jnp.inf), rows + 1
-        )
+        speed, place = lax.top_k(jnp.log(mass) - jnp.log(waits), rows + 1)
         drawn, place = speed[:, :-1] > -jnp.inf, jnp.minimum(place[:, :-1], per_group - 1)
-        included = -jnp.expm1(
-            -jnp.exp(jnp.log(jnp.take_along_axis(mass, place, 1)) - speed[:, -1:])
-        )
-        chance = jnp.maximum(included / count(drawn, 1)[:, None].astype(jnp.float32), _TINY)
+        # A row that is not drawn makes no NaN either, which `jax_debug_nans` would stop at.
+        own = jnp.where(drawn, jnp.take_along_axis(mass, place, 1), 1)
+        included = -jnp.expm1(-jnp.exp(jnp.log(own) - speed[:, -1:]))
+        rows_drawn = jnp.maximum(count(drawn, 1), 1)[:, None].astype(jnp.float32)
+        chance = jnp.maximum(included / rows_drawn, _TINY)
         number = place + per_group * lax.broadcasted_iota(jnp.int32, place.shape, 0)
         index = pool.index_at_slot(*jnp.divmod(number.ravel(), tree.leaves.size // envs))
         return Draw(index, zero_unless(drawn, chance).ravel(), None if per_env else tree.top.sum())

@@ -77,9 +77,14 @@ class SumTree(NamedTuple):
         return cls(leaves, upper_levels(), upper_levels() if least else None)
 
     @property
+    def leaf_masses(self) -> Array:
+        """The leaves as float32, with 0 for a negative one."""
+        return _masses(self.leaves)
+
+    @property
     def top(self) -> Array:
         """The masses of the top level."""
-        return from_bits(self.sums[-1], jnp.float32) if self.sums else _masses(self.leaves)
+        return from_bits(self.sums[-1], jnp.float32) if self.sums else self.leaf_masses
 
     @property
     def leaf_fan(self) -> int:

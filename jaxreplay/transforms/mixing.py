@@ -80,7 +80,7 @@ def _chooser(key: Array, sizes: list[int], fraction: Any) -> Callable[..., Array
     fraction = fraction_from_host("mix", "fraction", fraction)
     check_options("mix", (), fraction=fraction)
     rows = jnp.round(fraction.astype(jnp.float32) * sizes[0]).astype(jnp.int32)
-    from_first = jax.random.permutation(key, sizes[0]) < rows
+    from_first = jax.random.permutation(key, sizes[0]).astype(jnp.int32) < rows
 
     def chosen(*parts: Array, axis: int = 0) -> Array:
         first, second = replicated(parts)

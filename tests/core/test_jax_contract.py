@@ -13,6 +13,7 @@ from jax import export, lax
 
 import jaxreplay as rp
 from jaxreplay.backend import hlo
+from jaxreplay.backend.versions import enable_x64
 from jaxreplay.core import call as call_module
 from jaxreplay.core.setup import Setup
 from tests.helpers import KEY, filled, quick_for
@@ -123,6 +124,48 @@ def test_one_trace_and_strict_promotion():
         for buffer in (UNIFORM, rp.Buffer(64, ENVS, view=rp.Episodes(3))):
             jax.eval_shape(lambda b=buffer: every_call(b, b.init(EXAMPLE), STEP, KEY))
     assert SEQUENCES.size(state) == 9 * ENVS and batches.valid.all()
+
+
+def hide_and_keep(sampler, step, key):
+    """The calls that control which steps are drawn, and which are kept."""
+    buffer, keys = rp.Buffer(64, ENVS, view=rp.NStep(2), sampler=sampler), jax.random.split(key, 7)
+    state = buffer.add(buffer.init(EXAMPLE), step, drawable=step.truncated)
+    distinct = buffer.sample(state, keys[0], ENVS, replace=False)
+    fresh = buffer.sample(state, keys[1], ENVS, sampler=rp.Uniform(), newest=jnp.array(3))
+    state = buffer.set_drawable(state, buffer.episode_bounds(state, fresh.index)[0], fresh.valid)
+    results = [state, buffer.num_drawable(state), rp.mix(keys[2], distinct, fresh, fraction=0.5)]
+    for keep, score in ("uniform", None), ("best", step.reward):
+        archive = rp.Archive(3, keep, sampler=sampler)
+        kept = archive.add(archive.init(EXAMPLE), step, keys[3], score=score, mask=fresh.valid)
+        batch = archive.sample(kept, keys[4], 2)
+        kept = archive.update_priorities(kept, batch.index, batch.weight)
+        kept = archive.write(kept, batch.index, {"reward": batch.weight})
+        results += [archive.stats(kept), archive.read_all(kept)]
+    return results, archive.update_scores(kept, batch.index, archive.scores(kept, batch.index))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("x64", [False, True], ids=["32 bits", "64 bits"])
+@pytest.mark.parametrize("sampler", [rp.Uniform(maskable=True), rp.Prioritized()], ids=str)
+def test_hiding_and_archives_under_strict_promotion(sampler, x64):
+    with enable_x64(x64), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        results = jax.eval_shape(lambda *args: hide_and_keep(sampler, *args), STEP, KEY)
+    assert max(x.dtype.itemsize for x in jax.tree.leaves(results)) == 4
+
+
+@pytest.mark.thorough
+def test_hiding_and_archives_take_host_values_under_a_transfer_guard():
+    buffer, archive = rp.Buffer(4, sampler=rp.Uniform(maskable=True)), rp.Archive(2, keep="best")
+    with jax.transfer_guard("disallow"):
+        state = buffer.extend(buffer.init(0), np.arange(3)[:, None], drawable=False)
+        state = buffer.set_drawable(state, rp.Index(0, np.array([0, 2])), True)
+        batch = buffer.sample(state, KEY, 4, newest=2)
+        mixed, _ = rp.mix(KEY, batch, batch, fraction=0.5)
+        kept = archive.add(archive.init(0), np.arange(3), score=[3, 1, 2])
+        kept = archive.update_scores(kept, archive.sample(kept, KEY, 2).index, np.ones(2))
+        archive.check(kept)
+        held = archive.read_all(kept).data
+    assert mixed.data.tolist() == [2] * 4 and held.tolist() == [0, 2]
 
 
 def every_call(buffer, state, step, key):

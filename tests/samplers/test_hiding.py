@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as rp
+from jaxreplay.core.base import setup_of
 from tests.helpers import EXAMPLE, KEY, at, column, episode, filled, quick_for
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -82,6 +83,24 @@ def test_a_sampler_that_cannot_hide_says_which_can():
     with pytest.raises(ValueError, match=r"add: drawable=: .*maskable=True"):
         buffer.add(state, np.array([7]), drawable=False)
     assert buffer.num_drawable(state) == 6 and state.sampler_state is None
+
+
+def test_a_subclass_cannot_replace_the_state_that_hides():
+    class Counting(rp.Uniform):
+        def init_state(self, num_envs, capacity):
+            return np.zeros((num_envs, capacity), np.int32)
+
+    with pytest.raises(ValueError, match="has maskable=True, but its init_state replaces"):
+        rp.Buffer(6, sampler=Counting(maskable=True)).init(0)
+
+
+def test_a_draw_without_replacement_makes_no_nan_on_the_way():
+    """In search of a user's NaN, `jax_debug_nans` runs each operation alone."""
+    buffer, state = with_hidden_evens(PRIORITIZED)
+    pool = setup_of("sample", buffer).pool(state)
+    with jax.debug_nans(True):
+        draw = PRIORITIZED.draw_distinct(pool, KEY, 5, per_env=False)
+    np.testing.assert_allclose(draw.probability, [1 / 3, 1 / 3, 1 / 3, 0, 0], rtol=1e-6)
 
 
 def test_newest_is_checked_at_every_call():
