@@ -1,5 +1,6 @@
 """A replay that is dropped, reopened, forked or never closed loses no step, and leaks nothing."""
 
+import collections
 import copy
 import gc
 import os
@@ -8,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -88,9 +90,15 @@ def test_batches_drawn_before_a_clear_are_dropped():
 
 
 def test_threads_share_an_iterator():
+    class Yielding(collections.deque):
+        def popleft(self):
+            time.sleep(0.005)
+            return super().popleft()
+
     with filled() as replay, ThreadPoolExecutor(4) as threads:
         batches = replay.batches(2, prefetch=0)
-        assert all(threads.map(lambda _: next(batches).valid.all(), range(300)))
+        batches._draws = Yielding()
+        assert all(threads.map(lambda _: next(batches).valid.all(), range(16)))
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
