@@ -1,10 +1,28 @@
-"""A reduction that a CPU runs as one pass on one thread."""
+"""Work that a CPU does faster on one thread: small programs, and long reductions."""
 
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+SERIAL = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+"""The `compiler_options` of a small program. Only an outermost `jit` takes any.
+
+XLA counts a whole array as the cost of gathering from it, and so splits the smallest gather among
+threads. Waking them takes several times as long as the rest of the program.
+"""
+_MOST_SERIAL_BYTES = 2**21
+_BYTES_PER_ROW = 2**10
+"""Finding a row takes about as long as copying so many."""
+
+
+def is_best_serial(rows: float, row_bytes: int, device: Any) -> bool:
+    """Whether a program that moves these rows should be `SERIAL`. None is the default device."""
+    platform = jax.default_backend() if device is None else device.platform
+    return rows * (row_bytes + _BYTES_PER_ROW) <= _MOST_SERIAL_BYTES and platform == "cpu"
 
 
 def reduce_serially(

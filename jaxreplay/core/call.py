@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from jaxreplay.backend.serial import SERIAL
 from jaxreplay.backend.tracing import is_eager
 from jaxreplay.backend.transfers import allowing_transfers, moved_to
 from jaxreplay.core.kinds import INDEX, Argument, Result, Site
@@ -15,18 +16,26 @@ from jaxreplay.core.setup import Setup
 from jaxreplay.core.sharding import OnShards
 from jaxreplay.core.state import State
 from jaxreplay.validation.arguments import check_index_pair
+from jaxreplay.validation.schema import Schema
 
 T = TypeVar("T")
+StepCount = Callable[[Schema, list[Any], dict[str, Any]], float]
+"""Takes the schema, the positional arguments before their shapes are checked, and the static."""
 
 
 def call(
-    *, returns: Result | tuple[Result, ...], donates: bool = False, **kinds: Argument
+    *,
+    returns: Result | tuple[Result, ...],
+    donates: bool = False,
+    size: StepCount | None = None,
+    **kinds: Argument,
 ) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """Declares `function(setup, state, *arguments, **static)`, which sees one shard's envs.
 
     Args:
         returns: How the shards' results are joined.
         donates: An eager call reuses the state's memory, unless `setup.donate` is false.
+        size: About how many steps it reads or writes. A CPU runs a small eager call on one thread.
         **kinds: The kind of each positional argument, by its name. One whose default is None may
             be None, or be left out.
 
@@ -54,8 +63,15 @@ def call(
             return OnShards(setup.mesh_axis, site, table, given).run(run, state, returns)
 
         traced.__name__ = function.__name__
-        keeping = jax.jit(traced, static_argnums=(0, 3))
-        donating = jax.jit(traced, static_argnums=(0, 3), donate_argnums=1 if donates else ())
+
+        @functools.cache
+        def jit(donating: bool, serial: bool) -> Any:
+            return jax.jit(
+                traced,
+                static_argnums=(0, 3),
+                donate_argnums=1 if donating else (),
+                compiler_options=SERIAL if serial else None,
+            )
 
         from_host = [
             (k, name, kind.from_host, name in optional)
@@ -66,7 +82,7 @@ def call(
         @functools.wraps(function)
         def enter(setup: Setup, state: State, *args: Any, **static: Any) -> Any:
             where, eager = static.get("where", function.__name__), is_eager()
-            setup.check_state(where, state)
+            schema = setup.check_state(where, state)
             if eager and "eager" in spec.kwonlyargs:
                 static["eager"] = True
             given = [*args, *[None] * (len(table) - len(args))]
@@ -74,7 +90,10 @@ def call(
                 if not (may_be_none and given[k] is None):
                     given[k] = convert(where, name, given[k])
             # Under the caller's transformation, only their own donation counts.
-            jitted = donating if donates and setup.donate and eager else keeping
+            donating, serial = donates and setup.donate and eager, False
+            if eager and size is not None:
+                serial = setup.is_best_serial(size(schema, given, static), schema)
+            jitted = jit(donating, serial)
             if setup.mesh_axis is not None:
                 given = setup.mesh_axis.move_onto_mesh(given)
             elif setup.home is not None and eager:

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 from jaxreplay.backend.bits import zero_unless
 from jaxreplay.backend.random import fraction_from_bits, int_below, random_words
 from jaxreplay.backend.tracing import vary_like, varying_zero
-from jaxreplay.core import sampler_hooks
+from jaxreplay.core import sampler_hooks, sizing
 from jaxreplay.core.call import call
 from jaxreplay.core.kinds import (
     BATCHES,
@@ -73,7 +73,7 @@ def empty_state(setup: Setup, layout: Layout, num_envs: int) -> State:
     return State(Store.empty(layout, num_envs), starts, sampler_state, setup.state_settings)
 
 
-@call(given=STEPS, returns=Result.BY_ENV, donates=True)
+@call(given=STEPS, returns=Result.BY_ENV, donates=True, size=sizing.added)
 def add(
     setup: Setup, state: State, given: AddArguments, *, time_axis: int | None, axis_name: Any
 ) -> State:
@@ -107,7 +107,13 @@ def after_append(
     return state
 
 
-@call(index=INDEX, same_episode_as=INDEX, options=VIEW_OPTIONS, returns=Result.READ)
+@call(
+    index=INDEX,
+    same_episode_as=INDEX,
+    options=VIEW_OPTIONS,
+    returns=Result.READ,
+    size=sizing.at_index,
+)
 def read(
     setup: Setup,
     state: State,
@@ -166,7 +172,14 @@ def inspect(setup: Setup, state: State, index: Index, *, reader: Reader) -> PyTr
     return jax.tree.map(lambda x: zero_unless(held, x), found)
 
 
-@call(index=INDEX, values=FIELDS, mask=MASK, returns=Result.BY_ENV, donates=True)
+@call(
+    index=INDEX,
+    values=FIELDS,
+    mask=MASK,
+    returns=Result.BY_ENV,
+    donates=True,
+    size=sizing.at_index,
+)
 def write(
     setup: Setup, state: State, index: Index, values: dict[int, Array], mask: Array | None = None
 ) -> State:
@@ -176,7 +189,14 @@ def write(
     return state.replace(store=overwrite(state.store, index, values, mask))
 
 
-@call(index=INDEX, drawable=MASK, mask=MASK, returns=Result.BY_ENV, donates=True)
+@call(
+    index=INDEX,
+    drawable=MASK,
+    mask=MASK,
+    returns=Result.BY_ENV,
+    donates=True,
+    size=sizing.at_index,
+)
 def set_drawable(
     setup: Setup, state: State, index: Index, drawable: Array, mask: Array | None = None
 ) -> State:
@@ -187,7 +207,14 @@ def set_drawable(
     return sampler_hooks.with_drawable(state, steps, drawable)
 
 
-@call(index=INDEX, priority=PRIORITY, mask=MASK, returns=Result.BY_ENV, donates=True)
+@call(
+    index=INDEX,
+    priority=PRIORITY,
+    mask=MASK,
+    returns=Result.BY_ENV,
+    donates=True,
+    size=sizing.at_index,
+)
 def update_priorities(
     setup: Setup,
     state: State,

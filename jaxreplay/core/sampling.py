@@ -13,6 +13,7 @@ from jaxreplay.backend.bits import zero_unless
 from jaxreplay.backend.ordering import materialize_on_accelerator
 from jaxreplay.backend.random import key_of_device
 from jaxreplay.backend.reductions import count
+from jaxreplay.core import sizing
 from jaxreplay.core.call import call
 from jaxreplay.core.kinds import COUNT, FRACTION, KEY, VIEW_OPTIONS, Result
 from jaxreplay.core.setup import Setup
@@ -42,7 +43,12 @@ class Request(NamedTuple):
 
 
 @call(
-    key=KEY, options=VIEW_OPTIONS, beta=FRACTION, newest=COUNT, returns=(Result.DRAWN, Result.SAME)
+    key=KEY,
+    options=VIEW_OPTIONS,
+    beta=FRACTION,
+    newest=COUNT,
+    returns=(Result.DRAWN, Result.SAME),
+    size=lambda _, __, static: sizing.drawn(static["request"]),
 )
 def sample(
     setup: Setup,

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from jaxreplay.backend.serial import is_best_serial
 from jaxreplay.backend.tracing import is_eager
 from jaxreplay.backend.versions import no_mesh
 from jaxreplay.core.placement import MeshAxis, OnDevice
@@ -93,6 +94,11 @@ class Setup:
     def outside_any_mesh(self) -> AbstractContextManager[Any]:
         """Hides any mesh that is set, if the state lives on a device of its own."""
         return no_mesh() if self.home and is_eager() else nullcontext()
+
+    def is_best_serial(self, steps: float, schema: Schema) -> bool:
+        """Whether an eager call that reads or writes so many steps should run on one thread."""
+        device = self.home and self.home.device
+        return self.mesh_axis is None and is_best_serial(steps, schema.nbytes, device)
 
     def deliver(self, where: str, rows: Rows) -> Rows:
         """Sends a result that has a row per step to where the batches go."""

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay.backend.memory import total_bytes
 from jaxreplay.core import calls, nonempty
 from jaxreplay.core.base import setup_of
 from jaxreplay.core.call import call
@@ -112,7 +113,13 @@ class Filler:
             self._watch.note_added(setup, self.state, len(block))
 
 
-@call(words=WHOLE, sent=WHOLE, returns=Result.BY_ENV, donates=True)
+@call(
+    words=WHOLE,
+    sent=WHOLE,
+    returns=Result.BY_ENV,
+    donates=True,
+    size=lambda schema, given, _: total_bytes(given) / schema.nbytes,
+)
 def _add_block(
     setup: Setup,
     state: State,

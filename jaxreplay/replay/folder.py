@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterator
@@ -160,7 +161,7 @@ class Folder:
         so that a full disk shows before the state is donated.
         """
         files = self._finish_writing()
-        given = call, setup, static, self.without_files(state), self._arrays, args
+        given = inspect.unwrap(call), setup, static, self.without_files(state), self._arrays, args
         writes = jax.block_until_ready(_recorded_writes(*given))
         runs = [
             Run(file, *run)

@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from jaxreplay.backend.interrupts import InterruptsHeld
+from jaxreplay.backend.serial import SERIAL
 from jaxreplay.backend.transfers import allowing_transfers
 from jaxreplay.buffer import Buffer
-from jaxreplay.core import nonempty
+from jaxreplay.core import nonempty, sizing
 from jaxreplay.core.base import setup_of
 from jaxreplay.core.placement import OnDevice
 from jaxreplay.core.sampling import Request
@@ -113,7 +114,7 @@ class InMemory:
             request = draw = None
         choice = staging.extra_options, request and request.shape
         if (program := self._programs.get(choice)) is None:
-            program = self._programs[choice] = _program(self.buffer, self._structure, *choice)
+            program = self._programs[choice] = self._program(staging.extra_options, request)
         leaves, arrays = self._newer_leaves or jax.tree.leaves(self._state), staging.arrays()
         with setup.outside_any_mesh(), allowing_transfers(), InterruptsHeld():
             self._newer_leaves, batch = program(leaves, arrays, draw)
@@ -121,6 +122,12 @@ class InMemory:
         if self.watch is not None:
             self.watch.note_added(setup, self._built(), length)
         return batch
+
+    def _program(self, extra: frozenset[str], request: Request | None) -> Any:
+        """A block is small, so only the sample decides whether threads can help."""
+        drawn = 0 if request is None else sizing.drawn(request)
+        serial = self._setup.is_best_serial(drawn, self._state.store.layout.schema)
+        return _program(self.buffer, self._structure, extra, request and request.shape, serial)
 
     def _built(self) -> Any:
         if self._newer_leaves is not None:
@@ -131,7 +138,7 @@ class InMemory:
 
     def _require_traces(self, staging: Staging, extra: frozenset[str]) -> None:
         """Raises now what the buffer would raise later, as for an option that it cannot serve."""
-        program = _program(self.buffer, self._structure, extra, None)
+        program = self._program(extra, None)
         with self._setup.outside_any_mesh():
             program.trace(jax.tree.leaves(self._built()), staging.arrays(), None)
         self._programs[extra, None] = program
@@ -145,7 +152,11 @@ def without_home(buffer: Buffer) -> Buffer:
 
 @functools.lru_cache(maxsize=64)
 def _program(
-    buffer: Buffer, structure: Any, extra: frozenset[str], batch_size: tuple[int, ...] | None
+    buffer: Buffer,
+    structure: Any,
+    extra: frozenset[str],
+    batch_size: tuple[int, ...] | None,
+    serial: bool,
 ) -> Any:
     """Unpacks a staged block and adds it. With `batch_size`, it then samples."""
     buffer = without_home(buffer)
@@ -157,4 +168,5 @@ def _program(
         batch = None if batch_size is None else buffer.sample(state, draw[0], batch_size, **draw[1])
         return jax.tree.leaves(state), batch
 
-    return jax.jit(add_staged, donate_argnums=0 if buffer.donate else ())
+    donated, options = 0 if buffer.donate else (), SERIAL if serial else None
+    return jax.jit(add_staged, donate_argnums=donated, compiler_options=options)

@@ -1,6 +1,7 @@
 """The structure, shapes and dtypes that records must have, checked and taken from the example."""
 
 import contextlib
+import functools
 import math
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -78,6 +79,11 @@ class Schema:
     def example(self) -> PyTree:
         """The record as `ShapeDtypeStruct`s."""
         return self.structure.unflatten(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.leaves)
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        """Of one record."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in self.leaves)
 
     def under(self, field: str) -> tuple[int, ...]:
         """The numbers of the leaves in one field of a `Transition`."""
