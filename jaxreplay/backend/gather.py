@@ -1,6 +1,7 @@
 """Reading rows of an array. An address out of range is clamped."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jaxreplay.backend.ordering import (
     prevent_fusion_on_cpu,
 )
 from jaxreplay.backend.pieces import by_rows_or_elements, element_indices, piece_addresses
-from jaxreplay.backend.serial import reduce_serially
+from jaxreplay.backend.serial import gathered_serially, reduce_serially
 from jaxreplay.backend.tiling import Tiling
 
 _MOST_FUSED = 2048
@@ -23,6 +24,10 @@ SHORT_ROW_BYTES = 4 * _CACHE_LINE
 """Up to here, finding a row costs more than copying it."""
 _PREFETCHED = range(128, 8193)
 """Fewer rows do not pay for a kernel. More would push each other out of the cache too soon."""
+_LEAST_RUN = 32
+"""So many addresses after the first axis are a sequence's, which a CPU fetches ahead itself."""
+_MOST_SERIAL_ROWS, _MOST_SERIAL_GROUPS, _LEAST_SPLIT_BYTES = 10_000, 2048, 2**18
+"""One thread gathers up to so many elements sooner than XLA's pool, which takes arrays so large."""
 
 
 def take(array: Array, address: Array, width: int | None = None) -> Array:
@@ -48,8 +53,9 @@ def take_groups(array: Array, group: Array, size: int) -> Array:
         chosen = jax.nn.one_hot(group % per_row, per_row, dtype=bool)
         return zero_unless(chosen, groups).max(axis=-2)
 
+    on_cpu = functools.partial(_by_rows_on_cpu, _MOST_SERIAL_GROUPS, Tiling(size, 1, size))
     by_rows = functools.partial(_by_rows, Tiling(size, 1, size))
-    return lax.platform_dependent(array, group, tpu=on_tpu, default=by_rows)
+    return lax.platform_dependent(array, group, cpu=on_cpu, tpu=on_tpu, default=by_rows)
 
 
 def take_elements(array: Array, number: Array) -> Array:
@@ -73,10 +79,11 @@ def gather_rows(array: Array, tiling: Tiling, address: Array) -> Array:
         return jnp.zeros_like(address, array.dtype, (*address.shape, 0))
 
     def on_cpu(array: Array, address: Array) -> Array:
-        address = _after_prefetch(tiling, array, address)
+        in_runs = math.prod(address.shape[1:]) >= _LEAST_RUN
+        address = address if in_runs else _after_prefetch(tiling, array, address)
         if address.size * tiling.width > _MOST_FUSED:
             address = prevent_fusion_on_cpu(address)
-        return _by_rows(tiling, array, address)
+        return _by_rows_on_cpu(0 if in_runs else _MOST_SERIAL_ROWS, tiling, array, address)
 
     return lax.platform_dependent(
         array,
@@ -108,6 +115,13 @@ def _after_prefetch(tiling: Tiling, array: Array, address: Array) -> Array:
 def _by_rows(tiling: Tiling, array: Array, address: Array) -> Array:
     """A row's pieces lie together in memory, so the reshape is free, except on a TPU."""
     return take(array.reshape(-1, tiling.padded_width), address, tiling.width)
+
+
+def _by_rows_on_cpu(most_serial: int, tiling: Tiling, array: Array, address: Array) -> Array:
+    rows = _by_rows(tiling, array, address)
+    if not 0 < rows.size <= most_serial or array.size * array.dtype.itemsize < _LEAST_SPLIT_BYTES:
+        return rows
+    return gathered_serially(rows.reshape(-1, tiling.width), address.ravel()).reshape(rows.shape)
 
 
 def _by_pieces(tiling: Tiling, array: Array, address: Array) -> Array:

@@ -222,7 +222,8 @@ def obs_and_next_obs(first: Steps, last: Steps) -> tuple[PyTree, PyTree]:
     for number, i in enumerate(schema.under("obs")):
         leaf = schema.leaves[i]
         if store.layout.packings[i].nbytes <= SHORT_ROW_BYTES:
-            both = read_stack(store, number, first._env[None], jnp.stack(ends), jnp.stack(held))
+            joint = first._env[..., None], jnp.stack(ends, -1), jnp.stack(held, -1)
+            both = jnp.unstack(read_stack(store, number, *joint), axis=first._env.ndim)
         else:
             both = [read_stack(store, number, first._env, *x) for x in zip(ends, held, strict=True)]
         bits = (_joined(store, number, both[k]) for k in (0, 1))

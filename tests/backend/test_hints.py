@@ -4,6 +4,8 @@ Each test compiles one small program with the hint and one without, to show that
 `make accelerators` counts the launches that those for a GPU save.
 """
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,7 @@ import pytest
 from jax import lax
 
 from jaxreplay.backend import gather, hlo, ordering
-from jaxreplay.backend.serial import reduce_serially
+from jaxreplay.backend.serial import SERIAL, reduce_serially
 from jaxreplay.backend.tiling import tiling_for
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="These steer a CPU.")
@@ -74,6 +76,35 @@ def test_a_long_reduction_is_not_cut_into_windows():
 
     assert is_cut(lambda x: lax.reduce(x, np.uint32(0), lax.bitwise_or, (1,)))
     assert not is_cut(lambda x: reduce_serially(x, lax.bitwise_or, (1,)))
+
+
+@pytest.mark.skipif(os.cpu_count() == 1, reason="There are no threads to split a kernel among.")
+def test_a_small_gather_from_a_large_array_stays_on_one_thread():
+    tiling = tiling_for(16, np.uint32)
+    table = jnp.zeros(tiling.shape(2**16), jnp.uint32)
+
+    def is_split(function, options=None):
+        compiled = jax.jit(function, compiler_options=options).lower(table, NUMBERS).compile()
+        return 'outer_dimension_partitions":["' in compiled.as_text()
+
+    def plain(table, x):
+        return gather.take(table, x) + 1
+
+    assert is_split(plain) and not is_split(plain, SERIAL)
+    assert not is_split(lambda table, x: gather.gather_rows(table, tiling, x) + 1)
+
+
+def test_serial_gathers_give_the_same_rows_under_vmap():
+    table, tiling = jnp.arange(2**17, dtype=jnp.uint32).reshape(-1, 4), tiling_for(4, np.uint32)
+    numbers = (NUMBERS * 127).reshape(2, -1)
+
+    def rows(table, x):
+        return gather.gather_rows(table, tiling, x)
+
+    np.testing.assert_array_equal(jax.jit(rows)(table, numbers[1]), table[numbers[1]])
+    np.testing.assert_array_equal(jax.vmap(rows, (None, 0))(table, numbers), table[numbers])
+    both = jax.vmap(rows, (0, None))(jnp.stack([table, table + 1]), numbers[1])
+    np.testing.assert_array_equal(both[1], table[numbers[1]] + 1)
 
 
 def test_short_rows_of_a_large_array_are_touched_before_they_are_copied():

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import re
 
 import chex
@@ -113,6 +114,20 @@ def test_an_eager_sample_reads_a_large_leaf_in_one_pass(monkeypatch):
     monkeypatch.setattr(type(buffer.placement), "run", run)
     batch = buffer.read(state, buffer.sample(state, KEY, 32).index)
     assert len(scratch) == 2 and max(scratch) < batch.data.nbytes / 10
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="It is about a CPU's threads.")
+def test_only_a_large_eager_call_is_split_among_threads(monkeypatch):
+    buffer, is_split = rp.Buffer(2**16).on(jax.devices()[0]), []
+    state = buffer.add(buffer.init(np.zeros(1024, np.uint8)), np.ones((1, 1024), np.uint8))
+
+    def run(self, jitted, *args, changes):
+        is_split.append('partitions":["' in jitted.lower(*args).compile().as_text())
+        return jitted(*args)
+
+    monkeypatch.setattr(type(buffer.placement), "run", run)
+    assert all(buffer.sample(state, KEY, rows).data.all() for rows in (256, 4096))
+    assert is_split == [False, os.cpu_count() > 1]
 
 
 def test_one_trace_and_strict_promotion():
