@@ -84,7 +84,7 @@ def test_a_small_gather_from_a_large_array_stays_on_one_thread():
     table = jnp.zeros(tiling.shape(2**16), jnp.uint32)
 
     def is_split(function, options=None):
-        compiled = jax.jit(function, compiler_options=options).lower(table, NUMBERS).compile()
+        compiled = jax.jit(function, compiler_options=options).lower(table, NUMBERS[:128]).compile()
         return 'outer_dimension_partitions":["' in compiled.as_text()
 
     def plain(table, x):
