@@ -16,6 +16,7 @@ from jaxreplay.backend.ordering import (
 from jaxreplay.backend.pieces import by_rows_or_elements, element_indices, piece_addresses
 from jaxreplay.backend.serial import gathered_serially, reduce_serially
 from jaxreplay.backend.tiling import Tiling
+from jaxreplay.backend.versions import SPLITS_UPDATES
 
 _MOST_FUSED = 2048
 """In a gather of more elements, working out each one's address again costs more than a kernel."""
@@ -26,8 +27,10 @@ _PREFETCHED = range(128, 8193)
 """Fewer rows do not pay for a kernel. More would push each other out of the cache too soon."""
 _LEAST_RUN = 32
 """So many addresses after the first axis are a sequence's, which a CPU fetches ahead itself."""
-_MOST_SERIAL_ROWS, _MOST_SERIAL_GROUPS, _LEAST_SPLIT_BYTES = 10_000, 2048, 2**18
-"""One thread gathers up to so many elements sooner than XLA's pool, which takes arrays so large."""
+_MOST_SERIAL_ROWS = _MOST_FUSED if SPLITS_UPDATES else 10_000
+"""In elements. One thread gathers so many sooner than XLA's pool."""
+_LEAST_SPLIT_BYTES = 2**18
+"""XLA leaves a gather from a smaller array on one thread."""
 
 
 def take(array: Array, address: Array, width: int | None = None) -> Array:
@@ -53,7 +56,7 @@ def take_groups(array: Array, group: Array, size: int) -> Array:
         chosen = jax.nn.one_hot(group % per_row, per_row, dtype=bool)
         return zero_unless(chosen, groups).max(axis=-2)
 
-    on_cpu = functools.partial(_by_rows_on_cpu, _MOST_SERIAL_GROUPS, Tiling(size, 1, size))
+    on_cpu = functools.partial(_by_rows_on_cpu, _MOST_FUSED, Tiling(size, 1, size))
     by_rows = functools.partial(_by_rows, Tiling(size, 1, size))
     return lax.platform_dependent(array, group, cpu=on_cpu, tpu=on_tpu, default=by_rows)
 

@@ -33,9 +33,9 @@ def is_best_serial(rows: float, row_bytes: int, device: Any) -> bool:
 def gathered_serially(rows: Array, address: Array) -> Array:
     """The integers `rows`, `[K, width]`, but one thread gathers them from the addresses `[K]`.
 
-    This serves inside the user's `jit`, which `SERIAL` cannot reach. XLA never splits a kernel
-    that updates an array in place, so the rows go into a constant, at an offset that it cannot
-    see is 0.
+    This serves inside the user's `jit`, which `SERIAL` cannot reach. The rows go into a constant,
+    at an offset that XLA cannot see is 0. Unless it `SPLITS_UPDATES`, it leaves such a kernel
+    whole. Otherwise a small gather still gains by having a kernel of its own.
     """
     room = np.zeros((len(rows) + 1, rows.shape[1]), rows.dtype)
     room[-1, 0] = 1  # XLA copies a constant faster than it broadcasts a zero.

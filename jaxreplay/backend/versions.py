@@ -40,3 +40,7 @@ def varying_zeros_like(x: Any, dtype: Any = None, shape: Any = None) -> jax.Arra
         return zeros
     axes = jax.typeof(x).vma - jax.typeof(zeros).vma
     return jax.lax.pvary(zeros, tuple(axes))  # type: ignore[attr-defined]
+
+
+SPLITS_UPDATES = jax.__version_info__ >= (0, 12)
+"""Whether a CPU splits even a kernel that updates an array in place among its threads."""

@@ -162,6 +162,11 @@ def is_hidden(pool: Pool, index: Index) -> Array:
     return pool._masses.is_hidden(index.env, pool.slot(index))
 
 
+def is_limited_to_newest(pool: Pool) -> bool:
+    """Static: whether `sample` was given `newest`."""
+    return pool._newest is not None
+
+
 def has_ranks_of_hidden_steps(pool: Pool) -> bool:
     """Static: whether `counts` and `index` may include hidden steps."""
     return pool._masses is not None and not pool._ranked_by_masses

@@ -12,7 +12,7 @@ from jaxreplay.backend.random import int_below, random_words
 from jaxreplay.backend.reductions import count_at_most, running_sum
 from jaxreplay.records import PyTree
 from jaxreplay.samplers.base import AddedSteps, Draw, Sampler
-from jaxreplay.samplers.pool import Pool
+from jaxreplay.samplers.pool import Pool, is_limited_to_newest
 from jaxreplay.samplers.prioritized import Prioritized
 from jaxreplay.samplers.sum_tree import MOST_COUNTED
 from jaxreplay.validation.settings import check_choice
@@ -50,6 +50,8 @@ class Uniform(Sampler):
         return type(self) is Uniform  # A subclass may draw otherwise.
 
     def draw(self, pool: Pool, key: Array, batch_size: int) -> Draw:
+        if self.maskable and not is_limited_to_newest(pool):
+            return _EQUAL_MASSES.draw(pool, key, batch_size)  # It is quicker than counting ranks.
         ends = running_sum(pool.counts)
         return _at_numbers(pool, ends, int_below(random_words(key, (batch_size,)), ends[-1]))
 

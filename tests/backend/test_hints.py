@@ -15,6 +15,7 @@ from jax import lax
 from jaxreplay.backend import gather, hlo, ordering
 from jaxreplay.backend.serial import SERIAL, reduce_serially
 from jaxreplay.backend.tiling import tiling_for
+from jaxreplay.backend.versions import SPLITS_UPDATES
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="These steer a CPU.")
 NUMBERS, TABLE = jnp.arange(256), jnp.zeros((4096, 64), jnp.uint32)
@@ -91,7 +92,7 @@ def test_a_small_gather_from_a_large_array_stays_on_one_thread():
         return gather.take(table, x) + 1
 
     assert is_split(plain) and not is_split(plain, SERIAL)
-    assert not is_split(lambda table, x: gather.gather_rows(table, tiling, x) + 1)
+    assert is_split(lambda table, x: gather.gather_rows(table, tiling, x) + 1) == SPLITS_UPDATES
 
 
 def test_serial_gathers_give_the_same_rows_under_vmap():
