@@ -342,7 +342,8 @@ class Buffer(BufferOrQueue):
     def num_drawable(self, state: State, *, axis_name: str | None = None) -> Array:
         """Returns how many steps `sample` can draw: those that the view allows, but the hidden.
 
-        With `axis_name`, it counts those of all devices.
+        Steps of priority 0 count, even with `epsilon=0`. With `axis_name`, it counts those of all
+        devices.
         """
         return calls.num_drawable(self._setup, state, axis_name=axis_name)
 

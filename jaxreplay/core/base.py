@@ -134,7 +134,7 @@ class BufferOrQueue(abc.ABC):
             if setup.is_queue:
                 room = self.steps_per_env - host_cursor(state).size
                 _require_unread_steps_stay(where, steps, room)
-        if watched := layout.can_fall_short and not layout.saves_memory and is_eager():
+        if watched := layout.can_fall_short_unasked and is_eager():
             self._shortfall_watch.warn_if_short()
         added = calls.add(
             setup, state, given, where=where, time_axis=time_axis, axis_name=axis_name

@@ -109,7 +109,7 @@ class Filler:
             setup, old, words, sent, unpack=rows.unpacker(), trees=structure, continues=continues
         )
         nonempty.carried_over(old, self.state, len(block))
-        if old.store.layout.can_fall_short and not old.store.layout.saves_memory:
+        if old.store.layout.can_fall_short_unasked:
             self._watch.note_added(setup, self.state, len(block))
 
 

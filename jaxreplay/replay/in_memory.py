@@ -61,8 +61,7 @@ class InMemory:
         if self._staging is None:
             layout = state.store.layout
             self._structure: Any = jax.tree.structure(state)
-            watched = layout.can_fall_short and not layout.saves_memory
-            self.watch = ShortfallWatch() if watched else None
+            self.watch = ShortfallWatch() if layout.can_fall_short_unasked else None
             self._staging = Staging(layout.schema, self.buffer.num_envs)
 
     def stage(self, where: str, record: PyTree, env: int | None, options: dict[str, Any]) -> bool:

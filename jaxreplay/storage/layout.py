@@ -143,6 +143,11 @@ class Layout:
         """Whether some data would make steps leave before the capacity is reached."""
         return bool(self.tile_plans) or self.frames < 2 * self.depth * self.capacity
 
+    @functools.cached_property
+    def can_fall_short_unasked(self) -> bool:
+        """Whether it can, though no setting has asked to save memory. Eager adds watch for that."""
+        return self.can_fall_short and not self.saves_memory
+
     def most_evicted_early(self, steps: int) -> int:
         """How many old steps can lose their frames to `steps` new ones."""
         if not self.can_fall_short:
