@@ -48,7 +48,7 @@ def test_the_states_of_nested_vmaps_keep_their_axes(tmp_path):
 
     with pytest.raises(ValueError, match=r"batch of states.* before shard"):
         rp.load(tmp_path, BUFFER.shard(Mesh(jax.devices()[:2], ("envs",)), "envs"))
-    with pytest.raises(ValueError, match="not 3 of 12"):
+    with pytest.raises(ValueError, match="not 3 envs of 12"):
         rp.save(tmp_path, make(3, sampler=rp.Prioritized()), states)
     with pytest.raises(ValueError, match="has no states"):
         rp.save(tmp_path, BUFFER, jax.tree.map(lambda x: np.asarray(x)[:0], states))
