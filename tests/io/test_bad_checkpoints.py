@@ -177,7 +177,7 @@ def test_wrong_arguments(folder):
     refuses(folder, ValueError, "path or URL", lambda: rp.save("", buffer, state))
     refuses(folder, ValueError, "unsupported URL", lambda: rp.save("nope://x", buffer, state))
     refuses(folder, ValueError, "sampler_state must", lambda: rp.load(folder, sampler_state=True))
-    refuses(folder, ValueError, "not 3 of 12", lambda: rp.save(folder, make(3), state))
+    refuses(folder, ValueError, "not 3 envs of 12", lambda: rp.save(folder, make(3), state))
     traced = jax.jit(lambda state: rp.save(folder, buffer, state))
     refuses(folder, TypeError, "outside jit", lambda: traced(state))
     played(buffer, (1,), state)
