@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxreplay.backend.bits import zero_unless
 from jaxreplay.backend.gather import take
-from jaxreplay.backend.ordering import materialize, materialize_on_cpu
+from jaxreplay.backend.ordering import materialize, materialize_on_cpu, prevent_fusion_on_cpu
 from jaxreplay.backend.reductions import count_leading
 from jaxreplay.records import POSITION_MASK, Index, PyTree
 from jaxreplay.samplers.masses import Masses
@@ -141,7 +141,7 @@ class Pool:
         if self._newest is not None:
             wrapped = zero_unless(reach > cursor.slot, total)
             within = tree.count_before(cursor.slot) - before + wrapped
-        return _Shown(*map(materialize, (before, within, total)))
+        return _Shown(*(materialize(prevent_fusion_on_cpu(x)) for x in (before, within, total)))
 
 
 class _Shown(NamedTuple):

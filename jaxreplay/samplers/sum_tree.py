@@ -9,7 +9,11 @@ from jax import Array, lax
 
 from jaxreplay.backend.bits import from_bits, to_bits, zero_unless
 from jaxreplay.backend.gather import take, take_groups
-from jaxreplay.backend.ordering import materialize_on_accelerator, materialize_on_cpu
+from jaxreplay.backend.ordering import (
+    materialize_on_accelerator,
+    materialize_on_cpu,
+    prevent_fusion_on_cpu,
+)
 from jaxreplay.backend.random import random_fractions
 from jaxreplay.backend.reductions import (
     CPU_SEARCH_BITS,
@@ -169,7 +173,7 @@ class SumTree(NamedTuple):
                 passed = lax.select(lax.le(partial, before), partial, passed)
             node = materialize_on_cpu(node * fan + choice[:, 0])
             before = materialize_on_cpu(before - passed)
-        node = materialize_on_accelerator(node).reshape(env.shape)
+        node = materialize_on_accelerator(prevent_fusion_on_cpu(node)).reshape(env.shape)
         return node - env * (self.leaves.size // num_envs)
 
     def _levels_below_envs(self, num_envs: int) -> list[tuple[Array, int]]:

@@ -179,7 +179,7 @@ def test_few_programs_serve_any_number_of_adds_and_one_add_shares_the_samples(mo
 
     class Counted:
         def __init__(self, *settings):
-            self.program, self.samples = make(*settings), settings[-1] is not None
+            self.program, self.samples = make(*settings), settings[3] is not None
             self.trace = self.program.trace
 
         def __call__(self, leaves, arrays, key):
