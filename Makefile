@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 JOBS ?= auto
+# These environments have what their tests need, so a missing package fails and does not skip.
+PYTEST := pytest -q --require-packages
 # What runs on the older versions of jax too.
 CORE_TESTS := -m "not slow" -k "not compressed and not sampling_options" \
 	$(addprefix tests/,test_buffer.py test_queue.py core samplers views jaxenvs/test_*.py \
@@ -15,13 +17,13 @@ demo: $(VENV)/.examples
 	$(BIN)/python -m jaxreplay.examples.dqn
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n $(JOBS) -m "not slow and not thorough" $(ARGS)
+	$(BIN)/python -m $(PYTEST) -n $(JOBS) -m "not slow and not thorough" $(ARGS)
 
 test-all: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n $(JOBS) $(ARGS)
+	$(BIN)/python -m $(PYTEST) -n $(JOBS) $(ARGS)
 
 test-core: $(VENV)/.test
-	$(BIN)/python -m pytest -q $(CORE_TESTS) tests/host/test_conventions.py $(ARGS)
+	$(BIN)/python -m $(PYTEST) $(CORE_TESTS) tests/host/test_conventions.py $(ARGS)
 
 # Installs the large env libraries, whose tests the targets above skip without them.
 test-envs: $(VENV)/.test $(VENV)/.test-envs
@@ -29,23 +31,23 @@ test-envs: $(VENV)/.test $(VENV)/.test-envs
 # The pure-JAX env libraries and the oldest jax each have an environment of their own.
 test-adapters:
 	$(MAKE) VENV=$(VENV)-adapters $(VENV)-adapters/.test-adapters
-	$(VENV)-adapters/bin/python -m pytest -q tests/jaxenvs/libraries \
+	$(VENV)-adapters/bin/python -m $(PYTEST) tests/jaxenvs/libraries \
 		--ignore tests/jaxenvs/libraries/test_beside_brax.py $(ARGS)
 
 test-oldest:
 	$(MAKE) VENV=$(VENV)-oldest $(VENV)-oldest/.test-oldest
-	$(VENV)-oldest/bin/python -m pytest -q $(CORE_TESTS) \
+	$(VENV)-oldest/bin/python -m $(PYTEST) $(CORE_TESTS) \
 		tests/jaxenvs/libraries/test_beside_brax.py $(ARGS)
 
 # The datasets' own writers. Pass PYTHON= a Python 3.11.
 test-writers:
 	$(MAKE) VENV=$(VENV)-writers $(VENV)-writers/.test-writers
-	$(VENV)-writers/bin/python -m pytest -q tests/io/datasets/test_own_writers.py $(ARGS)
+	$(VENV)-writers/bin/python -m $(PYTEST) tests/io/datasets/test_own_writers.py $(ARGS)
 
 # With pip, which takes a CPU build of PyTorch where its settings offer one.
 test-torch: $(VENV)/.test
 	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pytest -q tests/host -k torch $(ARGS)
+	$(BIN)/python -m $(PYTEST) tests/host -k torch $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

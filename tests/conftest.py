@@ -1,4 +1,4 @@
-"""Four CPU devices, seeded Hypothesis runs, and less time spent compiling."""
+"""Four CPU devices, seeded Hypothesis runs, skips for missing packages, and less compiling."""
 
 import gc
 import os
@@ -7,6 +7,8 @@ from pathlib import Path
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.packages import is_missing_package
 
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 4)))
 
@@ -19,6 +21,35 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-packages",
+        action="store_true",
+        help="fail a test that needs a package which is not installed, instead of skipping it",
+    )
+
+
+def skip_if_package_is_missing(node, call, report):
+    error = call and call.excinfo and call.excinfo.value
+    if isinstance(error, pytest.Collector.CollectError):
+        error = error.__cause__
+    if is_missing_package(error) and not node.config.getoption("require_packages"):
+        report.outcome = "skipped"
+        report.longrepr = (str(node.path), 1, f"Skipped: No module named '{error.name}'")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    return skip_if_package_is_missing(collector, getattr(report, "call", None), report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    return skip_if_package_is_missing(item, call, (yield))
 
 
 @pytest.fixture(scope="session", autouse=True)

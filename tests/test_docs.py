@@ -14,10 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from matplotlib import pyplot
 
 import jaxreplay as rp
 from jaxreplay import plots
+from tests.packages import optional
+
+pyplot = optional("matplotlib.pyplot")
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^( *)```python\b.*?\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)

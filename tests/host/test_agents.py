@@ -5,14 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
-from mpe2 import simple_speaker_listener_v4 as speaker_listener
-from mpe2 import simple_spread_v4 as spread
-from pettingzoo import ParallelEnv
-from pettingzoo.butterfly.knights_archers_zombies import knights_archers_zombies as zombies
 
 from jaxreplay.host.collector import Collector
 from jaxreplay.host.evaluation import evaluate
 from tests.host.envs import noise, of_env
+from tests.packages import optional
+
+speaker_listener = optional("mpe2.simple_speaker_listener_v4")
+spread = optional("mpe2.simple_spread_v4")
+ParallelEnv = optional("pettingzoo", "ParallelEnv")
+zombies = optional("pettingzoo.butterfly.knights_archers_zombies.knights_archers_zombies")
 
 
 def masked(params, obs, key):

@@ -7,7 +7,6 @@ import gc
 import gymnasium as gym
 import jax
 import jax.numpy as jnp
-import mo_gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -15,8 +14,6 @@ from gymnasium.envs.phys2d.cartpole import CartPoleFunctional
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics, TransformObservation
-from mo_gymnasium import wrappers as mo_wrappers
-from mo_gymnasium.wrappers.vector import MORecordEpisodeStatistics, MOSyncVectorEnv
 
 import jaxreplay as rp
 from tests.host.envs import (
@@ -30,6 +27,12 @@ from tests.host.envs import (
     joined,
     of_env,
 )
+from tests.packages import optional
+
+mo_gymnasium = optional("mo_gymnasium")
+mo_wrappers = optional("mo_gymnasium.wrappers")
+MORecordEpisodeStatistics = optional("mo_gymnasium.wrappers.vector", "MORecordEpisodeStatistics")
+MOSyncVectorEnv = optional("mo_gymnasium.wrappers.vector", "MOSyncVectorEnv")
 
 
 def test_gymnasiums_jax_vector_envs_are_refused_in_a_wrapper():

@@ -4,12 +4,14 @@ import chex
 import jax
 import numpy as np
 import pytest
-from ale_py.vector_env import AtariVectorEnv
 
 import jaxreplay as rp
 from tests.host.envs import Counter, counters, first_action, joined, of_env
 from tests.host.test_agents import Relay, masked
 from tests.host.test_pools import Shuffled, joystick
+from tests.packages import optional
+
+AtariVectorEnv = optional("ale_py.vector_env", "AtariVectorEnv")
 
 
 def assert_reads_back(buffer, state, steps):

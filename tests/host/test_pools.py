@@ -5,7 +5,6 @@ import signal
 import jax
 import numpy as np
 import pytest
-from ale_py.vector_env import AtariVectorEnv
 from gymnasium.wrappers.vector import TransformReward
 
 from jaxreplay.host.collector import Collector
@@ -22,6 +21,9 @@ from tests.host.envs import (
     weigh,
     weigh_and_count,
 )
+from tests.packages import optional
+
+AtariVectorEnv = optional("ale_py.vector_env", "AtariVectorEnv")
 
 
 class Shuffled:

@@ -2,13 +2,15 @@
 
 import jax
 import numpy as np
-import pandas
 import pytest
 
 import jaxreplay as rp
 from jaxreplay.inspection import survey
 from tests.helpers import starting_at
 from tests.inspection.scene import BUFFER, empty, filled, steps
+from tests.packages import optional
+
+pandas = optional("pandas")
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 # The masses of the steps that have a next step in their episode: envs 0, 1 and 3.

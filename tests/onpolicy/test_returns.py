@@ -5,11 +5,13 @@ import gymnasium as gym
 import jax
 import numpy as np
 import pytest
-import rlax
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxreplay import Trajectory
 from jaxreplay.onpolicy.returns import gae, nstep_returns
+from tests.packages import optional
+
+rlax = optional("rlax")
 
 GAMMA, LAM = 0.9, 0.8
 

@@ -1,10 +1,12 @@
 """The shared scene, and figures that are closed after each test."""
 
 import pytest
-from matplotlib import pyplot
-from matplotlib.figure import Figure
 
 from tests.inspection.scene import filled
+from tests.packages import optional
+
+pyplot = optional("matplotlib.pyplot")
+Figure = optional("matplotlib.figure", "Figure")
 
 
 @pytest.fixture(scope="module")

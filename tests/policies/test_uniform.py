@@ -3,12 +3,14 @@
 import jax
 import numpy as np
 import pytest
-from dm_env import specs
 from gymnasium import spaces
-from mpe2 import simple_speaker_listener_v4
 from scipy import stats
 
 import jaxreplay as rp
+from tests.packages import optional
+
+specs = optional("dm_env.specs")
+simple_speaker_listener_v4 = optional("mpe2.simple_speaker_listener_v4")
 
 DRAWS = 4000
 
@@ -36,7 +38,6 @@ def assert_uniform(drawn, choices):
         (spaces.MultiBinary(2), [[0, 1], [0, 1]]),
         (spaces.Box(253, 255, (1,), np.uint8), [[253, 254, 255]]),
         (spaces.Box(0, 1, (1,), bool), [[0, 1]]),
-        (specs.DiscreteArray(4), [[0, 1, 2, 3]]),
     ],
     ids=str,
 )
@@ -45,6 +46,11 @@ def test_each_choice_is_as_likely(space, choices):
     assert action.shape == (DRAWS, *space.shape)
     for column, own in zip(action.reshape(DRAWS, -1).T, choices, strict=True):
         assert_uniform(column, own)
+
+
+@pytest.mark.thorough
+def test_each_choice_of_a_dm_env_spec_is_as_likely():
+    test_each_choice_is_as_likely(specs.DiscreteArray(4), [[0, 1, 2, 3]])
 
 
 def test_floats_are_drawn_as_gymnasium_draws_them():

@@ -7,7 +7,6 @@ import json
 import shutil
 from pathlib import Path
 
-import av
 import jax
 import numpy as np
 import pytest
@@ -17,6 +16,9 @@ from jaxreplay.io import streams
 from jaxreplay.io.datasets import cameras, targets
 from tests.io.datasets.reading import advice, read
 from tests.io.scene import assert_same
+from tests.packages import optional
+
+av = optional("av")
 
 pytestmark = pytest.mark.filterwarnings("error:load_dataset")
 

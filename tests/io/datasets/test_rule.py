@@ -3,16 +3,18 @@
 import math
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import zarr
 
 from jaxreplay.io import streams
 from tests.io.datasets import writers
 from tests.io.datasets.reading import advice, pairs, read
 from tests.io.scene import assert_same
+from tests.packages import optional
+
+pd = optional("pandas")
+zarr = optional("zarr")
 
 EPISODES = writers.random_episodes(1)
 STEPS = writers.all_steps(EPISODES)

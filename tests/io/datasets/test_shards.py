@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
-import zarr
 
 from jaxreplay.io import streams
 from tests.io.datasets import writers
 from tests.io.datasets.reading import pairs, read, read_with_report
 from tests.io.scene import assert_same
+from tests.packages import optional
+
+zarr = optional("zarr")
 
 
 def flat(obs, **columns):

@@ -14,15 +14,17 @@ import flashbax
 import gymnasium as gym
 import h5py
 import jax
-import minari
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import zarr
 from flashbax.vault import Vault
 
 import jaxreplay as rp
 from jaxreplay.io import streams
+from tests.packages import optional
+
+minari = optional("minari")
+zarr = optional("zarr")
 
 LIMIT = 5
 
