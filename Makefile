@@ -11,7 +11,7 @@ CORE_TESTS := -m "not slow" -k "not compressed and not sampling_options" \
 	host/test_collector.py host/test_placement.py io/test_devices_and_processes.py)
 export UV_COMPILE_BYTECODE = 1
 
-.PHONY: demo test test-all test-core test-envs test-adapters test-oldest test-writers test-torch learn-adapters lint docs package learn bench accelerators tpu-compiler compile-tpu compile-gpu card clean
+.PHONY: demo test test-all test-core test-second-device test-envs test-adapters test-oldest test-writers test-torch learn-adapters lint docs package learn bench accelerators tpu-compiler compile-tpu compile-gpu card clean
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m jaxreplay.examples.dqn
@@ -24,6 +24,11 @@ test-all: $(VENV)/.test
 
 test-core: $(VENV)/.test
 	$(BIN)/python -m $(PYTEST) $(CORE_TESTS) tests/host/test_conventions.py $(ARGS)
+
+# A stand-in for a GPU: the default device is a second CPU device, so it is not the host.
+test-second-device: $(VENV)/.test
+	JAXREPLAY_SECOND_DEVICE=1 $(BIN)/python -m $(PYTEST) -n $(JOBS) -m "not slow and not thorough" \
+		tests/replay tests/host tests/io --ignore tests/io/datasets $(ARGS)
 
 # Installs the large env libraries, whose tests the targets above skip without them.
 test-envs: $(VENV)/.test $(VENV)/.test-envs

@@ -9,8 +9,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.packages import is_missing_package
+from tests.stand_in import use_second_device_if_asked
 
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 4)))
+use_second_device_if_asked()
 
 settings.register_profile(
     "seeded",

@@ -14,7 +14,11 @@ _NOTHING = nullcontext()
 def allowing_transfers() -> AbstractContextManager[Any]:
     """Lifts `jax.transfer_guard`. Handing a call of ours a host value is an explicit transfer."""
     config: Any = jax.config
-    guarded = config.jax_transfer_guard_host_to_device or config.jax_transfer_guard_device_to_device
+    guarded = (
+        config.jax_transfer_guard_host_to_device
+        or config.jax_transfer_guard_device_to_device
+        or config.jax_transfer_guard_device_to_host
+    )
     return jax.transfer_guard("allow") if guarded else _NOTHING  # Entering it takes microseconds.
 
 

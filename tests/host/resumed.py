@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxreplay as rp
+from tests.stand_in import use_second_device_if_asked
 
 
 def policy(params, obs, key):
@@ -34,5 +35,6 @@ def leg(folder):
 
 
 if __name__ == "__main__":
+    use_second_device_if_asked()
     leg(Path(sys.argv[1]))
     os.kill(os.getpid(), signal.SIGKILL)
