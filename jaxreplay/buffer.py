@@ -62,8 +62,9 @@ class Buffer(BufferOrQueue):
         frame_stack: A `FrameStack`, or a pytree like `obs` with one or `None` per leaf.
         compression: A `ChangedTiles`, or likewise a pytree with one or `None` per leaf.
         mean_episode_length: Sizes the reserve for episodes' first observations, to save memory.
-            By default it is enough for any data if that takes at most 256 MB. Otherwise it is
-            256 MB, or enough for episodes that average 32 steps if that is more.
+            By default it is enough for any data, which doubles the memory of the observations.
+            With `frame_stack` or `compression` it is at most 256 MB, or enough for episodes that
+            average 32 steps if that is more.
         donate: Called eagerly, reuse the old state's memory. If false, each call copies it.
         placement: Set by `shard` or `on`.
 

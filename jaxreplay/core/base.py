@@ -13,7 +13,7 @@ from jaxreplay.backend.memory import default_device, total_bytes
 from jaxreplay.backend.tracing import is_eager, varying_zero
 from jaxreplay.backend.transfers import allowing_transfers
 from jaxreplay.core import calls, nonempty
-from jaxreplay.core.room import require_room
+from jaxreplay.core.room import explaining_failed_allocation, require_room
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.shortfall import ShortfallWatch
 from jaxreplay.core.state import State, host_cursor, require_usable
@@ -58,15 +58,18 @@ class BufferOrQueue(abc.ABC):
             home.require_runs_here("init")
         device = home.device if home else default_device()
         device = mesh_axis.mesh.local_devices[0] if mesh_axis else device
-        require_room(
-            self._one_env(layout), setup.per_shard("init", "num_envs", self.num_envs), device
-        )
+        room = self._one_env(layout), setup.per_shard("init", "num_envs", self.num_envs), device
+        require_room(*room)
         varying = None if mesh_axis else varying_zero(example, axis_name)
-        if home is None:
-            return calls.init(setup, layout, varying)
-        with jax.default_device(device), setup.outside_any_mesh():
-            state = calls.init(setup, layout, varying)
-        return jax.device_put(state, device)  # It commits the state, and copies nothing.
+        with explaining_failed_allocation(*room):
+            if home is None:
+                state = calls.init(setup, layout, varying)
+            else:
+                with jax.default_device(device), setup.outside_any_mesh():
+                    state = calls.init(setup, layout, varying)
+                state = jax.device_put(state, device)  # It commits the state, and copies nothing.
+            # A failed allocation may show only when the result is awaited.
+            return jax.block_until_ready(state) if is_eager() else state
 
     def nbytes(self, example: PyTree) -> int:
         """*Host.* Returns the memory that `init(example)` would take, over all devices."""
@@ -159,9 +162,14 @@ def shapes_of_one_env(buffer: BufferOrQueue, example: PyTree) -> State:
     return buffer._one_env(buffer._layout(example))
 
 
-def init_part(part: BufferOrQueue, whole: BufferOrQueue, example: PyTree) -> State:
-    """Returns an empty state for the envs of `part`, laid out as `whole` lays out all of its."""
-    return part._init(whole._layout(example), example, None)
+def layout_of(buffer: BufferOrQueue, example: PyTree) -> Layout:
+    """Returns the layout that `buffer.init(example)` gives."""
+    return buffer._layout(example)
+
+
+def init_with_layout(buffer: BufferOrQueue, layout: Layout) -> State:
+    """Returns an empty state for the envs of `buffer`, whose frames are kept as `layout` says."""
+    return buffer._init(layout, None, None)
 
 
 def _require_unread_steps_stay(where: str, steps: np.ndarray, room: Any) -> None:

@@ -32,9 +32,9 @@ class ShortfallWatch:
         self._answer = None
         if any(jax.device_get(shard.data).any() for shard in answer.addressable_shards):
             warnings.warn(
-                "add: steps are leaving before this buffer is full, because episodes' first "
-                "observations have used up their reserve. Pass mean_episode_length= to Buffer. "
-                "buffer.check(state) gives the number.",
+                "add: old steps are being evicted early: short episodes filled the reserve for "
+                "reset observations. Pass mean_episode_length= to Buffer. buffer.check(state) "
+                "gives the number.",
                 RuntimeWarning,
                 stacklevel=4,
             )

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxreplay.records import PyTree
@@ -18,8 +18,8 @@ FLAG_BITS = 6
 _ROW_WORDS = 128
 _SPARE_EPISODES = 16
 """Room for this many more episodes than their mean length gives, since lengths vary."""
-_DEFAULT_RESERVE_BYTES = 2**28
-_DEFAULT_EPISODE_LENGTH = 32
+_CAPPED_RESERVE_BYTES = 2**28
+_CAPPED_EPISODE_LENGTH = 32
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Layout:
         compressions: The `ChangedTiles`, or None, of each.
         frames: Slots in each env's ring of frames.
         mean_episode_length: The setting that gave this many.
-        saves_memory: A setting has given up the certainty of holding the capacity.
+        saves_memory: `mean_episode_length` or compression allows steps to be evicted early.
         sure_steps: Compression never makes an env hold fewer steps than this.
     """
 
@@ -73,13 +73,7 @@ class Layout:
         frames = header = 0
         if schema.episodic:
             depth = max(split.depth for split in splits)
-            dtypes = (schema.leaves[i].dtype for i in schema.under("obs"))
-            frame_bytes = sum(
-                Packing.of(split.frame_size, dtype).nbytes
-                for split, dtype in zip(splits, dtypes, strict=True)
-            )
-            reserve = _reserve(capacity, depth, mean_episode_length, num_envs * frame_bytes)
-            frames = depth + capacity + reserve
+            frames = _ring_frames(capacity, depth, math.inf)
             # The flags can take a count's low bits if the rest spans the frames of all held steps.
             header = 2 if 2 * depth * (capacity + 1) < 2 ** (31 - FLAG_BITS) else 3
 
@@ -93,7 +87,7 @@ class Layout:
                 width += leaf.size
             else:
                 large.append(i)
-        return cls(
+        for_any_data = cls(
             schema,
             capacity,
             header,
@@ -108,6 +102,9 @@ class Layout:
             mean_episode_length is not None or any(compressions),
             sure_steps if any(compressions) else 0,
         )
+        if for_any_data.saves_memory or any(stacks):
+            return replace(for_any_data, frames=capped_frames(for_any_data, num_envs))
+        return for_any_data
 
     @functools.cached_property
     def depth(self) -> int:
@@ -145,7 +142,7 @@ class Layout:
 
     @functools.cached_property
     def can_fall_short_unasked(self) -> bool:
-        """Whether it can, though no setting has asked to save memory. Eager adds watch for that."""
+        """Whether it can with a frame stack alone, or as a state of release 0.2. Adds watch it."""
         return self.can_fall_short and not self.saves_memory
 
     def most_evicted_early(self, steps: int) -> int:
@@ -157,20 +154,44 @@ class Layout:
         return min(self.capacity, 2 * self.depth * steps * per_frame)
 
 
+def capped_frames(layout: Layout, num_envs: int) -> int:
+    """Returns the `frames` for a setting that saves memory. Release 0.2 gave them to every layout.
+
+    Without a `mean_episode_length`, the reserve of all envs is 256 MB, or enough for episodes that
+    average 32 steps if that is more.
+    """
+    if not layout.schema.episodic:
+        return 0
+    if layout.mean_episode_length is not None:
+        return frames_for_episodes(layout, layout.mean_episode_length)
+    dtypes = (layout.schema.leaves[i].dtype for i in layout.schema.under("obs"))
+    slot_bytes = num_envs * sum(
+        Packing.of(split.frame_size, dtype).nbytes
+        for split, dtype in zip(layout.splits, dtypes, strict=True)
+    )
+    reserve = math.ceil(_CAPPED_RESERVE_BYTES / max(slot_bytes, 1))
+    return max(
+        _ring_frames(layout.capacity, layout.depth, reserve),
+        frames_for_episodes(layout, _CAPPED_EPISODE_LENGTH),
+    )
+
+
+def frames_for_episodes(layout: Layout, mean_length: float) -> int:
+    """Returns the `frames` that `mean_episode_length=mean_length` gives."""
+    episodes = math.ceil(layout.capacity / mean_length) + _SPARE_EPISODES
+    return _ring_frames(layout.capacity, layout.depth, layout.depth * episodes)
+
+
+def _ring_frames(capacity: int, depth: int, reserve: float) -> int:
+    """An env's frames: a first observation, one for each step, and as much reserve as is of use."""
+    # At worst, a step shares no frame of its `obs` or its `next_obs`.
+    return depth + capacity + int(min(reserve, (2 * depth - 1) * capacity))
+
+
 def _per_leaf(kind: PerLeafSetting, setting: PyTree, schema: Schema) -> tuple[Any, ...]:
     if setting is not None:
         schema.require_episodes(f"init: {kind.name}")
     return kind.per_leaf(setting, schema.example().obs) if schema.episodic else ()
-
-
-def _reserve(capacity: int, depth: int, mean_episode_length: float | None, slot_bytes: int) -> int:
-    """An env's frames beyond one for each step. One more for every env takes `slot_bytes`."""
-    length = mean_episode_length or _DEFAULT_EPISODE_LENGTH
-    frames = depth * (math.ceil(capacity / length) + _SPARE_EPISODES)
-    if mean_episode_length is None:
-        frames = max(frames, math.ceil(_DEFAULT_RESERVE_BYTES / max(slot_bytes, 1)))
-    # At worst, a step shares no frame of its `obs` or its `next_obs`.
-    return min(frames, (2 * depth - 1) * capacity)
 
 
 def _is_small(leaf: Leaf) -> bool:

@@ -28,7 +28,7 @@ class FrameStack:
         >>> example = rp.Transition(obs, 0, 0.0, False, False, obs)
         >>> stacked = rp.Buffer(10**6, frame_stack={"camera": rp.FrameStack(3, -1), "joints": None})
         >>> round(rp.Buffer(10**6).nbytes(example) / stacked.nbytes(example))
-        3
+        5
     """
 
     depth: int

@@ -316,8 +316,9 @@ def test_what_does_not_fit_is_refused_before_an_env_steps():
 
 @pytest.mark.usefixtures("large")
 def test_it_warns_of_a_buffer_that_falls_short_and_keeps_the_state(monkeypatch):
-    monkeypatch.setattr("jaxreplay.storage.layout._DEFAULT_RESERVE_BYTES", 0)
-    collector, buffer = rp.Collector(counters("list", (1, 1)), by_key), rp.Buffer(640, 2)
+    monkeypatch.setattr("jaxreplay.storage.layout._CAPPED_RESERVE_BYTES", 0)
+    collector = rp.Collector(counters("list", (1, 1)), by_key)
+    buffer = rp.Buffer(640, 2, frame_stack=rp.FrameStack(1))
     state = buffer.init(collector.example(None))
     with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning, match="reserve"):
         for _ in range(100):

@@ -16,6 +16,7 @@ import pytest
 import tensorstore
 
 import jaxreplay as rp
+from jaxreplay.core.base import init_with_layout, layout_of
 from jaxreplay.io import streams
 from jaxreplay.io.checkpoints import manifest, packing, refilling
 from jaxreplay.storage import layout
@@ -129,15 +130,58 @@ def test_steps_that_left_a_smaller_reserve_early_are_no_fault_of_the_default_one
     default.check(rp.load(tmp_path, default)[1])
 
 
-@pytest.mark.parametrize("version", [2, 3])
-def test_a_default_reserve_that_ran_out_stays_a_fault_unless_it_was_an_earlier_releases(
-    tmp_path, monkeypatch, version
+@pytest.fixture
+def saved_with_a_capped_reserve(tmp_path, monkeypatch):
+    """Saves a default buffer as release 0.2 did, if 256 MB were little. It has fallen short."""
+    monkeypatch.setattr(layout, "_CAPPED_RESERVE_BYTES", 1)
+
+    def save(version=3):
+        buffer = rp.Buffer(40)
+        own = layout_of(buffer, helpers.EXAMPLE)
+        capped = dataclasses.replace(own, frames=layout.capped_frames(own, 1))
+        state = jax.jit(buffer.extend)(init_with_layout(buffer, capped), one_step_episodes(100))
+        rp.save(tmp_path, buffer, state)
+        entries = json.loads((tmp_path / "manifest.json").read_text())
+        del entries["capped_reserve"], entries["crc32"]
+        (tmp_path / "manifest.json").write_text(manifest.dumps(entries | {"version": version}))
+        return buffer, state
+
+    return save
+
+
+@pytest.mark.parametrize("given", [False, True], ids=["saved settings", "equal buffer"])
+def test_a_capped_reserve_needs_no_more_memory_however_often_it_is_saved(
+    tmp_path, saved_with_a_capped_reserve, given
 ):
-    monkeypatch.setattr(layout, "_DEFAULT_RESERVE_BYTES", 1)
-    buffer = rp.Buffer(40)
-    state = jax.jit(buffer.extend)(buffer.init(helpers.EXAMPLE), one_step_episodes(100))
-    monkeypatch.setattr(manifest, "VERSION", version)
-    _, restored = again(tmp_path, buffer, state)
+    own, state = saved_with_a_capped_reserve()
+    for _ in range(2):
+        buffer, restored = rp.load(tmp_path, own if given else None)
+        assert buffer == own and restored.store.layout == state.store.layout
+        assert_same(contents(buffer, restored), contents(buffer, state))
+        rp.save(tmp_path, buffer, restored)
+
+
+@pytest.mark.parametrize("buffer", [rp.Buffer(40, mean_episode_length=1), rp.Buffer(50)], ids=str)
+def test_other_settings_lift_the_cap_of_a_saved_reserve(
+    tmp_path, saved_with_a_capped_reserve, buffer
+):
+    saved_with_a_capped_reserve()
+    state = buffer.extend(rp.load(tmp_path, buffer)[1], one_step_episodes(100))
+    assert buffer.size(state) == buffer.capacity
+
+
+def test_a_default_reserve_is_restored_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "_CAPPED_RESERVE_BYTES", 1)
+    buffer, state = again(tmp_path, rp.Buffer(40), rp.Buffer(40).init(helpers.EXAMPLE))
+    assert buffer.size(buffer.extend(state, one_step_episodes(100))) == 40
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_capped_reserve_that_ran_out_stays_a_fault_unless_it_was_an_earlier_releases(
+    tmp_path, saved_with_a_capped_reserve, version
+):
+    buffer, state = saved_with_a_capped_reserve(version)
+    _, restored = rp.load(tmp_path)
     assert buffer.size(restored) == buffer.size(state) < 40
     if version == 3:
         with pytest.raises(ValueError, match="left before the buffer was full"):

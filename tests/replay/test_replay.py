@@ -433,11 +433,12 @@ def test_it_shows_itself_and_closes():
 
 
 def test_staged_adds_say_that_a_large_buffer_falls_short_and_lose_nothing(monkeypatch):
-    monkeypatch.setattr(layout, "_DEFAULT_RESERVE_BYTES", 0)
-    replay, added = rp.Replay(rp.Buffer(640)), 0
+    monkeypatch.setattr(layout, "_CAPPED_RESERVE_BYTES", 0)
+    replay, added = rp.Replay(rp.Buffer(640, frame_stack=rp.FrameStack(1))), 0
     with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning, match="reserve"):
         for added in range(1000):
-            replay.add(rp.Transition(2.0 * added, 0, 0.0, True, False, 2.0 * added + 1), env=0)
+            obs = np.array([2.0 * added])
+            replay.add(rp.Transition(obs, 0, 0.0, True, False, obs + 1), env=0)
             if added % 50 == 49:
                 len(replay)
     assert 0 < len(replay) < added and replay.newest().position == added - 1

@@ -1,16 +1,23 @@
 """A buffer with default settings holds its capacity."""
 
+import dataclasses
+import os
 import re
+import subprocess
+import sys
 import warnings
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 import jaxreplay as rp
+from jaxreplay.backend.memory import format_bytes
 from jaxreplay.core import shortfall
+from jaxreplay.core.base import layout_of
 from jaxreplay.storage import layout
 from tests.helpers import KEY, filled
 
@@ -53,7 +60,9 @@ def test_a_default_buffer_ends_exactly_full(envs, steps, depth, length, overlap)
 @pytest.mark.parametrize(
     ("capacity", "low", "high"), [(5000, 8.0, 8.05), (10**5, 1.37, 1.39), (10**6, 1.125, 1.13)]
 )
-def test_the_reserve_is_all_that_is_needed_or_256_mb_or_for_32_steps(capacity, low, high):
+def test_a_frame_stacks_reserve_is_all_that_is_needed_or_256_mb_or_for_32_steps(
+    capacity, low, high
+):
     obs = jax.ShapeDtypeStruct((4, 84, 84), np.uint8)
     buffer = rp.Buffer(capacity, 8, frame_stack=rp.FrameStack(4))
     padded_frame = 7168  # 84 * 84, in a TPU's lanes of 128
@@ -61,10 +70,81 @@ def test_the_reserve_is_all_that_is_needed_or_256_mb_or_for_32_steps(capacity, l
     assert low <= nbytes / padded_frame / capacity <= high
 
 
+def transition(*shape):
+    obs = jax.ShapeDtypeStruct(shape, np.uint8)
+    return rp.Transition(obs, 0, 0.0, False, False, obs)
+
+
+def test_a_default_buffer_of_over_256_mb_holds_one_step_episodes():
+    buffer, example = rp.Buffer(30_000), transition(84, 84, 3)
+
+    def add_episodes(state, start):
+        obs = jnp.broadcast_to((start + jnp.arange(100)).astype(jnp.uint8) * 2, (3, 84, 84, 1, 100))
+        ends = jnp.ones((100, 1), bool)
+        steps = rp.Transition(obs.T, ends * 0, ends * 0.0, ends, ~ends, obs.T + 1)
+        return buffer.extend(state, steps), None
+
+    starts = jnp.arange(0, 30_000, 100)
+    fill = jax.jit(lambda: buffer.size(jax.lax.scan(add_episodes, buffer.init(example), starts)[0]))
+    assert fill() == 30_000
+
+
+@pytest.mark.parametrize(
+    ("settings", "frames", "capped"),
+    [
+        ({}, 250_001, 128_924),
+        ({"frame_stack": rp.FrameStack(4)}, 140_696, 140_696),
+        ({"compression": rp.ChangedTiles(8)}, 128_924, 128_924),
+        ({"mean_episode_length": 100}, 126_267, 126_267),
+    ],
+    ids=["default", "frame_stack", "compression", "mean_episode_length"],
+)
+def test_only_settings_that_save_memory_cap_the_reserve(settings, frames, capped):
+    own = layout_of(rp.Buffer(10**6, 8, **settings), transition(4, 84, 84))
+    assert (own.frames, layout.capped_frames(own, 8)) == (frames, capped)
+    assert own.can_fall_short == bool(settings)
+    assert dataclasses.replace(own, frames=capped).can_fall_short
+
+
+@pytest.mark.parametrize(("stack", "length"), [(None, 32), (rp.FrameStack(4), 128)])
+def test_a_state_that_does_not_fit_names_mean_episode_length_and_its_size(stack, length):
+    buffer, example = rp.Buffer(10**8, frame_stack=stack), transition(4, 512, 512)
+    size = format_bytes(dataclasses.replace(buffer, mean_episode_length=length).nbytes(example))
+    with pytest.raises(ValueError, match=f"device has .* mean_episode_length={length} .* {size}"):
+        buffer.init(example)
+
+
+def test_a_queue_that_does_not_fit_does_not_name_a_setting_that_it_lacks():
+    with pytest.raises(ValueError, match="device has") as caught:
+        rp.Queue(10**8).init(transition(4, 512, 512))
+    assert "mean_episode_length" not in str(caught.value)
+
+
+FAILED_ALLOCATION = """
+import resource, jax, numpy as np, jaxreplay as rp
+obs = np.zeros(2**15, np.uint8)
+example = rp.Transition(obs, 0, 0.0, False, False, obs)
+rp.Buffer(8).init(example)
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, resource.getrlimit(resource.RLIMIT_AS)[1]))
+try:
+    rp.Buffer(2**15).init(example)
+except ValueError as error:
+    print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It limits the address space.")
+def test_a_failed_allocation_names_mean_episode_length_and_its_size():
+    command, env = [sys.executable, "-c", FAILED_ALLOCATION], os.environ | {"JAX_PLATFORMS": "cpu"}
+    said = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+    assert re.search(r"2.15 GB.* could not allocate .* mean_episode_length=32 .* 1.11 GB", said)
+
+
 @pytest.fixture
 def large(monkeypatch):
-    """Makes every buffer count as one for which 256 MB is little."""
-    monkeypatch.setattr(layout, "_DEFAULT_RESERVE_BYTES", 0)
+    """Makes every buffer with a frame stack count as one for which 256 MB is little."""
+    monkeypatch.setattr(layout, "_CAPPED_RESERVE_BYTES", 0)
 
 
 def test_a_large_buffer_holds_stacked_episodes_that_average_32_steps(large):
@@ -75,7 +155,7 @@ def test_a_large_buffer_holds_stacked_episodes_that_average_32_steps(large):
 
 
 def test_a_large_buffer_that_falls_short_is_a_fault_whose_advice_fills_it(large):
-    buffer, steps = rp.Buffer(2000), episodes(5000, 1, 16)
+    buffer, steps = rp.Buffer(2000, frame_stack=rp.FrameStack(1)), episodes(5000, 1, 16)
     state = filled(buffer, steps)
     assert 1900 < buffer.size(state) < 2000
     with pytest.raises(ValueError, match="steps left before the buffer was full") as caught:
@@ -87,7 +167,7 @@ def test_a_large_buffer_that_falls_short_is_a_fault_whose_advice_fills_it(large)
 
 
 def test_eager_adds_say_that_a_large_buffer_falls_short_and_keep_the_state(large):
-    buffer, steps = rp.Buffer(640), episodes(1000, 1, 2)
+    buffer, steps = rp.Buffer(640, frame_stack=rp.FrameStack(1)), episodes(1000, 1, 2)
     state, added = buffer.init(jax.tree.map(lambda x: x[0, 0], steps)), 0
     learn = jax.jit(lambda state: state, donate_argnums=0)
     with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning, match="reserve"):
@@ -103,7 +183,7 @@ def test_eager_adds_do_not_wait_for_the_answer(large, monkeypatch):
             return False
 
     monkeypatch.setattr(shortfall, "_left_early", lambda state: Pending())
-    buffer = rp.Buffer(64)
+    buffer = rp.Buffer(64, frame_stack=rp.FrameStack(1))
     with warnings.catch_warnings(action="error"):
         state = filled(buffer, *[episodes(100, 1, 1)] * 3)
     assert buffer.size(state) < 64

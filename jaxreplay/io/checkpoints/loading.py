@@ -10,11 +10,12 @@ import jax
 import numpy as np
 
 from jaxreplay.archive.archive import Archive
-from jaxreplay.backend.memory import host_device
+from jaxreplay.backend.memory import host_device, total_bytes
 from jaxreplay.backend.transfers import allowing_transfers
 from jaxreplay.backend.versions import no_mesh
 from jaxreplay.buffer import Buffer
-from jaxreplay.core.base import init_part
+from jaxreplay.core import calls
+from jaxreplay.core.base import init_with_layout, layout_of
 from jaxreplay.core.state import State, host_cursor
 from jaxreplay.io import shards, streams, trees
 from jaxreplay.io.checkpoints import (
@@ -34,7 +35,7 @@ from jaxreplay.io.checkpoints.refilling import Destination, Refiller
 from jaxreplay.io.limits import require_memory
 from jaxreplay.queue import Queue
 from jaxreplay.records import POSITION_MASK, PyTree
-from jaxreplay.storage.layout import Layout
+from jaxreplay.storage.layout import Layout, capped_frames
 from jaxreplay.storage.stacks import splits_of
 from jaxreplay.validation.schema import Schema
 from jaxreplay.validation.settings import check_choice
@@ -223,8 +224,23 @@ class _Restorer:
                 "holds one. Use rp.load()."
             )
         if saved.batch:
-            size = len(saved.ranges.size) // envs * buffer.nbytes(self.schema.example())
+            size = len(saved.ranges.size) // envs * self._nbytes()
             require_memory("load", f"the states in '{saved.folder}'", size, "Lower the capacity.")
+
+    def _nbytes(self) -> int:
+        """The memory that one restored state takes."""
+        if isinstance(self.buffer, Archive):
+            return self.buffer.nbytes(self.schema.example())
+        layout, envs = self._layout(self.buffer), self.setup.num_envs
+        return total_bytes(jax.eval_shape(lambda: calls.empty_state(self.setup, layout, envs)))
+
+    def _layout(self, laid_out_as: Buffer | Queue) -> Layout:
+        """With the saved settings, a state of release 0.2 or before keeps its smaller reserve."""
+        layout = layout_of(laid_out_as, self.schema.example())
+        is_as_saved = self._has_saved_room() and layout.capacity == self.saved.steps_per_env
+        if is_as_saved and self.saved.manifest.get("capped_reserve", True):
+            return dataclasses.replace(layout, frames=capped_frames(layout, self.setup.num_envs))
+        return layout
 
     def restore(self, processes: ProcessGroup) -> State:
         """Returns the state, or the batch of them.
@@ -286,7 +302,7 @@ class _Restorer:
                 state = buffer.init(self.schema.example())
             else:
                 own = _with_envs_on_one_device(buffer, shard.num_envs)
-                state = init_part(own, laid_out_as, self.schema.example())
+                state = init_with_layout(own, self._layout(laid_out_as))
         if shard.devices[0] is not None:
             state = jax.device_put(state, device)
         with_sampler_state = self._restores_sampler(state)

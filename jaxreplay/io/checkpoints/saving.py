@@ -101,6 +101,7 @@ def save_with_entries(
             **more,
             "settings": settings.describe(buffer, layout),
             "record": settings.describe_record(layout),
+            "capped_reserve": settings.has_capped_reserve(layout),
             "batch": batch,
             "sampler_leaves": sampler_state.describe_leaves(setup, one),
         }

@@ -81,6 +81,11 @@ def _makes(buffer: Buffer, layout: Layout) -> bool:
     return own == layout
 
 
+def has_capped_reserve(layout: Layout) -> bool:
+    """Whether a state of default settings has the smaller reserve that release 0.2 gave it."""
+    return layout.can_fall_short_unasked and not any(layout.stacks)
+
+
 def _like(obs: PyTree, per_leaf: tuple[Any, ...]) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(obs), per_leaf) if any(per_leaf) else None
 

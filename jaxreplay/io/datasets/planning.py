@@ -122,7 +122,7 @@ class Plan:
         return max(100 * room // int(most) / 100, 0.5)
 
     def buffer(self, capacity: int | None) -> Buffer:
-        """One that just holds every step. With a `capacity`, it is as safe as a default one too."""
+        """One that just holds every step. Room that a `capacity` adds is as safe as by default."""
         assert self._schema is not None
         room = max(int(self.steps_per_env.max()), self._draft.view.starts.length)
         buffer = dataclasses.replace(self._draft, capacity=capacity or room * self._draft.num_envs)
@@ -130,7 +130,7 @@ class Plan:
             return buffer
         length = self.mean_episode_length(min(room, buffer.steps_per_env))
         fitted = dataclasses.replace(buffer, mean_episode_length=length)
-        if capacity is None:
+        if capacity is None or capacity <= self.total:
             return fitted
         example = self._schema.example()
         return max(buffer, fitted, key=lambda x: x.nbytes(example))

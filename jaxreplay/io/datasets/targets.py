@@ -35,13 +35,10 @@ class NewState:
         self._buffer = dataclasses.replace(buffer, donate=True)
         self.state = self._buffer.init(schema.example())
         self._device = next(iter(jax.tree.leaves(self.state)[0].devices()))
-        self._has_sent = False
 
     def extend(self, records: PyTree, **options: Any) -> None:
         """Adds steps whose arrays nothing writes to again."""
-        if self._has_sent:  # The first call compiles while `init` still runs.
-            jax.block_until_ready(self.state)  # Or chunks would pile up behind a slower device.
-        self._has_sent = True
+        jax.block_until_ready(self.state)  # Or chunks would pile up behind a slower device.
         if self._buffer.num_envs == 1:  # `extend` would copy NumPy arrays.
             with jax.default_device(self._device):
                 records = jax.tree.map(

@@ -1,5 +1,6 @@
 """Every usual form of one small dataset gives the same buffer."""
 
+import contextlib
 import zipfile
 
 import h5py
@@ -231,11 +232,19 @@ def test_room_that_is_left_for_online_steps_is_as_safe_as_a_default_buffers():
     assert buffer.size(state) == 400
 
 
-def test_a_large_buffer_gets_a_larger_reserve_if_the_dataset_needs_one():
+@pytest.mark.parametrize("capacity", [None, 1000, 2000])
+def test_with_no_room_for_online_steps_the_reserve_fits_the_episodes(capacity):
+    settings = {} if capacity is None else {"capacity": capacity}
+    with pytest.warns(match="kept the newest") if capacity == 1000 else contextlib.nullcontext():
+        buffer, state = rp.load_dataset(short_episodes(2000, 100), **settings)
+    assert buffer.mean_episode_length == 100 and buffer.size(state) == (capacity or 2000)
+
+
+def test_a_capped_reserve_is_raised_if_the_dataset_needs_more():
     """Nothing is allocated. The newest steps, which a small capacity keeps, are the short ones."""
     frames = np.broadcast_to(np.uint8(0), (40, 2**24))
     first = (np.arange(40) == 0) | (np.arange(40) >= 20)
-    plan = Plan(rp.Buffer(1), None)
+    plan = Plan(rp.Buffer(1, frame_stack=rp.FrameStack(1)), None)
     plan.count(Block("", rp.Transition(frames, first, 1.0 * first, first, first, frames), first))
     assert plan.buffer(20).mean_episode_length == 1
     assert plan.buffer(4000).mean_episode_length == 1.9
