@@ -18,6 +18,7 @@ import pytest
 import jaxreplay as rp
 from jaxreplay import plots
 from tests.packages import optional
+from tests.stand_in import guarded_fetches
 
 pyplot = optional("matplotlib.pyplot")
 
@@ -88,10 +89,12 @@ def test_page_runs(page, scratch):
 
 @pytest.mark.parametrize("module", [*filter(examples, MODULES)], ids=lambda m: m.__name__)
 def test_docstring_examples_run(module, scratch):
+    """Every public name has one, so this also shows that none trips a guard on fetches."""
     runner, report = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS), []
     for test in examples(module):
         assert any(example.want for example in test.examples), f"{test.name} shows no result"
-        runner.run(test, out=report.append)
+        with guarded_fetches():
+            runner.run(test, out=report.append)
     assert runner.failures == 0, "".join(report)
 
 

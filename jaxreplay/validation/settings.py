@@ -42,12 +42,13 @@ def check_float(
 
 
 def check_range(where: str, name: str, value: Any, low: float, high: float = math.inf) -> None:
-    """Raises if a value is outside `[low, high]`. A traced one cannot be checked."""
-    if value is None or isinstance(value, jax.core.Tracer):
+    """Raises if a value is outside `[low, high]`.
+
+    A JAX array is not checked, traced or not: fetching it would stall the device.
+    """
+    if value is None or isinstance(value, jax.Array):
         return
     if type(value) in (int, float) and low <= value <= high and value != math.inf:
-        return
-    if isinstance(value, jax.Array) and not value.is_fully_addressable:
         return
     array = np.asarray(value)
     if not np.all((array >= low) & (array <= high) & np.isfinite(array)):

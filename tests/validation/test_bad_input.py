@@ -162,7 +162,7 @@ def test_a_bad_setting_is_named(make, message):
             "horizon must be from 1 to 2",
         ),
         (
-            lambda b, s: b.sample(s, KEY, 4, view=rp.NStep(2), gamma=jnp.float32(2)),
+            lambda b, s: b.sample(s, KEY, 4, view=rp.NStep(2), gamma=np.float32(2)),
             "gamma must be from 0 to 1",
         ),
         (lambda b, s: b.sample(s, KEY, 4, view=rp.Episodes(2)), "only those are tracked"),
