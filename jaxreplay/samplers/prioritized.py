@@ -254,7 +254,9 @@ def _leaves_to_refresh(pool: Pool, added: AddedSteps) -> Array:
     """The number of a leaf in each group of leaves that the new steps, or those that left, had."""
 
     def every_group(newest: Array, length: int) -> Array:
-        back = sorted({*range(0, length, pool.state.tree.leaf_fan), length - 1}) if length else []
+        if not length:  # In `shard_map`, an empty NumPy constant crashes jax 0.11's compiler.
+            return newest[:0]
+        back = sorted({*range(0, length, pool.state.tree.leaf_fan), length - 1})
         return (newest - np.array(back, np.int32)[:, None]) % pool.capacity
 
     newest, left = added.newest[None], added.left.slot
