@@ -11,10 +11,26 @@ CORE_TESTS := -m "not slow" -k "not compressed and not sampling_options" \
 	host/test_collector.py host/test_placement.py io/test_devices_and_processes.py)
 export UV_COMPILE_BYTECODE = 1
 
-.PHONY: demo test test-all test-core test-second-device test-envs test-adapters test-oldest test-writers test-torch learn-adapters lint docs package learn bench accelerators tpu-compiler compile-tpu compile-gpu card clean
+# What a machine with a GPU and its own JAX tends to lack. All are pure Python.
+WHEELS := gymnasium farama-notifications cloudpickle flashbax tqdm pytest-xdist execnet
+CARRIED := $(wildcard wheels/*.whl)
+# With those at hand and no JAX=, `demo` and `card` use the machine's own jax, if it has one.
+OWN_JAX := $(if $(JAX),,$(if $(CARRIED),$(shell $(PYTHON) -c \
+	'import importlib.util as u; print("yes" if u.find_spec("jax") else "")')))
+ifeq ($(OWN_JAX),yes)
+RUN = PYTHONPATH="$(CURDIR):$(abspath $(VENV)-wheels)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
+DEMO_NEEDS := unpack-wheels
+CARD_NEEDS := unpack-wheels
+else
+RUN := $(BIN)/python
+DEMO_NEEDS := $(VENV)/.examples
+CARD_NEEDS := $(addprefix $(VENV)/.,test bench $(PEERS) $(addprefix jax-,$(JAX)))
+endif
 
-demo: $(VENV)/.examples
-	$(BIN)/python -m jaxreplay.examples.dqn
+.PHONY: demo test test-all test-core test-second-device test-envs test-adapters test-oldest test-writers test-torch learn-adapters lint docs package learn bench accelerators tpu-compiler compile-tpu compile-gpu card wheels unpack-wheels clean
+
+demo: $(DEMO_NEEDS)
+	$(RUN) -m jaxreplay.examples.dqn
 
 test: $(VENV)/.test
 	$(BIN)/python -m $(PYTEST) -n $(JOBS) -m "not slow and not thorough" $(ARGS)
@@ -91,11 +107,20 @@ compile-gpu:
 	$(VENV)-gpu/bin/python -m benchmarks.accelerators h100 $(ARGS)
 
 # For whoever has an accelerator: make card JAX=cuda13, or cuda12, or tpu. PEERS adds TorchRL.
-card: $(VENV)/.test $(VENV)/.bench $(addprefix $(VENV)/.,$(PEERS)) $(addprefix $(VENV)/.jax-,$(JAX))
-	$(BIN)/python -m benchmarks.card $(ARGS)
+card: $(CARD_NEEDS)
+	$(RUN) -m benchmarks.card $(ARGS)
+
+# For a machine with no package index: run this elsewhere, and take wheels/ along.
+wheels: | $(BIN)/uv
+	rm -rf wheels
+	$(BIN)/python -m pip download --quiet --no-deps --only-binary=:all: --dest wheels $(WHEELS) $(ARGS)
+
+unpack-wheels:
+	rm -rf $(VENV)-wheels
+	for wheel in $(CARRIED); do $(PYTHON) -m zipfile --extract $$wheel $(VENV)-wheels || exit; done
 
 clean:
-	rm -rf $(VENV) $(addprefix $(VENV)-,tpu gpu adapters oldest writers) site dist benchmarks/out
+	rm -rf $(VENV) $(addprefix $(VENV)-,tpu gpu adapters oldest writers wheels) wheels site dist benchmarks/out
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxreplay needs Python 3.11 or newer: pass PYTHON=...")'

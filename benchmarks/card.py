@@ -88,10 +88,20 @@ def run_tests(arguments: list[str], environment: dict[str, str], log: Path, dead
     """Returns pytest's summary. Each test's result goes to the log as it comes."""
     if left(deadline) <= _SECONDS_TO_STOP:
         return OUT_OF_TIME
-    command = [sys.executable, "-u", "-m", "pytest", "-v", "-p", "tests.one_device"]
+    command = [
+        sys.executable,
+        "-u",
+        "-m",
+        "pytest",
+        "-v",
+        "-rfEs",
+        "--tb=short",
+        "-p",
+        "tests.one_device",
+    ]
     with log.open("w") as output:
         process = subprocess.Popen(
-            [*command, "--continue-on-collection-errors", "--color=no", "--tb=short", *arguments],
+            [*command, "--continue-on-collection-errors", "--color=no", *arguments],
             cwd=report.ROOT,
             env=os.environ | environment,
             stdout=output,
@@ -219,6 +229,9 @@ def main() -> None:
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         # The workers share the card, of which each would otherwise take three quarters at once.
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        # Otherwise profiling turns CUDA graphs off, and times another program than users run.
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"--xla_enable_command_buffers_during_profiling=true {flags}"
         sys.exit(not run(args))
 
 
