@@ -32,7 +32,7 @@ def encode(tree: PyTree, leaf: Callable[[Any], Any] = lambda _: True) -> Any:
     if kind in _RECORDS.values():
         return {
             kind.__name__: {
-                field.name: encode(value, leaf) if _is_node(field) else value
+                field.name: encode(value, leaf) if _is_node(field) else _encode_static(value)
                 for field in dataclasses.fields(tree)
                 for value in [getattr(tree, field.name)]
             }
@@ -59,7 +59,9 @@ def decode(node: Any, leaf: Callable[[Any], Any] = lambda x: x) -> PyTree:
         return _MAPPINGS[name]((key, decode(x, leaf)) for key, x in content)
     if name in _RECORDS:
         static = {f.name for f in dataclasses.fields(_RECORDS[name]) if not _is_node(f)}
-        fields = {key: x if key in static else decode(x, leaf) for key, x in content.items()}
+        fields = {
+            k: _decode_static(x) if k in static else decode(x, leaf) for k, x in content.items()
+        }
         return _RECORDS[name](**fields)
     raise UnknownClass(content)
 
@@ -67,6 +69,14 @@ def decode(node: Any, leaf: Callable[[Any], Any] = lambda x: x) -> PyTree:
 def filled(node: Any, leaves: Iterable[Any]) -> PyTree:
     """The encoded tree, with `leaves` in the order in which JAX flattens it."""
     return jax.tree.unflatten(jax.tree.structure(decode(node)), leaves)
+
+
+def _encode_static(value: Any) -> Any:
+    return {"range": [value.start, value.stop, value.step]} if isinstance(value, range) else value
+
+
+def _decode_static(node: Any) -> Any:
+    return range(*node["range"]) if isinstance(node, dict) else node
 
 
 def _is_node(field: dataclasses.Field[Any]) -> bool:

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import chex
 import jax
+import numpy as np
 import pytest
 
 import jaxreplay as rp
+from tests import helpers
 from tests.archive.parts import ByValue, as_if_offered, held
 from tests.helpers import KEY, quick_for
 
@@ -90,3 +92,34 @@ def test_a_lost_ledger_is_reported_as_damage(tmp_path):
     (tmp_path / data / "ledger-0/scores/c/0").unlink()
     with pytest.raises(ValueError, match="is damaged"):
         rp.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [rp.Items(), rp.NStep(2, sarsa=True), rp.Sequences(2, burn_in=1), rp.Episodes(4)],
+    ids=lambda x: type(x).__name__,
+)
+def test_records_that_are_batches_load_back_with_no_example(tmp_path, view):
+    buffer = rp.Buffer(8, view=view)
+    steps = helpers.episode(range(5)).replace(terminated=np.arange(4)[:, None] == 3)
+    batch = buffer.sample(helpers.filled(buffer, steps), KEY, 3)
+    for holder, key in (rp.Archive(4), [KEY]), (rp.Buffer(3, 3), []):
+        state = holder.add(holder.init(jax.tree.map(lambda x: x[0], batch)), batch, *key)
+        rp.save(tmp_path, holder, state)
+        before, after = (holder.read_all(x).data for x in (state, rp.load(tmp_path)[1]))
+        assert after.window == batch.window
+        jax.tree.map(np.testing.assert_array_equal, after, before)
+
+
+def test_records_with_our_other_classes_load_back_with_an_example(tmp_path):
+    inner = rp.Buffer(2)
+    example = {
+        "state": inner.add(inner.init(0), np.array([7])),
+        "episode": rp.Episode(*range(len(rp.Episode._fields))),
+    }
+    archive = rp.Archive(2)
+    records = jax.tree.map(lambda x: np.array(x)[None], example)
+    state = archive.add(archive.init(example), records, KEY)
+    rp.save(tmp_path, archive, state)
+    restored = rp.load(tmp_path, example=example)[1]
+    jax.tree.map(np.testing.assert_array_equal, *(archive.read_all(x) for x in (state, restored)))
