@@ -15,7 +15,7 @@ from jaxreplay.io.datasets.blocks import Block
 from jaxreplay.io.datasets.columns import problem
 from jaxreplay.records import PyTree, Transition
 from jaxreplay.storage.layout import Layout
-from jaxreplay.validation.casting import cast_losslessly
+from jaxreplay.validation.casting import cast_losslessly, round_floats
 from jaxreplay.validation.records import record_leaves
 from jaxreplay.validation.schema import Leaf, Schema
 
@@ -72,10 +72,10 @@ class Plan:
         x = x.reshape(len(x), *leaf.shape)
         if x.dtype == leaf.dtype:
             return x
-        if self._told and jnp.issubdtype(leaf.dtype, jnp.floating):
-            return x.astype(leaf.dtype)
-        fix = "Pass an example= with a dtype that holds it."
-        return cast_losslessly(f"{_WHERE}: in {label}, record{leaf.path}", x, leaf.dtype, fix)
+        name = f"{_WHERE}: in {label}, record{leaf.path}"
+        if self._told and all(jnp.issubdtype(y.dtype, jnp.floating) for y in (x, leaf)):
+            return round_floats(name, x, leaf.dtype)
+        return cast_losslessly(name, x, leaf.dtype, "Pass an example= with a dtype that holds it.")
 
     def finish(self, has_discounts: bool) -> Schema:
         if self._schema is None or not self.total:

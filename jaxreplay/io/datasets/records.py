@@ -28,9 +28,12 @@ def blocks_of(label: str, episode: Transition | Trajectory) -> Iterator[Block]:
     require_length(label, table, table.reward)
     steps = read(table, 0, table.reward.length)
     steps = steps.replace(terminated=table.terminated.flags(), truncated=table.truncated.flags())
-    first = np.zeros_like(steps.terminated) if marked is None else np.array(marked, bool)
+    first = np.zeros_like(steps.terminated)
+    if marked is not None:
+        first = Column(label, ".first", marked).flags()
     if valid is not None:
-        steps, first = jax.tree.map(lambda x: x[np.asarray(valid, bool)], (steps, first))
+        keep = Column(label, ".valid", valid).flags()
+        steps, first = jax.tree.map(lambda x: x[keep], (steps, first))
     first[:1] = True
     first[1:] |= (steps.terminated | steps.truncated)[:-1]
     for obs, next_obs in zip(*map(jax.tree.leaves, (steps.obs, steps.next_obs)), strict=True):

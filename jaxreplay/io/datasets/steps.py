@@ -15,6 +15,7 @@ from jaxreplay.io.datasets.ends import Ends, earlier, find_ends
 from jaxreplay.io.datasets.options import Pass
 from jaxreplay.io.datasets.tables import Table
 from jaxreplay.records import PyTree, Transition
+from jaxreplay.validation.casting import cast_losslessly
 
 
 def blocks_of(table: Table, this_pass: Pass) -> Iterator[Block]:
@@ -102,7 +103,10 @@ def _fields(table: Table, ends: Ends, part: slice, keep: Any) -> dict[str, Any]:
 
     def floats(role: str, default: Any) -> Any:
         x = field(role) if role in table.found else default
-        return x if x is None or x.dtype.kind == "f" else x.astype(np.float32)
+        if x is None or x.dtype.kind == "f":
+            return x
+        name = f"load_dataset: in {table.label}, the {role}"
+        return cast_losslessly(name, x, np.float32, "Convert that column to floats.")
 
     no_rewards = np.zeros(part.stop - part.start, np.float32)[keep]
     reward, discount = floats("reward", no_rewards), floats("discount", None)

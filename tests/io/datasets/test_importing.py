@@ -385,3 +385,37 @@ def test_a_header_that_cannot_fit_is_refused_before_anything_is_read(tmp_path, s
             rp.load_dataset(tmp_path / "x.h5", **options)
     with pytest.raises(ValueError, match="its header claims the shape"):
         rp.load_dataset(tmp_path / "x.npz")
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "stored"),
+    [
+        ("obs", np.float32(1e5), np.float16),
+        ("obs", np.int32(2049), np.float16),
+        ("obs", np.int32(2**24 + 1), np.float32),
+        ("obs", np.float64(1e39), np.float32),
+        ("reward", np.int32(2**24 + 1), np.float32),
+    ],
+    ids=str,
+)
+def test_a_value_that_add_would_refuse_is_refused(column, value, stored):
+    table = {"obs": np.zeros(2), "action": [0], "reward": [0.0], "terminated": [True]}
+    table[column] = np.full(len(table[column]), value)
+    example = rp.Transition(stored(0), 0, 0.0, False, False, stored(0))
+    with pytest.raises(ValueError, match=f"which does not fit {np.dtype(stored)}"):
+        rp.load_dataset([table], example=example)
+
+
+def test_an_example_rounds_floats_that_are_in_its_range():
+    table = {"obs": np.array([0.1, np.inf]), "action": [0], "reward": [3], "terminated": [True]}
+    example = rp.Transition(np.float16(0), 0, 0.0, False, False, np.float16(0))
+    buffer, state = rp.load_dataset([table], example=example)
+    data = buffer.read_all(state).data
+    assert (data.obs.item(), data.next_obs.item()) == (np.float16(0.1), np.inf)
+
+
+@pytest.mark.parametrize("mask", ["valid", "first"])
+def test_a_trajectorys_masks_must_be_flags(mask):
+    x, no = np.zeros(2), np.zeros(2, bool)
+    with pytest.raises(ValueError, match=f"{mask}' holds 0.5 in row 1"):
+        rp.load_dataset([rp.Trajectory(x, x, x, no, no, x, **{mask: np.array([1, 0.5])})])
