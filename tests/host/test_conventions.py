@@ -13,7 +13,13 @@ from gymnasium import spaces
 from gymnasium.envs.phys2d.cartpole import CartPoleFunctional
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
-from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics, TransformObservation
+from gymnasium.wrappers.vector import (
+    DictInfoToList,
+    NormalizeReward,
+    RecordEpisodeStatistics,
+    TransformObservation,
+    TransformReward,
+)
 
 import jaxreplay as rp
 from tests.host.envs import (
@@ -184,8 +190,29 @@ def test_what_vector_wrappers_put_in_the_info_is_kept_on_a_last_step(mode, as_li
     assert own.next_obs[:4, 2].tolist() == [1, 2, 3, 1]
     info = next(episode.info for episode in collector.episodes if episode.env == 0)
     assert (info["cost"], info["score"]) == (7, 0.5)
-    if mode != AutoresetMode.DISABLED:  # There the wrapper forgets all envs when one is reset.
-        assert (info["episode"]["r"], info["episode"]["l"]) == (6, 3)
+    assert (info["episode"]["r"], info["episode"]["l"]) == (6, 3)
+
+
+def test_a_partial_reset_keeps_the_other_envs_sums_of_a_reward_normalizer():
+    paying_one = TransformReward(counters(AutoresetMode.DISABLED, (2, 7)), np.ones_like)
+    steps = rp.Collector(NormalizeReward(paying_one, gamma=1), first_action).collect(None, 6)
+    # A termination, as at the first env's fourth step, makes the wrapper start its sum early.
+    sums = [[1, 2, 1, 1, 1, 2], [1, 2, 3, 4, 5, 6]]
+    assert steps.reward[5, 1] == pytest.approx(1 / np.std(sums), rel=1e-3)
+
+
+def test_a_wrappers_own_reset_must_be_declared_to_honour_the_mask():
+    class Timed(VectorWrapper):
+        def reset(self, *, seed=None, options=None):
+            self.started = (options or {}).get("reset_mask")
+            return super().reset(seed=seed, options=options)
+
+    timed = Timed(counters(AutoresetMode.DISABLED))
+    with pytest.raises(ValueError, match=r"Timed has a reset of its own.*'Disabled' to the Coll"):
+        rp.Collector(DictInfoToList(timed), first_action)
+    rp.Collector(timed, first_action, autoreset_mode="Disabled").collect(None, 2)
+    assert timed.started.tolist() == [True, False]
+    rp.Collector(Timed(counters(AutoresetMode.NEXT_STEP)), first_action).collect(None, 2)
 
 
 @pytest.mark.parametrize("as_list", [False, True])

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxreplay.host.envs.answers import check_step_result, read_flags, read_reward
+from jaxreplay.host.envs.answers import check_step_result, read_flags, read_reward, wrapper_chain
 from jaxreplay.host.envs.base import NO_INFOS, ResetResult, StepResult
 from jaxreplay.host.envs.modes import MODES
 from jaxreplay.host.infos import EnvInfos, env_info
@@ -138,12 +139,34 @@ class Autoreset:
         return found
 
     def _reset_some(self, next_obs: Leaves, ended: np.ndarray) -> tuple[Leaves, EnvInfos]:
-        raw_obs, info = self._envs.reset(options={"reset_mask": ended.copy()})
+        with _keeping_sums(self._envs, ~ended):
+            raw_obs, info = self._envs.reset(options={"reset_mask": ended.copy()})
         obs = self._obs.read(raw_obs, ended.shape)
         # A wrapper that keeps statistics or adds noise may show the other envs differently now.
         for leaf, before in zip(obs, next_obs, strict=True):
             leaf[~ended] = before[~ended]
         return obs, _split_infos(info, ended)
+
+
+@contextlib.contextmanager
+def _keeping_sums(envs: Any, running: np.ndarray) -> Iterator[None]:
+    """Gymnasium's wrappers clear every env's sums at a partial reset. This restores the others'."""
+    from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
+
+    sums = {
+        NormalizeReward: ["accumulated_reward"],
+        RecordEpisodeStatistics: ["episode_returns", "episode_lengths", "episode_start_times"],
+    }
+    kept = [
+        (layer, name, getattr(layer, name)[running])
+        for layer in wrapper_chain(envs)
+        for kind, names in sums.items()
+        if isinstance(layer, kind)
+        for name in names
+    ]
+    yield
+    for layer, name, values in kept:
+        getattr(layer, name)[running] = values
 
 
 def _split_infos(info: Any, ended: np.ndarray) -> EnvInfos:

@@ -34,6 +34,8 @@ def declared_mode(envs: Any, given: Any, of_library: str | None = None) -> str:
         )
     if mode == "SAME_STEP":
         _refuse_observation_wrappers(envs)
+    if mode == "DISABLED" and not given:
+        _refuse_unknown_resets(envs)
     return mode
 
 
@@ -65,6 +67,20 @@ def _in_metadata(envs: Any) -> Any:
     metadata = getattr(envs, "metadata", {})
     # ALE writes its mode into the dict that every env with no metadata of its own inherits.
     return None if metadata is VectorEnv.metadata else metadata.get("autoreset_mode")
+
+
+def _refuse_unknown_resets(envs: Any) -> None:
+    """A wrapper's `reset` may clear what it keeps for every env, whatever the mask."""
+    from gymnasium.vector import VectorWrapper
+
+    for layer in wrapper_chain(envs):
+        if isinstance(layer, VectorWrapper) and not layer.reset.__module__.startswith("gymnasium."):
+            raise ValueError(
+                f"Collector: {type(layer).__name__} has a reset of its own, which in DISABLED mode "
+                "is called whenever one env ends, and may clear what it keeps for the others. "
+                "Build the envs with autoreset_mode='NextStep'. Or, if it resets only the envs of "
+                "options['reset_mask'], pass autoreset_mode='Disabled' to the Collector."
+            )
 
 
 def _refuse_observation_wrappers(envs: Any) -> None:
