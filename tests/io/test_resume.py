@@ -23,6 +23,7 @@ from jaxreplay.storage import layout
 from tests import helpers
 from tests.helpers import KEY
 from tests.io.scene import EXAMPLE, assert_same, contents, fed, make, played, stream
+from tests.stand_in import guarded_fetches
 
 VIEWS = {
     "items": rp.Items(),
@@ -101,6 +102,25 @@ def test_steps_go_on_leaving_early_as_they_would_have(tmp_path):
         state, restored = (buffer.extend(x, block) for x in (state, restored))
         assert_same(contents(buffer, restored), contents(buffer, state))
     assert restored.store.cursor.left_early == state.store.cursor.left_early
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("kind", ["buffer", "sharded", "queue", "archive", "batch"])
+def test_under_a_guard_on_transfers_to_the_host(tmp_path, kind, background):
+    buffer = {"queue": rp.Queue(8, 2), "archive": rp.Archive(8, sampler=rp.Prioritized())}.get(
+        kind, rp.Buffer(8, 2, sampler=rp.Prioritized())
+    )
+    if kind == "sharded":
+        buffer = buffer.shard(jax.make_mesh((2,), ("x",)), "x")
+    steps = jax.tree.map(lambda x: x[:2, 0], helpers.episode(range(3)))
+    state = buffer.add(buffer.init(helpers.EXAMPLE), steps, *[KEY] * (kind == "archive"))
+    if kind == "batch":
+        state = jax.tree.map(lambda x: jnp.stack([x, x]), state)
+    with guarded_fetches() as fetched:
+        rp.save(tmp_path, buffer, state, background=background).result()
+        _, restored = rp.load(tmp_path, buffer)
+    size = jax.vmap(buffer.size) if kind == "batch" else buffer.size
+    assert fetched and np.all(size(restored) == 2)
 
 
 @pytest.mark.parametrize("background", [False, True])
