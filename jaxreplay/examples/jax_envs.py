@@ -56,7 +56,9 @@ def make_env(env_id: str, *, discrete: bool) -> rp.JaxEnv:
 
     # What lasts from one episode to the next still does, and a reset pool can still serve it.
     lasting = env.reset_from
-    reset_from = ResetKeeping(reset, lasting.keep) if isinstance(lasting, ResetKeeping) else None
+    reset_from = None
+    if isinstance(lasting, ResetKeeping):
+        reset_from = ResetKeeping(reset, lambda *args: flat(*lasting.keep(*args)))
     return rp.JaxEnv(reset, lambda *x: flat(*env.step(*x)), space, reset_from)
 
 

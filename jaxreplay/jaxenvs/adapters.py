@@ -66,7 +66,8 @@ def gymnax(env: Any, params: Any) -> Parts:
             return fresh
         return old.replace(env_state=keep(old.env_state, fresh.env_state))
 
-    return reset, step_wrapped, env.action_space(params), ResetKeeping(reset, keep)
+    reset_from = ResetKeeping(reset, lambda old, fresh, obs: (keep(old, fresh), obs))
+    return reset, step_wrapped, env.action_space(params), reset_from
 
 
 def jumanji(env: Any, trust: bool) -> Parts:

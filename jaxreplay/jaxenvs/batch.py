@@ -67,7 +67,7 @@ class EnvBatch:
     def resume(self, before: Situation, start: Situation) -> Situation:
         """`start`, which `reset` gave, with what lasts from `before` and in its dtypes."""
         if isinstance(reset_from := self._env.reset_from, ResetKeeping):
-            start = start._replace(state=jax.vmap(reset_from.keep)(before.state, start.state))
+            start = Situation(*jax.vmap(reset_from.keep)(before.state, *start))
         return _like_reset("reset_from", before, start)
 
     def settled(self, start: Situation, action: PyTree, keys: Array) -> Situation:

@@ -13,20 +13,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay.jaxenvs.flow import InfoFlow, info_flow
 from jaxreplay.jaxenvs.libraries import Parts, import_library, is_exactly, layers, spaces, unwrap
 from jaxreplay.jaxenvs.resets import ENV_AXIS, ResetKeeping
 from jaxreplay.validation.settings import check_int
 
 _PRESERVED = "AutoResetWrapper_preserve_info"
 _DONE_COUNT = "AutoResetWrapper_done_count"
+_TIME_OUT = "time_out"
+"""A flag that Brax's PPO reads from `info`. Like the wrappers' counts, it is not an env's own."""
 
 
 Running: TypeAlias = tuple[Any, ...]
 """One env's state: the library's, the episode's steps and, only if there is more to keep, a dict.
 
-That holds the wrappers' counts that the env reads, and which of the randomised `"model"`s it has.
-Users save this, so its structure must stay.
+That holds the wrappers' counts that the env reads, which of the randomised `"model"`s it has, and
+the `"first"` state, if episodes restart from it. Users save this, so its structure must stay.
 """
 
 
@@ -108,18 +109,31 @@ def _adapt(where: str, chain: list[Any], length: int | None, trust: bool, playgr
         length = min(timer.get("episode_length", 1000) for timer in timers)
     length = check_int(where, "episode_length", length)
     keeps_info = any(type(x) in resetters and not vars(x).get("_full_reset") for x in off)
-    return _parts(stay[0], models, length, repeat, keeps_info, claimed)
+    physics = "data" if playground else "pipeline_state"
+    return _parts(stay[0], models, length, repeat, keeps_info, claimed, physics)
 
 
 def _parts(
-    env: Any, models: Models | None, length: int, repeat: int, keeps_info: bool, claimed: set[str]
+    env: Any,
+    models: Models | None,
+    length: int,
+    repeat: int,
+    keeps_info: bool,
+    claimed: set[str],
+    physics: str,
 ) -> Parts:
-    """`claimed` are the entries of `info` that the wrappers would fill even if the env has them."""
+    """Runs a bare env as its wrappers would.
+
+    Args:
+        keeps_info: The autoreset wrapper restores the first state, and leaves `info` as it is.
+        claimed: The entries of `info` that the wrappers would fill even if the env has them.
+        physics: The field of the library's state that this wrapper restores, beside `obs`.
+    """
 
     def env_with(model: Array | None) -> contextlib.AbstractContextManager[Any]:
         return models.env_with(model) if models else contextlib.nullcontext(env)
 
-    flows: list[InfoFlow] = []
+    read: list[set[str]] = []
 
     def lent(state: Any, counts: dict[str, Array]) -> dict[str, Array]:
         counts = {name: counts.get(name, zero) for name, zero in _no_counts().items()}
@@ -132,36 +146,32 @@ def _parts(
     def start(key: Array, model: Array | None) -> tuple[Running, Any]:
         with env_with(model) as chosen:
             state = chosen.reset(key)
-        if not flows:
+        if not read:
             any_step = lambda state: advance(state, jnp.zeros(env.action_size), 0)  # noqa: E731
-            flows.append(info_flow(any_step, state, lent(state, {})))
-        more = {name: x for name, x in _no_counts().items() if name in flows[0].read - {"steps"}}
+            read.append(_counts_read(any_step, state, lent(state, {})))
+        more: dict[str, Any] = {k: x for k, x in _no_counts().items() if k in read[0] - {"steps"}}
         more |= {} if model is None else {"model": model}
+        # A goal or a level in `info` may belong to the first state, and would not fit a fresh one.
+        if keeps_info and state.info.keys() - {*_no_counts(), _TIME_OUT}:
+            more["first"] = {physics: getattr(state, physics), "obs": state.obs}
         return _packed(state, jnp.int32(0), more), state.obs
 
     def reset(key: Array) -> tuple[Running, Any]:
         return start(key, models.choose(key) if models else None)
 
     def reset_from(old: Running, key: Array) -> tuple[Running, Any]:
-        fresh, obs = start(key, _unpacked(old)[2]["model"])
-        return keep(old, fresh), obs
+        return keep(old, *start(key, _unpacked(old)[2]["model"]))
 
-    def keep(old: Running, fresh: Running) -> Running:
-        """`fresh`, with what the library's autoreset wrapper keeps of `old`."""
+    def keep(old: Running, fresh: Running, obs: Any) -> tuple[Running, Any]:
+        """The start `fresh`, with what the library's autoreset wrapper keeps of `old`."""
         (before, _, kept), (state, time, more) = _unpacked(old), _unpacked(fresh)
-        info, metrics = state.info, state.metrics
-        if keeps_info:
-            # An entry that `step` never writes, such as a goal, is part of the start.
-            lasting, metrics = jax.tree.map_with_path(
-                lambda path, last, new: new if path in flows[0].unwritten else last,
-                (before.info, before.metrics),
-                (info, metrics),
-            )
-            info = lasting | {name: info[name] for name in info.keys() & {"steps", "truncation"}}
-        if _PRESERVED in info:
-            info = info | {_PRESERVED: before.info[_PRESERVED]}
+        if "first" in kept:
+            state = _restarted(before, kept["first"])
+            return _packed(state, time, kept), state.obs
+        if _PRESERVED in state.info:
+            state = state.replace(info=state.info | {_PRESERVED: before.info[_PRESERVED]})
         more = more | {name: x for name, x in kept.items() if keeps_info or name == _DONE_COUNT}
-        return _packed(state.replace(info=info, metrics=metrics), time, more)
+        return _packed(state, time, more), obs
 
     def step(running: Running, action: Array, key: Array) -> tuple[Any, ...]:
         def once(state: Any, _: None) -> tuple[Any, Array]:
@@ -188,13 +198,38 @@ def _parts(
     return reset, step, space, reset_from if models else ResetKeeping(reset, keep)
 
 
+def _restarted(state: Any, first: dict[str, Any]) -> Any:
+    """`state` as the default autoreset wrapper hands it to an episode's first step."""
+    last = {name: getattr(state, name) for name in first}
+    # A Python int in the first state may have become a float since.
+    first = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), first, last)
+    zeros = {k: jnp.zeros_like(x) for k, x in state.info.items() if k in ("steps", "truncation")}
+    return state.replace(**first, done=jnp.zeros_like(state.done), info=state.info | zeros)
+
+
+def _counts_read(step: Callable[[Any], Any], state: Any, counts: dict[str, Array]) -> set[str]:
+    """The names of the wrappers' `counts` that `step` may read, which the state must then hold."""
+
+    def traced(values: list[Array], state: Any) -> Any:
+        state = step(state.replace(info=state.info | dict(zip(counts, values, strict=True))))
+        return state.replace(info={k: x for k, x in state.info.items() if k not in counts})
+
+    def shape(leaf: Any) -> jax.ShapeDtypeStruct:
+        kind = jax.typeof(leaf)
+        return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
+
+    program = jax.make_jaxpr(traced)(*jax.tree.map(shape, (list(counts.values()), state))).jaxpr
+    used = {id(x) for xs in (program.outvars, *(e.invars for e in program.eqns)) for x in xs}
+    return {name for name, x in zip(counts, program.invars, strict=False) if id(x) in used}
+
+
 def _no_counts() -> dict[str, Array]:
     """What the wrappers put in `info` at a reset."""
     counts = dict.fromkeys(["steps", "truncation", "episode_done"], jnp.zeros((), float))
     return counts | {_DONE_COUNT: jnp.zeros((), int)}
 
 
-def _packed(state: Any, time: Array, more: dict[str, Array]) -> Running:
+def _packed(state: Any, time: Array, more: dict[str, Any]) -> Running:
     return (state, time, more) if more else (state, time)
 
 

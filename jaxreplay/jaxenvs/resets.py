@@ -20,15 +20,14 @@ ENV_AXIS = "jaxreplay_envs"
 class ResetKeeping:
     """A `reset_from` whose costly part is a plain `reset`, so that a pool can serve it.
 
-    `keep(old, fresh)` gives the state `fresh`, with whatever lasts from the state `old`.
+    `keep(old, state, obs)` gives a reset's `(state, obs)`, with what lasts from the state `old`.
     """
 
     reset: Callable[[Array], tuple[PyTree, PyTree]]
-    keep: Callable[[PyTree, PyTree], PyTree]
+    keep: Callable[[PyTree, PyTree, PyTree], tuple[PyTree, PyTree]]
 
     def __call__(self, state: PyTree, key: Array) -> tuple[PyTree, PyTree]:
-        fresh, obs = self.reset(key)
-        return self.keep(state, fresh), obs
+        return self.keep(state, *self.reset(key))
 
 
 def where_ended(ended: Array, fresh: PyTree, current: PyTree) -> PyTree:

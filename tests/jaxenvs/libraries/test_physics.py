@@ -254,15 +254,43 @@ def test_a_playground_wrapper_of_ones_own_runs_if_it_is_trusted():
     compare(env, *like_brax(Fragile(bare), 5, repeat=2))
 
 
-def test_an_entry_that_step_writes_lasts_even_while_its_value_is_the_resets():
+def test_a_goal_that_step_writes_is_the_one_that_playground_shows():
     class Promoting(Curriculum):
         def step(self, state, action):
             state = super().step(state, action)
             return state.replace(info=state.info | {"goal": state.info["goal"] + (action[0] > 1)})
 
     bare = Promoting(lambda info: info["goal"], jax.random.uniform)
-    steps = played(rp.JaxEnv.from_playground(wrapper.wrap_for_brax_training(bare, 2)), 6)
-    assert (steps.reward == steps.obs[0]).all() and len(np.unique(steps.obs)) == 3
+    env = rp.JaxEnv.from_playground(wrapper.wrap_for_brax_training(bare, 2))
+    for options in {}, {"reset_pool": 1}:
+        steps = played(env, 6, 2, **options)
+        assert (steps.reward == steps.obs[..., 0]).all() and len(np.unique(steps.obs)) == 2
+
+
+@pytest.mark.parametrize("randomised", [False, True])
+def test_a_brax_env_with_info_restarts_as_its_wrapper_does(randomised):
+    class Reach(Fast):
+        """It shows its goal and its position, and pays the goal that is in `info`."""
+
+        sys = 0.0
+
+        def reset(self, key):
+            goal, start = jax.random.uniform(key, (2,))
+            state = super().reset(key).replace(info={"goal": goal})
+            return state.replace(pipeline_state=start, obs=jnp.stack([goal, start]))
+
+        def step(self, state, action):
+            goal = jnp.where(action[0] > 2, 0, state.info["goal"])
+            x = state.pipeline_state + 1
+            state = state.replace(pipeline_state=x, obs=state.obs.at[1].set(x), reward=goal)
+            return state.replace(info=state.info | {"goal": goal}, done=(x > 2.5) * 1.0)
+
+    models = (lambda sys: (jnp.zeros(4), 0)) if randomised else None
+    steps = played(rp.JaxEnv.from_brax(training.wrap(Reach(), 3, 1, models)), 12, 4, push)
+    assert (steps.reward == steps.obs[..., 0]).all() and len(np.unique(steps.reward)) == 4
+    lengths = np.where(steps.obs[0, :, 1] > 0.5, 2, 3)
+    assert set(lengths) == {2, 3}
+    assert_close(steps.obs[..., 1], steps.obs[0, :, 1] + np.arange(12)[:, None] % lengths)
 
 
 def test_the_examples_keep_what_lasts(monkeypatch):
@@ -273,11 +301,9 @@ def test_the_examples_keep_what_lasts(monkeypatch):
     assert steps.reward[:, 0].tolist() == LEVELS
 
 
-@pytest.mark.parametrize("jitted", [False, True])
-def test_a_saved_state_has_the_librarys_and_the_time_and_resumes(jitted):
-    bare = Curriculum(lambda info: info["count"] + info["steps"])
-    bare.step = jax.jit(bare.step) if jitted else bare.step
-    rollout = rp.Rollout(rp.JaxEnv.from_playground(wrapper.wrap_for_brax_training(bare, 3)), push)
+def test_a_saved_state_has_the_librarys_and_the_time_and_resumes():
+    bare = Curriculum(lambda info: info[PRESERVED] + info["steps"])
+    rollout = rp.Rollout(rp.JaxEnv.from_playground(bare, episode_length=3), push)
     template = rollout.init(KEY)
     state = serialization.to_state_dict(jax.vmap(bare.reset)(KEY[None]))
     state["info"] |= {"count": np.float32([5]), PRESERVED: np.float32([5])}
@@ -300,12 +326,14 @@ def test_a_raw_key_that_is_wrapped_gives_a_state_with_typed_keys_and_the_same_st
 
 
 @pytest.mark.parametrize("jitted", [False, True])
-def test_a_goal_in_info_comes_with_its_start(jitted):
+@pytest.mark.parametrize("full_reset", [False, True])
+def test_a_goal_in_info_comes_with_its_start(jitted, full_reset):
     bare = Curriculum(lambda info: info["goal"], jax.random.uniform)
     bare.step = jax.jit(bare.step) if jitted else bare.step
-    steps = played(rp.JaxEnv.from_playground(wrapper.wrap_for_brax_training(bare, 2)), 6)
+    wrapped = wrapper.wrap_for_brax_training(bare, 2, full_reset=full_reset)
+    steps = played(rp.JaxEnv.from_playground(wrapped), 6)
     assert_close(steps.reward, steps.obs[..., 0])
-    assert len(np.unique(steps.reward)) == 3
+    assert len(np.unique(steps.reward)) == (3 if full_reset else 1)
 
 
 @pytest.mark.parametrize("key", [KEY, jax.random.PRNGKey(0)], ids=["typed", "raw"])
