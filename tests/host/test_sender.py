@@ -10,6 +10,7 @@ import pytest
 from gymnasium.vector import SyncVectorEnv
 
 import jaxreplay as rp
+from jaxreplay.backend.memory import default_device
 from jaxreplay.backend.versions import set_mesh
 from jaxreplay.host import filling, sender
 from tests.host.envs import MODES, Counter, assert_untorn, counters, joined
@@ -81,12 +82,12 @@ def test_ales_steps_equal_those_of_a_block(large_from):
 
 @pytest.mark.parametrize("steps_per_call", [1, 24])
 @pytest.mark.parametrize("fill", [False, True])
-@pytest.mark.parametrize("kind, device", [*((x, None) for x in [*MODES, "list"]), ("list", 0)])
+@pytest.mark.parametrize("kind, named", [*((x, False) for x in [*MODES, "list"]), ("list", True)])
 @pytest.mark.usefixtures("as_on_an_accelerator")
 def test_each_observation_crosses_once_and_each_step_waits_once(
-    kind, device, fill, steps_per_call, monkeypatch
+    kind, named, fill, steps_per_call, monkeypatch
 ):
-    device, counts = None if device is None else jax.devices()[device], collections.Counter()
+    device, counts = default_device() if named else None, collections.Counter()
     collector = rp.Collector(screens(kind), jax.jit(glance), seed=0, device=device)
     buffer = rp.Buffer(64, len(LENGTHS))
     state = buffer.init(collector.example(None))
@@ -146,7 +147,7 @@ def test_the_policy_runs_where_its_params_are(params_on, steps_on):
     policy = jax.jit(lambda params, obs, key: (glance(None, obs, key)[0] * params, None))
     collector = rp.Collector(screens("list"), policy, device=device)
     steps = collector.collect(jax.device_put(1, devices[params_on]), 10)
-    assert {leaf.device for leaf in jax.tree.leaves(steps)} == {devices[steps_on or 0]}
+    assert {leaf.device for leaf in jax.tree.leaves(steps)} == {device or default_device()}
     assert steps.obs.committed == steps.reward.committed == (device is not None)
     np.testing.assert_array_equal(steps.action, steps.obs[:, :, 0, 0, 0] % 2)
 
