@@ -21,6 +21,7 @@ from jaxreplay.core.base import BufferOrQueue
 from jaxreplay.core.placement import MeshAxis, OnDevice
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, masses_of
+from jaxreplay.core.write_back import write_batch
 from jaxreplay.inspection.check import check_buffer
 from jaxreplay.inspection.describe import summarize
 from jaxreplay.inspection.holdout import split_held_steps
@@ -229,8 +230,8 @@ class Buffer(BufferOrQueue):
         """Reads a `Batch` at given steps, shaped like `index`, through any view.
 
         A row is zeros and not `valid` where its step is gone or not yet there, where a view's
-        window is incomplete, or outside the episode of `same_episode_as`, which broadcasts.
-        `local` is for a sharded buffer: see `shard`.
+        window is incomplete, or outside the episode of `same_episode_as`, which broadcasts. Its
+        `batch.index` is then stale. `local` is for a sharded buffer: see `shard`.
         """
         view = self._view_or_own("read", view)
         options = _view_options("read", view, gamma, horizon)
@@ -261,24 +262,41 @@ class Buffer(BufferOrQueue):
     def write(
         self,
         state: State,
-        index: Index,
+        index: Batch | Index,
         fields: PyTree,
         *,
         mask: ArrayLike | None = None,
         local: bool = False,
     ) -> State:
-        """Overwrites leaves at stored steps. Stale rows are skipped; of duplicates the last wins.
+        """Overwrites leaves at the valid steps of a batch, or at an index.
+
+        Padding and evicted steps are skipped, and of duplicates the last wins. Under `NStep` it
+        writes each row's first step. It refuses a `reward` that `NStep` summed or `hindsight`
+        relabelled, and a batch from a view of your own.
 
         Args:
             state: Donated, if the call is eager.
-            index: Of any shape `S`.
-            fields: A partial record with leaves `[*S, ...]`, such as `{"extras": {"latent": z}}`:
-                of `action`, `reward` and `extras`, or any leaves of a plain record.
-            mask: `[S]` bool, such as a padded sequence's `valid`.
+            index: A `Batch`, or an `Index` of any shape `S`.
+            fields: A partial record, such as `{"extras": {"latent": z}}`: of `action`, `reward`
+                and `extras`, or any leaves of a plain record. Its leaves have the shapes that they
+                have in `batch.data`, or `[*S, ...]`.
+            mask: Bools, false for what to skip: one per row, or for a batch of sequences one per
+                step, where an axis of size 1 is broadcast. Rows from `mix` need it.
             local: For a sharded buffer: see `shard`.
+
+        Example:
+            >>> buffer = rp.Buffer(8, view=rp.Sequences(2))
+            >>> state = buffer.extend(buffer.init({"z": 0}), {"z": np.arange(4)[:, None]})
+            >>> batch = buffer.read(state, rp.Index(0, np.array([1])))
+            >>> state = buffer.write(state, batch, {"z": 10 * batch.data["z"]})
+            >>> buffer.read_all(state).data["z"][0, :4].tolist()
+            [0, 10, 20, 3]
         """
         values = records.fields_from_host(self._setup.check_state("write", state), fields)
-        written = calls.write(self._setup, state, index, values, mask, local=local)
+        if isinstance(index, Batch):
+            written = write_batch(self._setup, state, index, values, mask, local=local)
+        else:
+            written = calls.write(self._setup, state, index, values, mask, local=local)
         return nonempty.carried_over(state, written)
 
     def update_priorities(
@@ -300,7 +318,7 @@ class Buffer(BufferOrQueue):
             state: Donated, if the call is eager.
             index: Of any shape `S`.
             priority: `[S]`, such as TD errors. The sign is ignored.
-            mask: `[S]` bool. Rows where it is false are skipped.
+            mask: `[S]` bool. Rows where it is false are skipped. An index from `mix` needs it.
             axis_name: In your own `pmap` or `shard_map`, shares the largest priority.
             local: For a sharded buffer: see `shard`.
         """
@@ -333,7 +351,7 @@ class Buffer(BufferOrQueue):
             state: Donated, if the call is eager.
             index: Of any shape `S`.
             drawable: `[S]` bool, or one for all rows. False hides.
-            mask: `[S]` bool. Rows where it is false are skipped.
+            mask: `[S]` bool. Rows where it is false are skipped. An index from `mix` needs it.
             local: For a sharded buffer: see `shard`.
         """
         if drawable is None:

@@ -5,7 +5,7 @@ Axes: `T` is time, `N` envs, `B` batch and `L` sequence length.
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -165,12 +165,12 @@ class Index(struct.PyTreeNode):
             env, position, steps = jnp.broadcast_arrays(
                 *(jnp.asarray(x, jnp.int32) for x in (self.env, self.position, steps))
             )
-            return Index(env, (position + steps) & POSITION_MASK)
+            return self.replace(env=env, position=(position + steps) & POSITION_MASK)
 
     def __getitem__(self, item: Any) -> Index:
         with allowing_transfers():
             env, position = jnp.broadcast_arrays(jnp.asarray(self.env), jnp.asarray(self.position))
-            return Index(indexed(env, item), indexed(position, item))
+            return self.replace(env=indexed(env, item), position=indexed(position, item))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -182,12 +182,39 @@ class Index(struct.PyTreeNode):
         return (self[i] for i in range(len(self)))
 
 
+class MixedIndex(Index):
+    """An index from `mix`. Its rows may be of several states, so changing one needs a mask."""
+
+
+def stale_unless(valid: jax.Array, index: Index, recent: jax.Array) -> Index:
+    """`index`, with the rows that are not `valid` moved as far from the stored steps as can be.
+
+    `recent` is a position near each env's newest. Only 2**30 more steps would reach such a row.
+    """
+    stale = (recent - 2**30 - 1) & POSITION_MASK
+    return index.replace(position=jnp.where(valid, index.position, stale))
+
+
+class Span(NamedTuple):
+    """Which steps the data of a batch's row are of, so that `write` can put them back."""
+
+    length: int | None = None
+    """Of a sequence. None if a row is the step at its index, with no time axis."""
+    start: int = 0
+    """A sequence's first step, as an offset from the index."""
+    axes_after_time: int = 0
+    """How many axes of the rows follow time. Stacking batches or taking one leaves that alone."""
+    stored_rewards: bool = True
+    """False if the rewards were summed or relabelled."""
+
+
 class Batch(struct.PyTreeNode):
     """What `sample`, `read` and `pop` return, whatever the sampler.
 
     Attributes:
         data: What the view reads, with leaves `[B, ...]`.
-        index: `[B]`. The step of each row, or the start of its window.
+        index: `[B]`. The step of each row, or the start of its window. It is stale where the row
+            is not `valid`, so no call changes a step through that row.
         probability: `[B]` float32. The chance that one draw gives this step; 1 if not drawn.
         weight: `[B]` float32. The importance weight to put on the row's loss; 0 if not `valid`.
         valid: `[B]` bool. False where there was nothing to read; such a row holds zeros.
@@ -208,3 +235,9 @@ class Batch(struct.PyTreeNode):
     weight: jax.Array
     valid: jax.Array
     window: range | None = struct.field(pytree_node=False, default=None)
+    _span: Span | None = struct.field(pytree_node=False, default=None, repr=False)
+
+
+def span_of(batch: Batch) -> Span | None:
+    """Returns which steps a batch's rows hold, or None if its view does not say."""
+    return batch._span  # noqa: SLF001

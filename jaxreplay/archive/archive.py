@@ -152,14 +152,16 @@ class Archive:
         return calls.read_all(self._setup, state)
 
     def write(
-        self, state: State, index: Index, fields: PyTree, *, mask: ArrayLike | None = None
+        self, state: State, index: Batch | Index, fields: PyTree, *, mask: ArrayLike | None = None
     ) -> State:
-        """Overwrites any leaves of held records, as `Buffer.write` does.
+        """Overwrites any leaves at a batch's valid rows, or at an index, as `Buffer.write` does.
 
         Stale rows are skipped, and of duplicates the last wins. Indices and scores stay.
         """
         values = fields_from_host(self._setup.check_state("write", state), fields)
-        return nonempty.carried_over(state, calls.write(self._setup, state, index, values, mask))
+        index, valid = (index.index, index.valid) if isinstance(index, Batch) else (index, None)
+        written = calls.write(self._setup, state, index, values, mask, valid)
+        return nonempty.carried_over(state, written)
 
     def scores(self, state: State, index: Index) -> Array:
         """Returns each record's score as float32, or minus infinity where the index is stale."""

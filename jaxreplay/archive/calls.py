@@ -102,7 +102,7 @@ def sample(
 @call(index=INDEX, returns=Result.GLOBAL)
 def read(setup: Setup, state: State, index: Index) -> Batch:
     batch = _read_slots(setup, state, index.env, _holds(state, index))
-    return batch.replace(index=after_reads(index, [batch.index.position]))
+    return batch.replace(index=type(index)(batch.index.env, batch.index.position))
 
 
 @call(returns=Result.GLOBAL)
@@ -111,11 +111,17 @@ def read_all(setup: Setup, state: State) -> Batch:
     return _read_slots(setup, state, slot, slot < state.store.cursor.size)
 
 
-@call(index=INDEX, values=FIELDS, mask=MASK, returns=Result.GLOBAL, donates=True)
+@call(index=INDEX, values=FIELDS, mask=MASK, valid=MASK, returns=Result.GLOBAL, donates=True)
 def write(
-    setup: Setup, state: State, index: Index, values: dict[int, Array], mask: Array | None = None
+    setup: Setup,
+    state: State,
+    index: Index,
+    values: dict[int, Array],
+    mask: Array | None = None,
+    valid: Array | None = None,
 ) -> State:
     held = _holds(state, index, mask)
+    held = held if valid is None else held & valid
     return calls.write(setup, written_after(state, [held]), _in_store(index.env), values, held)
 
 
@@ -174,11 +180,11 @@ def _in_store(slot: Array) -> Index:
 
 
 def _read_slots(setup: Setup, state: State, slot: Array, held: Array) -> Batch:
-    """Reads records and their indices. No record has the position -1 that the other rows get."""
+    """Reads records and their indices. The other rows get the slot -1, which is always stale."""
     position = jnp.where(held, state.ledger.position_at(slot), -1)
     # Whatever waits for the records then also waits for this read of the ledger.
-    inner = _in_store(jnp.where(position >= 0, slot, -1))
-    batch = calls.read(setup, state, inner, view=setup.view)
+    slot = jnp.where(position >= 0, slot, -1)
+    batch = calls.read(setup, state, _in_store(slot), view=setup.view)
     return batch.replace(index=after_reads(Index(slot, position), [batch.index.position]))
 
 

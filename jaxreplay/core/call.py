@@ -15,7 +15,7 @@ from jaxreplay.core.kinds import INDEX, Argument, Result, Site
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.sharding import OnShards
 from jaxreplay.core.state import State
-from jaxreplay.validation.arguments import check_index_pair
+from jaxreplay.validation.arguments import check_index_pair, require_mask_if_mixed
 from jaxreplay.validation.schema import Schema
 
 T = TypeVar("T")
@@ -113,6 +113,8 @@ def _checked(
     site: Site, kinds: dict[str, Argument], given: dict[str, Any]
 ) -> tuple[Site, dict[str, Any]]:
     """Checks the arguments' shapes. An index comes before those that have a value for each row."""
+    if "index" in given and "mask" in given:
+        require_mask_if_mixed(site.where, given["index"], given["mask"])
     for name, kind in kinds.items():
         if kind.check and given[name] is not None:
             given[name] = kind.check(site, name, given[name])

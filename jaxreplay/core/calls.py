@@ -32,7 +32,7 @@ from jaxreplay.core.kinds import (
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, after_reads, masses_of, written_after
 from jaxreplay.core.tags import tagged
-from jaxreplay.records import POSITION_MASK, Batch, Index, PyTree
+from jaxreplay.records import POSITION_MASK, Batch, Index, PyTree, Span, stale_unless
 from jaxreplay.samplers.base import Sampler, has_state
 from jaxreplay.samplers.pool import Pool, count_drawable
 from jaxreplay.storage.append import AppendResult, CheckedSteps, append
@@ -47,7 +47,7 @@ from jaxreplay.validation.arguments import check_env_ids
 from jaxreplay.validation.contracts import Contract
 from jaxreplay.validation.records import AddArguments
 from jaxreplay.views.base import View, read_view
-from jaxreplay.views.windows import window_of
+from jaxreplay.views.windows import span_read_by, window_of
 
 Reader = Callable[[Sampler, Pool, Index, Steps], PyTree]
 """Gives arrays of the index's shape, for calls that look into a buffer. It must be hashable."""
@@ -132,8 +132,9 @@ def read(
         steps = steps.where(same & (other.episode == steps.episode))
         reads_made(steps).extend(reads_made(other))
     data, valid = read_view("read", view, layout, steps, options)
+    index = stale_unless(valid, index, state.store.cursor_of(index.env).head)
     index = index if eager else after_reads(index, reads_made(steps))
-    return _unweighted(data, index, valid, window_of(view))
+    return _unweighted(data, index, valid, window_of(view), span_read_by(view, valid.ndim))
 
 
 @call(env_ids=WHOLE, returns=Result.GLOBAL)
@@ -148,7 +149,8 @@ def read_all(
     offsets = jnp.arange(setup.steps_per_env, dtype=jnp.int32)
     index = first[None].shift(offsets[:, None]) if time_major else first[:, None].shift(offsets)
     view, local = _AsStored(trajectory, time_major), env_ids is None
-    return read(setup, state, index, None, None, view=view, local=local, local_axis=int(time_major))
+    batch = read(setup, state, index, view=view, local=local, local_axis=int(time_major))
+    return batch.replace(_span=Span())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -290,6 +292,7 @@ def pop(
     size = size.at[env].add(zero_unless(valid, jnp.full_like(env, -length)))
     state = state.replace(store=store.with_cursor(size=size))
     reads = [*reads_made(steps), *jax.tree.leaves(data)]
+    index = stale_unless(valid, index, chosen.head)
     return written_after(state, reads), _unweighted(data, index, valid)
 
 
@@ -362,7 +365,9 @@ def clear(setup: Setup, state: State) -> State:
     return vary_like(varying_zero(state.store.cursors), cleared)
 
 
-def _unweighted(data: Any, index: Index, valid: Array, window: range | None = None) -> Batch:
+def _unweighted(
+    data: Any, index: Index, valid: Array, window: range | None = None, span: Span | None = None
+) -> Batch:
     """A `Batch` of steps that were asked for, not drawn."""
     ones = jnp.ones_like(valid, jnp.float32)
-    return Batch(data, index, ones, zero_unless(valid, ones), valid, window)
+    return Batch(data, index, ones, zero_unless(valid, ones), valid, window, span)

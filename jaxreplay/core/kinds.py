@@ -78,6 +78,8 @@ MASK = Argument(
     lambda site, name, x: arguments.check_per_row(site.where, name, x.astype(bool), site.rows),
 )
 """A bool for each row of the index. A scalar is broadcast."""
+FLAGS = Argument(Split.WHOLE, arguments.mask_from_host)
+"""Bools whose shape the function checks."""
 PRIORITY = Argument(
     Split.BY_ROW,
     lambda where, name, priority: arguments.priority_from_host(priority),

@@ -18,7 +18,7 @@ from jaxreplay.core.call import call
 from jaxreplay.core.kinds import COUNT, FRACTION, KEY, VIEW_OPTIONS, Result
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, after_reads, pool_of
-from jaxreplay.records import POSITION_MASK, Batch, Index
+from jaxreplay.records import Batch, Index, stale_unless
 from jaxreplay.samplers.base import BatchProbabilities, Draw, Sampler, has_state
 from jaxreplay.samplers.pool import Pool, count_drawable, has_ranks_of_hidden_steps, is_hidden
 from jaxreplay.samplers.prioritized import Prioritized
@@ -27,7 +27,7 @@ from jaxreplay.storage.starts import has_gaps
 from jaxreplay.storage.steps import locate, reads_made
 from jaxreplay.validation.contracts import Contract
 from jaxreplay.views.base import View, check_view, read_view
-from jaxreplay.views.windows import window_of
+from jaxreplay.views.windows import span_read_by, window_of
 
 
 class Request(NamedTuple):
@@ -137,12 +137,11 @@ def _sample_one_batch(
 
     cursor = store.cursor_of(draw.index.env)
     spare = jnp.maximum(cursor.rank(draw.index.position) - request.skip_oldest, 0)
-    # A row that was not drawn gets an index that is long stale, so sending it back is safe.
-    stale = (cursor.head - 2**30 - 1) & POSITION_MASK
-    index = Index(draw.index.env, jnp.where(drawn, draw.index.position, stale))
+    index = stale_unless(drawn & valid, draw.index, cursor.head)
     reads += reads_made(steps) + ([probability, weight] if has_state(sampler) else [])
     index = index if eager else after_reads(index, reads)
-    batch = Batch(data, index, probability, weight, valid, window_of(request.view))
+    window, span = window_of(request.view), span_read_by(request.view, 1)
+    batch = Batch(data, index, probability, weight, valid, window, span)
     if may_draw_hidden:  # Every row may be hidden by chance, which does not make the buffer empty.
         own = pool_of(state, state.settings.starts, state.settings.skip_oldest, None)
         none = jnp.where((rows_drawn > 0) & (count_drawable(own) > 0), 0, -1)

@@ -21,7 +21,7 @@ from jaxreplay.records import Batch, Index, PyTree
 from jaxreplay.storage.steps import locate
 from jaxreplay.validation.records import AddArguments
 from jaxreplay.views.base import View, read_view
-from jaxreplay.views.windows import window_of
+from jaxreplay.views.windows import span_read_by, window_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +106,8 @@ class OnShards:
         """Splits a batch along an axis of its rows, which follow `batch_axes` others."""
         rows: Any = self._along(batch_axes + axis)
         data = jax.tree.map(lambda found: self._along(batch_axes + found.places[axis]), axes)
-        return Batch(data, rows, rows, rows, rows, window_of(self._view))
+        span = span_read_by(self._view, len(self.site.rows) or 1)
+        return Batch(data, rows, rows, rows, rows, window_of(self._view), span)
 
     def _joined(self, kind: Result, result: Any, given: dict[str, Any], axes: PyTree) -> Any:
         """A shard's result, as `_result_spec` takes it."""

@@ -17,8 +17,10 @@ def added(schema: Schema, given: list[Any], static: dict[str, Any]) -> float:
 
 
 def at_index(schema: Schema, given: list[Any], static: dict[str, Any]) -> float:
-    """For a call whose first argument is an index, with the `view` that it has, if any."""
+    """For a call whose first argument is an index, with its `view` or `span`, if any."""
     rows = max(math.prod(given[0].env.shape), math.prod(given[0].position.shape))
+    if "span" in static:
+        return rows * (static["span"].length or 1)
     return rows * (_per_row(static["view"]) if "view" in static else 1)
 
 

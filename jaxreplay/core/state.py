@@ -173,4 +173,4 @@ def after_reads(index: Index, reads: list[jax.Array]) -> Index:
 
     A CPU then keeps a large leaf's bits beside its values, so an eager call goes without.
     """
-    return Index(index.env, ordered_after(index.position, reads))
+    return index.replace(position=ordered_after(index.position, reads))

@@ -74,7 +74,7 @@ def epoch(
             return -jnp.mean(batch.weight * log_prob), (latent, logits)
 
         grads, (latent, logits) = jax.grad(loss, has_aux=True)(learner.net)
-        state = buffer.write(state, index, {"extras": {"latent": latent}})
+        state = buffer.write(state, batch, {"extras": {"latent": latent}})
         return (state, learner.apply(grads) if train else learner), logits.argmax(-1) == now.action
 
     order_key, future_key = jax.random.split(key)

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxreplay.backend.meshes import replicated
 from jaxreplay.backend.transfers import allowing_transfers
-from jaxreplay.records import Batch, Trajectory
+from jaxreplay.records import Batch, MixedIndex, Span, Trajectory, span_of
 from jaxreplay.validation.arguments import check_key, check_options, fraction_from_host
 
 
@@ -30,8 +30,9 @@ def mix(
         time_major: The data are plain records of `[L, B_i]`. A `Trajectory` says so itself.
 
     Returns:
-        The batch, and each row's `source`. `source == i` is the `mask` for sending priorities back
-        to buffer i. The rows are shuffled, so a sharded buffer cannot take them as `local`.
+        The batch, and each row's `source`. A call that changes buffer i through this batch or its
+        index, such as `update_priorities` or `write`, needs `mask=source == i`. The rows are
+        shuffled, so a sharded buffer cannot take them as `local`.
 
     Example:
         >>> buffer, key = rp.Buffer(8), jax.random.key(0)
@@ -55,10 +56,24 @@ def mix(
     sizes = [len(batch.valid) for batch in batches]
     with allowing_transfers():
         join = _shuffler(key, sizes) if fraction is None else _chooser(key, sizes, fraction)
-        rows = jax.tree.map(join, *(batch.replace(data=None, window=None) for batch in batches))
+        rows = jax.tree.map(join, *map(_rows_of, batches))
         data = jax.tree.map(lambda *x: join(*x, axis=axis), *(batch.data for batch in batches))
         sources = (jnp.full(size, number, jnp.int32) for number, size in enumerate(sizes))
-        return rows.replace(data=data), join(*sources)
+        return rows.replace(data=data, _span=_shared_span(batches)), join(*sources)
+
+
+def _rows_of(batch: Batch) -> Batch:
+    """What a batch has for each row besides its data, in a structure that all batches share."""
+    index = MixedIndex(batch.index.env, batch.index.position)
+    return Batch(None, index, batch.probability, batch.weight, batch.valid)
+
+
+def _shared_span(batches: tuple[Batch, ...]) -> Span | None:
+    """The `Span` that is true of all their rows, if there is one."""
+    spans = [span for span in map(span_of, batches) if span is not None]
+    stored_rewards = all(span.stored_rewards for span in spans)
+    shared = {span._replace(stored_rewards=stored_rewards) for span in spans}
+    return shared.pop() if len(shared) == 1 and len(spans) == len(batches) else None
 
 
 def _shuffler(key: Array, sizes: list[int]) -> Callable[..., Array]:

@@ -16,7 +16,16 @@ from jaxreplay.backend.random import fraction_from_bits
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import setup_of
 from jaxreplay.core.state import State
-from jaxreplay.records import Batch, Index, NStepTransition, PyTree, Trajectory, Transition
+from jaxreplay.records import (
+    Batch,
+    Index,
+    NStepTransition,
+    PyTree,
+    Trajectory,
+    Transition,
+    span_of,
+    stale_unless,
+)
 from jaxreplay.storage.steps import Steps, held_earlier_in_episode
 from jaxreplay.transforms.goal_functions import ACHIEVED_KEY, DESIRED_KEY, GoalFunctions
 from jaxreplay.validation.arguments import check_key
@@ -91,6 +100,8 @@ def hindsight(
     check_key("hindsight", key)
     check_range("hindsight", "ratio", ratio, 0, 1)
     functions = GoalFunctions(achieved_key, desired_key, achieved_fn, with_goal_fn, with_step)
+    if (span := span_of(batch)) is not None:
+        batch = batch.replace(_span=span._replace(stored_rewards=False))
 
     def read(index: Index, view: View) -> Batch:
         """Sharded like the batch."""
@@ -143,7 +154,10 @@ def hindsight(
     new = _folded(view, relabelled(window, window.valid), data)
     valid = batch.valid & (~chosen | (new.steps > 0))
     data = jax.tree.map(lambda a, b: zero_unless(valid, _where(chosen, a, b)), new, data)
-    return batch.replace(data=data, valid=valid, weight=zero_unless(valid, batch.weight))
+    index = stale_unless(valid | ~batch.valid, index, index.position)  # The rows that it voided.
+    return batch.replace(
+        data=data, index=index, valid=valid, weight=zero_unless(valid, batch.weight)
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,15 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.backend.tracing import is_eager
-from jaxreplay.records import Index
+from jaxreplay.records import Index, MixedIndex
 from jaxreplay.validation.casting import cast_host_value
 from jaxreplay.validation.settings import check_range
 
 _FIX_FOR_AN_EXTRA_AXIS = {
     "add": "For steps with a time axis, use extend().",
-    "write": "To write along sequences, pass batch.index[:, None].shift(jnp.arange(length)).",
+    "write": "To write along sequences, pass the batch itself: write(state, batch, fields).",
     "update_priorities": "A sequence has one priority: reduce over time, as with max(axis=1).",
-    "set_drawable": "To reach along sequences, pass index[:, None].shift(jnp.arange(length)).",
+    "set_drawable": (
+        "To reach along sequences, pass index[:, None].shift(jnp.arange(length)), with "
+        "mask=batch.data.valid so that padding does not reach the next episode."
+    ),
 }
 
 
@@ -58,9 +61,9 @@ def index_from_host(where: str, name: str, index: Any) -> Index:
         )
     if isinstance(index.env, jax.Array) and isinstance(index.position, jax.Array):
         return index
-    return Index(
-        integers_from_host(where, f"{name}.env", index.env),
-        integers_from_host(where, f"{name}.position", index.position),
+    return index.replace(
+        env=integers_from_host(where, f"{name}.env", index.env),
+        position=integers_from_host(where, f"{name}.position", index.position),
     )
 
 
@@ -122,7 +125,7 @@ def check_index(where: str, name: str, index: Index) -> Index:
     env = check_integers(where, f"{name}.env", index.env)
     position = check_integers(where, f"{name}.position", index.position)
     try:
-        return Index(*jnp.broadcast_arrays(env, position))
+        return type(index)(*jnp.broadcast_arrays(env, position))
     except ValueError as error:
         raise ValueError(
             f"{where}: {name}.env has shape {env.shape} and {name}.position {position.shape}, "
@@ -140,7 +143,18 @@ def check_index_pair(where: str, index: Index, other: Index) -> tuple[Index, Ind
             "Add an axis, as in index[:, None]."
         ) from error
     env, position, *others = jnp.broadcast_arrays(*jax.tree.leaves((index, other)))
-    return Index(env, position), Index(*others)
+    return type(index)(env, position), Index(*others)
+
+
+def require_mask_if_mixed(where: str, index: Index, mask: Any) -> None:
+    """Raises if rows that `mix` took from another state could change this one."""
+    if isinstance(index, MixedIndex) and mask is None:
+        raise ValueError(
+            f"{where}: these rows come from mix(), so some may name steps of another buffer, but "
+            "no mask was given. With `batch, source = rp.mix(...)`, pass mask=source == i, where "
+            "i is the place of this buffer's batch in that call. If all rows are of this state, "
+            "pass mask=True."
+        )
 
 
 def check_options(where: str, shape: tuple[int, ...], **options: Any) -> None:

@@ -130,12 +130,14 @@ def check_add_arguments(
     return AddArguments(leaves, env_ids, masks, firsts, priority, drawable)
 
 
-def check_fields(schema: Schema, values: dict[int, Any], rows: tuple[int, ...]) -> dict[int, Any]:
+def check_fields(
+    schema: Schema, values: dict[int, Any], rows: tuple[int, ...], axes: str = "a row per index"
+) -> dict[int, Any]:
     """Returns `write`'s arrays in the stored dtypes, or raises for a wrong shape or dtype."""
     checked = {}
     for number, value in values.items():
         leaf = schema.leaves[number]
-        value = check_leaf("write", "fields", leaf, value, rows, "a row per index")
+        value = check_leaf("write", "fields", leaf, value, rows, axes)
         checked[number] = cast_device_value("write", f"fields{leaf.path}", value, leaf.dtype)
     return checked
 

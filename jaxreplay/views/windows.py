@@ -1,5 +1,6 @@
 """Which steps the rows of each built-in view cover."""
 
+from jaxreplay.records import Span
 from jaxreplay.views.base import View
 from jaxreplay.views.episodes import Episodes
 from jaxreplay.views.items import Items
@@ -16,3 +17,12 @@ def window_of(view: View | None) -> range | None:
     if isinstance(view, NStep):
         return range(view.n)
     return range(1) if isinstance(view, Items) else None
+
+
+def span_read_by(view: View, row_axes: int) -> Span | None:
+    """The `Span` of what `view` reads at an index with so many axes. None for a user's `read`."""
+    if type(view).read not in (Items.read, NStep.read, Sequences.read, Episodes.read):
+        return None
+    if isinstance(view, Sequences | Episodes) and (window := window_of(view)):
+        return Span(len(window), window.start, row_axes if view.time_major else 0)
+    return Span(stored_rewards=not isinstance(view, NStep) or view.n == 1)
