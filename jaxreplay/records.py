@@ -5,6 +5,7 @@ Axes: `T` is time, `N` envs, `B` batch and `L` sequence length.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -52,6 +53,11 @@ class Transition(struct.PyTreeNode):
     extras: PyTree = None
     env_discount: Any = None
     active: Any = None
+
+
+def has_shared_state(obs: Any) -> bool:
+    """Whether `obs` is a collector's multi-agent observation, whose `"state"` has no agent axis."""
+    return isinstance(obs, Mapping) and {"observation", "active", "state"} <= obs.keys()
 
 
 class Trajectory(struct.PyTreeNode):

@@ -1,14 +1,13 @@
 """Merging a rollout's leading axes, in order or as a shuffled epoch."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxreplay.backend.meshes import replicated
-from jaxreplay.records import PyTree, Trajectory
+from jaxreplay.records import PyTree, Trajectory, has_shared_state
 from jaxreplay.validation.settings import check_int
 
 
@@ -195,12 +194,8 @@ def _with_agent_axes(tree: PyTree, batch_axes: int) -> PyTree:
         return jnp.expand_dims(x, axis) if x.ndim > axis else x
 
     def visit(obs: Any) -> Any:
-        if not (_has_state(obs) and getattr(obs["active"], "ndim", 0) == batch_axes > 1):
+        if not (has_shared_state(obs) and getattr(obs["active"], "ndim", 0) == batch_axes > 1):
             return obs
         return {**obs, "state": jax.tree.map(expand, obs["state"])}
 
-    return jax.tree.map(visit, tree, is_leaf=_has_state)
-
-
-def _has_state(obs: Any) -> bool:
-    return isinstance(obs, Mapping) and {"observation", "active", "state"} <= obs.keys()
+    return jax.tree.map(visit, tree, is_leaf=has_shared_state)

@@ -172,12 +172,12 @@ def _prepare(
 
     valid = spread(trajectory.valid, bool)
     live = valid & spread(trajectory.active, bool)
-    env_discount = spread(trajectory.env_discount, real)
-    bootstraps = live & ~spread(trajectory.terminated, bool) & (env_discount != 0)
+    gamma, env_discount = jnp.asarray(gamma, real), spread(trajectory.env_discount, real)
+    bootstraps = live & ~spread(trajectory.terminated, bool) & (gamma * env_discount != 0)
     # Selected rather than multiplied by zero: what does not count may be NaN.
     return _ReturnInputs(
         reward=jnp.where(live, spread(trajectory.reward, real), 0),
-        discount=jnp.asarray(gamma, real) * jnp.where(bootstraps, env_discount, 0),
+        discount=gamma * jnp.where(bootstraps, env_discount, 0),
         value=jnp.where(live, spread(value, real), 0),
         next_value=jnp.where(bootstraps, spread(next_value, real), 0),
         lam=jnp.where(live, spread(lam, real), 0),

@@ -151,7 +151,7 @@ def hindsight(
     view = NStep(len(offsets), sarsa=bool(jax.tree.leaves((data.next_action, data.next_extras))))
     padded = Sequences(view.n + view.sarsa, episodes="pad")
     window = read(index, padded).data
-    new = _folded(view, relabelled(window, window.valid), data)
+    new = finite_where_unused(_folded(view, relabelled(window, window.valid), data))
     valid = batch.valid & (~chosen | (new.steps > 0))
     data = jax.tree.map(lambda a, b: zero_unless(valid, _where(chosen, a, b)), new, data)
     index = stale_unless(valid | ~batch.valid, index, index.position)  # The rows that it voided.
@@ -233,7 +233,7 @@ def _folded(view: NStep, window: Trajectory, old: NStepTransition) -> NStepTrans
 
     new = old.replace(
         obs=jax.tree.map(lambda x: x[:, 0], window.obs),
-        next_obs=finite_where_unused(at(folded.steps - 1, window.next_obs), folded.discount, 1),
+        next_obs=at(folded.steps - 1, window.next_obs),
         reward=folded.reward,
         discount=folded.discount,
         steps=folded.steps,

@@ -12,9 +12,10 @@ from jax import Array, lax
 from jaxreplay.backend.bits import expand, zero_unless
 from jaxreplay.backend.ordering import materialize_on_cpu
 from jaxreplay.backend.reductions import running_product
-from jaxreplay.records import NStepTransition, PyTree
+from jaxreplay.records import NStepTransition, has_shared_state
 from jaxreplay.storage.starts import Starts
 from jaxreplay.storage.steps import Steps, obs_and_next_obs
+from jaxreplay.validation.schema import plain_keys
 from jaxreplay.validation.settings import check_float, check_int, set_frozen_fields
 from jaxreplay.views.base import View
 
@@ -26,7 +27,8 @@ class NStep(View):
     A window stops early at its episode's end or at the newest step. Reward k is weighted by
     `gamma**k` and the earlier steps' `env_discount`. With `active`, it also stops where an agent
     leaves with an `env_discount` other than 0, so that it bootstraps from its last observation.
-    In a row whose `discount` is all 0, a NaN or an infinity in `next_obs` reads as 0.
+    Where `discount` is 0, a NaN or an infinity in `next_obs`, `next_action` or `next_extras` reads
+    as 0. In a leaf whose leading axes are the agents', that holds for each agent.
 
     Args:
         n: The most steps in a window. `sample(horizon=)` shortens it.
@@ -84,26 +86,38 @@ class NStep(View):
             **{name: start.field(name) for name in ("action", "extras", "active")},
             reward=folded.reward,
             discount=folded.discount,
-            next_obs=finite_where_unused(next_obs, folded.discount, valid.ndim),
+            next_obs=next_obs,
             steps=length,
             gamma=zero_unless(valid, jnp.full(valid.shape, gamma, folded.reward.dtype)),
         )
         if self.sarsa:
             then = window.pick(length).where(valid & ~folded.terminated)
             data = data.replace(next_action=then.field("action"), next_extras=then.field("extras"))
-        return data, valid
+        return finite_where_unused(data), valid
 
 
-def finite_where_unused(next_obs: PyTree, discount: Array, row_axes: int) -> PyTree:
-    """Zeroes what is not finite in rows that do not bootstrap, since NaN times 0 is NaN."""
-    used = (discount != 0).any(tuple(range(row_axes, discount.ndim)))
+def finite_where_unused(data: NStepTransition) -> NStepTransition:
+    """Zeroes what is not finite and is not bootstrapped from, since NaN times 0 is NaN."""
+    discount, row_axes = data.discount, data.steps.ndim
 
-    def finite(x: Array) -> Array:
+    def finite(x: Array, is_shared: bool = False) -> Array:
         if not jnp.issubdtype(x.dtype, jnp.floating):
             return x
+        # What lacks an axis of the discount, such as the agents', serves all entries along it.
+        axes = row_axes if is_shared else discount.ndim
+        while x.shape[:axes] != discount.shape[:axes]:
+            axes -= 1
+        used = (discount != 0).any(tuple(range(axes, discount.ndim)))
         return jnp.where(expand(used, x) | jnp.isfinite(x), x, jnp.zeros_like(x))
 
-    return jax.tree.map(finite, next_obs)
+    shared = has_shared_state(data.next_obs)
+    return data.replace(
+        next_obs=jax.tree.map_with_path(
+            lambda path, x: finite(x, shared and plain_keys(path)[0] == "state"), data.next_obs
+        ),
+        next_action=jax.tree.map(finite, data.next_action),
+        next_extras=jax.tree.map(finite, data.next_extras),
+    )
 
 
 class Folded(NamedTuple):

@@ -228,3 +228,13 @@ def test_gae_names_a_mistake(change, error, message):
 def test_nstep_returns_names_a_bad_n(n, error):
     with pytest.raises(error, match="nstep_returns: n must be"):
         nstep_returns(STEPS, VALUE, n=n, gamma=0.9)
+
+
+def test_a_value_that_is_discounted_to_nothing_may_be_nan():
+    no, reward = np.zeros((2, 1), bool), np.array([[[1.0, 2.0]], [[4.0, 0.0]]])
+    steps = Trajectory(None, None, reward, no, no, None, env_discount=np.ones((2, 1, 1)) * [1, 0])
+    value, next_value = np.array([[[0, 0]], [[0, np.nan]]]), np.ones((2, 1, 1)) * [8, np.nan]
+    assert gae(steps, value, next_value, gamma=0.5, lam=0.0)[1][0].tolist() == [[5, 2]]
+    assert nstep_returns(steps, next_value, n=2, gamma=0.5)[0].tolist() == [[5, 2]]
+    assert (nstep_returns(steps, next_value * np.nan, n=2, gamma=0.0) == reward).all()
+    assert (gae(steps, 0 * reward, next_value * np.nan, gamma=0.0, lam=1.0)[1] == reward).all()

@@ -109,3 +109,39 @@ def test_a_final_observation_that_is_not_finite_reads_as_0_after_a_termination(l
     assert not np.isfinite(buffer.read(state, at(2), view=rp.Items()).data.next_obs)
     state = filled(buffer, episode([0, last], end="truncated"), episode([4, 5], end="terminated"))
     np.testing.assert_array_equal(buffer.read(state, at(0, 1)).data.next_obs, [last, 5])
+
+
+def two_agents(obs):
+    """Two steps through `obs`, `[3, 2]`. The second agent finishes in the first."""
+    discount = np.array([[[1, 0]], [[1, 0]]], np.float32)
+    return episode(obs, [[1, 2], [4, 0]]).replace(env_discount=discount)
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_finished_agents_target_is_its_reward(n):
+    buffer = rp.Buffer(8, view=rp.NStep(n, 0.5))
+    steps = two_agents([[0, 0], [8, np.nan], [np.inf, np.nan]])
+    data = buffer.read(filled(buffer, steps), at(0)).data
+    target = data.reward + data.discount * data.next_obs
+    assert target.tolist() == [[5 if n == 1 else np.inf, 2]]  # The other's infinity is its own.
+
+
+def test_a_finished_agents_stored_value_and_next_action_are_not_used():
+    buffer = rp.Buffer(8, view=rp.NStep(1, 0.5, sarsa=True))
+    steps = two_agents([[0, 0], [8, np.nan], [6, np.nan]])
+    data = buffer.read(
+        filled(buffer, steps.replace(action=steps.obs, extras=steps.obs)), at(0)
+    ).data
+    assert data.next_extras.tolist() == data.next_action.tolist() == [[8, 0]]
+
+
+def test_what_agents_share_reads_as_stored_while_one_bootstraps():
+    def observed(x):
+        own = np.stack([x] * 3, -1)
+        return {"observation": own, "active": x == x, "state": x, "other": own[..., 1, :]}
+
+    buffer, steps = rp.Buffer(8, view=rp.NStep(1)), two_agents([[0, 0], [8, np.nan], [6, np.nan]])
+    steps = steps.replace(obs=observed(steps.obs), next_obs=observed(steps.next_obs))
+    next_obs = buffer.read(filled(buffer, steps), at(0)).data.next_obs
+    assert next_obs["observation"].tolist() == [[[8] * 3, [0] * 3]]
+    assert np.isnan(next_obs["state"][0, 1]) and np.isnan(next_obs["other"]).all()
