@@ -120,7 +120,7 @@ class Queue(BufferOrQueue):
 
     def check(self, state: State) -> None:
         """*Host.* Raises `ValueError` if a traced call refused or left out steps, or if an env's
-        resets were stored as steps."""
+        resets were stored as steps or as the `next_obs` of time limits."""
         raise_faults(state)
 
     def _make_setup(self) -> Setup:

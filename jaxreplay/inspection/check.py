@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,12 +39,39 @@ _MISMATCH = (
     "observations, and transform the batch. If the steps really are unrelated, add them with "
     "first=True."
 )
-_STORED_RESETS = (
-    "every episode begins at the final observation of the one before, with no reward. Those are "
-    "the steps in which a vector env only resets, and they are no transitions. Leave them out with "
-    "add(..., mask=~ended), where `ended` is `terminated | truncated` of the step before. If the "
-    "episodes really begin so, as after a lost life, mark their first steps, as with first=ended."
+_RESET_AS_NEXT_OBS = (
+    "the next_obs of every time limit is also the obs that starts the next episode. So the reset "
+    "observation was stored in place of the final one, and targets bootstrap from the wrong state. "
+    'An env that resets in the step that ends an episode returns that one: a "SameStep" vector '
+    "env, or the autoreset wrapper of a JAX env. Where an episode ends, take next_obs from "
+    'info["final_obs"], or let rp.Collector or rp.Rollout step the envs. Skipping or marking the '
+    "next step only hides the mistake."
 )
+_OR_STORED_RESETS = (
+    'But if the envs\' metadata["autoreset_mode"] is "NextStep", that next_obs is right, and what '
+    "follows it is a step in which the env only resets. In that mode alone, leave those out with "
+    "add(..., mask=~ended), where `ended` is `terminated | truncated` of the step before."
+)
+_STORED_RESETS = (
+    "every episode begins at the next_obs that ended the one before, with no reward. The fix "
+    'depends on the envs\' metadata["autoreset_mode"]. With "SameStep", that next_obs is the reset '
+    'observation: take the final one from info["final_obs"], and keep every step. With "NextStep", '
+    "these are the steps in which the env only resets: leave them out with add(..., mask=~ended), "
+    "where `ended` is `terminated | truncated` of the step before. Only if the env is not reset "
+    "there at all, as after a lost life, pass first=ended."
+)
+
+
+class _Ends(NamedTuple):
+    """Counts of the held steps that follow a flag."""
+
+    total: Any
+    continued: Any
+    """Their obs is the next_obs before, and they were not added with `first=`."""
+    continued_unpaid: Any
+    time_limits: Any
+    """The flag was `truncated` alone."""
+    continued_time_limits: Any
 
 
 def raise_faults(state: State) -> None:
@@ -53,11 +80,24 @@ def raise_faults(state: State) -> None:
     require_eager("check")
     if found := [f"{number} {FAULTS[name]}" for name, number in count_faults(state).items()]:
         raise ValueError(f"check: {'. '.join(found)}. clear_faults() resets these counts.")
-    if state.store.layout.schema.episodic:
-        episodes, resets = (x.sum(dtype=np.int64) for x in per_env(_count_resets, state))
-        # If no such step changes the observation, as in a bandit, every episode must begin so.
-        if resets == episodes >= _LEAST_RESETS and per_env(_first_steps_move, state).any():
-            raise ValueError(f"check: {_STORED_RESETS}")
+    if state.store.layout.schema.episodic and (mistake := _autoreset_mistake(state)):
+        raise ValueError(f"check: {mistake}")
+
+
+def _autoreset_mistake(state: State) -> str | None:
+    """Says how an env loop mishandled resets, if episodes begin where the ones before ended."""
+    ends = _Ends(*(x.sum(dtype=np.int64) for x in per_env(_count_ends, state)))
+    all_continue = ends.continued == ends.total >= _LEAST_RESETS
+    # With sparse rewards, the two kinds of autoreset leave the same signs.
+    may_be_resets = all_continue and ends.continued_unpaid == ends.total
+    if ends.continued_time_limits == ends.time_limits >= (1 if all_continue else _LEAST_RESETS):
+        mistake = _RESET_AS_NEXT_OBS + f" {_OR_STORED_RESETS}" * bool(may_be_resets)
+    elif may_be_resets:
+        mistake = _STORED_RESETS
+    else:
+        return None
+    # If no first step changes the observation, as in a bandit, every episode must begin so.
+    return mistake if per_env(_first_steps_move, state).any() else None
 
 
 def count_faults(state: State) -> dict[str, int]:
@@ -88,19 +128,19 @@ def _faults(store: Store, budget: int) -> dict[str, Array]:
     return store.fault_counts
 
 
-def _count_resets(store: Store, budget: int) -> tuple[Array, Array]:
-    """Counts the steps that follow a flag, and those of them that look like an env's reset."""
-
-    def add(found: tuple[Array, Array], steps: Steps, age: Array) -> tuple[Array, Array]:
-        before = steps.shift(-1)
-        begins = steps.held & (before.field("terminated") | before.field("truncated"))
+def _count_ends(store: Store, budget: int) -> _Ends:
+    def add(found: _Ends, steps: Steps, age: Array) -> _Ends:
+        before = steps.shift(-1).where(steps.held)
+        terminated, truncated = before.field("terminated"), before.field("truncated")
+        ended, limit = terminated | truncated, truncated & ~terminated
+        continued = ended & ~restarts(steps)
         unpaid = (steps.field("reward") == 0).reshape(*age.shape, -1).all(-1)
-        resets = begins & unpaid & ~restarts(steps)
-        return found[0] + begins.sum(1, np.int32), found[1] + resets.sum(1, np.int32)
+        new = _Ends(ended, continued, continued & unpaid, limit, continued & limit)
+        return _Ends(*(a + b.sum(1, np.int32) for a, b in zip(found, new, strict=True)))
 
     layout = store.layout
     per_step = 2 * layout.width + layout.schema.leaves[layout.schema.under("reward")[0]].size
-    return fold_steps(store, budget // per_step, add, (np.int32(0), np.int32(0)))
+    return fold_steps(store, budget // per_step, add, _Ends(*np.zeros(5, np.int32)))
 
 
 def _first_steps_move(store: Store, budget: int) -> Array:

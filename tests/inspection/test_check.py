@@ -59,11 +59,53 @@ def test_the_steps_in_which_a_vector_env_only_resets_are_refused(make):
         obs, ended = next_obs.copy(), terminated | truncated
     steps, ended = jax.tree.map(lambda *x: np.stack(x), *rows)
     buffer = make(800, 4)
-    with pytest.raises(ValueError, match=r"only resets.*mask=~ended.*first=ended"):
+    with pytest.raises(
+        ValueError, match=r"final_obs.*NextStep.*only resets.*mask=~ended.*first=ended"
+    ):
         buffer.check(filled(buffer, steps))
     assert not advice(buffer, filled(buffer, steps, mask=~ended))
     assert not advice(buffer, filled(buffer, steps, first=ended))
     assert not advice(buffer, filled(buffer, steps.replace(reward=steps.reward + 1)))
+
+
+def same_step_loop(limit, steps=120):
+    """CartPole's steps with what `step` returned as their `next_obs`, and the right `next_obs`."""
+    gymnasium = pytest.importorskip("gymnasium")
+    options = {"vector_kwargs": {"autoreset_mode": "SameStep"}, "max_episode_steps": limit}
+    envs = gymnasium.make_vec("CartPole-v1", 2, "sync", **options)
+    obs, rows = envs.reset(seed=0)[0], []
+    for action in np.random.default_rng(0).integers(2, size=(steps, 2)):
+        next_obs, reward, terminated, truncated, info = envs.step(action)
+        final = next_obs.copy()
+        for env in np.flatnonzero(terminated | truncated):
+            final[env] = info["final_obs"][env]
+        rows.append((rp.Transition(obs, action, reward, terminated, truncated, next_obs), final))
+        obs = next_obs
+    return jax.tree.map(lambda *x: np.stack(x), *rows)
+
+
+@pytest.mark.parametrize("make", [rp.Buffer, rp.Queue])
+@pytest.mark.parametrize("limit", [5, 15, 30])
+def test_a_reset_observation_as_the_next_obs_of_a_time_limit_is_named(make, limit):
+    (steps, final), buffer = same_step_loop(limit), make(240, 2)
+    with pytest.raises(ValueError, match=r"reset observation.*final_obs") as paid:
+        buffer.check(filled(buffer, steps))
+    assert "mask=" not in str(paid.value) and "first=" not in str(paid.value)
+    with pytest.raises(ValueError, match=r"final_obs.*only hides.*NextStep.*mode alone") as sparse:
+        buffer.check(filled(buffer, steps.replace(reward=0 * steps.reward)))
+    assert "first=" not in str(sparse.value)
+    assert not advice(buffer, filled(buffer, steps.replace(next_obs=final)))
+    # Nothing bootstraps after a termination, so many loops correct only the time limits.
+    corrected = np.where(steps.truncated[..., None], final, steps.next_obs)
+    assert not advice(buffer, filled(buffer, steps.replace(next_obs=corrected)))
+
+
+def test_time_limits_are_judged_apart_from_terminations():
+    (steps, final), buffer = same_step_loop(15), rp.Buffer(240, 2)
+    assert steps.terminated.any()
+    corrected = np.where(steps.terminated[..., None], final, steps.next_obs)
+    with pytest.raises(ValueError, match="reset observation"):
+        buffer.check(filled(buffer, steps.replace(next_obs=corrected)))
 
 
 @pytest.mark.parametrize("value", [0.0, np.inf])
