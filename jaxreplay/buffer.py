@@ -466,11 +466,12 @@ class Buffer(BufferOrQueue):
     def check(self, state: State) -> None:
         """*Host.* Raises `ValueError` if steps were lost, or were added wrongly.
 
-        That is, if a traced call left something out, if a buffer with default settings fell short
-        of its capacity, if an env's resets were stored as steps or as the `next_obs` of time
-        limits, or if most steps do not follow the step before. It warns of a stored value that is
-        not finite, and if a setting that saves memory leaves the buffer well short. It reads every
-        stored float, so call it now and then. It also takes batched states, of `vmap` and `pmap`.
+        That is, if a traced call left something out, if `frame_stack` alone made the buffer evict
+        steps early, if an env's resets were stored as steps or as the `next_obs` of time limits,
+        or if most steps do not follow the step before. It warns of a stored value that is not
+        finite, and if `mean_episode_length` or `compression` leaves the buffer well short of its
+        capacity. It reads every stored float, so call it now and then. It also takes the batched
+        states of `vmap` and `pmap`.
         """
         with self._setup.outside_any_mesh():
             for problem in check_buffer(state):

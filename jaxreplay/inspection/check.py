@@ -190,7 +190,7 @@ def _shortfalls(use: FrameUse, size: Any, short: Any) -> Iterator[str]:
         if lacking >= _LEAST_SHORTFALL * total:
             yield (
                 f"the buffer is {lacking:,} steps ({lacking / total:.0%}) short of its capacity of "
-                f"{total:,}. Its oldest steps leave early, because {cause}"
+                f"{total:,}. Old steps are evicted early, because {cause}"
             )
 
 
@@ -200,7 +200,7 @@ def _reserve_ran_out(layout: Layout, sizes: Any) -> str:
     length = layout.depth * size / max(layout.frames - layout.depth - size, 1)
     setting = max(math.floor(length * _MARGIN), 1) if length >= 0.9 else 0.5
     return (
-        "episodes' first observations have used up their reserve. "
+        "short episodes filled the reserve for reset observations. "
         f"Pass mean_episode_length={setting} to Buffer."
         + (" Also check that the frames overlap as frame_stack says." if layout.depth > 1 else "")
     )
