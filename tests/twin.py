@@ -204,7 +204,7 @@ class Twin:
         back = np.arange(-1, model.capacity + 3)
         position = ((np.array(model.count)[:, None] - back) % 2**31).ravel()
         index = rp.Index(np.repeat(np.arange(self.envs), len(back)), position)
-        self.compare_rows(buffer.read(self.state, index), np.arange(len(position)))
+        self.compare_rows(buffer.read(self.state, index), np.arange(len(position)), index)
 
         if isinstance(buffer.sampler, rp.Prioritized):
             steps = [model.get(*step) for step in zip(index.env, position, strict=True)]
@@ -253,33 +253,42 @@ class Twin:
         assert not batch.valid[~drawn].any() and not batch.weight[~drawn].any()
 
         steps = list(zip(batch.index.env.tolist(), batch.index.position.tolist(), strict=True))
-        rows = {steps[row]: row for row in np.flatnonzero(drawn)}
+        rows = {steps[row]: row for row in np.flatnonzero(batch.valid)}
         chance = {s: p / (share[shard_of(s)] * shards) for s, p in overall.items()}
-        assert {s for s in drawable if chance[s] > 0.01} <= set(rows) <= set(drawable)
-        picked = np.array(list(rows.values()))
-        self.compare_rows(batch, picked)
+        unreadable = {s for s in drawable if self.model.read(self.buffer.view, *s) is None}
+        assert {s for s in drawable if chance[s] > 0.01} - unreadable <= set(rows) <= set(drawable)
+        # A row that is not valid does not name its step, but has that step's probability.
+        void = np.flatnonzero(drawn & ~batch.valid)
+        theirs = np.array([chance[s] for s in unreadable])
+        assert np.isclose(batch.probability[void, None], theirs, 1e-4, 0).any(1).all()
+        assert void.size or theirs.sum() <= 0.01
+        assert not batch.weight[void].any()
+        picked = np.array(list(rows.values()), int)
+        self.compare_rows(batch, [*picked, *void[:8]])
         true, wanted = (np.array([p[s] for s in rows]) for p in (chance, overall))
         np.testing.assert_allclose(batch.probability[picked], true, rtol=1e-4)
 
-        weight, valid = np.ones(len(rows)), batch.valid[picked]
-        if prioritized and valid.any():
+        weight = np.ones(len(rows))
+        if prioritized and rows:
             weight = (len(drawable) * wanted) ** -sampler.beta
             possible = (len(drawable) * min(overall.values())) ** -sampler.beta
-            weight /= {"batch": weight[valid].max(), "buffer": possible, None: 1}[sampler.normalize]
-        np.testing.assert_allclose(batch.weight[picked], valid * weight * wanted / true, rtol=1e-4)
+            weight /= {"batch": weight.max(), "buffer": possible, None: 1}[sampler.normalize]
+        np.testing.assert_allclose(batch.weight[picked], weight * wanted / true, rtol=1e-4)
 
-    def compare_rows(self, batch, rows):
+    def compare_rows(self, batch, rows, index=None):
+        """`index` is what was read, of which `batch.index` keeps only the valid rows."""
         batch, view = jax.device_get(batch), self.buffer.view
+        index = batch.index if index is None else index
         data = batch.data
         if isinstance(data, rp.Trajectory):
             assert data.time_major == view.time_major
             data = data.with_time_major(False)
         fields = {k: v for k, v in vars(data).items() if v is not None and k != "time_major"}
         for row in rows:
-            expected = self.model.read(
-                view, int(batch.index.env[row]), int(batch.index.position[row])
-            )
+            asked, given = ((int(x.env[row]), int(x.position[row])) for x in (index, batch.index))
+            expected = self.model.read(view, *asked)
             assert batch.valid[row] == (expected is not None)
+            assert given == asked if batch.valid[row] else self.model.get(*given) is None
             got = jax.tree.map(lambda x, row=row: x[row], fields)
             if isinstance(expected, list):
                 for t, step in enumerate(expected):
