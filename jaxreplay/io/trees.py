@@ -7,10 +7,20 @@ from typing import Any
 
 import jax
 
-from jaxreplay.records import Batch, Index, NStepTransition, PyTree, Trajectory, Transition
+from jaxreplay.records import (
+    Batch,
+    Index,
+    MixedIndex,
+    NStepTransition,
+    PyTree,
+    Span,
+    Trajectory,
+    Transition,
+)
 
 _RECORDS: dict[str, Any] = {
-    kind.__name__: kind for kind in (Transition, Trajectory, NStepTransition, Index, Batch)
+    kind.__name__: kind
+    for kind in (Transition, Trajectory, NStepTransition, Index, MixedIndex, Batch)
 }
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict}
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list}
@@ -72,11 +82,15 @@ def filled(node: Any, leaves: Iterable[Any]) -> PyTree:
 
 
 def _encode_static(value: Any) -> Any:
-    return {"range": [value.start, value.stop, value.step]} if isinstance(value, range) else value
+    if isinstance(value, range):
+        return {"range": [value.start, value.stop, value.step]}
+    return {"Span": list(value)} if isinstance(value, Span) else value
 
 
 def _decode_static(node: Any) -> Any:
-    return range(*node["range"]) if isinstance(node, dict) else node
+    if not isinstance(node, dict):
+        return node
+    return Span(*node["Span"]) if "Span" in node else range(*node["range"])
 
 
 def _is_node(field: dataclasses.Field[Any]) -> bool:

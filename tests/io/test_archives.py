@@ -104,6 +104,7 @@ def test_records_that_are_batches_load_back_with_no_example(tmp_path, view):
     steps = helpers.episode(range(5)).replace(terminated=np.arange(4)[:, None] == 3)
     batch = buffer.sample(helpers.filled(buffer, steps), KEY, 3)
     for holder, key in (rp.Archive(4), [KEY]), (rp.Buffer(3, 3), []):
+        batch = batch if key else rp.mix(KEY, batch)[0].replace(window=batch.window)
         state = holder.add(holder.init(jax.tree.map(lambda x: x[0], batch)), batch, *key)
         rp.save(tmp_path, holder, state)
         before, after = (holder.read_all(x).data for x in (state, rp.load(tmp_path)[1]))
