@@ -19,8 +19,9 @@ NUMBERS = 1 + np.arange(STEPS * ENVS, dtype=np.int32).reshape(STEPS, ENVS)
 def numbered():
     """Episodes of 2, 5 and 3 steps and an open one. Each step's action is its own number."""
     time = np.broadcast_to(np.arange(STEPS)[:, None], NUMBERS.shape)
-    obs = NUMBERS.astype(np.float32)
-    return rp.Transition(obs, NUMBERS, obs, np.isin(time, (1, 9)), time == 6, obs + ENVS)
+    obs, terminated, truncated = NUMBERS.astype(np.float32), np.isin(time, (1, 9)), time == 6
+    next_obs = np.where(terminated | truncated, -obs, obs + ENVS)
+    return rp.Transition(obs, NUMBERS, obs, terminated, truncated, next_obs)
 
 
 def actions(data):
