@@ -90,14 +90,15 @@ def _autoreset_mistake(state: State) -> str | None:
     all_continue = ends.continued == ends.total >= _LEAST_RESETS
     # With sparse rewards, the two kinds of autoreset leave the same signs.
     may_be_resets = all_continue and ends.continued_unpaid == ends.total
-    if ends.continued_time_limits == ends.time_limits >= (1 if all_continue else _LEAST_RESETS):
-        mistake = _RESET_AS_NEXT_OBS + f" {_OR_STORED_RESETS}" * bool(may_be_resets)
-    elif may_be_resets:
-        mistake = _STORED_RESETS
-    else:
+    least = 1 if all_continue else _LEAST_RESETS
+    limits_continue = ends.continued_time_limits == ends.time_limits >= least
+    if not (limits_continue or may_be_resets):
         return None
-    # If no first step changes the observation, as in a bandit, every episode must begin so.
-    return mistake if per_env(_first_steps_move, state).any() else None
+    # Episodes rightly end where the next begins in a bandit, or if an agent is stuck at its start.
+    first_steps, limits = (x.sum(dtype=np.int64) for x in per_env(_count_moves, state))
+    if limits_continue and 2 * limits > ends.time_limits:
+        return _RESET_AS_NEXT_OBS + f" {_OR_STORED_RESETS}" * bool(may_be_resets)
+    return _STORED_RESETS if may_be_resets and first_steps else None
 
 
 def count_faults(state: State) -> dict[str, int]:
@@ -131,8 +132,8 @@ def _faults(store: Store, budget: int) -> dict[str, Array]:
 def _count_ends(store: Store, budget: int) -> _Ends:
     def add(found: _Ends, steps: Steps, age: Array) -> _Ends:
         before = steps.shift(-1).where(steps.held)
-        terminated, truncated = before.field("terminated"), before.field("truncated")
-        ended, limit = terminated | truncated, truncated & ~terminated
+        limit = _is_time_limit(before)
+        ended = limit | before.field("terminated")
         continued = ended & ~restarts(steps)
         unpaid = (steps.field("reward") == 0).reshape(*age.shape, -1).all(-1)
         new = _Ends(ended, continued, continued & unpaid, limit, continued & limit)
@@ -143,19 +144,24 @@ def _count_ends(store: Store, budget: int) -> _Ends:
     return fold_steps(store, budget // per_step, add, _Ends(*np.zeros(5, np.int32)))
 
 
-def _first_steps_move(store: Store, budget: int) -> Array:
-    """Whether the first step of any episode has a `next_obs` other than its `obs`."""
+def _count_moves(store: Store, budget: int) -> tuple[Array, Array]:
+    """Counts the first steps, and the time limits, whose `next_obs` is not their `obs`."""
 
-    def add(found: Array, steps: Steps, age: Array) -> Array:
+    def add(found: tuple[Array, Array], steps: Steps, age: Array) -> tuple[Array, Array]:
+        moves = jnp.zeros_like(steps.held)
         pairs = (jax.tree.leaves(steps.field(name)) for name in ("obs", "next_obs"))
         for obs, next_obs in zip(*pairs, strict=True):
-            differs = (to_bits(obs) != to_bits(next_obs)).any(tuple(range(2, obs.ndim)))
-            found |= (steps.first & differs).any(1)
-        return found
+            moves |= (to_bits(obs) != to_bits(next_obs)).any(tuple(range(2, obs.ndim)))
+        first, limit = moves & steps.first, moves & _is_time_limit(steps)
+        return found[0] + first.sum(1, np.int32), found[1] + limit.sum(1, np.int32)
 
     schema = store.layout.schema
     per_step = store.layout.width + 2 * sum(schema.leaves[i].size for i in schema.under("obs"))
-    return fold_steps(store, budget // per_step, add, np.False_)
+    return fold_steps(store, budget // per_step, add, (np.int32(0), np.int32(0)))
+
+
+def _is_time_limit(steps: Steps) -> Array:
+    return steps.field("truncated") & ~steps.field("terminated")
 
 
 def _bad_values(state: State, cursor: Cursor) -> Iterator[str]:

@@ -108,6 +108,12 @@ def test_time_limits_are_judged_apart_from_terminations():
         buffer.check(filled(buffer, steps.replace(next_obs=corrected)))
 
 
+def test_an_agent_that_is_stuck_at_its_start_is_no_sign_of_a_reset_observation():
+    stuck, won = episode([0, 0, 0], end="truncated"), episode([0, 1, 2], end="terminated")
+    buffer, back = rp.Buffer(100), episode([0, 1, 0], end="truncated")
+    assert not advice(buffer, filled(buffer, won, back, *[stuck] * 5))
+
+
 @pytest.mark.parametrize("value", [0.0, np.inf])
 def test_an_observation_that_never_changes_is_no_sign_of_stored_resets(value):
     steps, buffer = episodes(40, 4), rp.Buffer(100)
