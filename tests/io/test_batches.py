@@ -6,6 +6,7 @@ import pytest
 from jax.sharding import Mesh
 
 import jaxreplay as rp
+from jaxreplay.backend.memory import default_device
 from tests.helpers import KEY
 from tests.io.scene import EXAMPLE, assert_same, make, stream
 
@@ -59,5 +60,5 @@ def test_with_fewer_devices_than_states_they_are_loaded_on_one(tmp_path, monkeyp
     rp.save(tmp_path, BUFFER, states)
     monkeypatch.setattr(jax, "local_devices", lambda **_: jax.devices()[:1])
     _, restored = rp.load(tmp_path)
-    assert restored.store.cursors.devices() == {jax.devices()[0]}
+    assert restored.store.cursors.devices() == {default_device()}
     assert jax.vmap(BUFFER.sizes)(restored).tolist() == [[12, 12], [0, 0], [7, 6]]
