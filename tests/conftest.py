@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 from pathlib import Path
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.packages import is_missing_package
+from tests.signals import handled_by
 from tests.stand_in import use_second_device_if_asked
 
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 4)))
@@ -69,6 +71,13 @@ def quick_compiles(monkeypatch):
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
+def ctrl_c_raises():
+    """A process that a shell starts in the background ignores SIGINT."""
+    with handled_by(signal.SIGINT, signal.default_int_handler):
+        yield
 
 
 @pytest.fixture(autouse=True)

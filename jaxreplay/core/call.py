@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextvars import ContextVar
+from typing import Any, Protocol, TypeVar
 
 import jax
 
@@ -21,6 +22,17 @@ from jaxreplay.validation.schema import Schema
 T = TypeVar("T")
 StepCount = Callable[[Schema, list[Any], dict[str, Any]], float]
 """Takes the schema, the positional arguments before their shapes are checked, and the static."""
+
+
+class StateOwner(Protocol):
+    """Dispatches the eager calls that change its state, so that it never loses track of it."""
+
+    def owns(self, state: State) -> bool: ...
+    def dispatch(self, program: Callable[[bool], Any], *args: Any) -> State:
+        """`program(donates)` is the jitted call. `args` are the setup, state, arrays and static."""
+
+
+STATE_OWNER = ContextVar[StateOwner | None]("STATE_OWNER", default=None)
 
 
 def call(
@@ -94,6 +106,8 @@ def call(
             if eager and size is not None:
                 serial = setup.is_best_serial(size(schema, given, static), schema)
             jitted = jit(donating, serial)
+            if donates and eager and (owner := STATE_OWNER.get()) and owner.owns(state):
+                jitted = functools.partial(owner.dispatch, lambda x: jit(x and donating, serial))
             if setup.mesh_axis is not None:
                 given = setup.mesh_axis.move_onto_mesh(given)
             elif setup.home is not None and eager:

@@ -78,7 +78,8 @@ class Setup:
         return schema
 
     def require_own(self, where: str, state: State) -> None:
-        """Raises unless `state` was made with settings like these."""
+        """Raises unless `state` was made with settings like these, JAX's 64-bit mode among them."""
+        state.store.layout.schema.require_representable(where)
         held = state.store.num_envs, state.store.layout.capacity
         own = self.num_envs, self.steps_per_env
         if held != own and state.settings.owner == self.owner:

@@ -11,7 +11,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxreplay.backend.interrupts import InterruptsHeld
+from jaxreplay.backend.signals import StopsHeld, Uninterrupted
 from jaxreplay.backend.transfers import allowing_transfers
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.state import State
@@ -241,8 +241,7 @@ class Collector:
             with allowing_transfers():
                 self._placement.locally(self._stepper.bind, params, policy)
                 filler.begin(buffer, state, params, num_steps)
-                # An interrupt between a donation and its result would lose the state.
-                with InterruptsHeld() as interrupts:
+                with StopsHeld() as interrupts:
                     self._fill(num_steps, interrupts, buffer.donate)
             return filler.state
         except BaseException:
@@ -252,7 +251,7 @@ class Collector:
         finally:
             filler.state = None
 
-    def _fill(self, num_steps: int, interrupts: InterruptsHeld, keeps_part: bool) -> None:
+    def _fill(self, num_steps: int, interrupts: StopsHeld, keeps_part: bool) -> None:
         filler, stepper = self._filler, self._stepper
 
         def between_steps(collected: Collected) -> None:
@@ -269,13 +268,14 @@ class Collector:
         self._store(collected)
 
     def _store(self, collected: Collected) -> None:
-        try:
-            self._filler.add_rest(collected)
-        except BaseException:
-            self._stepper.abandon()
-            raise
-        finally:
-            self._count(collected, self._filler.stored)
+        with Uninterrupted():
+            try:
+                self._filler.add_rest(collected)
+            except BaseException:
+                self._stepper.abandon()
+                raise
+            finally:
+                self._count(collected, self._filler.stored)
 
     def _collect(self, params: PyTree, num_steps: int, policy: Any, time_axis: bool) -> Trajectory:
         self._check_open()

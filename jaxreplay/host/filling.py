@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.backend.memory import total_bytes
+from jaxreplay.backend.signals import Uninterrupted
 from jaxreplay.core import calls, nonempty
 from jaxreplay.core.base import setup_of
 from jaxreplay.core.call import call
@@ -82,10 +83,12 @@ class Filler:
         """Adds the complete rows, if rows are added one at a time and no add has failed."""
         while self._streams and self.stored < collected.complete and not self._adding:
             assert self._stepper.sender is not None
-            self._adding, row = True, collected.block[self.stored :][:1]
-            continues = self.stored > 0 and not row[self._rows.first].any()
-            self._add_fused(row, self._stepper.sender.pop(), continues)
-            self.stored, self._adding = self.stored + 1, False
+            # A signal between a donation and its result would lose the state.
+            with Uninterrupted():
+                self._adding, row = True, collected.block[self.stored :][:1]
+                continues = self.stored > 0 and not row[self._rows.first].any()
+                self._add_fused(row, self._stepper.sender.pop(), continues)
+                self.stored, self._adding = self.stored + 1, False
 
     def add_rest(self, collected: Collected) -> None:
         """Adds all the complete rows that are left."""

@@ -1,4 +1,4 @@
-"""What a folder's files are called and hold. The manual describes the format.
+"""A folder's marker and lock, and the names and settings in its header. The manual has the format.
 
 The arrays are a `Store`'s own, so the format pins how `storage/` lays them out. A change to that
 needs a new `VERSION`, and code that converts the older ones.
@@ -8,39 +8,27 @@ import contextlib
 import errno
 import json
 import os
-import zlib
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import jax
-import numpy as np
 
-from jaxreplay.backend.memory import empty_aligned
 from jaxreplay.buffer import Buffer
 from jaxreplay.io import trees
 from jaxreplay.io.checkpoints import settings
-from jaxreplay.replay.mapped import write_at, write_sparse
+from jaxreplay.io.syncing import sync
+from jaxreplay.replay.disk import write_at
+from jaxreplay.replay.state_files import Header
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.ring import Ring
 from jaxreplay.storage.store import Store
 from jaxreplay.storage.tiled_frames import TiledFrames
 
 FORMAT = "jaxreplay folder"
-VERSION = 1
-MARKER, STATE, UNDO, SPARE, SUFFIX = "jaxreplay.json", "state", "undo", "spare", ".bin"
-_NEW_STATE = "state.new"
-_MOST_HEADER_BYTES = 2**24
-
-Header = dict[str, Any]
-
-
-class Damaged(ValueError):
-    """A folder's files are not as they were written."""
-
-    def __init__(self, root: Path, problem: str) -> None:
-        super().__init__(
-            f"Replay: the folder '{root}' is damaged: {problem}. Use another copy of it."
-        )
+VERSION = 2
+MARKER, SPARE, SUFFIX = "jaxreplay.json", "spare", ".bin"
+_MARKER_TEXT = json.dumps({"format": FORMAT, "version": VERSION}).encode() + b"\n"
+_MOST_MARKER_BYTES = 2**16
 
 
 def claim(root: Path) -> BinaryIO:
@@ -64,14 +52,21 @@ def claim(root: Path) -> BinaryIO:
                 f"Replay: the folder '{root}' is open in another Replay, of this process or "
                 "another. close() that one, or pass another folder.",
             ) from None
-        text = os.pread(marker.fileno(), _MOST_HEADER_BYTES, 0)
+        text = os.pread(marker.fileno(), _MOST_MARKER_BYTES, 0)
         if text or len(names) > 1:
             _require_known_format(root, text)
         else:
-            marker.write(json.dumps({"format": FORMAT, "version": VERSION}).encode() + b"\n")
-            os.fsync(marker.fileno())
+            mark_version(root)
         stack.pop_all()
     return marker
+
+
+def mark_version(root: Path) -> None:
+    """Makes earlier releases refuse the folder. Their markers are of the same length."""
+    if (root / MARKER).read_bytes() != _MARKER_TEXT:
+        with open(root / MARKER, "r+b", buffering=0) as file:
+            file.truncate(write_at(file, 0, _MARKER_TEXT))
+            sync(file.fileno())
 
 
 def is_in_place(root: Path, marker: BinaryIO) -> bool:
@@ -141,15 +136,19 @@ def array_names(store: Store) -> list[str]:
     return jax.tree.leaves(names)
 
 
-def describe(buffer: Buffer, layout: Layout, shapes: dict[str, Any], files: set[str]) -> Header:
-    """The part of the header that never changes."""
+def describe(buffer: Buffer, layout: Layout) -> Header:
+    """The header's entries for the buffer and its records."""
+    record = _as_read_back(settings.describe_record(layout))
+    return {"settings": _describe_settings(buffer, layout), "record": record}
+
+
+def describe_arrays(layout: Layout, shapes: dict[str, Any], files: set[str]) -> Header:
+    """The header's entries for the arrays, of which some have `files`."""
     arrays = {
         name: {"shape": x.shape, "dtype": x.dtype.name, "file": name in files}
         for name, x in shapes.items()
     }
-    record = settings.describe_record(layout)
-    described = {"settings": _describe_settings(buffer, layout), "record": record, "arrays": arrays}
-    return _as_read_back(described)
+    return _as_read_back({"frames": layout.frames, "arrays": arrays})
 
 
 def _describe_settings(buffer: Any, layout: Layout) -> Header:
@@ -171,95 +170,20 @@ def require_same(root: Path, saved: Header, own: Header, layout: Layout) -> None
         # This fills in the defaults of any settings that are newer than the folder.
         rebuilt = _describe_settings(settings.rebuild(theirs), layout)
         theirs = theirs | {name: rebuilt[name] for name in ("view", "sampler")}
-    pairs = [(name, x, own["settings"][name]) for name, x in theirs.items()]
-    pairs += [
-        ("frame_stack", saved["record"]["stacks"], own["record"]["stacks"]),
-        *(
-            (f"the array {name!r}", saved["arrays"].get(name), own["arrays"].get(name))
-            for name in saved["arrays"] | own["arrays"]
-        ),
-    ]
-    for name, old, new in pairs:
-        if old != new:
-            raise ValueError(
-                f"{where} {name} is {old}, but the buffer's is {new}. Open it with the buffer "
-                "that made it, or pass a new folder."
-            )
+    for name, old in theirs.items():
+        _require_equal(root, name, old, own["settings"][name])
+    _require_equal(root, "frame_stack", saved["record"]["stacks"], own["record"]["stacks"])
 
 
-def write_state(root: Path, header: Header, arrays: dict[str, Any]) -> None:
-    """Writes the next state file beside the present one. `arrays` are those without a file."""
-    contents = {name: _bytes_of(np.asarray(x)) for name, x in arrays.items()}
-    checksums = [[name, zlib.crc32(x.data)] for name, x in contents.items()]
-    line = json.dumps(header | {"contents": checksums}).encode() + b"\n"
-    try:
-        with open(root / _NEW_STATE, "wb", buffering=0) as file:
-            end = write_at(file, 0, line + _checksum_line(line))
-            for data in contents.values():
-                write_sparse(file, end, data)
-                end += len(data)
-            file.truncate(end)
-            os.fsync(file.fileno())
-    except OSError:
-        (root / _NEW_STATE).unlink(missing_ok=True)
-        raise
+def require_same_arrays(root: Path, saved: Header, own: Header) -> None:
+    for name in saved["arrays"] | own["arrays"]:
+        old, new = saved["arrays"].get(name), own["arrays"].get(name)
+        _require_equal(root, f"the array {name!r}", old, new)
 
 
-def commit_state(root: Path) -> None:
-    """Makes what `write_state` wrote the folder's state."""
-    os.replace(root / _NEW_STATE, root / STATE)
-    sync_names(root)
-
-
-def sync_names(root: Path) -> None:
-    descriptor = os.open(root, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def read_header(root: Path) -> Header | None:
-    """The state file's header, or None if the folder is new."""
-    if not (root / STATE).exists():
-        if any(root.glob(f"*{SUFFIX}")):
-            raise Damaged(root, f"its file {STATE!r} is missing")
-        return None
-    with open(root / STATE, "rb") as file:
-        return _read_header(root, file)
-
-
-def require_files(root: Path, sizes: dict[Path, int]) -> None:
-    """Raises unless the files are whole. A read past the end of a map would kill the process."""
-    for path, size in sizes.items():
-        if not path.is_file() or path.stat().st_size != size:
-            raise Damaged(root, f"{path.name} is missing, or of another length")
-    if not (root / UNDO).is_file():
-        raise Damaged(root, f"{UNDO} is missing")
-
-
-def read_arrays(root: Path, shapes: dict[str, Any]) -> dict[str, np.ndarray]:
-    """The arrays of the state file, given their shapes and dtypes."""
-    arrays = {}
-    with open(root / STATE, "rb") as file:
-        for name, checksum in _read_header(root, file)["contents"]:
-            arrays[name] = empty_aligned(shapes[name].shape, shapes[name].dtype)
-            data = _bytes_of(arrays[name]).data
-            if file.readinto(data) != len(data) or zlib.crc32(data) != checksum:
-                raise Damaged(root, f"the array {name!r} does not match its checksum")
-    return arrays
-
-
-def _read_header(root: Path, file: BinaryIO) -> Header:
-    line = file.readline(_MOST_HEADER_BYTES)
-    if file.readline(_MOST_HEADER_BYTES) != _checksum_line(line) or not line:
-        raise Damaged(root, f"the header of its file {STATE!r} does not match its checksum")
-    return json.loads(line)
-
-
-def _checksum_line(line: bytes) -> bytes:
-    return b"%d\n" % zlib.crc32(line)
-
-
-def _bytes_of(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1).view(np.uint8)
+def _require_equal(root: Path, name: str, old: Any, new: Any) -> None:
+    if old != new:
+        raise ValueError(
+            f"Replay: in the folder '{root}', {name} is {old}, but the buffer's is {new}. Open it "
+            "with the buffer that made it, or pass a new folder."
+        )

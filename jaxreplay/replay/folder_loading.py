@@ -1,5 +1,6 @@
 """`FolderDestination`: lets `load` add a checkpoint's steps to a new folder."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -19,25 +20,30 @@ class FolderDestination:
 
     def __init__(self, path: str | os.PathLike[str], notes: Callable[[], Any]) -> None:
         self._path, self._notes = path, notes
+        self._opened = contextlib.ExitStack()
 
     def empty_state(self, buffer: Any, example: PyTree) -> State:
-        self._close()  # A load that starts again finds the folder empty, since it was not flushed.
+        self._opened.close()  # A load that starts again finds it empty, since it was not flushed.
         self.folder = Folder(self._path, buffer, self._notes)
+        self._paused = self._opened.enter_context(contextlib.ExitStack())
+        self._opened.callback(self.folder.close)
         if self.folder.was_flushed:
             raise FileExistsError(
                 f"load: the folder '{self._path}' holds a replay already. Pass a new or empty "
                 "folder, or resume that one with rp.Replay(buffer, folder=...)."
             )
+        self._paused.enter_context(self.folder.flushes_paused())
         return self.folder.without_files(self.folder.state or self.folder.init(example))
 
     def add_block(self, setup: Setup, form: PartFormat, state: State, block: Any) -> State:
         folder = self.folder
-        state = folder.change(_add_block, setup, folder.with_files(state), block, form)
+        state = folder.apply(_add_block, setup, folder.with_files(state), block, form)
         return folder.without_files(state)
 
     def finish(self, state: State) -> Folder:
         self.folder.replace(state)
         self.folder.flush()
+        self._paused.close()
         return self.folder
 
     def __enter__(self) -> None:
@@ -45,11 +51,7 @@ class FolderDestination:
 
     def __exit__(self, kind: type | None, *details: object) -> None:
         if kind is not None:
-            self._close()
-
-    def _close(self) -> None:
-        if hasattr(self, "folder"):
-            self.folder.close()
+            self._opened.close()
 
 
 def _add_block(setup: Setup, state: State, block: Any, form: PartFormat) -> State:

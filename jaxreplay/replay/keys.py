@@ -5,6 +5,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreplay.buffer import Buffer
+from jaxreplay.core.base import setup_of
+from jaxreplay.io.checkpoints.process_group import ProcessGroup
+
 
 class Keys:
     """Gives the keys of consecutive 64-bit seeds, which takes no split and no dispatch.
@@ -16,6 +20,12 @@ class Keys:
         self._seed = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
         (words,) = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0))).shape
         self._repeats = words // 2
+
+    def agree_across(self, buffer: Buffer) -> None:
+        """Takes the first process's keys, if the buffer spans several, since they draw together."""
+        processes = ProcessGroup(setup_of("Replay", buffer).mesh_axis)
+        shared = processes.share_leaders_token(self._seed.to_bytes(8, "little"))
+        self._seed = int.from_bytes(shared, "little")
 
     def take(self) -> Any:
         """The next key, as raw words."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Self
 
-from jaxreplay.backend.interrupts import InterruptsHeld
+from jaxreplay.backend.signals import SignalsHeld
 from jaxreplay.records import Batch
 
 
@@ -32,7 +32,7 @@ class Prefetching:
         return self
 
     def __next__(self) -> Batch:
-        with InterruptsHeld(), self._lock:  # An interrupt could leave a future's lock taken.
+        with SignalsHeld(), self._lock:  # An interrupt could leave a future's lock taken.
             if (clears := self._clears()) != self._clears_seen:
                 self._clears_seen = clears
                 self._draws.clear()

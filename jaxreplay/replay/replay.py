@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
 import html
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NoReturn, Self, TypeVar
@@ -18,23 +16,24 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxreplay.backend.interrupts import InterruptsHeld
 from jaxreplay.backend.memory import fetch
+from jaxreplay.backend.signals import OwnHandlersHeld, SignalsHeld
 from jaxreplay.backend.tracing import is_eager
 from jaxreplay.buffer import Buffer
-from jaxreplay.core.base import setup_of
 from jaxreplay.core.state import State
 from jaxreplay.inspection.summary import Summary
 from jaxreplay.io.checkpoints.loading import load_with_manifest
 from jaxreplay.io.checkpoints.saving import save_with_entries
 from jaxreplay.records import Batch, Index, PyTree
-from jaxreplay.replay import open_folders
+from jaxreplay.replay import process
 from jaxreplay.replay.folder import Folder
 from jaxreplay.replay.folder_loading import FolderDestination
 from jaxreplay.replay.in_memory import InMemory
+from jaxreplay.replay.keeper import Keeper
 from jaxreplay.replay.keys import Keys
 from jaxreplay.replay.one_env import example_from, with_env_axis
 from jaxreplay.replay.prefetching import Prefetching
+from jaxreplay.replay.state_context import StateContext
 from jaxreplay.validation.describing import describe
 from jaxreplay.validation.schema import Schema
 from jaxreplay.validation.settings import check_int, check_shape_setting
@@ -52,8 +51,9 @@ class Replay:
         buffer: The settings. It may be sharded, or `on` a device.
         seed: Seeds the draws. `None` is unpredictable. A folder that resumes goes on with its own.
         folder: A local path. The large leaves are kept in files there, so the buffer may be larger
-            than memory. If an equal buffer has left steps in it, the replay resumes. An earlier
-            replay of this process that has the folder open is flushed and closed.
+            than memory. However the process ends, the folder keeps all but the last 10 seconds,
+            and a replay with an equal buffer resumes from it. That one flushes and closes any
+            earlier replay of this process that has the folder open.
 
     Attributes:
         buffer: The settings, as given.
@@ -71,41 +71,21 @@ class Replay:
     ) -> None:
         if not isinstance(buffer, Buffer):
             raise TypeError(f"Replay: buffer is {describe(buffer)}, but must be an rp.Buffer.")
-        self.buffer = buffer
-        self._keys = Keys(None if seed is None else check_int("Replay", "seed", seed, minimum=0))
-        self._lock = threading.RLock()
-        self._refusal: str | None = None
-        """Why no call can be served."""
-        self._drawer = ThreadPoolExecutor(1, "jaxreplay-batches")
-        self._drawer_lock, self._closed = threading.RLock(), False
-        self._clears = 0
-        self._memory: InMemory | None = None
-        self._folder: Folder | None = None
-        self._keeper: InMemory | Folder
+        keys = Keys(None if seed is None else check_int("Replay", "seed", seed, minimum=0))
         if folder is None:
-            self._keep_in(InMemory(buffer))
-        else:
-            open_folders.close_at(folder)
-            opened = Folder(folder, buffer, self._keys.saved)
-            self._keys.restore(opened.saved_notes or {})
-            self._keep_in(opened)
-        _ALIVE.add(self)
+            self._begin(buffer, keys, InMemory(buffer))
+            return
+        process.for_each_replay(lambda other: other._hand_over(folder, buffer))  # noqa: SLF001
+        opened = Folder(folder, buffer, keys.saved)
+        keys.restore(opened.saved_notes or {})
+        self._begin(buffer, keys, opened)
 
     def init(self, example: PyTree) -> None:
         """Sets the shapes and dtypes from one record without batch axes, before the first add.
 
         If it has just these already, as when a folder resumes, nothing changes.
         """
-        with self._lock:
-            self._require_usable("init")
-            if (state := self._keeper.state) is None:
-                with InterruptsHeld():
-                    self._keeper.init(example)
-            elif state.store.layout.schema != Schema.of(example):
-                raise ValueError(
-                    "init: this replay has its shapes already, and the example's differ. Build "
-                    "another replay for such records."
-                )
+        self._serve("init", self._init, example)
 
     def add(self, record: PyTree, *, env: int | None = None, **options: Any) -> None:
         """Adds one step per env. With `env`, it adds one step of that env, with no env axis.
@@ -114,26 +94,16 @@ class Replay:
         """
         if env is not None:
             env = self._checked_env(env, options)
-        self._add("add", record, env, options)
+        self._serve("add", self._add, "add", record, env, options)
 
     def extend(self, records: PyTree, **options: Any) -> None:
         """Adds `T` steps per env, as `T` calls of `add` would."""
-        self._add("extend", records, None, options)
+        self._serve("extend", self._add, "extend", records, None, options)
 
     def sample(self, batch_size: int | tuple[int, ...], **options: Any) -> Batch:
         """Draws a `Batch`, with a new key. With nothing to draw, it raises `ValueError`."""
         shape = check_shape_setting("sample", "batch_size", batch_size)
-        with self._lock:
-            self._require_usable("sample")
-            key, memory = self._keys.take(), self._memory
-            if memory and (batch := memory.send_and_sample(key, shape, options)):
-                return batch
-            if (state := self._state_or_none("sample")) is None:
-                raise ValueError(
-                    "sample: nothing can be drawn. The buffer holds 0 steps. Add some, and ask "
-                    "can_sample() first."
-                )
-            return self._keeper.buffer.sample(state, key, shape, **options)
+        return self._serve("sample", self._sample, shape, options)
 
     def batches(
         self, batch_size: int | tuple[int, ...], prefetch: int = 2, **options: Any
@@ -143,8 +113,7 @@ class Replay:
         Drawing begins at the first `next`. A draw's error is raised by the `next` that asks for
         it, after which the iterator can go on.
         """
-        with self._lock:
-            self._require_usable("batches")
+        self._serve("batches", lambda: None)
         shape = check_shape_setting("batches", "batch_size", batch_size)
         ahead = check_int("batches", "prefetch", prefetch, minimum=0)
         start_draw = functools.partial(self._start_draw, shape, options)
@@ -156,10 +125,15 @@ class Replay:
 
     def read_all(self, **options: Any) -> Batch:
         """Reads every record, oldest first."""
-        return self._read("read_all", **options)
 
-    def write(self, index: Index, fields: PyTree, **options: Any) -> None:
-        """Overwrites leaves at stored steps. Stale rows are skipped."""
+        def read_all() -> Batch:
+            self._keeper.require_room_to_read_all(self._state("read_all"), options)
+            return self._read("read_all", **options)
+
+        return self._serve("read_all", read_all)
+
+    def write(self, index: Batch | Index, fields: PyTree, **options: Any) -> None:
+        """Overwrites leaves at the valid steps of a batch, or at an index."""
         self._change("write", index, fields, **options)
 
     def update_priorities(self, index: Index, priority: ArrayLike, **options: Any) -> None:
@@ -176,8 +150,9 @@ class Replay:
 
     def future(self, index: Index, **options: Any) -> Index:
         """Picks a random step of the same episode, from `index` on."""
-        with self._lock:
-            return self._read("future", self._keys.take(), index, **options)
+        return self._serve(
+            "future", lambda: self._read("future", self._keys.take(), index, **options)
+        )
 
     def episode_bounds(self, index: Index, **options: Any) -> tuple[Index, Index]:
         """Returns the oldest and the newest held step of each index's episode."""
@@ -189,7 +164,9 @@ class Replay:
 
     def offset(self, a: Index, b: Index) -> Array:
         """Counts the steps from `a` to `b` in one env."""
-        return self.buffer.offset(a, b)
+        return self._keeper.buffer.offset(
+            *(self._context.arguments((a, b)) if is_eager() else (a, b))
+        )
 
     def can_sample(self, min_size: ArrayLike = 1) -> bool:
         """Returns whether at least `min_size` steps are held and something can be drawn."""
@@ -209,8 +186,9 @@ class Replay:
 
     def split(self, fraction: float, **options: Any) -> tuple[Index, Index]:
         """Holds out `fraction` of the episodes or steps."""
-        with self._lock:
-            return self._read("split", self._keys.take(), fraction, **options)
+        return self._serve(
+            "split", lambda: self._read("split", self._keys.take(), fraction, **options)
+        )
 
     def check(self) -> None:
         """Raises `ValueError` if steps were lost, or were added wrongly."""
@@ -226,10 +204,13 @@ class Replay:
 
     def clear(self) -> None:
         """Drops every step. The shapes stay."""
-        with self._lock, InterruptsHeld():
+
+        def clear() -> None:
             if self._has_shapes("clear"):
-                self._change("clear")
                 self._clears += 1
+                self._change("clear")
+
+        self._serve("clear", clear)
 
     def clear_faults(self) -> None:
         """Resets the counts that `check` reports."""
@@ -239,9 +220,10 @@ class Replay:
     def run(self, function: Callable[..., tuple[State, T]], *args: Any) -> T:
         """Calls `function(state, *args) -> (state, result)` under the lock. Returns `result`.
 
-        The function may donate the state, and must not keep it or call this replay. Ctrl-C waits
-        for it to return, but a second one does not. With a folder, it must be jitted, and must
-        leave the leaves that are in files unchanged.
+        The function must not keep the state or call this replay. If it raises, the steps stay,
+        unless your own `jit` has donated the state. Signals wait for it to return, but a second
+        Ctrl-C does not. With a folder, it must be jitted, and must leave the leaves that are in
+        files unchanged.
 
         Example:
             >>> buffer = rp.Buffer(100)
@@ -252,24 +234,7 @@ class Replay:
             >>> float(replay.run(jax.jit(mean, donate_argnums=0), jax.random.key(0)))
             3.0
         """
-        with self._lock:
-            state = self._state("run")
-            if self._folder:
-                state, function = self._folder.lend(function)
-            with InterruptsHeld():
-                self._refusal = "it was called inside run(). Use the buffer and the state there"
-                try:
-                    returned = function(state, *args)
-                    state = _state_among(returned, self.buffer, state)
-                    self._keeper.replace(state)
-                finally:
-                    self._refusal = _LOST if state.store.cursors.is_deleted() else None
-        if not (isinstance(returned, tuple) and len(returned) == 2 and returned[0] is state):
-            raise TypeError(
-                f"run: function returned {describe(returned)}, but must return (state, result), "
-                "with a state of the same settings and shapes."
-            )
-        return returned[1]
+        return self._serve("run", self._run, function, args)
 
     def save(self, path: str | os.PathLike[str], *, background: bool = False) -> Future[None]:
         """Writes a checkpoint as `rp.save` does, with the random keys.
@@ -277,11 +242,13 @@ class Replay:
         Other threads wait until it is written or, with `background`, until the state is copied.
         A folder is always saved in the foreground, since it may not fit in memory.
         """
-        with self._lock:
-            state, background = self._state("save"), background and self._folder is None
-            return save_with_entries(
-                path, self._keeper.buffer, state, background, self._keys.saved()
-            )
+
+        def save() -> Future[None]:
+            state, buffer = self._state("save"), self._keeper.buffer
+            in_background = background and isinstance(self._keeper, InMemory)
+            return save_with_entries(path, buffer, state, in_background, self._keys.saved())
+
+        return self._serve("save", save)
 
     @classmethod
     def load(
@@ -305,35 +272,25 @@ class Replay:
                 path, buffer, **options, destination=destination
             )
             keys.restore(manifest if seed is None else {})
-            replay = cls(loaded)
-            replay._keys = keys
-            replay._keep_in(destination.finish(state) if destination else InMemory(loaded, state))
+            replay = cls.__new__(cls)
+            keeper = destination.finish(state) if destination else InMemory(loaded, state)
+            cls._begin(replay, loaded, keys, keeper)
         return replay
 
     def flush(self) -> None:
-        """Makes a folder safe to reopen. Without one, it does nothing."""
-        with self._lock:
-            self._require_usable("flush")
-            if self._folder is not None:
-                with InterruptsHeld():
-                    self._folder.flush()
+        """Makes the present state the one that a folder opens with. Otherwise it does nothing."""
+        self._serve("flush", self._keeper.flush)
 
     def close(self) -> None:
         """Flushes, ends `batches`, and frees the state. Closing again does nothing.
 
         If the flush fails, as on a full disk, the replay stays open.
         """
-        with self._lock, InterruptsHeld():
-            if self._closed:
-                return
-            if self._why_refused() not in (_LOST, _REOPENED):
-                self.flush()
-            with self._drawer_lock:
-                self._closed, self._refusal = True, "it has been closed. Build a new one"
-                self._drawer.shutdown(wait=False)
-            if self._folder:
-                open_folders.forget(self._folder)
-            self._keeper.close()
+        with SignalsHeld(), self._lock:
+            if self._refusal == _INSIDE_RUN:
+                self._require_usable("close")
+            self._close(_CLOSED)
+            self._refusal = self._refusal if self._refusal == _FORKED else _CLOSED
 
     def __enter__(self) -> Self:
         return self
@@ -352,68 +309,146 @@ class Replay:
 
     def __repr__(self) -> str:
         with self._lock:
-            lacks_class = self._folder and self._folder.unknown_class
-            unknown = self._why_refused() or not is_eager() or lacks_class
+            unknown = self._why_refused() or not is_eager() or self._keeper.unknown_class
             held = "closed, " if self._closed else "" if unknown else f"{len(self):,} steps, "
             return f"Replay({held}{self.buffer})"
 
     def _repr_html_(self) -> str:
+        """A summary reads every step, which for a folder could take hours."""
         with self._lock:
-            if self._why_refused() or self._keeper.state is None:
+            if self._why_refused() or isinstance(self._keeper, Folder) or not self._has_shapes(""):
                 return f"<pre>{html.escape(repr(self))}</pre>"
             return self.describe()._repr_html_()
 
-    def _stop_other_threads(self) -> None:
+    def _begin(self, buffer: Buffer, keys: Keys, keeper: Keeper) -> None:
+        keys.agree_across(buffer)
+        self.buffer, self._keys, self._keeper = buffer, keys, keeper
+        self._lock, self._drawer_lock = threading.RLock(), threading.RLock()
+        self._drawer = ThreadPoolExecutor(1, "jaxreplay-batches")
+        self._closed, self._clears = False, 0
+        self._refusal: str | None = None
+        """Why no call can be served."""
+        self._context = StateContext()
+        self._note_context()
+        keeper.close_when_collected(self)
+        process.register(self)
+
+    def _close(self, refusal: str) -> None:
+        if not self._closed:
+            self._keeper.flush()
+            with self._drawer_lock:
+                self._closed, self._refusal = True, refusal
+                self._drawer.shutdown(wait=False)
+            self._keeper.close()
+
+    def _hand_over(self, folder: str | os.PathLike[str], buffer: Buffer) -> None:
+        """Closes this replay if it has the folder open, unless a new one would be refused."""
+        if self._keeper.has_open(folder):
+            with SignalsHeld(), self._lock, self._context.entered():
+                self._keeper.require_opens_with(buffer)
+                self._close(_REOPENED)
+
+    def _flush_for_exit(self) -> None:
+        with contextlib.suppress(FileNotFoundError):  # A folder that was deleted is not wanted.
+            self._keeper.flush()
+
+    def _stop_for_exit(self) -> None:
         """Keeps the lock, since a daemon thread that is inside JAX as Python exits crashes it."""
         self._lock.acquire()
+        try:
+            self._flush_for_exit()
+        finally:
+            self._keeper.close()
 
     def _refuse_after_fork(self) -> None:
         """A child's adds would reach nobody, or spoil the parent's files."""
         self._lock, self._drawer_lock = threading.RLock(), threading.RLock()
         self._closed, self._refusal = True, _FORKED
-        if self._folder:
-            open_folders.forget(self._folder)
 
-    def _keep_in(self, keeper: InMemory | Folder) -> None:
-        self._keeper = keeper
-        if isinstance(keeper, Folder):
-            self._memory, self._folder = None, keeper
-            open_folders.track(keeper, self, self._lock)
-        else:
-            self._memory = keeper
+    def _all_or_nothing(self) -> contextlib.AbstractContextManager[None]:
+        """A block during which a folder does not flush by itself, for `load_dataset`."""
+        return self._keeper.flushes_paused()
+
+    def _serve(self, where: str, work: Callable[..., T], *args: Any) -> T:
+        """Does a call's work under the lock. A signal's handler, which may call too, runs after."""
+        with OwnHandlersHeld(), self._lock:
+            self._require_usable(where)
+            with self._context.entered(hides_mesh=where != "run"):
+                return work(*args)
+
+    def _note_context(self) -> None:
+        is_placed = self._keeper.buffer.placement is not None
+        self._context = StateContext(self._keeper.state, is_placed, self._context.x64)
+
+    def _init(self, example: PyTree) -> None:
+        if (state := self._keeper.state) is None:
+            with SignalsHeld():
+                self._keeper.init(example)
+                self._note_context()
+        elif state.store.layout.schema != Schema.of(example):
+            raise ValueError(
+                "init: this replay has its shapes already, and the example's differ. Build "
+                "another replay for such records."
+            )
 
     def _add(self, where: str, record: PyTree, env: int | None, options: dict[str, Any]) -> None:
-        with self._lock:
-            self._require_usable(where)
-            if memory := self._memory:
-                if memory.watch is not None:
-                    memory.watch.warn_if_short()
-                if memory.stage(where, record, env, options):
-                    return
-            if (state := self._keeper.state) is None:
-                self.init(example_from(self.buffer, where, record, env, options))
-                self._add(where, record, env, options)
-                return
-            if env is not None:
-                record, options = with_env_axis(state.store.layout.schema, record, env, options)
-            self._change(where, record, **options)
-            if any(map(_may_alias_numpy, jax.tree.leaves((record, options)))):
-                jax.block_until_ready(self._keeper.state)
+        if self._keeper.stage(where, record, env, options):
+            return
+        if (state := self._keeper.state) is None:
+            self._init(example_from(self.buffer, where, record, env, options))
+            self._add(where, record, env, options)
+            return
+        record, options = self._context.arguments((record, options))
+        if env is not None:
+            record, options = with_env_axis(state.store.layout.schema, record, env, options)
+        self._keeper.change(where, record, **options)
+        if any(map(_may_alias_numpy, jax.tree.leaves((record, options)))):
+            jax.block_until_ready(self._keeper.state)
+
+    def _sample(self, shape: tuple[int, ...], options: dict[str, Any]) -> Batch:
+        key = self._keys.take()
+        if batch := self._keeper.send_and_sample(key, shape, options):
+            return batch
+        if (state := self._state_or_none("sample")) is None:
+            raise ValueError(
+                "sample: nothing can be drawn. The buffer holds 0 steps. Add some, and ask "
+                "can_sample() first."
+            )
+        options = options and self._context.arguments(options)
+        return self._keeper.buffer.sample(state, key, shape, **options)
+
+    def _run(self, function: Callable[..., tuple[State, T]], args: tuple[Any, ...]) -> T:
+        self._state("run")
+        with SignalsHeld():
+            try:
+                self._refusal = _INSIDE_RUN
+                result = self._keeper.run(function, args)
+                self._refusal = None  # A second Ctrl-C could cut the `finally` short.
+            finally:
+                self._refusal = None
+                if not self._keeper.is_lost:
+                    self._note_context()  # The function may have moved the state.
+        return result
 
     def _read(self, name: str, *args: Any, **options: Any) -> Any:
-        with self._lock:
-            return getattr(self._keeper.buffer, name)(self._state(name), *args, **options)
+        def read() -> Any:
+            given, keywords = self._context.arguments((args, options))
+            return getattr(self._keeper.buffer, name)(self._state(name), *given, **keywords)
+
+        return self._serve(name, read)
 
     def _read_or(self, without_shapes: Any, name: str, *args: Any) -> Any:
         return self._read(name, *args) if self._has_shapes(name) else without_shapes
 
     def _change(self, name: str, *args: Any, **options: Any) -> None:
-        with self._lock:
-            state = self._state(name)
-            with InterruptsHeld():
-                state = getattr(self._keeper.buffer, name)(state, *args, **options)
-                if self._memory:  # A folder keeps the new state by itself.
-                    self._memory.replace(state)
+        def change() -> None:
+            self._state(name)
+            given, keywords = self._context.arguments((args, options))
+            self._keeper.change(name, *given, **keywords)
+
+        # The keeper would wait for them under the lock, and so hold up the threads that add.
+        jax.block_until_ready((args, options))
+        self._serve(name, change)
 
     def _start_draw(
         self, shape: tuple[int, ...], options: dict[str, Any]
@@ -423,10 +458,10 @@ class Replay:
 
         def draw() -> Batch | None:
             with self._lock:
-                return None if self._closed else self.sample(shape, **options)
+                return None if self._refusal == _CLOSED else self.sample(shape, **options)
 
         with self._drawer_lock:  # The main lock is held by a draw, which `next` must not wait for.
-            if self._closed:
+            if self._refusal == _CLOSED:
                 return None
             with contextlib.suppress(RuntimeError):
                 return self._drawer.submit(draw)
@@ -455,12 +490,10 @@ class Replay:
         return state
 
     def _has_shapes(self, where: str) -> bool:
-        with self._lock:
-            return self._state_or_none(where) is not None
+        return self._serve(where, self._state_or_none, where) is not None
 
     def _state_or_none(self, where: str) -> State | None:
-        self._require_usable(where)
-        if self._folder and (name := self._folder.unknown_class):
+        if name := self._keeper.unknown_class:
             raise ValueError(
                 f"{where}: the records in this replay's folder hold a {name}, which a file cannot "
                 "rebuild. Call init(example) first."
@@ -468,7 +501,7 @@ class Replay:
         return self._keeper.state
 
     def _why_refused(self) -> str | None:
-        return self._refusal or (_REOPENED if self._folder and self._folder.is_closed else None)
+        return self._refusal or (_LOST if self._keeper.is_lost else None)
 
     def _require_usable(self, where: str) -> None:
         if refusal := self._why_refused():
@@ -480,36 +513,16 @@ class Replay:
             )
 
 
-_LOST = "a function given to run() donated its state, and gave none back. Load a checkpoint"
+_CLOSED = "it has been closed. Build a new one"
+_INSIDE_RUN = "it was called inside run(). Use the buffer and the state there"
+_LOST = (
+    "a function given to run() donated its state, and gave none back. Close it, and load a "
+    "checkpoint or open its folder again"
+)
 _REOPENED = "a newer Replay has opened its folder. Use that one, or give each its own folder"
 _FORKED = "it belongs to the process that forked this one. Send the steps there, or use threads"
-_ALIVE: weakref.WeakSet[Replay] = weakref.WeakSet()
-
-
-def _for_each(method: Callable[[Replay], None]) -> None:
-    for replay in list(_ALIVE):
-        method(replay)
-
-
-atexit.register(_for_each, Replay._stop_other_threads)  # noqa: SLF001
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _for_each(Replay._refuse_after_fork))  # noqa: SLF001
 
 
 def _may_alias_numpy(x: Any) -> bool:
     """`device_put` to a CPU need not copy, so the caller may soon overwrite such an array."""
     return isinstance(x, jax.Array) and getattr(x.device, "platform", None) == "cpu"
-
-
-def _state_among(returned: Any, buffer: Buffer, old: State) -> State:
-    """The state that takes the place of `old`, even in a result of the wrong form, or `old`."""
-
-    def form(state: State) -> Any:
-        leaves, structure = jax.tree.flatten(state)
-        return structure, [(x.shape, x.dtype) for x in leaves]
-
-    for part in returned if isinstance(returned, tuple | list) else [returned]:
-        if isinstance(part, State) and form(part) == form(old):
-            setup_of("run", buffer).check_state("run", part)
-            return part
-    return old

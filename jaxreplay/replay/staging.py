@@ -19,7 +19,7 @@ from jaxreplay.validation.schema import Leaf, Schema
 
 _LENGTHS = 1, 4, 16, 64
 """The time steps that are sent at once. Each compiles, so a block is padded to the next."""
-_BLOCK_BYTES = 2**22
+BLOCK_BYTES = 2**22
 _PACKED_BYTES = 2**10
 """A larger leaf crosses as an array of its own, since unpacking it costs more than a transfer."""
 
@@ -58,7 +58,7 @@ class Staging:
     def __init__(self, schema: Schema, num_envs: int) -> None:
         self._schema, self._num_envs = schema, num_envs
         row_bytes = num_envs * sum(map(_bytes, schema.leaves))
-        self._length = max(x for x in _LENGTHS if x == 1 or x * row_bytes <= _BLOCK_BYTES)
+        self._length = max(x for x in _LENGTHS if x == 1 or x * row_bytes <= BLOCK_BYTES)
         """At 1 nothing waits: there is no transfer to share, and one env would send all."""
         lead, columns = (self._length, num_envs), _columns(schema)
         offsets, size = _offsets(columns)
@@ -238,6 +238,7 @@ def _on_host(where: str, name: str, leaf: Leaf, value: Any, rows: tuple[int, ...
         near = getattr(value.device, "platform", None) == "cpu" and _bytes(leaf) <= _PACKED_BYTES
         if value.dtype != leaf.dtype or (rows and not near):
             return None
+        value.block_until_ready()  # Without it, a failed computation hangs the fetch.
         value = np.asarray(value) if near else jax.device_get(value)
     elif not (isinstance(value, np.ndarray | np.generic) and value.dtype == leaf.dtype):
         value = cast_host_value(where, name, value, leaf.dtype, leaf.is_flag)

@@ -2,13 +2,16 @@
 
 A jitted call reads such a ring as it reads any other. But it would copy the array to change it, or
 even to return it. So the array goes in apart from the store, and what comes out are the rows to be
-written, which the host then puts in place.
+written, which the host then puts in place. The rings beside them, which stay in memory, note where
+they change, so that the host need not copy them whole to the disk.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -49,6 +52,48 @@ class ReadOnlyRing(Ring):
             "run: with folder=, function may not change the leaves that are in files. Return the "
             "values, and give them to the replay's add() or write()."
         )
+
+
+class TrackedRing(Ring):
+    """Also notes which pieces of its array are written. They are of equal size, in whole rows."""
+
+    changed: Array
+
+    def _with_rows(self, rows: Sequence[RowWrite]) -> Ring:
+        changed, pieces = self.changed, len(self.changed)
+        for x in rows:
+            piece = jnp.where(x.wanted, x.address // (_count_rows(self) // pieces), pieces)
+            changed = changed.at[piece].set(True, mode="drop")
+        return super()._with_rows(rows).replace(changed=changed)
+
+
+def count_pieces(ring: Ring, piece_bytes: int) -> int:
+    """For a `TrackedRing` whose pieces are no larger than that, or else are single rows."""
+    rows = _count_rows(ring)
+    most_rows = max(piece_bytes // _row_bytes(ring), 1)
+    return rows // math.gcd(rows, 2 ** (most_rows.bit_length() - 1))
+
+
+def small_rings(store: Store) -> Rings:
+    """The rings that are not `large_rings`, nor without a byte."""
+    large, parts = large_rings(store), enumerate(_flatten(store)[0])
+    return {k: x for k, x in parts if isinstance(x, Ring) and x.width and k not in large}
+
+
+def with_tracking(store: Store, changed: dict[int, Array]) -> Store:
+    parts, structure = _flatten(store)
+    for place, flags in changed.items():
+        parts[place] = TrackedRing(
+            parts[place].array, parts[place].slots, parts[place].width, flags
+        )
+    return structure.unflatten(parts)
+
+
+def without_tracking(store: Store) -> tuple[Store, dict[int, Array]]:
+    """Undoes `with_tracking`."""
+    rings = {k: x for k, x in enumerate(_flatten(store)[0]) if isinstance(x, TrackedRing)}
+    plain = with_arrays(store, {place: x.array for place, x in rings.items()})
+    return plain, {place: x.changed for place, x in rings.items()}
 
 
 def large_rings(store: Store) -> Rings:
@@ -99,12 +144,20 @@ def bytes_read_unwritten(store: Store, ring: Ring) -> Iterator[tuple[int, int]]:
 
     That is the zero row, and the frames before an env's first, which an add compares with.
     """
-    row = tiling_for(ring.width, ring.array.dtype).padded_width * ring.array.dtype.itemsize
+    row = _row_bytes(ring)
     yield ring.slots * row, row
     if ring.slots == store.layout.frames:
         depth = store.layout.depth
         for env in range(store.num_envs):
             yield (env * ring.rows_per_env + ring.slots - depth) * row, depth * row
+
+
+def _row_bytes(ring: Ring) -> int:
+    return tiling_for(ring.width, ring.array.dtype).padded_width * ring.array.dtype.itemsize
+
+
+def _count_rows(ring: Ring) -> int:
+    return len(ring.array) // tiling_for(ring.width, ring.array.dtype).pieces
 
 
 def _flatten(store: Store) -> tuple[list[Any], Any]:

@@ -97,6 +97,15 @@ class Schema:
                 "Give init() an rp.Transition as the example."
             )
 
+    def require_representable(self, where: str) -> None:
+        """Raises for a 64-bit leaf while JAX's 64-bit mode is off, which would misread it."""
+        for leaf in self.leaves:
+            if jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
+                raise ValueError(
+                    f"{where}: record{leaf.path} is stored as {leaf.dtype}, but jax_enable_x64 is "
+                    "off. Turn it on for this call, as it was for init()."
+                )
+
 
 def _checked_leaf(key_path: tuple[Any, ...], value: Any, episodic: bool) -> Leaf:
     keys, path = plain_keys(key_path), jax.tree_util.keystr(key_path)

@@ -168,6 +168,17 @@ def test_hiding_and_archives_under_strict_promotion(sampler, x64):
     assert max(x.dtype.itemsize for x in jax.tree.leaves(results)) == 4
 
 
+def test_a_state_of_64_bits_is_refused_once_they_are_turned_off():
+    buffer = rp.Buffer(4)
+    with enable_x64(True):
+        state = buffer.add(buffer.init({"id": 0}), {"id": np.array([2**40 + 1])})
+    for call in lambda: buffer.sample(state, KEY, 2), lambda: buffer.add(state, {"id": [1]}):
+        with pytest.raises(ValueError, match=r"\['id'\] is stored as int64, but jax_enable_x64"):
+            call()
+    with enable_x64(True):
+        assert buffer.sample(state, KEY, 1).data["id"].tolist() == [2**40 + 1]
+
+
 @pytest.mark.thorough
 def test_hiding_and_archives_take_host_values_under_a_transfer_guard():
     buffer, archive = rp.Buffer(4, sampler=rp.Uniform(maskable=True)), rp.Archive(2, keep="best")

@@ -2,7 +2,6 @@
 
 import itertools
 import signal
-import sys
 import warnings
 
 import chex
@@ -17,8 +16,9 @@ from jax.sharding import PartitionSpec as P
 import jaxreplay as rp
 from tests.host.envs import MODES, Counter, assert_untorn, counters, joined, of_env, weigh
 from tests.host.test_pools import Shuffled, breakout, joystick
+from tests.signals import interrupted
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.usefixtures("quick_compiles", "ctrl_c_raises")
 
 KINDS = [*MODES, "list"]
 
@@ -35,13 +35,6 @@ def any_size(request, monkeypatch):
 @pytest.fixture
 def large(monkeypatch):
     monkeypatch.setattr("jaxreplay.host.steppers.base.LARGE_BYTES", 0)
-
-
-@pytest.fixture(autouse=True)
-def ctrl_c_raises():
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
 
 
 def by_key(params, obs, key):
@@ -256,30 +249,30 @@ def test_an_interrupt_at_any_line_loses_no_step_that_the_envs_made(kind):
     collector = rp.Collector(envs, by_key)
     buffer = rp.Buffer(2**15, collector.num_envs)
     state = collector.fill(buffer, buffer.init(collector.example(None)), None, 2)
+
+    def fill():
+        nonlocal state
+        state = collector.fill(buffer, state, None, 2)
+
     for line in itertools.count(step=3):
-        count = itertools.count()
-
-        def trace(frame, event, arg, count=count, line=line):
-            if not frame.f_code.co_filename.startswith(rp.__path__[0]):
-                return None
-            if event == "line" and next(count) == line:
-                signal.raise_signal(signal.SIGINT)
-            return trace
-
-        previous = sys.gettrace()
-        sys.settrace(trace)
-        try:
-            state = collector.fill(buffer, state, None, 2)
+        if not interrupted(fill, line):
             break
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(previous)
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         assert buffer.size(state) == collector.num_steps
         assert kind == "pool" or collector.num_steps == sum(env.calls for env in envs.envs)
     assert line > 300
     assert_untorn(stored_steps(buffer, state))
+
+
+def test_a_handler_that_an_env_installs_stays():
+    class Installing(gym.Wrapper):
+        def step(self, action):
+            signal.signal(signal.SIGINT, print)
+            return super().step(action)
+
+    collector, buffer = rp.Collector(Installing(gym.make("CartPole-v1")), by_key), rp.Buffer(8)
+    collector.fill(buffer, buffer.init(collector.example(None)), None, 3)
+    assert signal.getsignal(signal.SIGINT) is print
 
 
 def test_what_does_not_fit_is_refused_before_an_env_steps():

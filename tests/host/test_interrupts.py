@@ -2,44 +2,16 @@
 
 import itertools
 import signal
-import sys
 
 import numpy as np
 import pytest
 
-import jaxreplay.host
 from jaxreplay.host.collector import Collector
 from tests.host.envs import MODES, assert_untorn, coin, counters, counting, joined
 from tests.host.test_pools import Shuffled
+from tests.signals import interrupted
 
-
-@pytest.fixture(autouse=True)
-def ctrl_c_raises():
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
-
-
-def collect_until_line(collector, line):
-    """Collects, with a SIGINT before the `line`th line that it runs. Returns whether one came."""
-    count = itertools.count()
-
-    def trace(frame, event, arg):
-        if not frame.f_code.co_filename.startswith(jaxreplay.host.__path__[0]):
-            return None
-        if event == "line" and next(count) == line:
-            signal.raise_signal(signal.SIGINT)
-        return trace
-
-    previous = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        collector.collect(None, 2)
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(previous)
-    return False
+pytestmark = pytest.mark.usefixtures("ctrl_c_raises")
 
 
 @pytest.mark.thorough
@@ -49,7 +21,7 @@ def test_an_interrupt_at_any_line(kind):
     collector = Collector(envs, counting, carry=np.zeros(1, int))
     collector.collect(None, 2)
     for line in itertools.count(step=2):
-        if not collect_until_line(collector, line):
+        if not interrupted(lambda: collector.collect(None, 2), line):
             break
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         chunk = joined(collector.collect(None, 2))

@@ -110,19 +110,16 @@ def refuse():
         ("on_recv", lambda: signal.raise_signal(signal.SIGINT), KeyboardInterrupt),
     ],
 )
+@pytest.mark.usefixtures("ctrl_c_raises")
 def test_an_error_or_interrupt_tears_no_step_and_miscounts_no_episode(hook, fault, error):
     pool = Shuffled()
     collector = Collector(pool, coin, seed=0, info_keys=["env_id"])
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        chunks = [collector.collect(None, 5)]
-        calls = iter([lambda: None] * 4 + [fault])
-        setattr(pool, hook, lambda: next(calls, lambda: None)())
-        with pytest.raises(error):
-            collector.collect(None, 5)
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    chunks = [collector.collect(None, 5)]
+    calls = iter([lambda: None] * 4 + [fault])
+    setattr(pool, hook, lambda: next(calls, lambda: None)())
+    with pytest.raises(error):
+        collector.collect(None, 5)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     for _ in range(4):
         chunks.append(collector.collect(None, 5))
         assert all(episode.length == 2 + episode.env % 3 for episode in collector.episodes)

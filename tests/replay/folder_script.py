@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 import jaxreplay as rp
-from jaxreplay.replay import folder_format
+from jaxreplay.replay import flusher, folder_format
 from jaxreplay.replay.folder import Folder
 
 ENVS, LENGTH = 2, 5
@@ -123,6 +123,7 @@ FIXTURE_CALLS = 30
 
 def write_fixture():
     """Folders that were left without a flush, so that their undo logs are part of the fixture."""
+    flusher._DELAY = 1e6
     with tempfile.TemporaryDirectory() as root:
         for kind, buffer in BUFFERS.items():
             folder = Folder(Path(root, kind), buffer, lambda: None)

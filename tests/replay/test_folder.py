@@ -2,11 +2,12 @@
 
 import dataclasses
 import errno
-import gc
+import fcntl
 import json
 import os
 import shutil
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -16,14 +17,15 @@ import numpy as np
 import pytest
 
 import jaxreplay as rp
+from jaxreplay.io import syncing
 from jaxreplay.replay import folder as folders
-from jaxreplay.replay import folder_format, reopening
+from jaxreplay.replay import folder_format, folder_programs, reopening
 from tests.helpers import KEY, quick_for, starting_at
 from tests.replay import folder_script as script
 from tests.replay.folder_script import BUFFERS, assert_same, in_memory
 from tests.twin import VIEWS, Twin
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.usefixtures("quick_compiles", "only_asked_flushes")
 
 
 def opened(path, buffer):
@@ -113,7 +115,7 @@ def test_hidden_steps_stay_hidden(sampler, tmp_path):
 
 def test_only_large_leaves_have_files_and_opening_does_not_rewrite_them(flushed):
     files = {"leaf-1.bin", "leaf-2.bin"}  # Not the action, nor the tag of 9 bytes.
-    assert set(before := contents(flushed)) == files | {"jaxreplay.json", "state", "undo"}
+    assert set(before := contents(flushed)) == files | {"jaxreplay.json", "state-1", "undo-1"}
     folder = opened(flushed, BUFFERS["plain"])
     folder.flush()
     folder.close()
@@ -126,7 +128,7 @@ def test_a_folder_that_was_never_flushed_reopens_empty(tmp_path):
 
 
 def test_it_flushes_by_itself_to_keep_the_undo_log_short(tmp_path, monkeypatch):
-    monkeypatch.setattr(folders, "_LEAST_LOG_BYTES", 1)
+    monkeypatch.setattr(folders, "_LEAST_BACKLOG_BYTES", 1)
     folder = played(tmp_path, "plain", 8)
     folder.flush()
     script.play("plain", folder.buffer, folder.state, 8, 10)
@@ -134,15 +136,63 @@ def test_it_flushes_by_itself_to_keep_the_undo_log_short(tmp_path, monkeypatch):
     assert_reopens_as(tmp_path, "plain", 9)
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("kind", quick_for(BUFFERS, 0, 1))
-def test_a_folder_of_format_1_opens_whole_and_goes_on(kind, tmp_path):
+def test_a_folder_of_any_format_opens_whole_and_goes_on(kind, version, tmp_path):
     """If this fails, the layout of a state has changed: see `folder_format`."""
-    shutil.unpack_archive(Path(__file__).with_name("folder-format-1.zip"), tmp_path)
+    shutil.unpack_archive(Path(__file__).with_name(f"folder-format-{version}.zip"), tmp_path)
     folder, done = opened(tmp_path / kind, BUFFERS[kind]), script.FIXTURE_CALLS
     assert_same(folder.state, in_memory(kind, done))
     script.play(kind, folder.buffer, folder.state, done, done + 4)
     assert_same(folder.state, in_memory(kind, done + 4))
     folder.close()
+    assert_reopens_as(tmp_path / kind, kind, done)
+    folder = opened(tmp_path / kind, BUFFERS[kind])
+    script.play(kind, folder.buffer, folder.state, done, done + 2)
+    folder.flush()
+    folder.close()
+    assert_reopens_as(tmp_path / kind, kind, done + 2)
+    assert json.loads((tmp_path / kind / "jaxreplay.json").read_text())["version"] == 2
+
+
+def test_a_large_folder_of_format_1_keeps_its_smaller_reserve(tmp_path):
+    """Release 0.2 gave the 100,000 steps of these 8 kB observations 33,555 spare frames."""
+    with tarfile.open(Path(__file__).with_name("folder-format-1-large.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    size = (tmp_path / "frames-0.bin").stat().st_size
+    for held in 3, 4:
+        with rp.Replay(rp.Buffer(100_000), folder=tmp_path) as replay:
+            steps = replay.read(rp.Index(0, np.arange(held))).data
+            assert len(replay) == held and steps.next_obs[:, 0].tolist() == [1, 2, 3, 4][:held]
+            obs = np.full(2000, held, np.float32)
+            replay.add(rp.Transition(obs, 0, 0.0, False, False, obs + 1), env=0)
+    assert (tmp_path / "frames-0.bin").stat().st_size == size < 1.1e9
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_flipped_bit_in_the_undo_log_is_refused(version, tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name(f"folder-format-{version}.zip"), tmp_path)
+    (log,) = (path := tmp_path / "plain").glob("undo*")
+    # Only format 2 can tell a last entry that is damaged from one that a kill has torn.
+    for place in [0, 9, 30, 100, *[-1] * (version > 1)]:
+        flip(log, place)
+        before = contents(path)
+        with pytest.raises(ValueError, match=r"damaged: .*undo"):
+            opened(path, BUFFERS["plain"])
+        assert contents(path) == before
+        flip(log, place)
+    with open(log, "ab") as file:  # An entry that a kill has torn.
+        file.write(log.read_bytes()[:50])
+    assert_reopens_as(path, "plain", script.FIXTURE_CALLS)
+
+
+def test_an_undo_log_that_was_cut_short_is_refused(flushed):
+    folder = opened(flushed, BUFFERS["plain"])
+    script.call("plain", folder.buffer, folder.state, 12)
+    folder.close()
+    os.truncate(flushed / "undo-1", 21)
+    with pytest.raises(ValueError, match="undo-1 is cut short"):
+        opened(flushed, BUFFERS["plain"])
 
 
 def test_a_terabyte_takes_disk_only_as_it_fills_and_is_never_copied(tmp_path):
@@ -153,7 +203,7 @@ def test_a_terabyte_takes_disk_only_as_it_fills_and_is_never_copied(tmp_path):
     folder = opened(tmp_path, rp.Buffer(10**6, 2))
     state = folder.buffer.extend(folder.init(jax.tree.map(lambda x: x[0, 0], steps)), steps)
     folder.flush()
-    assert (tmp_path / "frames-0.bin").stat().st_size == 2 * 515_712 * 250_112 * 4
+    assert (tmp_path / "frames-0.bin").stat().st_size == 2 * 1_000_064 * 250_112 * 4
     assert disk_of(tmp_path) < 14e6
     batch = folder.buffer.read(state, rp.Index(1, np.arange(2)))
     np.testing.assert_array_equal(batch.data.next_obs, obs[1:, 1])
@@ -171,10 +221,12 @@ def test_no_change_copies_the_arrays_in_memory(tmp_path, monkeypatch):
             scratch.append(usage.temp_size_in_bytes + new)
             return program(*args)
 
+        run.lower = program.lower
         return run
 
-    for name in ("_recorded_writes", "_changed_in_memory"):
-        monkeypatch.setattr(folders, name, measured(getattr(folders, name)))
+    after_call = measured(folder_programs.resident_after_call(True))
+    monkeypatch.setattr(folder_programs, "resident_after_call", lambda donates: after_call)
+    monkeypatch.setattr(folder_programs, "writes_of_call", measured(folder_programs.writes_of_call))
     folder = opened(tmp_path, dataclasses.replace(BUFFERS["stacked"], capacity=10**6))
     script.play("stacked", folder.buffer, folder.init(script.example("stacked")), 1, 4)
     folder.close()
@@ -194,7 +246,8 @@ def test_no_read_touches_a_hole_which_on_a_full_tmpfs_would_kill_the_process(com
             path, rp.Buffer(30_000, 3, view=rp.Sequences(3, episodes="pad"), **settings)
         )
         state = folder.init(jax.tree.map(lambda x: x[0], step))
-        before = disk_of(path)
+        folder.run(jax.jit(lambda state: (state, None)), ())  # It sets room aside for a flush.
+        state, before = folder.state, disk_of(path)
         state = folder.buffer.add(state, step, mask=no)
         assert disk_of(path) == before
         state = folder.buffer.add(state, step, mask=np.arange(3) == 1)
@@ -206,7 +259,7 @@ def test_no_read_touches_a_hole_which_on_a_full_tmpfs_would_kill_the_process(com
 
 
 class FaultyDisk:
-    """Makes one write or sync fail, after half of its bytes, and perhaps all that follow."""
+    """Makes one write or sync fail, after half of its sectors, and perhaps all that follow."""
 
     def __init__(self, monkeypatch, error, lasting):
         self.error, self.lasting, self.left = error, lasting, None
@@ -214,7 +267,7 @@ class FaultyDisk:
 
         def half_written(descriptor, data, offset):
             if self.fails():
-                pwrite(descriptor, data[: len(data) // 2], offset)
+                pwrite(descriptor, data[: len(data) // 1024 * 512], offset)
                 raise self.error
             return pwrite(descriptor, data, offset)
 
@@ -312,6 +365,58 @@ def test_the_steps_that_filled_the_disk_can_be_flushed(tmp_path, monkeypatch):
     assert_reopens_as(tmp_path, "plain", 12)
 
 
+@pytest.mark.parametrize("change", ["nothing", "small leaf", "priority", "run"])
+def test_close_works_on_a_disk_that_filled_up_meanwhile(change, tmp_path, monkeypatch):
+    def pwrite(descriptor, data, offset, real=os.pwrite):
+        if disk_of(tmp_path) + len(data) > limit:
+            raise OSError(errno.ENOSPC, "No space")
+        return real(descriptor, data, offset)
+
+    buffer, index = rp.Buffer(8, sampler=rp.Prioritized()), rp.Index(0, 0)
+    with rp.Replay(buffer, folder=tmp_path) as replay:
+        replay.add({"large": np.ones(40, np.float32), "small": 1}, env=0)
+    with monkeypatch.context() as patch, rp.Replay(buffer, folder=tmp_path) as replay:
+        replay.sample(1)
+        if change == "small leaf":
+            replay.write(index, {"small": 2})
+        elif change == "priority":
+            replay.update_priorities(index, 2.0)
+        elif change == "run":
+            replay.run(jax.jit(lambda state: (buffer.write(state, index, {"small": 2}), None)))
+        limit = disk_of(tmp_path)
+        patch.setattr(os, "pwrite", pwrite)
+    with rp.Replay(buffer, folder=tmp_path) as replay:
+        total = replay.read(index).data["small"] + replay.priorities(index)
+        assert total == pytest.approx(2 if change == "nothing" else 3, 1e-4)
+
+
+def test_a_mac_syncs_through_the_drives_cache(monkeypatch):
+    calls = []
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", lambda *args: calls.append(args))
+    monkeypatch.setattr(os, "fsync", int)
+    syncing.sync(7)
+    assert calls == [(7, 51)]
+
+
+def test_windows_is_refused_by_name(tmp_path):
+    with pytest.raises(NotImplementedError, match="Windows"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "name", "nt")
+        rp.Replay(rp.Buffer(8), folder=tmp_path)
+
+
+def test_read_all_refuses_a_result_that_is_mostly_padding_and_a_notebook_reads_nothing(tmp_path):
+    with rp.Replay(rp.Buffer(500_000), folder=tmp_path) as replay:
+        replay.extend(np.ones((4, 1, 10_000), np.float32))
+        with pytest.raises(MemoryError, match=r"20 GB.* holds 4 steps"):
+            replay.read_all()
+        newest = replay.read(replay.newest()[:, None].shift(-np.arange(5)), view=rp.Items())
+        assert newest.valid.tolist() == [[True] * 4 + [False]]
+        replay.describe = None
+        assert "4 steps" in replay._repr_html_()
+
+
 def test_the_old_bytes_reach_the_disk_before_they_are_overwritten(flushed, monkeypatch):
     """That, and the order of a flush, is what a power cut depends on."""
     folder, events = opened(flushed, BUFFERS["plain"]), []
@@ -330,8 +435,11 @@ def test_the_old_bytes_reach_the_disk_before_they_are_overwritten(flushed, monke
     monkeypatch.setattr(os, "fsync", noting("sync", os.fsync))
     script.call("plain", folder.buffer, folder.state, 12)
     folder.flush()
-    assert events[:4] == ["write undo", "sync undo", "write spare", "write data"]
-    assert events[4:] == ["sync data", "write state.new", "sync state.new", "sync folder"]
+    assert events == [
+        *["write spare", "write undo-1", "sync undo-1", "write undo-1", "write data"],
+        *["write undo-2", "sync undo-2", "sync folder", "write undo-1", "sync undo-1"],
+        *["sync data", "write state.new", "sync state.new", "sync folder"],
+    ]
     folder.close()
 
 
@@ -372,13 +480,15 @@ NEWER = json.dumps({"format": folder_format.FORMAT, "version": folder_format.VER
         (lambda x: (x / "jaxreplay.json").unlink(), FileExistsError, "not a replay's folder"),
         (lambda x: (x / "jaxreplay.json").write_text("[]"), FileExistsError, "something else"),
         (lambda x: (x / "jaxreplay.json").write_text(NEWER), ValueError, "Upgrade"),
-        (lambda x: (x / "state").unlink(), ValueError, "damaged.*'state' is missing"),
-        (lambda x: os.truncate(x / "state", 0), ValueError, "damaged.*header"),
-        (lambda x: flip(x / "state", 30), ValueError, "damaged.*header"),
-        (lambda x: flip(x / "state", -1), ValueError, "damaged.*checksum"),
+        (lambda x: (x / "state-1").unlink(), ValueError, "damaged.*state files are missing"),
+        (lambda x: os.truncate(x / "state-1", 0), ValueError, "damaged.*header"),
+        (lambda x: flip(x / "state-1", 30), ValueError, "damaged.*header"),
+        (lambda x: flip(x / "state-1", -1), ValueError, "damaged.*checksum"),
+        (lambda x: flip(x / "state-1", -200), ValueError, "damaged.*checksum"),
         (lambda x: (x / "leaf-1.bin").unlink(), ValueError, "damaged: leaf-1.bin"),
         (lambda x: os.truncate(x / "leaf-1.bin", 100), ValueError, "damaged: leaf-1.bin"),
-        (lambda x: (x / "undo").unlink(), ValueError, "damaged: undo"),
+        (lambda x: (x / "undo-1").unlink(), ValueError, "damaged: its undo log"),
+        (lambda x: os.truncate(x / "undo-1", 0), ValueError, "damaged: the head of undo-1"),
     ],
 )
 def test_a_foreign_or_damaged_folder_is_refused_and_left_untouched(spoil, error, message, flushed):
@@ -389,15 +499,14 @@ def test_a_foreign_or_damaged_folder_is_refused_and_left_untouched(spoil, error,
     assert contents(flushed) == before
 
 
-def test_a_folder_is_locked_until_it_is_closed_or_dropped(flushed):
+def test_a_folder_is_locked_until_it_is_closed(flushed):
     folder = opened(flushed, BUFFERS["plain"])
     script.call("plain", folder.buffer, folder.state, 12)
     before = contents(flushed)
     with pytest.raises(BlockingIOError, match="open in another Replay"):
         opened(flushed, BUFFERS["plain"])
     assert contents(flushed) == before
-    del folder
-    gc.collect()
+    folder.close()
     assert_reopens_as(flushed, "plain", 12)
 
 

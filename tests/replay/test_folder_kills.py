@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 
+from jaxreplay.replay import flusher
 from jaxreplay.replay import folder as folders
 from tests.replay import folder_script as script
 
@@ -22,7 +23,8 @@ def work(kind, path, cache, progress):
     jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.devices()
-    folders._LEAST_LOG_BYTES = 2**22  # So that it also flushes by itself.
+    folders._LEAST_BACKLOG_BYTES = 2**22  # So that it also flushes by itself.
+    flusher._DELAY = flusher._TICK = 0.02
     progress[0] = STAGES.index("open")
     folder = folders.Folder(path, script.BUFFERS[kind], lambda: progress[1])
     if folder.state is None:
@@ -30,8 +32,9 @@ def work(kind, path, cache, progress):
     progress[1] = folder.saved_notes or 0
     while multiprocessing.parent_process().is_alive():
         progress[0], number = STAGES.index("call"), progress[1]
-        script.call(kind, folder.buffer, folder.state, number, LATENT)
-        progress[1] = number + 1
+        with folder._flusher.lock:  # So that a flush notes the calls that it has.
+            script.call(kind, folder.buffer, folder.state, number, LATENT)
+            progress[1] = number + 1
         if number % 13 == 0:
             progress[0] = STAGES.index("flush")
             folder.flush()

@@ -63,6 +63,25 @@ def test_a_cell_that_runs_again_takes_the_folder_over(tmp_path):
         assert (len(new), len(other)) == (3, 1)
 
 
+def test_an_open_that_is_refused_leaves_the_live_replay_open(tmp_path):
+    with filled(tmp_path) as replay:
+        with pytest.raises(ValueError, match="capacity is 8"):
+            rp.Replay(rp.Buffer(9, sampler=rp.Prioritized()), folder=tmp_path)
+        replay.add(ROW, env=0)
+        assert len(replay) == 2
+
+
+def test_a_link_to_the_folder_may_be_pointed_elsewhere(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    (link := tmp_path / "latest").symlink_to(tmp_path / "a")
+    with filled(link / "replay") as replay:
+        link.unlink()
+        link.symlink_to(tmp_path / "b")
+        replay.add(ROW, env=0)
+    assert held_in_a_copy_of(tmp_path / "a/replay", tmp_path / "copy") == 2
+
+
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="It counts descriptors in /proc.")
 def test_dropped_replays_and_iterators_leave_no_thread_and_no_descriptor(tmp_path):
     def use_and_drop():
@@ -70,10 +89,12 @@ def test_dropped_replays_and_iterators_leave_no_thread_and_no_descriptor(tmp_pat
         replay = filled(tmp_path)
         for batches in replay.batches(2), replay.batches(2):
             next(batches)
-        (drawer,) = set(threading.enumerate()) - before
+        threads = set(threading.enumerate()) - before
+        assert len(threads) == 2  # One draws, and one flushes.
         del replay, batches
-        drawer.join(30)
-        assert not drawer.is_alive()
+        for thread in threads:
+            thread.join(30)
+            assert not thread.is_alive()
         gc.collect()
         return len(os.listdir("/proc/self/fd"))
 
@@ -149,3 +170,30 @@ def test_a_script_that_forks_fails_and_learns_on_keeps_its_steps(tmp_path):
     assert ended.stdout.count("belongs to the process that forked this one") == 2
     with rp.Replay(BUFFER, folder=tmp_path) as replay:
         assert len(replay) == 2
+
+
+_JOINS_AT_EXIT = """
+import atexit, sys, threading
+stop = threading.Event()
+atexit.register(lambda: (stop.set(), actor.join(), replay.add(row, env=0), print(len(replay))))
+
+import numpy as np
+import jaxreplay as rp
+
+def act():
+    while not stop.is_set():
+        replay.add(row, env=0)
+
+replay = rp.Replay(rp.Buffer(10**5, sampler=rp.Prioritized()), folder=sys.argv[1])
+row = np.ones(40, np.float32)
+replay.add(row, env=0)
+(actor := threading.Thread(target=act, daemon=True)).start()
+"""
+
+
+@pytest.mark.thorough
+def test_an_exit_handler_from_before_the_import_may_join_a_thread_that_adds(tmp_path):
+    command = [sys.executable, "-c", _JOINS_AT_EXIT, tmp_path]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
+    with rp.Replay(rp.Buffer(10**5, sampler=rp.Prioritized()), folder=tmp_path) as replay:
+        assert len(replay) == int(ended.stdout) > 1 and "Traceback" not in ended.stderr

@@ -1,8 +1,6 @@
-"""Threads and interrupts neither lose, double nor tear a step."""
+"""Threads neither lose, double nor tear a step."""
 
 import itertools
-import linecache
-import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as rp
-from tests.replay.test_replay import PLAIN, ThroughReplay, contents, pair
+from tests.replay.test_replay import PLAIN, ThroughReplay, pair
 from tests.twin import Twin
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -118,92 +116,3 @@ def test_close_ends_a_learner_on_another_thread():
         assert began.wait(60)
         replay.close()
         assert learner.result(60)
-
-
-def interrupted(call, line, number):
-    """Calls with a signal before the package's `line`th line. Returns whether one came."""
-    count, entered = itertools.count(), set()
-
-    def trace(frame, event, arg):
-        if not frame.f_code.co_filename.startswith(rp.__path__[0]):
-            return None
-        if event != "line":
-            return trace
-        # Python traces a `with` line again as it leaves, where it would not handle a signal.
-        if linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with"):
-            if (place := (frame, frame.f_lineno)) in entered:
-                return trace
-            entered.add(place)
-        if next(count) == line:
-            signal.raise_signal(number)
-        return trace
-
-    previous = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(previous)
-    assert next(count) <= line, "the interrupt was swallowed"
-    return False
-
-
-CALLS = {
-    "add": lambda replay: replay.add(pair(9, 9)),
-    "add of one env": lambda replay: replay.add({"x": 9}, env=1),
-    "add with another option": lambda replay: replay.add(pair(9, 9), priority=1.0),
-    "long extend": lambda replay: replay.extend({"x": np.full((65, 2), 9, np.int32)}),
-    "sample": lambda replay: replay.sample(8),
-    "batches": lambda replay: next(replay.batches(8, prefetch=0)),
-    "len": len,
-    "write": lambda replay: replay.write(rp.Index(0, -5), {"x": 0}),
-    "run": lambda replay: replay.run(lambda state: (PLAIN.add(state, pair(9, 9)), None)),
-}
-
-
-@pytest.fixture(params=[signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.thorough)])
-def raising_signal(request):
-    previous = signal.signal(request.param, signal.default_int_handler)
-    yield request.param
-    signal.signal(request.param, previous)
-
-
-@pytest.mark.parametrize("name", CALLS)
-def test_an_interrupt_at_any_line_leaves_all_of_a_call_or_none(name, raising_signal):
-    replay, outcomes = rp.Replay(PLAIN), []
-
-    def outcome(call):
-        replay.clear()
-        replay.add(pair(1, 2))
-        replay.sample(8)
-        replay.add(pair(3, 4))
-        came = call()
-        # Another thread can take the lock.
-        (thread := threading.Thread(target=replay.add, args=[pair(5, 6)], daemon=True)).start()
-        thread.join(60)
-        assert not thread.is_alive()
-        return came, contents(replay)
-
-    none, whole = outcome(int)[1], outcome(lambda: CALLS[name](replay))[1]
-    for line in itertools.count():
-        call = lambda n=line: interrupted(lambda: CALLS[name](replay), n, raising_signal)  # noqa: E731
-        came, held = outcome(call)
-        assert held in (none, whole), line
-        assert signal.getsignal(raising_signal) is signal.default_int_handler, line
-        if not came:
-            break
-        outcomes.append(held)
-    assert len(outcomes) > 20 and none in outcomes and held == whole
-
-
-@pytest.mark.thorough
-def test_an_interrupt_in_the_first_add_leaves_a_replay_that_works(raising_signal):
-    for line in itertools.count(step=23):
-        replay = rp.Replay(PLAIN)
-        came = interrupted(lambda replay=replay: replay.add(pair(1, 2)), line, raising_signal)
-        replay.add(pair(3, 4))
-        assert contents(replay) in ([[3], [4]], [[1, 3], [2, 4]]), line
-        if not came:
-            break

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay.backend.interrupts import InterruptsHeld
+from jaxreplay.backend.signals import SignalsHeld
 from jaxreplay.host.envs.autoreset import Autoreset
 from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult
 from jaxreplay.host.envs.modes import declared_mode
@@ -69,7 +69,7 @@ class AsyncPool(EnvSource):
             _UNDER_WAY[id(self._base)] = self._base
         if not (self._is_envpool or self.can_reset()):
             self._fixed_seed = seed
-        with InterruptsHeld():
+        with SignalsHeld():
             if self._sent:
                 self._receive()
             # envpool is seeded when it is built, and by nothing later.
@@ -86,7 +86,7 @@ class AsyncPool(EnvSource):
                     "envs.single_action_space has."
                 )
         actions = self.action.for_env(action)
-        with InterruptsHeld():  # A pool cannot repeat an answer that is lost.
+        with SignalsHeld():  # A pool cannot repeat an answer that is lost.
             if self._wrapped:
                 return self._read(self._envs.step(actions))
             self._envs.send(*((actions, self._ids) if self._takes_ids else (actions,)))
@@ -96,7 +96,7 @@ class AsyncPool(EnvSource):
     def recover(self) -> ResetResult:
         if self.batch_size == self.num_envs:
             return self.reset(None)
-        with InterruptsHeld():
+        with SignalsHeld():
             if self._sent:
                 self._receive()
         # If the last answer was refused, its envs act once on other observations. That step is

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from jaxreplay.io.syncing import sync_path
 from jaxreplay.validation.optional import require
 
 MANIFEST = "manifest.json"
@@ -195,13 +196,9 @@ def open_folder(where: str, path: Any) -> Folder:
 
 
 def _sync(path: Path) -> None:
-    """Waits until a file, or a folder's list of names, would survive a power cut."""
     if sys.platform != "win32":
-        handle = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(handle)
+            sync_path(path)
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # The file system cannot.
                 raise
-        finally:
-            os.close(handle)

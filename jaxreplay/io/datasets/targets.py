@@ -26,6 +26,7 @@ class Replay(Protocol):
     def sizes(self) -> Any: ...
     def clear(self) -> None: ...
     def flush(self) -> None: ...
+    def _all_or_nothing(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 class NewState:
@@ -61,9 +62,10 @@ def filling(target: NewState | Replay) -> Iterator[Callable[..., None]]:
         len(target)  # It waits for the last chunk, so that they do not pile up.
         target.extend(records, **options)
 
-    try:
-        yield extend
-        target.flush()
-    except BaseException:
-        target.clear()
-        raise
+    with target._all_or_nothing():  # noqa: SLF001
+        try:
+            yield extend
+            target.flush()
+        except BaseException:
+            target.clear()
+            raise
