@@ -141,8 +141,7 @@ def measure(root: Path, blocks: int) -> None:
 
         def write_back() -> None:
             batch = replay.sample(ROWS)
-            index = batch.index[:, None].shift(np.arange(LENGTH)[None])
-            replay.write(index, {"extras": batch.data.extras})
+            replay.write(batch, {"extras": batch.data.extras})
 
         write_back()
         each = seconds(lambda: [write_back() for _ in range(20)]) / 20

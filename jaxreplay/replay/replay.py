@@ -66,6 +66,9 @@ class Replay:
         (3, (32, 3))
     """
 
+    _refusal: str | None
+    """Why it cannot be used now."""
+
     def __init__(
         self, buffer: Buffer, seed: int | None = None, folder: str | os.PathLike[str] | None = None
     ) -> None:
@@ -326,8 +329,7 @@ class Replay:
         self._lock, self._drawer_lock = threading.RLock(), threading.RLock()
         self._drawer = ThreadPoolExecutor(1, "jaxreplay-batches")
         self._closed, self._clears = False, 0
-        self._refusal: str | None = None
-        """Why no call can be served."""
+        self._refusal = None
         self._context = StateContext()
         self._note_context()
         keeper.close_when_collected(self)
