@@ -19,7 +19,7 @@ import numpy as np
 
 import jaxreplay as rp
 from benchmarks.timing import Contender, race
-from jaxreplay.validation.optional import require
+from jaxreplay.validation.settings import require
 
 NUM_ENVS = 16
 CAPACITY = 2**17

@@ -8,8 +8,8 @@ from jaxreplay.host.actors import Actors, Delivery
 from jaxreplay.host.collector import Collector
 from jaxreplay.host.episodes import Episode
 from jaxreplay.host.evaluation import Evaluation, evaluate
+from jaxreplay.inspection.describe import Summary
 from jaxreplay.inspection.in_place import assert_in_place
-from jaxreplay.inspection.summary import Summary
 from jaxreplay.io.checkpoints.loading import load
 from jaxreplay.io.checkpoints.saving import save
 from jaxreplay.io.datasets.exporting import export_episodes, export_minari
@@ -27,10 +27,9 @@ from jaxreplay.storage.compression import ChangedTiles
 from jaxreplay.storage.stacks import FrameStack
 from jaxreplay.transforms.mixing import mix
 from jaxreplay.transforms.relabelling import hindsight
-from jaxreplay.views.episodes import Episodes
-from jaxreplay.views.items import Items
+from jaxreplay.views.base import Items
 from jaxreplay.views.nstep import NStep
-from jaxreplay.views.sequences import Sequences
+from jaxreplay.views.sequences import Episodes, Sequences
 
 __all__ = [
     "Actors",

@@ -13,20 +13,18 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from jaxreplay.backend.devices import allowing_transfers, moved_to
 from jaxreplay.backend.memory import fetch, to_host
 from jaxreplay.backend.tracing import is_eager
-from jaxreplay.backend.transfers import allowing_transfers, moved_to
 from jaxreplay.core import calls, nonempty, sampling
 from jaxreplay.core.base import BufferOrQueue
-from jaxreplay.core.placement import MeshAxis, OnDevice
-from jaxreplay.core.setup import Setup
+from jaxreplay.core.calls import write_batch
+from jaxreplay.core.setup import MeshAxis, OnDevice, Setup
 from jaxreplay.core.state import State, masses_of
-from jaxreplay.core.write_back import write_batch
 from jaxreplay.inspection.check import check_buffer
-from jaxreplay.inspection.describe import summarize
-from jaxreplay.inspection.holdout import split_held_steps
-from jaxreplay.inspection.stats import stats
-from jaxreplay.inspection.summary import Summary
+from jaxreplay.inspection.describe import Summary, summarize
+from jaxreplay.inspection.statistics import stats
+from jaxreplay.inspection.survey import split_held_steps
 from jaxreplay.records import Batch, Index, PyTree
 from jaxreplay.samplers.base import Sampler, has_state
 from jaxreplay.samplers.uniform import Uniform
@@ -43,8 +41,7 @@ from jaxreplay.validation.settings import (
     check_shape_setting,
     set_frozen_fields,
 )
-from jaxreplay.views.base import View, check_view, check_view_fits
-from jaxreplay.views.items import Items
+from jaxreplay.views.base import Items, View, check_view, check_view_fits
 from jaxreplay.views.nstep import NStep
 
 

@@ -1,7 +1,6 @@
 """What it takes to write a view or a sampler of your own."""
 
-from jaxreplay.samplers.base import AddedSteps, BatchProbabilities, Draw, Sampler, Slots
-from jaxreplay.samplers.pool import Pool
+from jaxreplay.samplers.base import AddedSteps, BatchProbabilities, Draw, Pool, Sampler, Slots
 from jaxreplay.storage.starts import Starts
 from jaxreplay.storage.steps import Steps
 from jaxreplay.views.base import View

@@ -17,7 +17,7 @@ from jaxreplay.storage.layout import Layout
 from jaxreplay.validation.arguments import env_ids_from_host
 from jaxreplay.validation.schema import Schema
 from jaxreplay.validation.settings import check_int, check_range
-from jaxreplay.views.items import Items
+from jaxreplay.views.base import Items
 
 
 @dataclass(frozen=True)

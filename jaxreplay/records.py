@@ -13,8 +13,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike
 
-from jaxreplay.backend.meshes import indexed
-from jaxreplay.backend.transfers import allowing_transfers
+from jaxreplay.backend.devices import allowing_transfers, indexed
 
 PyTree: TypeAlias = Any
 

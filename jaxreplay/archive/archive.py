@@ -10,12 +10,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreplay.archive import calls
-from jaxreplay.archive.offers import offer_from_host
+from jaxreplay.archive.calls import offer_from_host
 from jaxreplay.backend.memory import default_device, fetch, to_host, total_bytes
 from jaxreplay.backend.tracing import is_eager, varying_zero
 from jaxreplay.core import calls as buffer_calls
 from jaxreplay.core import nonempty, sampling
-from jaxreplay.core.room import require_room
+from jaxreplay.core.base import require_room
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, require_usable
 from jaxreplay.inspection.check import raise_faults
@@ -33,7 +33,7 @@ from jaxreplay.validation.settings import (
     check_shape_setting,
     set_frozen_fields,
 )
-from jaxreplay.views.items import Items
+from jaxreplay.views.base import Items
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,33 +2,124 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
-from jaxreplay.archive import best, reservoir
-from jaxreplay.archive.ledger import Ledger
-from jaxreplay.archive.offers import OFFER, SCORE, Offer
+from jaxreplay.archive import keeping
+from jaxreplay.archive.keeping import Ledger
 from jaxreplay.backend.bits import zero_unless
+from jaxreplay.backend.devices import is_explicitly_sharded
 from jaxreplay.backend.ordering import materialize, ordered_after
 from jaxreplay.backend.reductions import count, count_before
 from jaxreplay.backend.tracing import vary_like
 from jaxreplay.core import calls, sampler_hooks, sampling
 from jaxreplay.core.call import call
-from jaxreplay.core.kinds import FIELDS, FRACTION, INDEX, KEY, MASK, PRIORITY, Result
 from jaxreplay.core.setup import Setup
-from jaxreplay.core.state import State, after_reads, written_after
-from jaxreplay.core.tags import tagged
-from jaxreplay.inspection.stats import stats as buffer_stats
+from jaxreplay.core.sharding import (
+    FIELDS,
+    FRACTION,
+    INDEX,
+    KEY,
+    MASK,
+    PRIORITY,
+    Argument,
+    Result,
+    Site,
+    Split,
+)
+from jaxreplay.core.state import State, after_reads, tagged, written_after
+from jaxreplay.inspection.statistics import stats as buffer_stats
 from jaxreplay.records import Batch, Index, PyTree
 from jaxreplay.samplers.base import has_state
-from jaxreplay.storage.cursor import saturating_add
 from jaxreplay.storage.layout import Layout
-from jaxreplay.storage.overwrite import is_last_for_its_step, write_slots
-from jaxreplay.storage.steps import Steps
+from jaxreplay.storage.steps import Steps, is_last_for_its_step, write_slots
+from jaxreplay.storage.store import saturating_add
+from jaxreplay.validation import arguments, records
+from jaxreplay.validation.casting import cast_device_value
+from jaxreplay.validation.schema import Schema
 from jaxreplay.views.base import View
+
+# The arguments of `Archive.add`, and their checks.
+
+
+class Offer(NamedTuple):
+    """`M` records. Once checked, each array has `M` rows."""
+
+    leaves: list[Any]
+    """In the schema's order."""
+    score: Any
+    mask: Any
+    priority: Any
+
+
+def offer_from_host(
+    where: str, schema: Schema, given: PyTree, score: Any, mask: Any, priority: Any
+) -> Offer:
+    """Flattens the records, and casts host values."""
+    pairs = zip(schema.leaves, records.record_leaves(where, schema, given), strict=True)
+    return Offer(
+        [records.leaf_from_host(where, "records", leaf, x) for leaf, x in pairs],
+        None if score is None else _score_from_host(where, "score", score),
+        arguments.mask_from_host(where, "mask", mask),
+        arguments.priority_from_host(priority),
+    )
+
+
+def _score_from_host(where: str, name: str, score: Any) -> Any:
+    if any(isinstance(x, jax.Array) for x in jax.tree.leaves(score)):
+        return jnp.asarray(score)
+    array = np.asarray(score)
+    if not (array.dtype.kind in "biu" or jnp.issubdtype(array.dtype, jnp.floating)):
+        raise TypeError(f"{where}: {name} is {score!r}, but must be a number for each row.")
+    with np.errstate(over="ignore"):  # It rounds as it would under `jit`.
+        return array.astype(np.float32)
+
+
+def _check_score(site: Site, name: str, score: Any) -> Array:
+    score = arguments.check_per_row(site.where, name, score, site.rows)
+    score = lax.stop_gradient(score).astype(jnp.float32)
+    return jnp.where(score == 0, 0, score)  # `top_k` would put -0.0 below 0.0.
+
+
+def _check_offer(site: Site, _: str, offer: Offer) -> Offer:
+    where, pairs = site.where, list(zip(site.schema.leaves, offer.leaves, strict=True))
+    if any(map(is_explicitly_sharded, jax.tree.leaves(offer))):
+        raise ValueError(
+            f"{where}: the records are sharded across a mesh, but an archive is not. Call it "
+            "inside shard_map, or jax.device_put them first."
+        )
+    leads = [
+        x.shape[: max(x.ndim - len(leaf.shape), 0)] for leaf, x in pairs if hasattr(x, "shape")
+    ]
+    if leads and min(map(len, leads)) > 1:
+        raise ValueError(
+            f"{where}: the records have the leading axes {leads[0]}, but must have one. Merge "
+            "them, as with rp.flatten. To keep whole sequences, give init() one as the example."
+        )
+    site = site._replace(rows=next((x for x in leads if len(x) == 1), (1,)))
+    leaves = []
+    for leaf, x in pairs:
+        x = records.check_leaf(where, "records", leaf, x, site.rows, f"{site.rows[0]} records")
+        leaves.append(cast_device_value(where, f"records{leaf.path}", x, leaf.dtype))
+    return Offer(
+        leaves,
+        None if offer.score is None else _check_score(site, "score", offer.score),
+        arguments.check_per_row(where, "mask", offer.mask, site.rows),
+        arguments.check_per_row(where, "priority", offer.priority, site.rows),
+    )
+
+
+SCORE = Argument(Split.BY_ROW, _score_from_host, _check_score)
+"""A float32 for each row. A scalar is broadcast."""
+OFFER = Argument(Split.WHOLE, check=_check_offer)
+"""What `offer_from_host` gives."""
+
+
+# An archive's calls, as pure functions. What a buffer does alike, they leave to `core/`.
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -58,10 +149,10 @@ def add(setup: Setup, state: State, offer: Offer, key: Array | None = None) -> S
     if offer.score is None:
         assert key is not None
         number = ledger.offered.plus(before + 1)
-        slot, entered = reservoir.choose_slots(key, capacity, size + before, number, offered)
+        slot, entered = keeping.reservoir_slots(key, capacity, size + before, number, offered)
         ledger, entered = ledger.claimed_by_last(materialize(slot), entered)
     else:
-        slot, entered = best.choose_slots(ledger, capacity, size, offer.score, offered)
+        slot, entered = keeping.best_slots(ledger, capacity, size, offer.score, offered)
     slot = materialize(jnp.where(entered, slot, -1))
     entered = slot >= 0
 

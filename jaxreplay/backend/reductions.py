@@ -9,9 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay.backend.bits import zero_unless
-from jaxreplay.backend.gather import take
-from jaxreplay.backend.ordering import materialize_on_accelerator, materialize_on_cpu
-from jaxreplay.backend.serial import reduce_serially
+from jaxreplay.backend.indexing import take
+from jaxreplay.backend.ordering import (
+    materialize_on_accelerator,
+    materialize_on_cpu,
+    reduce_serially,
+)
 
 Join = Callable[[Array, Array], Array]
 

@@ -9,12 +9,11 @@ from typing import Any, Protocol, TypeVar
 
 import jax
 
-from jaxreplay.backend.serial import SERIAL
+from jaxreplay.backend.devices import allowing_transfers, moved_to
+from jaxreplay.backend.ordering import SERIAL
 from jaxreplay.backend.tracing import is_eager
-from jaxreplay.backend.transfers import allowing_transfers, moved_to
-from jaxreplay.core.kinds import INDEX, Argument, Result, Site
 from jaxreplay.core.setup import Setup
-from jaxreplay.core.sharding import OnShards
+from jaxreplay.core.sharding import INDEX, Argument, OnShards, Result, Site
 from jaxreplay.core.state import State
 from jaxreplay.validation.arguments import check_index_pair, require_mask_if_mixed
 from jaxreplay.validation.schema import Schema

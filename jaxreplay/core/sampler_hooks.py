@@ -10,15 +10,13 @@ from jaxreplay.backend.reductions import reduce_axis
 from jaxreplay.backend.tracing import vary_like, varying_zero
 from jaxreplay.core.state import State, masses_of, written_after
 from jaxreplay.records import POSITION_MASK, PyTree
-from jaxreplay.samplers.base import AddedSteps, Sampler, Slots
-from jaxreplay.samplers.masses import Masses
-from jaxreplay.samplers.pool import Pool
+from jaxreplay.samplers.base import AddedSteps, Pool, Sampler, Slots
+from jaxreplay.samplers.sum_tree import Masses
 from jaxreplay.samplers.uniform import has_equal_masses
 from jaxreplay.storage.append import AppendResult, CheckedSteps
-from jaxreplay.storage.overwrite import is_last_for_its_step
 from jaxreplay.storage.starts import find_new_starts
-from jaxreplay.storage.steps import Steps, slots
-from jaxreplay.validation.contracts import Contract
+from jaxreplay.storage.steps import Steps, is_last_for_its_step, slots
+from jaxreplay.validation.arguments import Contract
 
 
 def initial_state(sampler: Sampler, num_envs: int, capacity: int) -> PyTree:

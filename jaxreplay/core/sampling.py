@@ -15,17 +15,25 @@ from jaxreplay.backend.random import key_of_device
 from jaxreplay.backend.reductions import count
 from jaxreplay.core import sizing
 from jaxreplay.core.call import call
-from jaxreplay.core.kinds import COUNT, FRACTION, KEY, VIEW_OPTIONS, Result
 from jaxreplay.core.setup import Setup
+from jaxreplay.core.sharding import COUNT, FRACTION, KEY, VIEW_OPTIONS, Result
 from jaxreplay.core.state import State, after_reads, pool_of
 from jaxreplay.records import Batch, Index, stale_unless
-from jaxreplay.samplers.base import BatchProbabilities, Draw, Sampler, has_state
-from jaxreplay.samplers.pool import Pool, count_drawable, has_ranks_of_hidden_steps, is_hidden
+from jaxreplay.samplers.base import (
+    BatchProbabilities,
+    Draw,
+    Pool,
+    Sampler,
+    count_drawable,
+    has_ranks_of_hidden_steps,
+    has_state,
+    is_hidden,
+)
 from jaxreplay.samplers.prioritized import Prioritized
 from jaxreplay.samplers.uniform import has_equal_masses
 from jaxreplay.storage.starts import has_gaps
 from jaxreplay.storage.steps import locate, reads_made
-from jaxreplay.validation.contracts import Contract
+from jaxreplay.validation.arguments import Contract
 from jaxreplay.views.base import View, check_view, read_view
 from jaxreplay.views.windows import span_read_by, window_of
 

@@ -11,7 +11,7 @@ import numpy as np
 import jaxreplay as rp
 from jaxreplay.examples.common import Progress
 from jaxreplay.examples.networks import Learner
-from jaxreplay.validation.optional import require
+from jaxreplay.validation.settings import require
 
 
 def save(

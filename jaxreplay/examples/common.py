@@ -10,7 +10,7 @@ import gymnasium as gym
 from tqdm import tqdm
 
 import jaxreplay as rp
-from jaxreplay.validation.optional import require
+from jaxreplay.validation.settings import require
 
 Argv = Sequence[str] | None
 Score = Callable[..., Any]

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxreplay as rp
-from jaxreplay.jaxenvs.libraries import import_library
-from jaxreplay.jaxenvs.resets import ResetKeeping
+from jaxreplay.jaxenvs.libraries import ResetKeeping, import_library
 
 LONGEST = 10_000  # An evaluation counts no more of an episode's steps.
 

@@ -12,7 +12,7 @@ from flax import nnx
 import jaxreplay as rp
 from jaxreplay.examples import common, ppo
 from jaxreplay.examples.networks import Categorical, Network, exploit
-from jaxreplay.validation.optional import require
+from jaxreplay.validation.settings import require
 
 Obs = dict[str, jax.Array]
 """A collector's multi-agent observation: leaves of `[..., agents, ...]`, and a shared `state`."""

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreplay.host.envs.base import StepResult
-from jaxreplay.host.infos import env_info
+from jaxreplay.host.envs.base import StepResult, env_info
 
 
 class Episode(NamedTuple):

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreplay.backend.transfers import allowing_transfers
+from jaxreplay.backend.devices import allowing_transfers
 from jaxreplay.host.claims import Claim
 from jaxreplay.host.envs import adapt
+from jaxreplay.host.envs.base import InfoKeys
 from jaxreplay.host.episodes import Episode
-from jaxreplay.host.infos import InfoKeys
 from jaxreplay.host.runners import Unjitted
 from jaxreplay.host.spaces import Channels
 from jaxreplay.host.steppers import StepperSettings, make_stepper

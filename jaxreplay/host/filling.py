@@ -14,15 +14,15 @@ from jaxreplay.backend.signals import Uninterrupted
 from jaxreplay.core import calls, nonempty
 from jaxreplay.core.base import setup_of
 from jaxreplay.core.call import call
-from jaxreplay.core.kinds import WHOLE, Result
 from jaxreplay.core.setup import Setup
+from jaxreplay.core.sharding import WHOLE, Result
 from jaxreplay.core.shortfall import ShortfallWatch
 from jaxreplay.core.state import State, host_cursor
+from jaxreplay.host.blocks import Sent
 from jaxreplay.host.placement import Placement
-from jaxreplay.host.sender import Sent
 from jaxreplay.host.steppers import Collected, Stepper
 from jaxreplay.records import PyTree
-from jaxreplay.storage.new_steps import cast_and_mask
+from jaxreplay.storage.append import cast_and_mask
 from jaxreplay.storage.observations import UnsharedFrames, find_whole_next_obs, stacks_of
 from jaxreplay.validation.arguments import require_eager
 from jaxreplay.validation.records import add_arguments_from_host, check_add_arguments

@@ -10,8 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxreplay.backend.versions import no_mesh
-from jaxreplay.host.blocks import BlockLayout
-from jaxreplay.host.sender import ObsSender, mesh_hidden_for
+from jaxreplay.host.blocks import BlockLayout, ObsSender, mesh_hidden_for
 from jaxreplay.host.spaces import Leaves
 from jaxreplay.host.steppers import Stepper
 from jaxreplay.records import PyTree, Trajectory

@@ -9,19 +9,68 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay.host.carries import Carry
 from jaxreplay.host.runners import MakeRunner, Runner, Step
-from jaxreplay.host.spaces import Leaves, SpaceLayout
+from jaxreplay.host.spaces import Leaves, SpaceLayout, stored_dtype
 from jaxreplay.policies.calling import (
     PolicyIdentity,
     call_critic,
     call_policy,
+    check_action,
+    check_carry,
+    check_initial_carry,
     check_signature,
+    leaves_like,
+    one_env_zeros,
     takes_carry,
 )
-from jaxreplay.policies.outputs import check_action, check_carry, leaves_like, one_env_zeros
 from jaxreplay.records import PyTree
 from jaxreplay.validation.casting import cast_losslessly
+
+# The recurrent state of a policy or a critic, kept on the host between steps.
+
+
+class Carry:
+    """A recurrent state `[N, ...]`. With `initial=None` it has no leaves."""
+
+    def __init__(self, initial: PyTree, num_envs: int, name: str):
+        self.name, self.is_given = name, initial is not None
+        check_initial_carry("Collector", name, initial, num_envs)
+        leaves, treedef = jax.tree.flatten(initial)
+        self.treedef: Any = treedef
+        self._initial = []
+        for leaf in leaves:
+            array = np.array(leaf, stored_dtype(np.asarray(leaf).dtype))
+            self._initial.append(np.broadcast_to(array, (num_envs, *array.shape[1:])).copy())
+        self.leaves = self._initial
+
+    def examples(self) -> dict[str, PyTree]:
+        """What it adds to one env's `extras`."""
+        example = self.treedef.unflatten([leaf[0] for leaf in self._initial])
+        return {} if example is None else {self.name: example}
+
+    def get(self, ids: np.ndarray | None) -> Leaves:
+        """The rows of some envs, or of all."""
+        return self.leaves if ids is None else [leaf[ids] for leaf in self.leaves]
+
+    def set(self, ids: np.ndarray | None, rows: list[Any]) -> None:
+        """Replaces rows. It writes no array in place, as a running computation may read it."""
+        if ids is None:
+            self.leaves = [
+                np.asarray(x, old.dtype) for old, x in zip(self.leaves, rows, strict=True)
+            ]
+            return
+        self.leaves = [leaf.copy() for leaf in self.leaves]
+        for leaf, new in zip(self.leaves, rows, strict=True):
+            leaf[ids] = new
+
+    def restart(self, envs: np.ndarray) -> None:
+        """Returns the envs of a mask `[N]` to the initial state."""
+        if self.leaves and envs.any():
+            self.set(envs, [leaf[envs] for leaf in self._initial])
+
+
+# The policy and the critic on a batch of host observations, with their carries.
+
 
 _MOST_OTHER_POLICIES = 8
 
@@ -221,3 +270,43 @@ def _cast(leaf: np.ndarray, column: tuple[str, np.dtype]) -> np.ndarray:
         return leaf
     fix = "That is what the first policy returned at its first step: make it return a wider dtype."
     return cast_losslessly(f"Collector: the policy's {name}", leaf, dtype, fix)
+
+
+# A collector's randomness: the policy's keys, and the seeds that follow one another.
+
+
+_KEYS_PER_DRAW = 256
+_SEEDS = 2**30
+"""ALE takes seeds of 31 bits, and env `i` adds `i`."""
+_SEED_STRIDE = 663_608_943
+"""`_SEEDS` over the golden ratio, which keeps any `k` seeds in a row about `_SEEDS / 3k` apart."""
+
+
+def following_seed(seed: int | None) -> int:
+    """A seed far from `seed` and from those before it, so that no env gets one twice."""
+    if seed is None:
+        return int(np.random.default_rng().integers(_SEEDS))
+    return (seed + _SEED_STRIDE) % _SEEDS
+
+
+class KeyStream:
+    """The bits of one key per step. Drawn on the host, they spare each step a split."""
+
+    def __init__(self, seed: int | None, stream: int):
+        self._shape = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0))).shape
+        # The spawn key keeps these bits apart from those of an env that has the same seed.
+        self._rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream,)))
+        self._ahead: list[np.ndarray] = []
+
+    def peek(self) -> np.ndarray:
+        """The bits that `take` returns next."""
+        if not self._ahead:
+            size = (_KEYS_PER_DRAW, *self._shape)
+            self._ahead = list(self._rng.integers(2**32, size=size, dtype=np.uint32)[::-1])
+        return self._ahead[-1]
+
+    def take(self) -> np.ndarray:
+        """The next key's bits."""
+        if not self._ahead:
+            self.peek()
+        return self._ahead.pop()

@@ -14,8 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.host.spaces import Leaves
-from jaxreplay.policies.params import StaticParams, split_params, with_fresh_rngs
-from jaxreplay.policies.tracing import tracing_explained
+from jaxreplay.policies.params import StaticParams, split_params, tracing_explained, with_fresh_rngs
 from jaxreplay.policies.uniform import RandomPolicy
 from jaxreplay.records import PyTree
 

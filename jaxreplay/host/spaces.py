@@ -12,7 +12,7 @@ import numpy as np
 from jaxreplay.backend.memory import empty_aligned
 from jaxreplay.records import PyTree
 from jaxreplay.validation.casting import cast_losslessly, round_floats
-from jaxreplay.validation.describing import describe
+from jaxreplay.validation.settings import describe
 
 Channels: TypeAlias = Literal["first", "last"] | None
 Leaves: TypeAlias = list[np.ndarray]

@@ -11,13 +11,17 @@ from jax import Array
 
 from jaxreplay.backend.bits import to_bits
 from jaxreplay.core.state import State, host_cursor, require_usable
-from jaxreplay.inspection.frame_use import FrameUse
-from jaxreplay.inspection.per_env import fold_steps, per_env
-from jaxreplay.inspection.values import oldest_step, scan_values, stored_leaves
-from jaxreplay.storage.cursor import FAULTS, Cursor
+from jaxreplay.inspection.statistics import (
+    FrameUse,
+    fold_steps,
+    oldest_step,
+    per_env,
+    scan_values,
+    stored_leaves,
+)
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.steps import Steps, restarts
-from jaxreplay.storage.store import Store
+from jaxreplay.storage.store import FAULTS, Cursor, Store
 from jaxreplay.validation.arguments import require_eager
 
 _LEAST_MISMATCH_LEAD = 8

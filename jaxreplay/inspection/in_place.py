@@ -7,8 +7,7 @@ import jax
 import numpy as np
 
 from jaxreplay.backend.hlo import ArrayType, copied_arrays
-from jaxreplay.core.state import State
-from jaxreplay.core.tags import TAG_PREFIX, large_arrays
+from jaxreplay.core.state import TAG_PREFIX, State, large_arrays
 
 _CAUSES = {
     "donation": "Its argument is not donated: pass donate_argnums to your jit.",

@@ -2,13 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import jax
+import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import keystr
 
-from jaxreplay.jaxenvs import adapters, multiagent, physics
+from jaxreplay.backend.tracing import strongly_typed
+from jaxreplay.jaxenvs import adapters, physics
+from jaxreplay.jaxenvs.libraries import ENV_AXIS, ResetKeeping
 from jaxreplay.records import PyTree
-from jaxreplay.validation.describing import describe
+from jaxreplay.validation.settings import describe
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -111,4 +116,203 @@ class JaxEnv:
 
         `max_steps` truncates. As in PettingZoo, `action_space` is a method that takes an agent.
         """
-        return cls(*multiagent.jaxmarl(env))
+        return cls(*adapters.jaxmarl(env))
+
+
+# Many copies of one env, and the checks of what its two functions return.
+
+
+class Situation(NamedTuple):
+    """An env's state, and what the policy sees of it."""
+
+    state: PyTree
+    obs: PyTree
+
+
+class Outcome(NamedTuple):
+    """What a step led to, before any reset."""
+
+    situation: Situation
+    reward: Array
+    terminated: Array
+    truncated: Array
+    extras: dict[str, PyTree]
+    env_discount: Array | None
+    active: Array | None
+
+
+class EnvBatch:
+    """The env's functions over a first axis of envs. Each is traced once for a size of batch."""
+
+    def __init__(self, env: JaxEnv):
+        self._env = env
+        self.reset = jax.jit(jax.vmap(self._reset, axis_name=ENV_AXIS))
+        self.step = jax.jit(jax.vmap(self._step))
+
+    def pool(self, keys: Array) -> Situation:
+        """Starts that belong to no env yet."""
+        try:
+            return jax.vmap(self._reset)(keys)
+        except Exception as error:
+            error.add_note(
+                "With reset_pool, reset gets a typed key, so that the keys in its state can be "
+                "found and made to differ. Use jax.random.key_data on it, or leave out reset_pool."
+            )
+            raise
+
+    def restart(self, before: Situation, keys: Array) -> Situation:
+        """The start of each env's next episode."""
+        reset_from = self._env.reset_from
+        if reset_from is None or isinstance(reset_from, ResetKeeping):
+            return self.resume(before, self.reset(keys))
+
+        def one(before: Situation, key: Array) -> Situation:
+            start = _returned("reset_from", reset_from(_copied(before.state), key), "state, obs")
+            return _like_reset("reset_from", before, Situation(*start))
+
+        return jax.vmap(one)(before, keys)
+
+    def resume(self, before: Situation, start: Situation) -> Situation:
+        """`start`, which `reset` gave, with what lasts from `before` and in its dtypes."""
+        if isinstance(reset_from := self._env.reset_from, ResetKeeping):
+            start = Situation(*jax.vmap(reset_from.keep)(before.state, *start))
+        return _like_reset("reset_from", before, start)
+
+    def settled(self, start: Situation, action: PyTree, keys: Array) -> Situation:
+        """`start`, with each Python int in the dtype that `step` makes of it, as in a `scan`."""
+        while any(map(_is_python_int, leaves := jax.tree.leaves(start))):
+            later = jax.eval_shape(self.step, start, action, keys).situation
+            if [x.dtype for x in leaves] == [x.dtype for x in jax.tree.leaves(later)]:
+                break
+            start = jax.tree.map(lambda x, like: _cast(x, like.dtype), start, later)
+        return strongly_typed(start)
+
+    def _reset(self, key: Array) -> Situation:
+        start = Situation(*_returned("reset", self._env.reset(key), "state, obs"))
+        return jax.tree.map(lambda x: x if _is_python_int(x) else strongly_typed(x), start)
+
+    def _step(self, before: Situation, action: PyTree, key: Array) -> Outcome:
+        shapes = jax.tree.map(_type_of, action)
+        try:
+            result = self._env.step(_copied(before.state), action, key)
+        except Exception as error:
+            error.add_note(f"Rollout called step(state, action, key) with one action: {shapes}.")
+            raise
+        if isinstance(result, tuple | list) and len(result) == 5:
+            result = *result, {}
+        state, obs, reward, *flags, more = _returned(
+            "step", result, "state, obs, reward, terminated, truncated, an optional dict"
+        )
+        hint = "" if self._env.action_space is not None else f" The action was {shapes}."
+        after = _like_reset("step", before, Situation(state, obs), hint)
+        terminated, truncated = map(_flag, ("terminated", "truncated"), flags)
+        if not jax.tree_util.all_leaves([reward]):
+            raise TypeError(
+                f"Rollout: the env's reward is {describe(reward)}, but must be one array. "
+                "Stack the rewards of several agents or objectives."
+            )
+        reward = jnp.asarray(reward, float)
+        return strongly_typed(Outcome(after, reward, terminated, truncated, *_more(more, reward)))
+
+
+def _copied(state: PyTree) -> PyTree:
+    """A copy of the containers, since some envs change the dicts in their state."""
+    return jax.tree.map(lambda x: x, state)
+
+
+def _returned(name: str, result: Any, expected: str) -> tuple[Any, ...]:
+    """The values that one of the env's functions returned, with arrays as their leaves."""
+    parts = expected.split(", ")
+    if not isinstance(result, tuple | list) or len(result) != len(parts):
+        raise TypeError(
+            f"Rollout: the env's {name} returned {describe(result)}, but must return ({expected})."
+        )
+    for part, tree in zip(parts, result, strict=True):
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            if not (hasattr(leaf, "dtype") or isinstance(leaf, int | float)):
+                place = part.split()[-1] + keystr(path)
+                raise TypeError(
+                    f"Rollout: the env's {name} returned {describe(leaf)} as {place}, but only "
+                    "arrays can change in a compiled loop. Close over it, or make it a pytree of "
+                    "arrays."
+                )
+    return jax.tree.map(jnp.asarray, tuple(result))
+
+
+def _like_reset(source: str, first: Situation, later: Situation, hint: str = "") -> Situation:
+    """`later`, which `source` returned, if it has the structure, shapes and dtypes of `first`."""
+    for name, old, new in zip(Situation._fields, first, later, strict=True):
+        came: Any = jax.tree.structure(new)
+        if came != (expected := jax.tree.structure(old)):
+            raise TypeError(
+                f"Rollout: the env's reset returns its {name} as {expected}, but its {source} as "
+                f"{came}. Return the same structure from both: (state, obs), in that order."
+            )
+
+    def fitted(path: Any, old: Array, new: Any) -> Array:
+        # A Python number has no dtype of its own.
+        fits = new.dtype == old.dtype or (new.weak_type and jnp.result_type(old, new) == old.dtype)
+        if new.shape != old.shape or not (fits or _is_python_int(old)):
+            raise ValueError(
+                f"Rollout: the env's reset returns {keystr(path)[1:]} as {_type_of(old)}, but "
+                f"its {source} as {_type_of(new)}. Make them the same.{hint}"
+            )
+        return strongly_typed(_cast(new, old.dtype) if fits else new)
+
+    return jax.tree.map_with_path(fitted, first, later)
+
+
+def _is_python_int(x: Any) -> bool:
+    return getattr(x, "weak_type", False) and jnp.issubdtype(x.dtype, jnp.integer)
+
+
+def _cast(x: Array, dtype: Any) -> Array:
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+def _more(more: Any, reward: Array) -> tuple[dict[str, PyTree], Array | None, Array | None]:
+    """The `extras`, `env_discount` and `active` in the sixth result of `step`."""
+    if not isinstance(more, dict) or not more.keys() <= {"extras", "env_discount", "active"}:
+        came = f"a dict of {list(more)}" if isinstance(more, dict) else describe(more)
+        raise TypeError(
+            f"Rollout: the sixth result of the env's step is {came}, but must be a dict with any "
+            "of 'env_discount', 'active' and 'extras'. To store an info, return {'extras': info}."
+        )
+    extras, discount, active = more.get("extras", {}), more.get("env_discount"), more.get("active")
+    if not isinstance(extras, dict):
+        raise TypeError(
+            f"Rollout: the env's extras are {describe(extras)}, but must be a dict, since they "
+            "join the policy's. Return {'extras': {'name': value}}."
+        )
+    if discount is not None and getattr(discount, "shape", None) not in ((), reward.shape):
+        raise ValueError(
+            f"Rollout: the env's env_discount is {describe(discount)}, but must be one number, or "
+            f"have the reward's shape {reward.shape}."
+        )
+    if active is not None and not (isinstance(active, Array) and active.dtype == bool):
+        raise TypeError(f"Rollout: the env's active is {describe(active)}, but must hold bools.")
+    if active is not None and active.shape != reward.shape:
+        raise ValueError(
+            f"Rollout: the env's active has shape {active.shape}, but must have the reward's, "
+            f"{reward.shape}. Give each agent a reward."
+        )
+    return extras, None if discount is None else discount.astype(float), active
+
+
+def _flag(name: str, value: Any) -> Array:
+    if getattr(value, "shape", None) != ():
+        raise ValueError(
+            f"Rollout: the env's {name} is {describe(value)}, but must be one bool. step returns "
+            "(state, obs, reward, terminated, truncated) for one env. If it has several agents, "
+            "the episode ends for all of them at once."
+        )
+    if jnp.issubdtype(value.dtype, jnp.inexact):
+        raise TypeError(
+            f"Rollout: the env's {name} is {value.dtype}, but must be a bool, since a NaN or a "
+            f"reward in its place would end the episode. Return `{name} != 0`."
+        )
+    return value.astype(bool)
+
+
+def _type_of(x: Array) -> str:
+    return f"{x.dtype}{list(x.shape)}"

@@ -1,32 +1,202 @@
 """The compiled functions behind a `Rollout`: the first reset, and the loop over steps."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from flax import struct
 from jax import Array
+from jax.tree_util import keystr
 
 from jaxreplay.backend.bits import zero_unless
-from jaxreplay.backend.meshes import in_auto_mode
+from jaxreplay.backend.devices import in_auto_mode
 from jaxreplay.backend.random import folded_in
 from jaxreplay.backend.tracing import strongly_typed, vary_like, varying_zero
-from jaxreplay.jaxenvs.acting import (
-    Choice,
-    Params,
-    act,
-    action_for_env,
-    action_shapes,
-    criticize,
-    like_own_policy,
+from jaxreplay.jaxenvs.env import EnvBatch, JaxEnv, Situation
+from jaxreplay.jaxenvs.libraries import from_pool, is_typed_key, where_ended, with_own_keys
+from jaxreplay.policies.calling import (
+    PolicyIdentity,
+    call_critic,
+    call_policy,
+    check_action,
+    check_carry,
+    leaves_like,
+    merge_extras,
+    one_env_zeros,
+    takes_carry,
 )
-from jaxreplay.jaxenvs.batch import EnvBatch, Situation
-from jaxreplay.jaxenvs.env import JaxEnv
-from jaxreplay.jaxenvs.resets import from_pool, is_typed_key, where_ended, with_own_keys
-from jaxreplay.jaxenvs.state import EpisodeEnds, Keys, RolloutState
-from jaxreplay.policies.calling import PolicyIdentity
-from jaxreplay.policies.outputs import merge_extras, one_env_zeros
-from jaxreplay.policies.params import StaticParams
+from jaxreplay.policies.params import StaticParams, tracing_explained, with_fresh_rngs
+from jaxreplay.policies.uniform import action_bounds, map_spaces, stacked_over_agents
 from jaxreplay.records import PyTree, Trajectory
+
+# The policy and the critic at one step of a rollout, and the extras that they give it.
+
+
+class Params(NamedTuple):
+    """The user's `params`, as `split_params` returns them."""
+
+    traced: list[Any]
+    static: StaticParams
+
+
+class Choice(NamedTuple):
+    """What a policy returned."""
+
+    action: PyTree
+    extras: PyTree
+    carry: PyTree
+
+
+def act(policy: Any, params: Params, carry: PyTree, obs: PyTree, key: Array) -> Choice:
+    """Calls the policy. If it takes no carry, the carry stands still."""
+    given = carry if takes_carry("Rollout", policy, carry is not None) else None
+
+    def call(merged: PyTree, carry: PyTree, obs: PyTree, key: Array) -> Any:
+        return call_policy("Rollout", policy, merged, carry, obs, key)
+
+    action, extras, new = _checked_call("policy", params, call, given, obs, key)
+    check_carry("Rollout", "carry", given, new)
+    return Choice(action, extras, carry if given is None else new)
+
+
+def criticize(
+    critic: Any, params: Params, carry: PyTree, obs: PyTree, next_obs: PyTree, key: Array
+) -> tuple[dict[str, PyTree], PyTree]:
+    """The values of both observations, as extras, and the carry that follows `obs`."""
+
+    def call(merged: PyTree, carry: PyTree, both: PyTree, key: Array) -> Any:
+        value, new = strongly_typed(call_critic("Rollout", critic, merged, carry, both[0]))
+        check_carry("Rollout", "critic_carry", carry, new)
+        next_value, _ = call_critic("Rollout", critic, merged, new, both[1])
+        return {"value": value, "next_value": next_value}, new
+
+    return _checked_call("critic", params, call, carry, (obs, next_obs), key)
+
+
+def _checked_call(who: str, params: Params, call: Callable[..., Any], *args: Any) -> Any:
+    """`call(params, carry, obs, key)`, with advice if the function cannot be traced."""
+
+    def body(traced: list[Any], carry: PyTree, obs: PyTree, key: Array) -> Any:
+        merged = with_fresh_rngs(params.static.merge(traced), key)
+        return strongly_typed(call(merged, carry, obs, key))
+
+    with tracing_explained("Rollout", who):
+        return jax.jit(body)(params.traced, *args)
+
+
+def action_for_env(policy: Any, space: Any, action: PyTree, num_envs: int) -> PyTree:
+    """Checks the action. Returns it in the dtypes of the env's `space`, if that is known."""
+    if space is not None:
+        specs = action_shapes(space)
+        came: Any = jax.tree.structure(action)
+        if came != (expected := jax.tree.structure(specs)):
+            raise TypeError(
+                f"Rollout: the policy's action is {came}, but the envs take {expected}. "
+                "Return the structure of the env's action_space."
+            )
+
+        def cast(path: Any, spec: Any, leaf: Array) -> Array:
+            check_action("Rollout", policy, "action" + keystr(path), leaf, spec, num_envs)
+            return leaf.astype(spec.dtype)
+
+        action = jax.tree.map_with_path(cast, specs, action)
+    one_env_zeros("Rollout", "action", action, num_envs)
+    return action
+
+
+def action_shapes(space: Any, *batch: int) -> PyTree:
+    """The shape and dtype of each array of an action. The space's bounds may be traced."""
+
+    def of(part: Any) -> jax.ShapeDtypeStruct:
+        dtype = jax.dtypes.canonicalize_dtype(part.dtype)
+        return jax.ShapeDtypeStruct((*batch, *part.shape), dtype)
+
+    if agents := getattr(getattr(space, "__self__", None), "possible_agents", None):
+        each = [action_bounds("Rollout", space(agent)) for agent in agents]
+        return jax.tree.map(of, stacked_over_agents(each))
+    return map_spaces("Rollout", of, space)
+
+
+def like_own_policy(own: Choice, other: Choice, num_envs: int) -> Choice:
+    """Another policy's choice, with the leaves and dtypes of the rollout's own policy."""
+
+    def fitted(name: str, example: PyTree, tree: PyTree) -> PyTree:
+        def cast(path: Any, zero: np.ndarray, leaf: Any) -> Array:
+            if zero.dtype.kind in "biu" and not np.can_cast(leaf.dtype, zero.dtype):
+                raise TypeError(
+                    f"Rollout: policy= returned {name}{keystr(path)} as {leaf.dtype}, but the "
+                    f"steps hold {zero.dtype}, as the rollout's own policy returns. Cast it."
+                )
+            return jnp.asarray(leaf, zero.dtype)
+
+        example = one_env_zeros("Rollout", name, example, num_envs)
+        leaves = leaves_like("Rollout", name, example, tree, num_envs)
+        given = jax.tree.unflatten(jax.tree.structure(example), leaves)
+        return jax.tree.map_with_path(cast, example, given)
+
+    came: Any = jax.tree.structure(other.action)
+    if came != (expected := jax.tree.structure(own.action)):
+        raise TypeError(
+            f"Rollout: policy= returned its action as {came}, but the rollout's own policy as "
+            f"{expected}. Return the same structure."
+        )
+    action = fitted("action", own.action, other.action)
+    return Choice(action, fitted("extras", own.extras, other.extras), other.carry)
+
+
+# What a `Rollout` keeps between calls, and what it tells of episodes.
+
+
+class Keys(NamedTuple):
+    """A key, or its data, for each use. A step's has the step's number folded in."""
+
+    policy: Array
+    step: Array
+    reset: Array
+
+
+class RolloutState(struct.PyTreeNode):
+    """Where the envs of a `Rollout` stand. Every leaf is `[N, ...]`, so it shards by envs.
+
+    Attributes:
+        env_state: The states that the env's `step` gets next.
+        obs: The observations that the policy sees next.
+        carry: The policy's, or `None`.
+        critic_carry: The critic's, or `None`.
+        return_: The sum of the open episode's rewards.
+        length: int32. Its steps so far.
+        num_steps: uint32. Each env's steps since `init`.
+    """
+
+    env_state: PyTree
+    obs: PyTree
+    carry: PyTree
+    critic_carry: PyTree
+    return_: Array
+    length: Array
+    num_steps: Array
+    key_data: Keys
+    key_impl: Any = struct.field(pytree_node=False)
+    has_raw_keys: bool = struct.field(pytree_node=False, default=False)
+
+
+class EpisodeEnds(NamedTuple):
+    """The episodes that ended in one call of `Rollout.collect`, each at its last step.
+
+    Attributes:
+        ended: `[T, N]` bool. The step is an episode's last. Elsewhere the others are zero.
+        return_: Like the steps' `reward`. The plain sum over the episode, earlier calls included.
+        length: `[T, N]` int32. Its number of steps.
+    """
+
+    ended: Array
+    return_: Array
+    length: Array
+
+
+# The compiled functions behind a `Rollout`: the first reset, and the loop over steps.
 
 
 class Loop:

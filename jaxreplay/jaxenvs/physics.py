@@ -13,8 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay.jaxenvs.libraries import Parts, import_library, is_exactly, layers, spaces, unwrap
-from jaxreplay.jaxenvs.resets import ENV_AXIS, ResetKeeping
+from jaxreplay.jaxenvs.libraries import (
+    ENV_AXIS,
+    Parts,
+    ResetKeeping,
+    import_library,
+    is_exactly,
+    layers,
+    spaces,
+    unwrap,
+)
 from jaxreplay.validation.settings import check_int
 
 _PRESERVED = "AutoResetWrapper_preserve_info"

@@ -11,16 +11,13 @@ from jax import Array
 
 from jaxreplay.backend.random import key_of_device
 from jaxreplay.jaxenvs.env import JaxEnv
-from jaxreplay.jaxenvs.loop import Loop
-from jaxreplay.jaxenvs.resets import ResetKeeping
-from jaxreplay.jaxenvs.state import RolloutState
-from jaxreplay.policies.calling import PolicyIdentity, check_signature
-from jaxreplay.policies.outputs import check_initial_carry
+from jaxreplay.jaxenvs.libraries import ResetKeeping
+from jaxreplay.jaxenvs.loop import Loop, RolloutState
+from jaxreplay.policies.calling import PolicyIdentity, check_initial_carry, check_signature
 from jaxreplay.policies.params import split_params
 from jaxreplay.records import PyTree, Transition
 from jaxreplay.validation.arguments import check_key
-from jaxreplay.validation.describing import describe
-from jaxreplay.validation.settings import check_int, set_frozen_fields
+from jaxreplay.validation.settings import check_int, describe, set_frozen_fields
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.backend.meshes import replicated
+from jaxreplay.backend.devices import replicated
 from jaxreplay.records import PyTree, Trajectory, has_shared_state
 from jaxreplay.validation.settings import check_int
 

@@ -5,10 +5,8 @@ panels take `axes` and return a list. Only rewards, flags and priorities leave t
 few steps that are drawn.
 """
 
-from jaxreplay.plots.closeups import episode, frames, window
-from jaxreplay.plots.comparisons import envs, returns, top_priorities
-from jaxreplay.plots.overview import ages, priorities, ring
-from jaxreplay.plots.traces import timeline
+from jaxreplay.plots.closeups import episode, frames, timeline, window
+from jaxreplay.plots.overview import ages, envs, priorities, returns, ring, top_priorities
 
 __all__ = [
     "ages",

@@ -2,12 +2,17 @@
 
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import jax
+import numpy as np
+from jax.dtypes import canonicalize_dtype
+from jax.tree_util import keystr
 
 from jaxreplay.policies.uniform import RandomPolicy
 from jaxreplay.records import PyTree
-from jaxreplay.validation.describing import describe
+from jaxreplay.validation.settings import describe
 
 _MANY = 99
 """Only `*args` takes so many, and says nothing of a carry."""
@@ -93,3 +98,120 @@ def _unpack(where: str, who: str, result: Any, names: tuple[str, ...]) -> tuple[
             f"({', '.join(names)}).{hint}"
         )
     return tuple(result)
+
+
+# Checks of the extras, values and carries that a policy or a critic returns.
+
+
+def one_env_zeros(where: str, name: str, tree: PyTree, batch_size: int) -> PyTree:
+    """Zeros for one env, like the leaves `[batch_size, ...]` of `tree`."""
+
+    def example(path: Any, leaf: Any) -> np.ndarray:
+        place = name + keystr(path)
+        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            raise TypeError(
+                f"{where}: {place} is a PRNG key, but only numbers can be stored. "
+                "Return jax.random.key_data(key)."
+            )
+        if leaf.shape[:1] != (batch_size,):
+            raise ValueError(
+                f"{where}: {place} has shape {leaf.shape}, but needs a first axis of "
+                f"{batch_size} envs. The function is called on a batch: jax.vmap one that is "
+                "written for a single env, and broadcast a value that all envs share."
+            )
+        return np.zeros(leaf.shape[1:], canonicalize_dtype(leaf.dtype))
+
+    return jax.tree.map_with_path(example, tree)
+
+
+def leaves_like(where: str, name: str, example: PyTree, tree: PyTree, batch_size: int) -> list[Any]:
+    """The leaves of `tree` in the order of one env's `example`, with zeros for those it lacks."""
+    treedef: Any
+    leaves, treedef = jax.tree.flatten(tree)
+    zeros, expected = jax.tree.flatten(example)
+    if treedef == expected and [x.shape for x in leaves] == [(batch_size, *x.shape) for x in zeros]:
+        return leaves  # Paths are slow, and an unjitted policy comes here at every step.
+    given = {keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    stored = {keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(example)}
+    for path, leaf in given.items():
+        if path not in stored:
+            raise ValueError(
+                f"{where}: {name}{path} is new, but the steps have room only for "
+                f"{[name + path for path in stored]}, which the first policy returned. Leave it "
+                "out, or have that policy return it too."
+            )
+        if leaf.shape != (shape := (batch_size, *stored[path].shape)):
+            raise ValueError(
+                f"{where}: {name}{path} has shape {leaf.shape}, but had {shape} at first. "
+                "Return the same shape at every step."
+            )
+    return [
+        given[path] if path in given else np.zeros((batch_size, *zero.shape), zero.dtype)
+        for path, zero in stored.items()
+    ]
+
+
+def check_action(where: str, policy: Any, name: str, leaf: Any, spec: Any, batch_size: int) -> None:
+    """Raises unless `leaf` holds an action for each env, of the shape and kind of `spec`."""
+    shape = (batch_size, *spec.shape)
+    if getattr(leaf, "shape", None) != shape:
+        fix = "Reshape it in the policy."
+        if isinstance(policy, RandomPolicy):
+            fix = "Give random_policy one env's space, such as envs.single_action_space."
+        raise ValueError(
+            f"{where}: the policy's {name} is {describe(leaf)}, but the envs take "
+            f"{shape}: {batch_size} envs of {spec.shape}. {fix}"
+        )
+    if spec.dtype.kind in "biu" and leaf.dtype.kind not in "biu":
+        raise TypeError(
+            f"{where}: the policy's {name} has dtype {leaf.dtype}, but the envs take "
+            f"{spec.dtype}. Return the chosen action, not logits or a float."
+        )
+
+
+def check_initial_carry(where: str, name: str, carry: PyTree, num_envs: int) -> None:
+    """Raises unless each leaf has a row for each env, or one row for all."""
+    for path, leaf in jax.tree.leaves_with_path(carry):
+        if np.shape(leaf)[:1] not in ((num_envs,), (1,)):
+            raise ValueError(
+                f"{where}: {name}{keystr(path)} has shape {np.shape(leaf)}, but needs a first axis "
+                f"of {num_envs} envs, or of 1 to serve them all. Pass {name}{keystr(path)}[None]."
+            )
+
+
+def check_carry(where: str, name: str, given: PyTree, returned: PyTree) -> None:
+    """Raises unless a network returns a state like the one that it was given."""
+    came: Any
+    (olds, expected), (news, came) = jax.tree.flatten_with_path(given), jax.tree.flatten(returned)
+    if came != expected:
+        raise TypeError(
+            f"{where}: the {name} came back as {came}, but went in as {expected}. "
+            "Return the same structure."
+        )
+    for (path, old), new in zip(olds, news, strict=True):
+        if (old.shape, old.dtype) != (new.shape, canonicalize_dtype(new.dtype)):
+            raise ValueError(
+                f"{where}: {name}{keystr(path)} came back as {new.dtype}{list(new.shape)}, but "
+                f"went in as {old.dtype}{list(old.shape)}. Make {name}= match what is returned."
+            )
+
+
+def merge_extras(where: str, extras: PyTree, added: list[dict[str, Any]]) -> PyTree:
+    """The policy's extras, with the entries of each dict in `added`."""
+    additions = [item for part in added for item in part.items()]
+    if not additions:
+        return extras
+    if not isinstance(extras, Mapping) and jax.tree.leaves(extras):
+        raise TypeError(
+            f"{where}: the policy's extras are {describe(extras)}, but must be a dict or None "
+            f"for {[key for key, _ in additions]} to be added. Return {{'name': extras}}."
+        )
+    merged = dict(extras) if isinstance(extras, Mapping) else {}
+    for key, names in additions:
+        if key in merged:
+            raise ValueError(
+                f"{where}: extras[{key!r}] would be filled twice: the policy, the carries, the "
+                "critic and info_keys all share one dict. Use another name in the policy."
+            )
+        merged[key] = names
+    return merged

@@ -3,10 +3,12 @@
 Neither Equinox nor NNX is imported: if `params` holds one of their modules, the user has done so.
 """
 
+import contextlib
 import inspect
 import itertools
+import re
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -104,3 +106,28 @@ def with_fresh_rngs(params: PyTree, key: Array) -> PyTree:
         params,
         is_leaf=lambda node: isinstance(node, stream_key),
     )
+
+
+# Saying what to do when a user's function cannot be traced.
+
+
+@contextlib.contextmanager
+def tracing_explained(where: str, who: str) -> Iterator[None]:
+    """Replaces the errors of code that cannot be traced with one that gives the fix."""
+    try:
+        yield
+    except Exception as error:
+        if type(error).__name__ == "TraceContextError":
+            raise TypeError(
+                f"{where}: the {who} is jitted, but changes an NNX module that it closes over, as "
+                f"Rngs and Dropout do. Pass the module as params{or_unjitted(where)}."
+            ) from error
+        from_jax = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
+        cause = str(error).partition("\n")[0]
+        # An operation between a traced array and None is an ordinary mistake.
+        if from_jax or (re.search("Tracer|traced array", cause) and "NoneType" not in cause):
+            raise TypeError(
+                f"{where}: the {who} is jitted, but fails on traced arrays, as NumPy, PyTorch and "
+                f"a Python `if` do. Write it with jax.numpy{or_unjitted(where)}. It raised: {cause}"
+            ) from error
+        raise

@@ -14,25 +14,24 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreplay.backend.devices import allowing_transfers, moved_to
 from jaxreplay.backend.memory import default_device, format_bytes, host_device, memory_of
 from jaxreplay.backend.signals import Uninterrupted
-from jaxreplay.backend.transfers import allowing_transfers, moved_to
 from jaxreplay.backend.versions import enable_x64, no_mesh
 from jaxreplay.buffer import Buffer
-from jaxreplay.core.placement import MeshAxis, OnDevice
-from jaxreplay.core.setup import Setup
+from jaxreplay.core.setup import MeshAxis, OnDevice, Setup
 from jaxreplay.core.state import State, host_cursor
 from jaxreplay.io import trees
-from jaxreplay.io.checkpoints import settings
+from jaxreplay.io.checkpoints import parts, settings
+from jaxreplay.io.checkpoints.parts import PartFormat
 from jaxreplay.records import PyTree
 from jaxreplay.replay import folder_programs as programs
-from jaxreplay.replay.donation import Donations
 from jaxreplay.replay.flusher import Commit, Flusher
 from jaxreplay.replay.folder_disk import FolderDisk, Plan, local_path
+from jaxreplay.replay.folder_files import Run
 from jaxreplay.replay.folder_programs import Arrays, Resident
-from jaxreplay.replay.keeper import Keeper
+from jaxreplay.replay.keeper import Donations, Keeper
 from jaxreplay.replay.state_files import PIECE_BYTES
-from jaxreplay.replay.undo_log import Run
 from jaxreplay.storage import external
 
 _MOST_PADDING_BYTES = 2**30
@@ -335,3 +334,51 @@ def _home_of(buffer: Buffer) -> OnDevice:
             "and if JAX_PLATFORMS is set, add cpu to it."
         )
     return home
+
+
+# `FolderDestination`: lets `load` add a checkpoint's steps to a new folder.
+
+
+class FolderDestination:
+    """The loader gets the state without the arrays that have files, so that it can donate it."""
+
+    folder: Folder
+
+    def __init__(self, path: str | os.PathLike[str], notes: Callable[[], Any]) -> None:
+        self._path, self._notes = path, notes
+        self._opened = contextlib.ExitStack()
+
+    def empty_state(self, buffer: Any, example: PyTree) -> State:
+        self._opened.close()  # A load that starts again finds it empty, since it was not flushed.
+        self.folder = Folder(self._path, buffer, self._notes)
+        self._paused = self._opened.enter_context(contextlib.ExitStack())
+        self._opened.callback(self.folder.close)
+        if self.folder.was_flushed:
+            raise FileExistsError(
+                f"load: the folder '{self._path}' holds a replay already. Pass a new or empty "
+                "folder, or resume that one with rp.Replay(buffer, folder=...)."
+            )
+        self._paused.enter_context(self.folder.flushes_paused())
+        return self.folder.without_files(self.folder.state or self.folder.init(example))
+
+    def add_block(self, setup: Setup, form: PartFormat, state: State, block: Any) -> State:
+        folder = self.folder
+        state = folder.apply(_add_block, setup, folder.with_files(state), block, form)
+        return folder.without_files(state)
+
+    def finish(self, state: State) -> Folder:
+        self.folder.replace(state)
+        self.folder.flush()
+        self._paused.close()
+        return self.folder
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type | None, *details: object) -> None:
+        if kind is not None:
+            self._opened.close()
+
+
+def _add_block(setup: Setup, state: State, block: Any, form: PartFormat) -> State:
+    return parts.add_block(setup, form, state, block)

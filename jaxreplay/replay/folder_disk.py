@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import errno
+import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import numpy as np
@@ -13,19 +15,195 @@ import numpy as np
 from jaxreplay.backend.memory import total_bytes
 from jaxreplay.buffer import Buffer
 from jaxreplay.core import calls
-from jaxreplay.core.base import layout_of, setup_of
-from jaxreplay.core.room import require_room
+from jaxreplay.core.base import layout_of, require_room, setup_of
 from jaxreplay.core.state import State
+from jaxreplay.io import trees
+from jaxreplay.io.checkpoints import settings
+from jaxreplay.io.syncing import sync
 from jaxreplay.records import PyTree
-from jaxreplay.replay import folder_format as form
-from jaxreplay.replay import folder_programs, reopening, undo_log
-from jaxreplay.replay.disk import Damaged, write_zeros
+from jaxreplay.replay import folder_files, folder_programs
+from jaxreplay.replay.folder_files import Damaged, MappedFiles, create_sparse, write_at, write_zeros
 from jaxreplay.replay.folder_programs import Arrays
-from jaxreplay.replay.mapped import MappedFiles, create_sparse
 from jaxreplay.replay.state_files import PIECE_BYTES, Header, StateFiles
 from jaxreplay.storage import external
-from jaxreplay.storage.cursor import Cursor
-from jaxreplay.storage.layout import capped_frames
+from jaxreplay.storage.frames import TiledFrames
+from jaxreplay.storage.layout import Layout, capped_frames
+from jaxreplay.storage.ring import Ring
+from jaxreplay.storage.store import Cursor, Store
+
+# A folder's marker and lock, and the names and settings in its header. The manual has the format.
+#
+# The arrays are a `Store`'s own, so the format pins how `storage/` lays them out. A change to that
+# needs a new `VERSION`, and code that converts the older ones.
+
+
+FORMAT = "jaxreplay folder"
+VERSION = 2
+MARKER, SPARE, SUFFIX = "jaxreplay.json", "spare", ".bin"
+_MARKER_TEXT = json.dumps({"format": FORMAT, "version": VERSION}).encode() + b"\n"
+_MOST_MARKER_BYTES = 2**16
+
+
+def claim(root: Path) -> BinaryIO:
+    """Returns the locked marker of a folder that is ours, or that was new or empty."""
+    import fcntl  # Windows has none, and can do without folders.
+
+    root.mkdir(parents=True, exist_ok=True)
+    names = sorted(set(os.listdir(root)) - {"lost+found"})
+    if names and MARKER not in names:
+        raise FileExistsError(
+            f"Replay: '{root}' is not a replay's folder, and holds {names[0]!r}. Pass a new or "
+            "empty folder. A checkpoint opens with Replay.load()."
+        )
+    with contextlib.ExitStack() as stack:
+        marker = stack.enter_context(open(root / MARKER, "a+b", buffering=0))
+        try:
+            fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BlockingIOError(
+                errno.EAGAIN,
+                f"Replay: the folder '{root}' is open in another Replay, of this process or "
+                "another. close() that one, or pass another folder.",
+            ) from None
+        text = os.pread(marker.fileno(), _MOST_MARKER_BYTES, 0)
+        if text or len(names) > 1:
+            _require_known_format(root, text)
+        else:
+            mark_version(root)
+        stack.pop_all()
+    return marker
+
+
+def mark_version(root: Path) -> None:
+    """Makes earlier releases refuse the folder. Their markers are of the same length."""
+    if (root / MARKER).read_bytes() != _MARKER_TEXT:
+        with open(root / MARKER, "r+b", buffering=0) as file:
+            file.truncate(write_at(file, 0, _MARKER_TEXT))
+            sync(file.fileno())
+
+
+def is_in_place(root: Path, marker: BinaryIO) -> bool:
+    """Whether `marker` is open, and is that of the folder at `root`."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        return os.path.samestat(os.fstat(marker.fileno()), os.stat(root / MARKER))
+    return False
+
+
+def require_in_place(root: Path, marker: BinaryIO) -> None:
+    """Raises if the folder that was claimed has gone, since another may have taken its path."""
+    if not is_in_place(root, marker):
+        raise FileNotFoundError(errno.ENOENT, "it was deleted or moved while it was open")
+
+
+def release(marker: BinaryIO) -> None:
+    """Unlocks a folder, even if a forked process has the marker open too."""
+    import fcntl
+
+    if not marker.closed:
+        fcntl.flock(marker, fcntl.LOCK_UN)
+        marker.close()
+
+
+def _require_known_format(root: Path, text: bytes) -> None:
+    try:
+        found = json.loads(text)
+        is_ours, version = found["format"] == FORMAT, int(found["version"])
+    except (ValueError, TypeError, KeyError):
+        is_ours = False
+    if not is_ours:
+        raise FileExistsError(
+            f"Replay: '{root}' is not a replay's folder: its {MARKER} is something else. Pass a "
+            "new or empty folder."
+        )
+    if version > VERSION:
+        raise ValueError(
+            f"Replay: the folder '{root}' has format version {version}, but this release knows "
+            f"versions up to {VERSION}. Upgrade to a newer jaxreplay."
+        )
+
+
+def array_names(store: Store) -> list[str]:
+    """The name of each of a store's leaves. They outlast the names of its fields."""
+
+    def named(ring: Ring, name: str) -> Ring:
+        return ring.replace(array=name)
+
+    def frames(x: Any, leaf: int) -> Any:
+        if not isinstance(x, TiledFrames):
+            return x.replace(ring=named(x.ring, f"frames-{leaf}"))
+        return x.replace(
+            tiles=named(x.tiles, f"tiles-{leaf}"),
+            pointers=named(x.pointers, f"pointers-{leaf}"),
+            marks=named(x.marks, f"marks-{leaf}"),
+        )
+
+    large = zip(store.large_leaves, store.layout.large_leaves, strict=True)
+    names = store.replace(
+        cursors="cursors",
+        faults="faults",
+        bad_priorities="bad-priorities",
+        rows=named(store.rows, "rows"),
+        large_leaves=tuple(named(ring, f"leaf-{leaf}") for ring, leaf in large),
+        frames=tuple(map(frames, store.frames, store.layout.schema.under("obs"))),
+    )
+    return jax.tree.leaves(names)
+
+
+def describe(buffer: Buffer, layout: Layout) -> Header:
+    """The header's entries for the buffer and its records."""
+    record = _as_read_back(settings.describe_record(layout))
+    return {"settings": _describe_settings(buffer, layout), "record": record}
+
+
+def describe_arrays(layout: Layout, shapes: dict[str, Any], files: set[str]) -> Header:
+    """The header's entries for the arrays, of which some have `files`."""
+    arrays = {
+        name: {"shape": x.shape, "dtype": x.dtype.name, "file": name in files}
+        for name, x in shapes.items()
+    }
+    return _as_read_back({"frames": layout.frames, "arrays": arrays})
+
+
+def _describe_settings(buffer: Any, layout: Layout) -> Header:
+    described = settings.describe(buffer, layout) | {"donate": True}
+    return _as_read_back({name: x for name, x in described.items() if name != "given"})
+
+
+def _as_read_back(content: Header) -> Header:
+    return json.loads(json.dumps(content, default=lambda x: x.item()))  # For NumPy's scalars.
+
+
+def require_same(root: Path, saved: Header, own: Header, layout: Layout) -> None:
+    """Raises unless a saved header is of the buffer and the records that `own` describes."""
+    where = f"Replay: in the folder '{root}',"
+    if mismatch := settings.record_mismatch(saved["record"], layout.schema):
+        raise ValueError(f"{where} {mismatch}. Add records like those, or pass a new folder.")
+    theirs = saved["settings"]
+    with contextlib.suppress(trees.UnknownClass):
+        # This fills in the defaults of any settings that are newer than the folder.
+        rebuilt = _describe_settings(settings.rebuild(theirs), layout)
+        theirs = theirs | {name: rebuilt[name] for name in ("view", "sampler")}
+    for name, old in theirs.items():
+        _require_equal(root, name, old, own["settings"][name])
+    _require_equal(root, "frame_stack", saved["record"]["stacks"], own["record"]["stacks"])
+
+
+def require_same_arrays(root: Path, saved: Header, own: Header) -> None:
+    for name in saved["arrays"] | own["arrays"]:
+        old, new = saved["arrays"].get(name), own["arrays"].get(name)
+        _require_equal(root, f"the array {name!r}", old, new)
+
+
+def _require_equal(root: Path, name: str, old: Any, new: Any) -> None:
+    if old != new:
+        raise ValueError(
+            f"Replay: in the folder '{root}', {name} is {old}, but the buffer's is {new}. Open it "
+            "with the buffer that made it, or pass a new folder."
+        )
+
+
+# `FolderDisk`: a locked folder's files. It opens a state from them, and flushes one to them.
+
 
 _LEAST_SPARE_BYTES = 2**20
 
@@ -42,9 +220,9 @@ class Plan:
 
     def __init__(self, root: Path, buffer: Buffer, example: PyTree, saved: Header | None) -> None:
         setup, layout = setup_of("Replay", buffer), layout_of(buffer, example)
-        self.header = form.describe(buffer, layout)
+        self.header = describe(buffer, layout)
         if saved:
-            form.require_same(root, saved, self.header, layout)
+            require_same(root, saved, self.header, layout)
             frames = saved.get("frames", capped_frames(layout, setup.num_envs))
             layout = dataclasses.replace(layout, frames=frames)
         assert setup.home is not None
@@ -54,16 +232,16 @@ class Plan:
 
         self.empty = jax.eval_shape(lambda: calls.empty_state(setup, layout, setup.num_envs))
         store = self.empty.store
-        self.names = form.array_names(store)
-        exported = reopening.exported.eval_shape(setup, self.empty)
+        self.names = array_names(store)
+        exported = folder_programs.exported.eval_shape(setup, self.empty)
         self.shapes = dict(zip(self.names, jax.tree.leaves(store), strict=True)) | exported
         self.files, self.tracked = external.large_rings(store), external.small_rings(store)
-        self.paths = [root / f"{self.names[place]}{form.SUFFIX}" for place in self.files]
+        self.paths = [root / f"{self.names[place]}{SUFFIX}" for place in self.files]
         self.bytes_in_memory = total_bytes(self.shapes) - total_bytes(self.files)
         self.bytes_of_sampler = total_bytes(exported)
-        self.header |= form.describe_arrays(layout, self.shapes, {x.stem for x in self.paths})
+        self.header |= describe_arrays(layout, self.shapes, {x.stem for x in self.paths})
         if saved:
-            form.require_same_arrays(root, saved, self.header)
+            require_same_arrays(root, saved, self.header)
 
 
 class FolderDisk:
@@ -75,10 +253,10 @@ class FolderDisk:
     def __init__(self, root: Path) -> None:
         self.root, self._spare_bytes = root, 0
         with contextlib.ExitStack() as stack:
-            self._marker = form.claim(root)
-            stack.callback(form.release, self._marker)
+            self._marker = claim(root)
+            stack.callback(release, self._marker)
             self._state_files = StateFiles(root)
-            if not self.saved and any(root.glob(f"*{form.SUFFIX}")):
+            if not self.saved and any(root.glob(f"*{SUFFIX}")):
                 raise Damaged(root, "its state files are missing")
             self._closing = stack.pop_all()
 
@@ -89,7 +267,7 @@ class FolderDisk:
 
     def is_at(self, root: Path) -> bool:
         """Whether it is open, and is the folder at `root`."""
-        return form.is_in_place(root, self._marker)
+        return is_in_place(root, self._marker)
 
     def open(self, buffer: Buffer, example: PyTree, notes: Any) -> tuple[State, Arrays]:
         """Returns the state at the last flush, or an empty one, and its arrays that are files."""
@@ -99,10 +277,10 @@ class FolderDisk:
         device, flush = setup.home.device, self._state_files.flush
         stored = self._read_and_verify() if flush else {}
         with self.explaining("The folder keeps its last flush"):
-            form.mark_version(self.root)
+            mark_version(self.root)
             if not flush:
                 self._create(notes)
-            way_back = undo_log.way_back(self.root, flush) if flush else ()
+            way_back = folder_files.way_back(self.root, flush) if flush else ()
             self.files = MappedFiles(self.root, plan.paths, flush, way_back)
         self._closing.callback(self._close_files, self.files)
         views = {
@@ -116,16 +294,16 @@ class FolderDisk:
         structure = jax.tree.structure(plan.empty.store)
         store = jax.tree.unflatten(structure, [stored.pop(name, None) for name in plan.names])
         store = external.with_arrays(jax.device_put(store, device), mapped)
-        return reopening.state_of(setup, store, stored), mapped
+        return folder_programs.state_of(setup, store, stored), mapped
 
     def snapshot(self, state: State, changed: Arrays, notes: Any, copy: bool) -> Callable[[], None]:
         """Begins a flush, and returns the function that completes it.
 
         With `copy`, the state and the files may change before that has run.
         """
-        form.require_in_place(self.root, self._marker)
+        require_in_place(self.root, self._marker)
         plan, files, state_files = self.plan, self.files, self._state_files
-        others, tracked = dict(reopening.exported(self._setup, state)), {}
+        others, tracked = dict(folder_programs.exported(self._setup, state)), {}
         jax.block_until_ready((state, changed, others))
         for place, (name, x) in enumerate(
             zip(plan.names, jax.tree.leaves(state.store), strict=True)
@@ -141,9 +319,9 @@ class FolderDisk:
 
         def commit() -> None:
             files.sync()
-            form.require_in_place(self.root, self._marker)
+            require_in_place(self.root, self._marker)
             write()
-            undo_log.remove_earlier(self.root, flush)
+            folder_files.remove_earlier(self.root, flush)
             state_files.remove_unused()
 
         return commit
@@ -157,13 +335,13 @@ class FolderDisk:
         size = min(int(2 * filled * plan.bytes_in_memory) + edges, plan.bytes_in_memory * 65 // 64)
         size += _LEAST_SPARE_BYTES
         if size > self._spare_bytes + _LEAST_SPARE_BYTES // 2:
-            write_zeros(self.root / form.SPARE, self._spare_bytes, size)
+            write_zeros(self.root / SPARE, self._spare_bytes, size)
             self._spare_bytes = size
 
     def give_up_spare_room(self) -> None:
         self._spare_bytes = 0
         if self.is_at(self.root):
-            (self.root / form.SPARE).unlink(missing_ok=True)
+            (self.root / SPARE).unlink(missing_ok=True)
 
     def close(self) -> None:
         self._closing.close()
@@ -186,7 +364,7 @@ class FolderDisk:
             # A read past the end of a map would kill the process.
             if not path.is_file() or path.stat().st_size != total_bytes(ring):
                 raise Damaged(self.root, f"{path.name} is missing, or of another length")
-        for _ in undo_log.way_back(self.root, self._state_files.flush):
+        for _ in folder_files.way_back(self.root, self._state_files.flush):
             pass
         have_files = {path.stem for path in plan.paths}
         shapes = {name: x for name, x in plan.shapes.items() if name not in have_files}

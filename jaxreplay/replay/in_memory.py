@@ -8,22 +8,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay.backend.serial import SERIAL
+from jaxreplay.backend.devices import allowing_transfers, moved_to
+from jaxreplay.backend.ordering import SERIAL
 from jaxreplay.backend.signals import Uninterrupted
-from jaxreplay.backend.transfers import allowing_transfers, moved_to
 from jaxreplay.buffer import Buffer
 from jaxreplay.core import nonempty, sizing
 from jaxreplay.core.base import setup_of
 from jaxreplay.core.call import STATE_OWNER
-from jaxreplay.core.placement import OnDevice
 from jaxreplay.core.sampling import Request
+from jaxreplay.core.setup import OnDevice
 from jaxreplay.core.shortfall import ShortfallWatch
 from jaxreplay.core.state import State
 from jaxreplay.records import Batch, PyTree
-from jaxreplay.replay.donation import Donations, Program, has_callback
-from jaxreplay.replay.keeper import Keeper
+from jaxreplay.replay.keeper import Donations, Keeper, Program, has_callback
 from jaxreplay.replay.staging import BLOCK_BYTES, Staging, extra_options, unpack
-from jaxreplay.validation.describing import describe
+from jaxreplay.validation.settings import describe
 
 _FRACTIONS = "beta", "gamma"
 

@@ -21,22 +21,19 @@ from jaxreplay.backend.signals import OwnHandlersHeld, SignalsHeld
 from jaxreplay.backend.tracing import is_eager
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.state import State
-from jaxreplay.inspection.summary import Summary
+from jaxreplay.inspection.describe import Summary
 from jaxreplay.io.checkpoints.loading import load_with_manifest
 from jaxreplay.io.checkpoints.saving import save_with_entries
 from jaxreplay.records import Batch, Index, PyTree
 from jaxreplay.replay import process
-from jaxreplay.replay.folder import Folder
-from jaxreplay.replay.folder_loading import FolderDestination
+from jaxreplay.replay.folder import Folder, FolderDestination
 from jaxreplay.replay.in_memory import InMemory
 from jaxreplay.replay.keeper import Keeper
-from jaxreplay.replay.keys import Keys
 from jaxreplay.replay.one_env import example_from, with_env_axis
-from jaxreplay.replay.prefetching import Prefetching
-from jaxreplay.replay.state_context import StateContext
-from jaxreplay.validation.describing import describe
+from jaxreplay.replay.process import StateContext
+from jaxreplay.replay.sampling import Keys, Prefetching
 from jaxreplay.validation.schema import Schema
-from jaxreplay.validation.settings import check_int, check_shape_setting
+from jaxreplay.validation.settings import check_int, check_shape_setting, describe
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxreplay.backend.memory import empty_aligned, total_bytes
 from jaxreplay.io.syncing import sync, sync_path
-from jaxreplay.replay.disk import Damaged, numbered, write_at
+from jaxreplay.replay.folder_files import Damaged, numbered, write_at
 
 PIECE_BYTES = 256
 _PREFIX, _UNFINISHED, _FORMAT_1_NAME = "state-", "state.new", "state"

@@ -9,16 +9,17 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay.backend.bits import to_bits, zero_unless
-from jaxreplay.backend.gather import take_elements, take_elements_once
+from jaxreplay.backend.indexing import put_elements, take_elements, take_elements_once
 from jaxreplay.backend.ordering import materialize_on_accelerator, materialize_on_cpu, ordered_after
 from jaxreplay.backend.random import random_exponentials
 from jaxreplay.backend.reductions import count, reduce_axis, smaller_positive
-from jaxreplay.backend.scatter import put_elements
-from jaxreplay.samplers.base import AddedSteps, BatchProbabilities, Draw, Sampler, Slots
-from jaxreplay.samplers.masses import (
+from jaxreplay.samplers.base import AddedSteps, BatchProbabilities, Draw, Pool, Sampler, Slots
+from jaxreplay.samplers.sum_tree import (
     CLOSED,
     HIDDEN,
+    DrawnLeaves,
     Masses,
+    SumTree,
     has_reason,
     mass_of_leaf,
     only_hidden,
@@ -27,8 +28,6 @@ from jaxreplay.samplers.masses import (
     with_reason,
     with_reasons,
 )
-from jaxreplay.samplers.pool import Pool
-from jaxreplay.samplers.sum_tree import DrawnLeaves, SumTree
 from jaxreplay.validation.settings import check_choice, check_float, set_frozen_fields
 
 _LARGEST_MASS = 2.0**80

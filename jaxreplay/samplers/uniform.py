@@ -6,13 +6,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay.backend.bits import zero_unless
-from jaxreplay.backend.gather import take
+from jaxreplay.backend.indexing import take
 from jaxreplay.backend.ordering import materialize_on_cpu
 from jaxreplay.backend.random import int_below, random_words
 from jaxreplay.backend.reductions import count_at_most, running_sum
 from jaxreplay.records import PyTree
-from jaxreplay.samplers.base import AddedSteps, Draw, Sampler
-from jaxreplay.samplers.pool import Pool, is_limited_to_newest
+from jaxreplay.samplers.base import AddedSteps, Draw, Pool, Sampler, is_limited_to_newest
 from jaxreplay.samplers.prioritized import Prioritized
 from jaxreplay.samplers.sum_tree import MOST_COUNTED
 from jaxreplay.validation.settings import check_choice

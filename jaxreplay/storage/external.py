@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay.backend.scatter import RowWrite
-from jaxreplay.backend.tiling import tiling_for
+from jaxreplay.backend.indexing import RowWrite
+from jaxreplay.backend.memory import tiling_for
+from jaxreplay.storage.frames import TiledFrames
 from jaxreplay.storage.ring import Ring
 from jaxreplay.storage.store import Store
-from jaxreplay.storage.tiled_frames import TiledFrames
 
 _MOST_SMALL_BYTES = 128
 

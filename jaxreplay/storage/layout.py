@@ -6,10 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxreplay.records import PyTree
-from jaxreplay.storage.compression import COMPRESSION, ChangedTiles, TilePlan
-from jaxreplay.storage.packing import Packing
-from jaxreplay.storage.per_leaf import PerLeafSetting
-from jaxreplay.storage.stacks import FRAME_STACK, FrameSplit, FrameStack, splits_of
+from jaxreplay.storage.compression import COMPRESSION, ChangedTiles, Packing, TilePlan
+from jaxreplay.storage.stacks import FRAME_STACK, FrameSplit, FrameStack, PerLeafSetting, splits_of
 from jaxreplay.validation.schema import Leaf, Schema
 
 FLAG_BITS = 6

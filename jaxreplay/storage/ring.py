@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxreplay.backend.gather import gather_rows, gather_rows_once
-from jaxreplay.backend.scatter import RowWrite, scatter_rows
-from jaxreplay.backend.tiling import Tiling, padded_rows, tiling_for
+from jaxreplay.backend.indexing import RowWrite, gather_rows, gather_rows_once, scatter_rows
+from jaxreplay.backend.memory import Tiling, padded_rows, tiling_for
 
 
 class SlotWrite(NamedTuple):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay.backend.bits import expand, zero_unless
-from jaxreplay.backend.gather import take
+from jaxreplay.backend.indexing import take
 
 
 @dataclass(frozen=True, eq=False)

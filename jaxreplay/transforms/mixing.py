@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxreplay.backend.meshes import replicated
-from jaxreplay.backend.transfers import allowing_transfers
+from jaxreplay.backend.devices import allowing_transfers, replicated
 from jaxreplay.records import Batch, MixedIndex, Span, Trajectory, span_of
 from jaxreplay.validation.arguments import check_key, check_options, fraction_from_host
 

@@ -1,7 +1,10 @@
 """Checks of settings: the Python values that configure an object or decide a call's shapes."""
 
+import importlib
 import math
 import numbers
+from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -80,3 +83,32 @@ def set_frozen_fields(frozen: Any, **values: Any) -> None:
     """Stores checked settings on a frozen dataclass, from its `__post_init__`."""
     for name, value in values.items():
         object.__setattr__(frozen, name, value)
+
+
+# Short descriptions of values, for errors.
+
+
+def describe(value: Any) -> str:
+    """A few words on the outermost structure of `value`."""
+    if isinstance(value, Mapping):
+        return f"a dict with keys {list(value)}"
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    if hasattr(value, "shape"):
+        return f"an array of shape {value.shape}"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+# Imports of the libraries that only an extra installs.
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Imports `module`, or raises an error that names the extra that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"This needs {error.name}, which comes with jaxreplay's '{extra}' extra. "
+            f'In a clone of jaxreplay, run: pip install ".[{extra}]"',
+            name=error.name,
+        ) from error

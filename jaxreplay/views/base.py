@@ -1,6 +1,7 @@
 """The interface of a view, and the checks around a call of one."""
 
 import abc
+from dataclasses import dataclass
 from typing import Any
 
 from jax import Array
@@ -9,7 +10,7 @@ from jaxreplay.records import PyTree
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.starts import Starts
 from jaxreplay.storage.steps import Steps
-from jaxreplay.validation.contracts import Contract
+from jaxreplay.validation.arguments import Contract
 
 
 class View(abc.ABC):
@@ -66,3 +67,21 @@ def check_view_fits(where: str, view: View, capacity: int, skip_oldest: int = 0)
             f"{where}: {view} needs {view.starts.length} consecutive steps{skipped}, but each env "
             f"holds {capacity}, its share of the capacity. Raise the capacity, or shorten the view."
         )
+
+
+# Single records.
+
+
+@dataclass(frozen=True)
+class Items(View):
+    """Reads each record as it was added, with leaves `[B, ...]`. Every step can be drawn.
+
+    Example:
+        >>> buffer = rp.Buffer(8, view=rp.Items())
+        >>> state = buffer.add(buffer.init({"x": 0}), {"x": np.array([7])})
+        >>> buffer.sample(state, jax.random.key(0), 2).data["x"].tolist()
+        [7, 7]
+    """
+
+    def read(self, steps: Steps) -> tuple[PyTree, Array]:
+        return steps.record(), steps.held

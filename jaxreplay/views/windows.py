@@ -1,11 +1,9 @@
 """Which steps the rows of each built-in view cover."""
 
 from jaxreplay.records import Span
-from jaxreplay.views.base import View
-from jaxreplay.views.episodes import Episodes
-from jaxreplay.views.items import Items
+from jaxreplay.views.base import Items, View
 from jaxreplay.views.nstep import NStep
-from jaxreplay.views.sequences import Sequences
+from jaxreplay.views.sequences import Episodes, Sequences
 
 
 def window_of(view: View | None) -> range | None:

@@ -11,8 +11,7 @@ import pytest
 from scipy import stats
 
 import jaxreplay as rp
-from jaxreplay.archive.ledger import WideCount
-from jaxreplay.archive.reservoir import wide_int_below
+from jaxreplay.archive.keeping import WideCount, wide_int_below
 from tests.archive.parts import as_if_offered, held
 from tests.helpers import KEY, quick_for
 

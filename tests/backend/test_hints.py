@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxreplay.backend import gather, hlo, ordering
-from jaxreplay.backend.serial import SERIAL, reduce_serially
-from jaxreplay.backend.tiling import tiling_for
+from jaxreplay.backend import hlo, indexing, ordering
+from jaxreplay.backend.memory import tiling_for
+from jaxreplay.backend.ordering import SERIAL, reduce_serially
 from jaxreplay.backend.versions import SPLITS_UPDATES
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="These steer a CPU.")
@@ -37,7 +37,7 @@ def test_a_materialized_value_is_computed_once():
     def times_computed(hint):
         def two_uses(x):
             shared = hint(x ^ 5)
-            return gather.take(TABLE, shared), shared * 3
+            return indexing.take(TABLE, shared), shared * 3
 
         return sum("xor" in kernel for kernel in kernels(two_uses, NUMBERS))
 
@@ -47,7 +47,7 @@ def test_a_materialized_value_is_computed_once():
 
 def test_an_address_is_kept_out_of_its_gather():
     def is_fused(hint):
-        found = kernels(lambda table, x: gather.take(table, hint(x ^ 5)), TABLE, NUMBERS)
+        found = kernels(lambda table, x: indexing.take(table, hint(x ^ 5)), TABLE, NUMBERS)
         return any({"xor", "gather"} <= kernel for kernel in found)
 
     assert is_fused(lambda x: x) and not is_fused(ordering.prevent_fusion_on_cpu)
@@ -57,7 +57,7 @@ def test_an_address_is_kept_out_of_its_gather():
 def test_an_ordered_value_still_depends_on_the_read(dtype):
     def waits(hint):
         def after_a_read(table, x):
-            return hint(x, [gather.take(table, x)])
+            return hint(x, [indexing.take(table, x)])
 
         return any("gather" in k for k in kernels(after_a_read, TABLE.astype(dtype), NUMBERS))
 
@@ -89,10 +89,10 @@ def test_a_small_gather_from_a_large_array_stays_on_one_thread():
         return 'outer_dimension_partitions":["' in compiled.as_text()
 
     def plain(table, x):
-        return gather.take(table, x) + 1
+        return indexing.take(table, x) + 1
 
     assert is_split(plain) and not is_split(plain, SERIAL)
-    assert is_split(lambda table, x: gather.gather_rows(table, tiling, x) + 1) == SPLITS_UPDATES
+    assert is_split(lambda table, x: indexing.gather_rows(table, tiling, x) + 1) == SPLITS_UPDATES
 
 
 def test_serial_gathers_give_the_same_rows_under_vmap():
@@ -100,7 +100,7 @@ def test_serial_gathers_give_the_same_rows_under_vmap():
     numbers = (NUMBERS * 127).reshape(2, -1)
 
     def rows(table, x):
-        return gather.gather_rows(table, tiling, x)
+        return indexing.gather_rows(table, tiling, x)
 
     np.testing.assert_array_equal(jax.jit(rows)(table, numbers[1]), table[numbers[1]])
     np.testing.assert_array_equal(jax.vmap(rows, (None, 0))(table, numbers), table[numbers])
@@ -112,7 +112,7 @@ def test_short_rows_of_a_large_array_are_touched_before_they_are_copied():
     def passes(rows):
         tiling = tiling_for(16, np.uint32)
         table = jnp.zeros(tiling.shape(rows), jnp.uint32)
-        found = kernels(lambda table, x: gather.gather_rows(table, tiling, x), table, NUMBERS)
+        found = kernels(lambda table, x: indexing.gather_rows(table, tiling, x), table, NUMBERS)
         return sum("gather" in kernel for kernel in found)
 
     assert (passes(2**10), passes(2**16)) == (1, 2)

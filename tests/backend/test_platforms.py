@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 import jaxreplay as rp
-from jaxreplay.backend import pieces, scatter
+from jaxreplay.backend import indexing
 from tests.core.test_model import STACKS
 from tests.helpers import at, filled, quick_for, walk
 from tests.twin import EVERY_CALL, TILES, Twin
@@ -83,15 +83,15 @@ def test_they_work_under_vmap(platform):
 
 @pytest.mark.thorough
 def test_no_scatter_claims_unique_indices_for_repeated_ones(platform, monkeypatch):
-    real, claims = scatter._scatter, []
+    real, claims = indexing._scatter, []
 
     def watched(array, address, values, unique=False, **more):
         if unique:
             jax.debug.callback(lambda x: claims.append(len(np.unique(x)) == len(x)), address)
         return real(array, address, values, unique=unique, **more)
 
-    monkeypatch.setattr(scatter, "_scatter", watched)
-    monkeypatch.setattr(pieces, "SHORT", 0)
+    monkeypatch.setattr(indexing, "_scatter", watched)
+    monkeypatch.setattr(indexing, "SHORT", 0)
     # A capacity that no other test has, so that every call is traced here.
     twin = Twin(rp.Buffer(3 * 7, 3, view=rp.Episodes(3), frame_stack=STACKS), seed=3, long=60)
     for call in ("add", "extend", "write"):

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jaxreplay as rp
-from jaxreplay.backend.tiling import bytes_on_tpu, padded_rows, tiling_for
-from jaxreplay.core.room import require_room
+from jaxreplay.backend.memory import bytes_on_tpu, padded_rows, tiling_for
+from jaxreplay.core.base import require_room
 
 
 @pytest.mark.parametrize(

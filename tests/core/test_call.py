@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 import jaxreplay as rp
 from jaxreplay.core.call import call
-from jaxreplay.core.kinds import INDEX, MASK, Result
+from jaxreplay.core.sharding import INDEX, MASK, Result
 from jaxreplay.storage.steps import locate
 from tests.helpers import filled
 

@@ -27,14 +27,14 @@ KINDS = [*MODES, "list"]
 def any_size(request, monkeypatch):
     """Treats observations as each of these, whatever their size."""
     if request.param != "small":
-        monkeypatch.setattr("jaxreplay.host.steppers.base.LARGE_BYTES", 0)
+        monkeypatch.setattr("jaxreplay.host.steppers.LARGE_BYTES", 0)
     if request.param == "large and sent":
-        monkeypatch.setattr("jaxreplay.host.sender.reads_host_memory", lambda: False)
+        monkeypatch.setattr("jaxreplay.host.blocks.reads_host_memory", lambda: False)
 
 
 @pytest.fixture
 def large(monkeypatch):
-    monkeypatch.setattr("jaxreplay.host.steppers.base.LARGE_BYTES", 0)
+    monkeypatch.setattr("jaxreplay.host.steppers.LARGE_BYTES", 0)
 
 
 def by_key(params, obs, key):

@@ -35,7 +35,7 @@ def test_a_device_gets_every_leaf():
 @pytest.mark.parametrize("large", [False, True])
 def test_steps_that_stay_on_the_host_are_numpy_arrays_that_never_change(large, monkeypatch):
     if large:
-        monkeypatch.setattr("jaxreplay.host.steppers.base.LARGE_BYTES", 0)
+        monkeypatch.setattr("jaxreplay.host.steppers.LARGE_BYTES", 0)
 
     def run(device):
         collector = Collector(counters(), coin, seed=0, device=device)

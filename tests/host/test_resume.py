@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as rp
-from jaxreplay.host.keys import following_seed
+from jaxreplay.host.policy import following_seed
 from tests.host import resumed
 from tests.host.envs import assert_untorn, coin, counters, counting, first_action, joined
 from tests.host.test_pools import Shuffled

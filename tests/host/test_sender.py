@@ -12,7 +12,7 @@ from gymnasium.vector import SyncVectorEnv
 import jaxreplay as rp
 from jaxreplay.backend.memory import default_device
 from jaxreplay.backend.versions import set_mesh
-from jaxreplay.host import filling, sender
+from jaxreplay.host import blocks, filling
 from tests.host.envs import MODES, Counter, assert_untorn, counters, joined
 from tests.host.test_pools import breakout, joystick
 
@@ -45,12 +45,12 @@ def judge(params, obs):
 
 @pytest.fixture
 def large_from(monkeypatch):
-    return lambda size: monkeypatch.setattr("jaxreplay.host.steppers.base.LARGE_BYTES", size)
+    return lambda size: monkeypatch.setattr("jaxreplay.host.steppers.LARGE_BYTES", size)
 
 
 @pytest.fixture
 def as_on_an_accelerator(monkeypatch):
-    monkeypatch.setattr(sender, "reads_host_memory", lambda: False)
+    monkeypatch.setattr(blocks, "reads_host_memory", lambda: False)
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda function: function])
@@ -106,10 +106,10 @@ def test_each_observation_crosses_once_and_each_step_waits_once(
     bind, finish = policy.main.bind, policy.finish
     monkeypatch.setattr(jax, "device_put", counted(jax.device_put))
     for name in "_with_rows", "_stacked", "_joined":
-        monkeypatch.setattr(sender, name, counted(getattr(sender, name)))
+        monkeypatch.setattr(blocks, name, counted(getattr(blocks, name)))
     if fill:
         monkeypatch.setattr(filling, "_add_block", counted(filling._add_block))
-        monkeypatch.setattr(sender, "_stacked", None)  # No stack is built.
+        monkeypatch.setattr(blocks, "_stacked", None)  # No stack is built.
     else:
         unpackers = collector._stepper.rows(None)._unpackers
         unpackers[device] = counted(unpackers[device])
@@ -155,7 +155,7 @@ def test_the_policy_runs_where_its_params_are(params_on, steps_on):
 @pytest.mark.parametrize("device", [None, 0, 1])
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_mesh_that_is_set_changes_nothing(device, in_place, monkeypatch):
-    monkeypatch.setattr(sender, "reads_host_memory", lambda: in_place)
+    monkeypatch.setattr(blocks, "reads_host_memory", lambda: in_place)
 
     def run():
         target = None if device is None else jax.devices()[device]

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import Mesh
 
 import jaxreplay as rp
-from jaxreplay.inspection import per_env, values
+from jaxreplay.inspection import statistics
 from tests.helpers import filled, quick_for
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -152,7 +152,7 @@ def stacked_steps(rng):
 
 @pytest.mark.parametrize("compression", quick_for([None, rp.ChangedTiles(1)], 0))
 def test_each_held_frame_counts_once(compression, monkeypatch):
-    monkeypatch.setattr(per_env, "_VALUES_AT_ONCE", 34_000)  # Several chunks, of several stacks.
+    monkeypatch.setattr(statistics, "_VALUES_AT_ONCE", 34_000)  # Several chunks, of several stacks.
     steps, new = stacked_steps(np.random.default_rng(0))
     stacks = {"newest": None, "stack": rp.FrameStack(3)}
     buffer = rp.Buffer(80, 2, frame_stack=stacks, compression=compression, mean_episode_length=1)
@@ -176,7 +176,7 @@ def test_each_held_frame_counts_once(compression, monkeypatch):
 def test_a_scan_needs_little_memory_beside_a_large_buffer():
     buffer, obs = rp.Buffer(10**6, 16, frame_stack=rp.FrameStack(4)), np.zeros((4, 84, 84), "uint8")
     state = jax.eval_shape(lambda: buffer.init(rp.Transition(obs, 0, 0.0, False, False, obs)))
-    leaves = tuple(values.stored_leaves(state.store.layout.schema))
-    scan = per_env._on_devices.lower(state.store, values._scan_envs, (leaves,), None)
+    leaves = tuple(statistics.stored_leaves(state.store.layout.schema))
+    scan = statistics._on_devices.lower(state.store, statistics._scan_envs, (leaves,), None)
     memory = scan.compile().memory_analysis()
     assert memory.temp_size_in_bytes < 30e6 and memory.output_size_in_bytes < 1e4

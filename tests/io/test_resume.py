@@ -18,7 +18,7 @@ import tensorstore
 import jaxreplay as rp
 from jaxreplay.core.base import init_with_layout, layout_of
 from jaxreplay.io import streams
-from jaxreplay.io.checkpoints import manifest, packing, refilling
+from jaxreplay.io.checkpoints import manifest, parts
 from jaxreplay.storage import layout
 from tests import helpers
 from tests.helpers import KEY
@@ -65,7 +65,7 @@ def test_the_same_samples_now_and_after_more_adds_and_updates(tmp_path, view, sa
 
 
 def test_any_moment_can_be_saved_in_any_number_of_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "PART_BYTES", 300)
+    monkeypatch.setattr(parts, "PART_BYTES", 300)
     monkeypatch.setattr(streams, "_MOST_STEPS", 5)
     buffer, oldest_firsts = make(), set()
     for counts in [(0, 0), (0, 1), (12, 12), (5, 22), (19, 30)]:
@@ -213,7 +213,7 @@ def test_a_capped_reserve_that_ran_out_stays_a_fault_unless_it_was_an_earlier_re
 @pytest.mark.parametrize("part_bytes", [1, 2**20])
 def test_restored_frames_take_the_room_that_they_took(tmp_path, monkeypatch, part_bytes):
     """Each episode starts where the last ended, so none of them draws on the reserve."""
-    monkeypatch.setattr(packing, "PART_BYTES", part_bytes)
+    monkeypatch.setattr(parts, "PART_BYTES", part_bytes)
     buffer = rp.Buffer(40, mean_episode_length=40)
     steps = helpers.episode(range(41)).replace(terminated=np.ones((40, 1), bool))
     state = helpers.filled(buffer, steps)
@@ -224,13 +224,13 @@ def test_restored_frames_take_the_room_that_they_took(tmp_path, monkeypatch, par
 
 @pytest.mark.thorough
 def test_many_envs_of_any_sizes_are_added_many_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "PART_BYTES", 20_000)
+    monkeypatch.setattr(parts, "PART_BYTES", 20_000)
     rng, buffer = np.random.default_rng(0), make(512, sampler=rp.Prioritized())
     steps = jax.tree.map(lambda *x: np.stack(x * 64, 1), *(stream(i, 20) for i in range(8)))
     mask = np.arange(20)[:, None] < rng.choice([0, 0, 1, 5, 12, 20], 512)
     state = buffer.extend(buffer.init(EXAMPLE), steps, mask=mask, priority=rng.random((20, 512)))
-    blocks, add_block = [], refilling.add_block
-    monkeypatch.setattr(refilling, "add_block", lambda *x: blocks.append(1) or add_block(*x))
+    blocks, add_block = [], parts.add_block
+    monkeypatch.setattr(parts, "add_block", lambda *x: blocks.append(1) or add_block(*x))
     _, restored = again(tmp_path, buffer, state)
     assert len(blocks) == len(list(tmp_path.glob("data-*/part-*"))) > 4
     assert_same(contents(buffer, restored), contents(buffer, state))
@@ -294,9 +294,9 @@ def test_case_25_inside_a_running_event_loop(tmp_path, background):
 
 @pytest.mark.parametrize("background", [False, True])
 def test_the_state_can_be_donated_as_soon_as_save_returns(tmp_path, monkeypatch, background):
-    buffer, go, pack = make(), threading.Event(), packing.pack
+    buffer, go, pack = make(), threading.Event(), parts.pack
     if background:
-        monkeypatch.setattr(packing, "pack", lambda *x: go.wait(60) and pack(*x))
+        monkeypatch.setattr(parts, "pack", lambda *x: go.wait(60) and pack(*x))
     state = played(buffer)
     addresses = {x.unsafe_buffer_pointer() for x in jax.tree.leaves(state)}
     saving = rp.save(tmp_path, buffer, state, background=background)

@@ -6,7 +6,7 @@ import pytest
 
 import jaxreplay as rp
 from jaxreplay import plots
-from jaxreplay.plots import comparisons
+from jaxreplay.plots import overview
 from tests import helpers
 from tests.inspection.scene import BUFFER, empty, filled, steps
 from tests.plots.artists import heights, labelled, texts
@@ -38,8 +38,8 @@ def test_returns_counts_those_that_it_cannot_draw(ax):
 
 
 def test_many_returns_become_a_mean_and_a_band(ax, monkeypatch):
-    monkeypatch.setattr(comparisons, "_MOST_POINTS", 21)
-    monkeypatch.setattr(comparisons, "_BINS", 2)
+    monkeypatch.setattr(overview, "_MOST_POINTS", 21)
+    monkeypatch.setattr(overview, "_BINS", 2)
     buffer = rp.Buffer(22, mean_episode_length=1)
     block = helpers.episode(range(23), range(22)).replace(terminated=np.ones((22, 1), bool))
     drawn = labelled(plots.returns(buffer, helpers.filled(buffer, block), ax=ax))
@@ -80,7 +80,7 @@ def test_envs(state):
 
 
 def test_many_envs_are_dots_and_a_nan_is_marked(monkeypatch):
-    monkeypatch.setattr(comparisons, "_MOST_BARS", 3)
+    monkeypatch.setattr(overview, "_MOST_BARS", 3)
     held, length, total, _ = plots.envs(BUFFER, with_a_nan_return())
     assert held.lines[0].get_ydata().tolist() == [8, 8, 0, 2]
     assert labelled(total)["not finite"].get_xdata().tolist() == [0]

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as rp
-from jaxreplay.replay import donation
+from jaxreplay.replay import keeper
 from tests.replay.test_replay import PLAIN, ThroughReplay, contents, pair
 from tests.signals import handled_by, interrupted
 from tests.twin import Twin
@@ -91,9 +91,9 @@ class Failing(ThroughReplay):
         return method(*args)
 
     def allocation(self, call, args):
-        require = donation._require_memory
+        require = keeper._require_memory
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(donation, "_require_memory", lambda size: require(size + 2**60))
+            patch.setattr(keeper, "_require_memory", lambda size: require(size + 2**60))
             call(*args)
 
     def disk(self, call, args):

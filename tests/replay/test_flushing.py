@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as rp
-from jaxreplay.replay import disk, flusher, state_files
+from jaxreplay.replay import flusher, folder_files, state_files
 from jaxreplay.replay.folder import Folder
 from tests.replay import folder_script as script
 from tests.replay.folder_script import BUFFERS, assert_same, in_memory
@@ -41,7 +41,11 @@ def wait_until(condition):
 
 
 def has_flush(folder, number):
-    return set(disk.numbered(folder, "state-")) == set(disk.numbered(folder, "undo-")) == {number}
+    return (
+        set(folder_files.numbered(folder, "state-"))
+        == set(folder_files.numbered(folder, "undo-"))
+        == {number}
+    )
 
 
 def held_after_a_kill(folder):
@@ -136,7 +140,7 @@ def test_a_dataset_or_a_checkpoint_is_never_kept_in_part(path, soon, monkeypatch
     def slowly(self, *args, apply=Folder.apply):
         state = apply(self, *args)
         time.sleep(0.1)
-        flushes.append(max(disk.numbered(self._disk.root, "state-")))
+        flushes.append(max(folder_files.numbered(self._disk.root, "state-")))
         return state
 
     flushes, steps = [], np.arange(6)
@@ -171,7 +175,7 @@ def test_a_flush_writes_what_changed_and_old_flushes_are_deleted(
             each.update_priorities(index, np.arange(8.0))
             each.run(write, index, rows)
         replay.flush()
-        files = disk.numbered(path, "state-")
+        files = folder_files.numbered(path, "state-")
         assert turn < 2 or files[max(files)].stat().st_size < 1e6
         if turn % 9 == 8:
             replay = rp.Replay(buffer, folder=path)

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from jaxreplay.host.envs.agents import ParallelEnv
-from jaxreplay.host.envs.answers import wrapper_chain
-from jaxreplay.host.envs.base import EnvSource
-from jaxreplay.host.envs.info_observations import InfoObservations
+from jaxreplay.host.envs.base import EnvSource, InfoKeys, InfoObservations, wrapper_chain
 from jaxreplay.host.envs.pool import AsyncPool
-from jaxreplay.host.envs.single import DmEnv, GymnasiumEnv, SingleEnv, SingleEnvs
+from jaxreplay.host.envs.single import DmEnv, GymnasiumEnv, ParallelEnv, SingleEnv, SingleEnvs
 from jaxreplay.host.envs.vector import VectorEnvs
-from jaxreplay.host.infos import InfoKeys
 from jaxreplay.host.spaces import Channels
 from jaxreplay.validation.settings import check_choice
 

@@ -3,13 +3,147 @@
 from __future__ import annotations
 
 import abc
+import copy
+import inspect
+import math
 import types
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 
-from jaxreplay.host.infos import EnvInfos
-from jaxreplay.host.spaces import Leaves, SpaceLayout
+from jaxreplay.host.spaces import Leaves, SpaceLayout, Spec, convert, stored_dtype
+from jaxreplay.validation.settings import describe
+
+# Reading infos, which are a vector env's dict of arrays or a list of one dict per env.
+
+
+InfoKeys: TypeAlias = Sequence[str] | Mapping[str, Any]
+EnvInfos: TypeAlias = Mapping[int, dict[Any, Any]]
+"""The infos of a few envs, by their rows in a batch."""
+
+
+def env_info(info: Any, row: int, batch_size: int) -> dict[Any, Any]:
+    """One env's part of a batch's info."""
+    if isinstance(info, list):
+        return dict(info[row])
+    picked = {}
+    for key, value in info.items():
+        is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in info
+        present = info.get(f"_{key}")
+        if is_mask or key == "final_obs" or (present is not None and not present[row]):
+            continue
+        if isinstance(value, Mapping):
+            picked[key] = env_info(value, row, batch_size)
+        elif isinstance(value, np.ndarray | jax.Array) and value.shape[:1] == (batch_size,):
+            value = np.asarray(value)
+            picked[key] = value[row].copy() if value.ndim > 1 else value[row]
+        else:
+            picked[key] = value
+    return picked
+
+
+def copied_info(info: Any) -> Any:
+    """One env's info with its own dicts, lists and arrays. Other objects may allow no copy."""
+    if type(info) is dict:
+        return {key: copied_info(value) for key, value in info.items()}
+    if type(info) is list:
+        return list(map(copied_info, info))
+    return info.copy() if isinstance(info, np.ndarray) else info
+
+
+class InfoColumns:
+    """Some keys of the infos, each as an array `[B, ...]` or `[B, agents, ...]`.
+
+    Args:
+        argument: The argument of `Collector` that gave `keys`.
+        info: A reset's, which shows the shape and dtype of keys that come with no default.
+    """
+
+    def __init__(
+        self,
+        argument: str,
+        keys: InfoKeys,
+        info: Any,
+        batch_size: int,
+        agents: Sequence[Any] | None,
+    ):
+        self._argument, self._batch_size, self._agents = argument, batch_size, agents
+        if not isinstance(keys, Mapping):
+            names = [keys] if isinstance(keys, str) else keys
+            keys = {key: self._infer_default(key, info) for key in names}
+        self._defaults = {}
+        for key, default in keys.items():
+            array = np.asarray(default)
+            if array.dtype.kind not in "biuf":
+                raise TypeError(
+                    f"Collector: {argument}[{key!r}] is {default!r}, but only numbers and arrays "
+                    "of them can be stored. Read other infos from collector.infos."
+                )
+            self._defaults[key] = array.astype(stored_dtype(array.dtype))
+
+    def examples(self) -> dict[str, np.ndarray]:
+        """One env's default for each key, in the order of `read`."""
+        agents = () if self._agents is None else (len(self._agents),)
+        return {key: np.broadcast_to(x, agents + x.shape) for key, x in self._defaults.items()}
+
+    def read(self, info: Any, instead: EnvInfos, needed: np.ndarray | None = None) -> Leaves:
+        """One step's values, with the default where an env did not give the key.
+
+        Args:
+            instead: Infos that replace some envs' parts of `info`.
+            needed: The envs that must give every key.
+        """
+        if isinstance(info, list):
+            info, instead = {}, {**dict(enumerate(info)), **instead}
+        return [self._column(key, info, instead, needed) for key in self._defaults]
+
+    def _column(
+        self, key: str, info: Mapping[Any, Any], instead: EnvInfos, needed: np.ndarray | None
+    ) -> np.ndarray:
+        default, name = self._defaults[key], f"info[{key!r}]"
+        agents = () if self._agents is None else (len(self._agents),)
+        column = np.full((self._batch_size, *agents, *default.shape), default)
+        given = np.full(self._batch_size, key in info) & np.asarray(info.get(f"_{key}", True))
+        given[list(instead)] = False
+        if given.any():
+            values = np.asarray(info[key])[given]
+            # Gymnasium keeps values of types that it does not know in object arrays.
+            values = values.tolist() if values.dtype == object else values
+            column[given] = convert(values, (len(values), *default.shape), default.dtype, name)
+        for row, own in instead.items():
+            for agent, part in enumerate(self._parts(own)):
+                if key in part:
+                    given[row] = True
+                    place = (row, agent) if agents else (row,)
+                    column[place] = convert(part[key], default.shape, default.dtype, name)
+        if needed is not None and (needed & ~given).any():
+            raise ValueError(
+                f"Collector: {self._argument} names {key!r}, but a step's info lacks it. Give its "
+                f"value for such steps: {self._argument}={{{key!r}: default}}."
+            )
+        return column
+
+    def _parts(self, info: Mapping[Any, Any]) -> list[Mapping[Any, Any]]:
+        return [info] if self._agents is None else [info.get(a, {}) for a in self._agents]
+
+    def _infer_default(self, key: str, info: Any) -> Any:
+        rows = range(self._batch_size)
+        parts = [part for i in rows for part in self._parts(env_info(info, i, len(rows)))]
+        for part in parts:
+            if key in part:
+                value = np.asarray(part[key])
+                return np.zeros_like(value) if value.dtype.kind in "biuf" else part[key]
+        raise ValueError(
+            f"Collector: {self._argument} names {key!r}, but the info of a reset has only "
+            f"{list(parts[0])}, so its shape is unknown. Give its value for steps that lack it: "
+            f"{self._argument}={{{key!r}: 0.0}}."
+        )
+
+
+# The one interface behind which every env library sits.
+
 
 NO_INFOS: EnvInfos = types.MappingProxyType({})
 
@@ -93,3 +227,175 @@ class EnvSource(abc.ABC):
     def recover(self) -> ResetResult:
         """Something to act on after an error, which may have left a step half done."""
         return self.reset(None)
+
+
+# Checks of what an env's `reset` and `step` return, apart from the observation.
+
+
+_OLD_GYM = "An env of the old `gym` package needs Shimmy's GymV21CompatibilityV0."
+
+
+def wrapper_chain(env: Any) -> Iterator[Any]:
+    """The env, and then each one that it wraps."""
+    while env is not None:
+        yield env
+        env = getattr(env, "__dict__", {}).get("env")
+
+
+def reset_result(env: Any, seed: int | None) -> tuple[Any, Any]:
+    """Resets a Gymnasium env, and returns `(obs, info)`."""
+    if not inspect.signature(env.reset).parameters:
+        raise TypeError(
+            "Collector: the env's reset takes no seed, but Gymnasium's is "
+            f"reset(*, seed=None, options=None), and returns (obs, info). {_OLD_GYM}"
+        )
+    result = env.reset(seed=seed)
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if not (is_pair and (isinstance(result[1], list) or hasattr(result[1], "items"))):
+        raise TypeError(
+            f"Collector: the env's reset returned {describe(result)}, but must return "
+            f"(obs, info). Return `obs, {{}}`. {_OLD_GYM}"
+        )
+    return result[0], result[1]
+
+
+def check_step_result(result: Any) -> tuple[Any, ...]:
+    """Returns what a Gymnasium `step` returned, if that is its five values."""
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        raise TypeError(
+            f"Collector: the env's step returned {describe(result)}, but must return (obs, reward, "
+            "terminated, truncated, info). Four values with one `done` are converted by "
+            "gymnasium.utils.step_api_compatibility.convert_to_terminated_truncated_step_api. "
+            + _OLD_GYM
+        )
+    return tuple(result)
+
+
+def read_flags(value: Any, batch: tuple[int, ...], name: str) -> np.ndarray:
+    """`terminated` or `truncated` as bools. It refuses a NaN, which Python would take for true."""
+    if type(value) is np.ndarray and value.dtype.kind == "b" and value.shape == batch:
+        return value
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf" or (array != array).any() or array.size != math.prod(batch):
+        raise ValueError(
+            f"Collector: the env's {name} is {value!r}, but must be True or False for each env. "
+            "Correct the env, or the wrapper that computes it."
+        )
+    return array.astype(bool).reshape(batch)
+
+
+def read_flag(value: Any, name: str) -> bool:
+    """The same for one env or agent."""
+    return bool(value if isinstance(value, bool | np.bool_) else read_flags(value, (), name))
+
+
+def read_reward(value: Any, batch: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
+    """The rewards of `batch` envs, each of `shape`."""
+    if type(value) is np.ndarray and value.dtype.kind == "f" and value.shape == batch + shape:
+        return value
+    if (came := np.shape(value)) != batch + shape:
+        raise ValueError(
+            f"Collector: the env's reward has shape {came}, but {batch + shape} was expected. "
+            "Declare a vector reward by giving the env a reward_space, as in "
+            f"env.reward_space = Box(-np.inf, np.inf, {came[len(batch) :]})."
+        )
+    return convert(value, batch + shape, np.dtype(float), "reward")
+
+
+def reward_shape(env: Any, batch: tuple[int, ...], seed: int | None) -> tuple[int, ...]:
+    """The shape of one env's reward: that of its `reward_space`, as MO-Gymnasium has, or `()`.
+
+    A wrapper such as `LinearReward` may change the shape without saying so. Then one trial step
+    settles it, before the reset that begins the first episode. It is seeded, as wrappers that
+    keep statistics remember it.
+    """
+    wrapped = False
+    for layer in wrapper_chain(env):
+        space = getattr(layer, "single_reward_space", getattr(layer, "reward_space", None))
+        if shape := getattr(space, "shape", None):
+            if not wrapped:
+                return tuple(shape)
+            reset_result(env, seed)
+            actions = copy.deepcopy(env.action_space)
+            actions.seed(0)
+            return np.shape(check_step_result(env.step(actions.sample()))[1])[len(batch) :]
+        if space is not None:
+            break
+        wrapped |= type(layer).__module__ != "gymnasium.wrappers.common"
+    return ()
+
+
+# Observations that include keys of the info, such as an action mask.
+
+
+class InfoObservations(EnvSource):
+    """Wraps a source, so that it observes `{"observation": obs, key: info[key]}`.
+
+    A multi-agent observation is such a dict already, and gains the keys that it lacks.
+    """
+
+    def __init__(self, source: EnvSource, keys: InfoKeys):
+        self._source, self._keys = source, [keys] if isinstance(keys, str) else keys
+        self.num_envs, self.batch_size = source.num_envs, source.batch_size
+        self.agents, self.optional_fields = source.agents, source.optional_fields
+        self._columns: InfoColumns | None = None
+
+    def reset(self, seed: int | None) -> ResetResult:
+        return self._observed(self._source.reset(seed))
+
+    def recover(self) -> ResetResult:
+        return self._observed(self._source.recover())
+
+    def step(self, action: Leaves) -> StepResult:
+        step = self._source.step(action)
+        # Nothing is read after a termination, and many envs give no mask there.
+        ended = step.terminated
+        obs = next_obs = self._joined(step.next_obs, step.info, step.final_infos, ~ended)
+        if step.obs is not step.next_obs:
+            obs = self._joined(step.obs, step.info, step.reset_infos, np.ones_like(ended))
+        return step._replace(obs=obs, next_obs=next_obs)
+
+    def can_reset(self) -> bool:
+        return self._source.can_reset()
+
+    def fixed_seed(self) -> int | None:
+        return self._source.fixed_seed()
+
+    def close(self) -> None:
+        self._source.close()
+
+    def abort(self) -> None:
+        self._source.abort()
+
+    def _observed(self, start: ResetResult) -> ResetResult:
+        if self._columns is None:
+            self._lay_out(start.info)
+        # A pool that plays on after an error may have just ended an episode.
+        needed = np.full(self.batch_size, start.ids is None)
+        return start._replace(obs=self._joined(start.obs, start.info, {}, needed))
+
+    def _lay_out(self, info: Any) -> None:
+        inner, keys = self._source.obs, self._keys
+        self.action, self.reward_shape = self._source.action, self._source.reward_shape
+        places = inner.treedef.unflatten(range(len(inner.specs)))
+        places = {"observation": places} if self.agents is None else places
+        if self.agents is not None and "action_mask" in places and "action_mask" in keys:
+            kept = [key for key in keys if key != "action_mask"]  # It is read from the info too.
+            keys = {key: keys[key] for key in kept} if isinstance(keys, Mapping) else kept
+        if taken := [key for key in keys if key in places]:
+            raise ValueError(
+                f"Collector: obs_info_keys names {taken[0]!r}, but the observation has that key "
+                "already. Rename it in the info, with a wrapper."
+            )
+        self._columns = InfoColumns("obs_info_keys", keys, info, self.batch_size, self.agents)
+        examples = self._columns.examples()
+        places |= {key: len(inner.specs) + i for i, key in enumerate(examples)}
+        specs = [*inner.specs, *(Spec(x.shape, x.dtype) for x in examples.values())]
+        self._order = jax.tree.leaves(places)
+        self.obs = SpaceLayout(jax.tree.map(specs.__getitem__, places), "obs")
+
+    def _joined(self, obs: Leaves, info: Any, instead: Any, needed: np.ndarray) -> Leaves:
+        assert self._columns is not None
+        has_defaults = isinstance(self._keys, Mapping)
+        leaves = obs + self._columns.read(info, instead, None if has_defaults else needed)
+        return [leaves[i] for i in self._order]

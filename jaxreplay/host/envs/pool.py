@@ -10,11 +10,10 @@ import jax
 import numpy as np
 
 from jaxreplay.backend.signals import SignalsHeld
-from jaxreplay.host.envs.autoreset import Autoreset
+from jaxreplay.host.envs.autoreset import Autoreset, declared_mode
 from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult
-from jaxreplay.host.envs.modes import declared_mode
 from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, space_specs
-from jaxreplay.policies.bounds import action_bounds
+from jaxreplay.policies.uniform import action_bounds
 
 _UNDER_WAY: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """The asynchronous pools that have been reset, by id. One may outlive its collector."""

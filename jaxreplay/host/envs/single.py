@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreplay.host.envs.answers import (
+from jaxreplay.host.envs.base import (
+    EnvSource,
+    ResetResult,
+    StepResult,
     check_step_result,
+    copied_info,
     read_flag,
     read_reward,
     reset_result,
     reward_shape,
 )
-from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult
-from jaxreplay.host.infos import copied_info
-from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, Spec, space_specs
+from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, Spec, convert, space_specs
 from jaxreplay.records import PyTree
 
 
@@ -183,3 +185,199 @@ class SingleEnvs(EnvSource):
 
 def _stack(rows: list[Any]) -> Leaves:
     return [np.array(column) for column in zip(*rows, strict=True)]
+
+
+# PettingZoo parallel envs, whose dicts of agents become an axis.
+
+
+_MASK = "action_mask"
+
+
+class _Padding:
+    """Stacks the values of agents whose arrays differ in size, with zeros at the ends."""
+
+    def __init__(self, specs: dict[Any, PyTree], name: str):
+        self.layouts = [SpaceLayout(tree, f"{name}[{agent!r}]") for agent, tree in specs.items()]
+        self.treedef = self.layouts[0].treedef
+        kinds = [
+            (layout.treedef, [(len(s.shape), s.dtype.kind == "f") for s in layout.specs])
+            for layout in self.layouts
+        ]
+        for agent, kind in zip(specs, kinds, strict=True):
+            if kind != kinds[0]:
+                first = next(iter(specs))
+                raise ValueError(
+                    f"Collector: the {name} of {agent!r} is {specs[agent]}, but that of {first!r} "
+                    f"is {specs[first]}. Agents may differ in size, which is padded, but not in "
+                    "structure, number of axes or kind of number. Wrap the env so that they "
+                    "agree: flatten each space, or group them in a Dict with an entry per kind."
+                )
+        self.specs = [
+            Spec(
+                (len(specs), *map(max, zip(*(spec.shape for spec in column), strict=True))),
+                np.result_type(*(spec.dtype for spec in column)),
+                agent_axes=1,
+            )
+            for column in zip(*(layout.specs for layout in self.layouts), strict=True)
+        ]
+        self._regions: list[list[Any]] = [
+            [(i, *map(slice, spec.shape)) for spec in layout.specs]
+            for i, layout in enumerate(self.layouts)
+        ]
+        masks = [np.zeros(spec.shape, bool) for spec in self.specs]
+        for regions in self._regions:
+            for mask, region in zip(masks, regions, strict=True):
+                mask[region] = True
+        self.mask = None if all(mask.all() for mask in masks) else self.treedef.unflatten(masks)
+
+    def stack(self, values: dict[int, Any]) -> PyTree:
+        """Leaves `[A, ...]` from the values of some of the agents."""
+        leaves = [np.zeros(spec.shape, spec.dtype) for spec in self.specs]
+        for i, value in values.items():
+            for j, part in enumerate(self.layouts[i].read(value)):
+                leaves[j][self._regions[i][j]] = part
+        return self.treedef.unflatten(leaves)
+
+    def pick(self, leaves: list[np.ndarray], i: int) -> PyTree:
+        """Agent `i`'s own part of leaves `[A, ...]`."""
+        parts = zip(leaves, self._regions[i], self.layouts[i].specs, strict=True)
+        return self.treedef.unflatten([x[region].astype(spec.dtype) for x, region, spec in parts])
+
+
+class ParallelEnv(SingleEnv):
+    """A `pettingzoo.ParallelEnv`. Its episode lasts until no agent is left."""
+
+    agents: tuple[Any, ...]
+
+    def __init__(self, env: Any):
+        from gymnasium.spaces import Discrete
+
+        super().__init__(env)
+        self.agents = tuple(env.possible_agents)
+        self._row = {agent: i for i, agent in enumerate(self.agents)}
+        self.reward_shape = (len(self.agents),)
+        self.optional_fields = {
+            "env_discount": np.zeros(self.reward_shape),
+            "active": np.zeros(self.reward_shape, bool),
+        }
+        spaces = {agent: env.action_space(agent) for agent in self.agents}
+        self._actions = _Padding(
+            {a: space_specs(space, f"action[{a!r}]") for a, space in spaces.items()}, "action"
+        )
+        self.action_specs = self._actions.treedef.unflatten(self._actions.specs)
+        self._choices: list[Any] = []
+        self._action_mask: Any = self._actions.mask
+        if all(isinstance(space, Discrete) for space in spaces.values()):
+            self._choices = list(spaces.values())
+            counts = np.array([space.n for space in self._choices])
+            self._action_mask = np.arange(counts.max()) < counts[:, None]
+        specs = {a: space_specs(env.observation_space(a), f"obs[{a!r}]") for a in self.agents}
+        self._observations = _Padding({a: self._split(x)[0] for a, x in specs.items()}, "obs")
+        self._has_state = callable(getattr(env, "state", None))
+        self.obs_specs = None
+
+    def reset(self, seed: int | None) -> tuple[PyTree, dict[Any, Any]]:
+        observations, infos = self.env.reset(seed=seed)
+        obs = self._observe(observations, infos)
+        if self.obs_specs is None:
+            # Many envs have a state but no state_space, so the specs come from a value.
+            self.obs_specs = {key: _specs_of(x, int(key != "state")) for key, x in obs.items()}
+        return obs, _copy(infos)
+
+    def step(self, action: PyTree) -> Outcome:
+        leaves, active = jax.tree.leaves(action), self._active
+        actions = {agent: self._actions.pick(leaves, self._row[agent]) for agent in self.env.agents}
+        if self._choices:
+            self._check_choices(actions)
+        result = check_step_result(self.env.step(actions))
+        observations, rewards, terminations, truncations, infos = result
+        died = active & self._flags(terminations, "terminations")
+        cut = active & ~died & self._flags(truncations, "truncations")
+        ended = not self.env.agents
+        # While any agent was only cut short, the episode's last observation keeps its value.
+        truncated = ended and bool(cut.any())
+        return Outcome(
+            self._observe(observations, infos),
+            np.array([np.squeeze(rewards.get(agent, 0)) for agent in self.agents], float),
+            ended and not truncated,
+            truncated,
+            _copy(infos),
+            (active & ~died, active),
+        )
+
+    def _flags(self, values: Mapping[Any, Any], name: str) -> np.ndarray:
+        return np.array([read_flag(values.get(agent, False), name) for agent in self.agents])
+
+    def _split(self, obs: Any) -> tuple[Any, Any]:
+        """An agent's observation, or its specs, apart from the action mask in it."""
+        if not (self._choices and isinstance(obs, Mapping) and _MASK in obs):
+            return obs, None
+        rest = {key: value for key, value in obs.items() if key != _MASK}
+        return rest["observation"] if list(rest) == ["observation"] else rest, obs[_MASK]
+
+    def _observe(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> PyTree:
+        self._active = np.zeros(len(self.agents), bool)
+        for agent in self.env.agents:
+            if agent not in self._row or agent not in observations:
+                raise ValueError(
+                    f"Collector: {agent!r} is in env.agents, so it must be in possible_agents and "
+                    f"have an observation, but those are {list(self.agents)} and "
+                    f"{list(observations)}. Correct the env."
+                )
+            self._active[self._row[agent]] = True
+        action_mask = self._action_mask.copy() if self._choices else self._action_mask
+        seen = {}
+        for agent, i in self._row.items():
+            if agent not in observations:
+                continue
+            seen[i], mask = self._split(observations[agent])
+            mask = infos.get(agent, {}).get(_MASK) if mask is None else mask
+            # An absent agent keeps all its choices, so that a masked softmax stays finite.
+            if self._choices and mask is not None and self._active[i]:
+                count = int(self._choices[i].n)
+                name = f"{_MASK} of {agent!r}"
+                action_mask[i, :count] = convert(mask, (count,), np.dtype(bool), name)
+        obs = {
+            "observation": self._observations.stack(seen),
+            "observation_mask": self._observations.mask,
+            _MASK: action_mask,
+            "active": self._active,
+            "state": self._state(),
+        }
+        return {key: value for key, value in obs.items() if value is not None}
+
+    def _state(self) -> PyTree:
+        if self._has_state:
+            try:
+                return self.env.state()
+            except NotImplementedError:
+                self._has_state = False
+            except TypeError:
+                # Rock-paper-scissors hides the method behind data of the same name.
+                self._has_state = callable(getattr(self.env, "unwrapped", self.env).state)
+                if self._has_state:
+                    raise
+        return None
+
+    def _check_choices(self, actions: dict[Any, Any]) -> None:
+        for agent, action in actions.items():
+            space = self._choices[self._row[agent]]
+            if not space.start <= action < space.start + space.n:
+                raise ValueError(
+                    f"Collector: the policy chose action {action} for {agent!r}, whose space is "
+                    f"{space}. Mask the logits with obs['action_mask']."
+                )
+
+
+def _specs_of(value: PyTree, agent_axes: int) -> PyTree:
+    if isinstance(value, Mapping):
+        return {key: _specs_of(part, agent_axes) for key, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(_specs_of(part, agent_axes) for part in value)
+    array = np.asarray(value)
+    return Spec(array.shape, array.dtype, agent_axes)
+
+
+def _copy(infos: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Envs tend to keep one dict per agent and update it."""
+    return {key: dict(info) if isinstance(info, dict) else info for key, info in infos.items()}

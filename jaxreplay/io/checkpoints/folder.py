@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxreplay.io.syncing import sync_path
-from jaxreplay.validation.optional import require
+from jaxreplay.validation.settings import require
 
 MANIFEST = "manifest.json"
 CLAIM_SUFFIX = ".claim"

@@ -10,29 +10,21 @@ import jax
 import numpy as np
 
 from jaxreplay.archive.archive import Archive
+from jaxreplay.backend.devices import allowing_transfers
 from jaxreplay.backend.memory import host_device, total_bytes
-from jaxreplay.backend.transfers import allowing_transfers
 from jaxreplay.backend.versions import no_mesh
 from jaxreplay.buffer import Buffer
 from jaxreplay.core import calls
 from jaxreplay.core.base import init_with_layout, layout_of
 from jaxreplay.core.state import State, host_cursor
-from jaxreplay.io import shards, streams, trees
-from jaxreplay.io.checkpoints import (
-    archives,
-    background_saves,
-    batches,
-    cursors,
-    format_1,
-    settings,
-)
-from jaxreplay.io.checkpoints import sampler_state as sampler_states
+from jaxreplay.io import streams, trees
+from jaxreplay.io.checkpoints import legacy, metadata, process_group, saving, settings
+from jaxreplay.io.checkpoints import metadata as sampler_states
 from jaxreplay.io.checkpoints.folder import open_folder
-from jaxreplay.io.checkpoints.parts import PartFormat
+from jaxreplay.io.checkpoints.parts import Destination, PartFormat, Refiller
 from jaxreplay.io.checkpoints.process_group import ProcessGroup
 from jaxreplay.io.checkpoints.reading import Checkpoint, Replaced
-from jaxreplay.io.checkpoints.refilling import Destination, Refiller
-from jaxreplay.io.limits import require_memory
+from jaxreplay.io.streams import require_memory
 from jaxreplay.queue import Queue
 from jaxreplay.records import POSITION_MASK, PyTree
 from jaxreplay.storage.layout import Layout, capped_frames
@@ -125,11 +117,11 @@ def load_with_manifest(
     check_choice("load", "sampler_state", sampler_state, (None, "restore", "reset"))
     folder = open_folder("load", path)
     processes = ProcessGroup(
-        None if buffer is None else archives.setup_of("load", buffer).mesh_axis
+        None if buffer is None else metadata.setup_of("load", buffer).mesh_axis
     )
-    background_saves.finish()
+    saving.finish()
     with processes.fail_together("load"):
-        background_saves.require_no_unseen_failure(str(folder))
+        saving.require_no_unseen_failure(str(folder))
     with no_mesh(), allowing_transfers():
         for _ in range(_ATTEMPTS):
             with contextlib.suppress(Replaced):
@@ -165,14 +157,14 @@ class _Restorer:
             settings.rebuild, saved.settings, "load(path, buffer)"
         )
         with saved.reading():
-            mismatch = archives.kind_mismatch(saved.settings, self.buffer)
+            mismatch = metadata.kind_mismatch(saved.settings, self.buffer)
         if mismatch:
             raise ValueError(f"{self.where} {mismatch}")
         if example is None:
             call = "load(path, example=record)"
             example = self._rebuilt(settings.rebuild_record, saved.record, call)
         self.schema = Schema.of(example, plain=isinstance(self.buffer, Archive))
-        self.setup = archives.setup_of("load", self.buffer)
+        self.setup = metadata.setup_of("load", self.buffer)
         self.sizes = saved.ranges.size - saved.ranges.consumed
         self._require_fit()
         self.form = PartFormat(self.schema, splits_of(self.schema, saved.stacks), saved.has_masses)
@@ -199,7 +191,7 @@ class _Restorer:
             )
         if isinstance(buffer, Archive):
             with saved.reading():
-                problem = archives.capacity_mismatch(saved.manifest, buffer)
+                problem = metadata.capacity_mismatch(saved.manifest, buffer)
             if problem:
                 raise ValueError(f"{where} {problem}")
         most, room = int(self.sizes.max()), self.setup.steps_per_env
@@ -278,12 +270,12 @@ class _Restorer:
         restore = functools.partial(self._restore_shard, laid_out_as)
         if batch := self.saved.batch:
             envs, total = self.setup.num_envs, len(self.saved.ranges.size)
-            each = (shards.Shard(x, envs, [host_device()], True) for x in range(0, total, envs))
-            return batches.stacked(batch, map(restore, each))
-        local = shards.local_shards(self.setup)
-        return shards.join_shards(self.setup, local, [restore(x) for x in local])
+            each = (streams.Shard(x, envs, [host_device()], True) for x in range(0, total, envs))
+            return process_group.stacked(batch, map(restore, each))
+        local = streams.local_shards(self.setup)
+        return streams.join_shards(self.setup, local, [restore(x) for x in local])
 
-    def _restore_shard(self, laid_out_as: Buffer | Queue | Archive, shard: shards.Shard) -> State:
+    def _restore_shard(self, laid_out_as: Buffer | Queue | Archive, shard: streams.Shard) -> State:
         buffer, envs = self.buffer, slice(shard.first_env, shard.first_env + shard.num_envs)
         ranges = streams.slice_leaves(self.saved.ranges, envs.start, envs.stop)
         skipped = np.zeros_like(ranges.consumed)
@@ -308,18 +300,18 @@ class _Restorer:
         with_sampler_state = self._restores_sampler(state)
         if not with_sampler_state and self.sampler_state != "reset":
             self._require_none_hidden(envs)
-        state = cursors.start_at(state, ranges)
+        state = metadata.start_at(state, ranges)
         refiller = Refiller(self.setup, self.form, state, ranges.size, skipped, self.destination)
         masses = [np.zeros(0, np.uint32)]
         for part, offset, start, stop in self.saved.parts(self.form, envs):
             refiller.add(part, offset, start, stop)
             masses += [part["mass"][start - offset : stop - offset]] if "mass" in part else []
-        counters = {k: x[envs] for k, x in self.saved.counters.items() if k in cursors.COUNTERS}
+        counters = {k: x[envs] for k, x in self.saved.counters.items() if k in metadata.COUNTERS}
         if not self._inherits_shortfall(refiller.state.store.layout):
             counters["left_early"] = np.zeros_like(counters["left_early"])
-        state = cursors.restore_counters(refiller.state, ranges.consumed, counters)
+        state = metadata.restore_counters(refiller.state, ranges.consumed, counters)
         if state.ledger is not None:
-            state = archives.with_ledger(state, self.saved.ledger(shard.first_env))
+            state = metadata.with_ledger(state, self.saved.ledger(shard.first_env))
         if not with_sampler_state:
             return state
         return self._with_sampler_state(state, envs, np.concatenate(masses).view(np.float32))
@@ -361,7 +353,7 @@ class _Restorer:
         saved = self.saved
         ranges = streams.slice_leaves(saved.ranges, envs.start, envs.stop)
         exported = (
-            format_1.exported_priorities(saved.manifest, ranges, masses)
+            legacy.exported_priorities(saved.manifest, ranges, masses)
             if saved.has_masses
             else saved.exported_by_sampler(envs)
         )

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.io import streams
-from jaxreplay.io.checkpoints import archives, arrays, format_1, sampler_state
+from jaxreplay.io.checkpoints import arrays, legacy, metadata
 from jaxreplay.io.checkpoints import manifest as manifests
 from jaxreplay.io.checkpoints.folder import Folder, cause_of
 from jaxreplay.io.checkpoints.parts import PartFormat
-from jaxreplay.io.limits import require_memory
+from jaxreplay.io.streams import require_memory
 from jaxreplay.storage.stacks import FrameStack
 
 
@@ -34,7 +34,7 @@ class Checkpoint:
         manifest = manifests.parse("load", folder, self._text)
         with self.reading():
             self.manifest = manifest = (
-                format_1.upgraded(manifest) if manifest["version"] == 1 else manifest
+                legacy.upgraded(manifest) if manifest["version"] == 1 else manifest
             )
             self.settings, self.record = manifest["settings"], manifest["record"]
             self.batch, self.data = manifest["batch"], str(manifest["data"])
@@ -42,7 +42,7 @@ class Checkpoint:
             self.counters = manifests.columns(manifest, "counters")
             self.steps_per_env = -(-self.settings["capacity"] // self.settings["num_envs"])
             self.stacks = [x and FrameStack(**x) for x in self.record["stacks"]]
-            self.has_masses = format_1.has_masses(manifest)
+            self.has_masses = legacy.has_masses(manifest)
             self.has_sampler_state = self.has_masses or bool(manifest["sampler_parts"])
             self._steps = np.array([x["steps"] for x in manifest["parts"]], int)
             self._sampler_envs = np.array([x["envs"] for x in manifest["sampler_parts"]], int)
@@ -83,7 +83,7 @@ class Checkpoint:
                 part = form.completed(int(self._steps[number]), started[0]())
             yield part, int(offsets[number]) - start, low - start, high - start
 
-    def exported_by_sampler(self, envs: slice) -> sampler_state.ByPath:
+    def exported_by_sampler(self, envs: slice) -> metadata.ByPath:
         """What the sampler exported of `envs`, from whichever parts have them."""
         offsets = np.cumsum(self._sampler_envs) - self._sampler_envs
         return streams.concatenated(
@@ -93,11 +93,11 @@ class Checkpoint:
             ]
         )
 
-    def ledger(self, number: int) -> archives.SavedLedger:
+    def ledger(self, number: int) -> metadata.SavedLedger:
         """What was saved of the ledger of an archive's state, or of one in a batch."""
         with self.reading():
             entry, size = self.manifest["ledgers"][number], int(self.ranges.size[number])
-            return archives.read_ledger(
+            return metadata.read_ledger(
                 self.folder, self._path_of(entry), entry, self.settings, size
             )
 
@@ -107,14 +107,14 @@ class Checkpoint:
             self._path_of(entry),
             functools.partial(form.vet, entry["steps"], entry["bytes"]),
         )
-        format_1.check_files(self.folder, path, entry.get("files", {}))
+        legacy.check_files(self.folder, path, entry.get("files", {}))
         return arrays.start_reading(self.folder, path, form.names, vet, self._checksums(entry))
 
-    def _read_sampler_part(self, number: int) -> sampler_state.ByPath:
+    def _read_sampler_part(self, number: int) -> metadata.ByPath:
         with self.reading():
             entry, leaves = self.manifest["sampler_parts"][number], self.manifest["sampler_leaves"]
             path, checksums = self._path_of(entry), self._checksums(entry)
-            return sampler_state.read_part(self.folder, path, entry["envs"], leaves, checksums)
+            return metadata.read_part(self.folder, path, entry["envs"], leaves, checksums)
 
     def _checksums(self, entry: dict[str, Any]) -> dict[str, int] | None:
         return dict(entry["arrays"]) if self.manifest["version"] >= 3 else None

@@ -4,37 +4,123 @@ import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterable
-from concurrent.futures import Future
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxreplay.archive.archive import Archive
+from jaxreplay.backend.devices import allowing_transfers
 from jaxreplay.backend.memory import host_device
-from jaxreplay.backend.transfers import allowing_transfers
-from jaxreplay.backend.versions import no_mesh
+from jaxreplay.backend.versions import enable_x64, no_mesh
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, require_usable
-from jaxreplay.io import shards
-from jaxreplay.io.checkpoints import (
-    archives,
-    arrays,
-    background_saves,
-    batches,
-    cursors,
-    packing,
-    sampler_state,
-    settings,
-    staging,
-)
+from jaxreplay.io import streams
+from jaxreplay.io.checkpoints import arrays, manifest, metadata, process_group, settings
+from jaxreplay.io.checkpoints import parts as packing
 from jaxreplay.io.checkpoints.folder import Folder, cause_of, open_folder
 from jaxreplay.io.checkpoints.parts import PartFormat
 from jaxreplay.io.checkpoints.process_group import ProcessGroup
 from jaxreplay.queue import Queue
 from jaxreplay.validation.arguments import require_eager
+
+# Runs saves on threads, and keeps their failures until the program has heard of them.
+
+
+@dataclasses.dataclass
+class _Outcome:
+    """How a save ended. It does not hold the error, whose traceback holds a copy of the state."""
+
+    failure: str = ""
+    seen: bool = False
+
+    @property
+    def failed_unseen(self) -> bool:
+        return bool(self.failure) and not self.seen
+
+
+class _Saving(Future[None]):
+    """A future that notes whether anyone has been told how it ended."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.outcome = _Outcome()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.outcome.seen = True
+        return error
+
+    def result(self, timeout: float | None = None) -> None:
+        if error := self.exception(timeout):
+            raise error
+
+
+_running: set[_Saving] = set()
+_failed: dict[str, _Outcome] = {}
+"""By folder, if its latest save failed."""
+_latest = _Outcome()
+"""Of the latest save to any folder."""
+
+
+def start(folder: str, job: Callable[[], None]) -> Future[None]:
+    future, x64 = _Saving(), jax.config.jax_enable_x64
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        global _latest
+        try:
+            with enable_x64(x64):  # The setting is per thread.
+                job()
+        except BaseException as error:
+            future.outcome.failure = repr(error)
+            _latest = _failed[folder] = future.outcome
+            try:  # The program may exit without another call.
+                warnings.warn(f"A background save failed. {error}", RuntimeWarning, stacklevel=1)
+            finally:
+                future.set_exception(error)
+        else:
+            note_success(folder)
+            future.set_result(None)
+
+    # Python waits for it before exiting.
+    threading.Thread(target=run, name="jaxreplay-save", daemon=False).start()
+    _running.add(future)
+    future.add_done_callback(_running.discard)
+    return future
+
+
+def finish() -> None:
+    """Waits for the saves that are running."""
+    wait(list(_running))
+
+
+def latest_failed_unseen() -> bool:
+    return _latest.failed_unseen
+
+
+def note_success(folder: str) -> None:
+    global _latest
+    _latest = _Outcome()
+    _failed.pop(folder, None)
+
+
+def require_no_unseen_failure(folder: str) -> None:
+    """Raises, once, if `folder` lacks a state that the program takes to be saved there."""
+    if (outcome := _failed.pop(folder, _Outcome())).failed_unseen:
+        outcome.seen = True
+        raise OSError(
+            f"load: the latest background save to '{folder}' failed, with {outcome.failure}. "
+            "Call load again for the checkpoint from before it."
+        )
+
+
+# `save`: writes a state's steps as a checkpoint, at once or from a thread.
 
 
 def save(
@@ -84,31 +170,31 @@ def save_with_entries(
     path: str | os.PathLike[str], buffer: Any, state: State, background: bool, more: dict[str, Any]
 ) -> Future[None]:
     """Does `save`, with `more` entries in the manifest."""
-    setup = archives.setup_of("save", buffer)
+    setup = metadata.setup_of("save", buffer)
     require_usable("save", state, batched=not (setup.mesh_axis or setup.home))
     require_eager("save")
-    batch = batches.describe(state)
-    setup.check_state_on_host("save", batches.one_shape(state) if batch else state)
+    batch = process_group.describe(state)
+    setup.check_state_on_host("save", process_group.one_shape(state) if batch else state)
     folder, processes = open_folder("save", path), ProcessGroup(setup.mesh_axis)
-    local = shards.local_shards(setup)
-    background_saves.finish()
-    background = background and not background_saves.latest_failed_unseen()
+    local = streams.local_shards(setup)
+    finish()
+    background = background and not latest_failed_unseen()
 
     with contextlib.ExitStack() as cleanup, no_mesh(), allowing_transfers():
-        setup, layout = shards.setup_of_shard(setup, local[0]), state.store.layout
-        one = batches.one_shape(shards.state_of_shard(state, local[0]))
+        setup, layout = streams.setup_of_shard(setup, local[0]), state.store.layout
+        one = process_group.one_shape(streams.state_of_shard(state, local[0]))
         head = {
             **more,
             "settings": settings.describe(buffer, layout),
             "record": settings.describe_record(layout),
             "capped_reserve": settings.has_capped_reserve(layout),
             "batch": batch,
-            "sampler_leaves": sampler_state.describe_leaves(setup, one),
+            "sampler_leaves": metadata.describe_leaves(setup, one),
         }
-        data, commit = staging.data_name(processes.share_leaders_token(os.urandom(8))), None
+        data, commit = manifest.data_name(processes.share_leaders_token(os.urandom(8))), None
         with processes.fail_together("save"):
             if processes.rank == 0:
-                commit = cleanup.enter_context(staging.staged(folder, data))
+                commit = cleanup.enter_context(manifest.staged(folder, data))
                 processes.announce_writing(folder, data)
         with processes.fail_together("save"):
             if processes.rank:
@@ -117,23 +203,23 @@ def save_with_entries(
         form = PartFormat(layout.schema, layout.splits)
         job = _Job(cleanup.pop_all(), processes, folder, data, commit, head, form, setup, states)
     if background:
-        return background_saves.start(str(folder), job.run)
+        return start(str(folder), job.run)
     job.run()
-    background_saves.note_success(str(folder))
+    note_success(str(folder))
     done: Future[None] = Future()
     done.set_result(None)
     return done
 
 
 def _states_to_write(
-    state: State, local: list[shards.Shard], is_batch: bool, copy: bool
+    state: State, local: list[streams.Shard], is_batch: bool, copy: bool
 ) -> Iterable[tuple[int, State]]:
     """The unsharded states that this process writes, each with the number of its first env."""
     if is_batch:
         # A state that was sliced out on an accelerator would need room there.
         state = jax.device_put(_copied(state) if copy else state, host_device())
-        return zip(itertools.count(0, state.store.num_envs), batches.each_state(state))
-    own = {x.first_env: shards.state_of_shard(state, x) for x in local if x.primary}
+        return zip(itertools.count(0, state.store.num_envs), process_group.each_state(state))
+    own = {x.first_env: streams.state_of_shard(state, x) for x in local if x.primary}
     return [(env, _copied(x) if copy else x) for env, x in own.items()]
 
 
@@ -159,7 +245,7 @@ class _Job:
     processes: ProcessGroup
     folder: Folder
     data: str
-    commit: staging.Commit | None
+    commit: manifest.Commit | None
     """Only the leader has it."""
     head: dict[str, Any]
     form: PartFormat
@@ -174,9 +260,9 @@ class _Job:
                 if reports is not None and self.commit is not None:
                     self.commit({**self.head, "data": data, **_merged(reports)})
                     self.processes.announce_commit(folder, data)
-                elif data not in staging.named_data(folder):
+                elif data not in manifest.named_data(folder):
                     raise OSError("another process failed")
-        except staging.Overtaken:
+        except manifest.Overtaken:
             raise
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             raise OSError(
@@ -190,7 +276,7 @@ class _Job:
             return [self._write_shard(writer, *shard) for shard in states]
 
     def _write_shard(self, writer: arrays.Writer, first_env: int, state: State) -> dict[str, Any]:
-        state, ranges, counters = cursors.read_cursors(state)
+        state, ranges, counters = metadata.read_cursors(state)
         parts: list[dict[str, Any]] = []
         for steps, content in packing.pack(self.form, self.setup, state):
             name = f"part-{first_env}-{len(parts)}"
@@ -198,13 +284,13 @@ class _Job:
             size = sum(x.nbytes for x in content.values())
             parts.append({"name": name, "steps": steps, "bytes": size, "arrays": checksums})
         sampler_parts = []
-        if content := sampler_state.exported_arrays(self.setup, state):
+        if content := metadata.exported_arrays(self.setup, state):
             name = f"sampler-{first_env}"
             checksums = writer.write(f"{self.data}/{name}", content)
             sampler_parts.append({"name": name, "envs": state.store.num_envs, "arrays": checksums})
         ledgers = []
         if state.ledger is not None:
-            ledgers.append(archives.write_ledger(writer, self.data, f"ledger-{first_env}", state))
+            ledgers.append(metadata.write_ledger(writer, self.data, f"ledger-{first_env}", state))
         return {
             "first_env": first_env,
             "envs": jax.tree.map(np.ndarray.tolist, ranges._asdict()),

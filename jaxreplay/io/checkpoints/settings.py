@@ -17,10 +17,9 @@ from jaxreplay.storage.compression import ChangedTiles
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.stacks import FrameStack
 from jaxreplay.validation.schema import Schema
-from jaxreplay.views.episodes import Episodes
-from jaxreplay.views.items import Items
+from jaxreplay.views.base import Items
 from jaxreplay.views.nstep import NStep
-from jaxreplay.views.sequences import Sequences
+from jaxreplay.views.sequences import Episodes, Sequences
 
 _PARTS: dict[str, Any] = {
     kind.__name__: kind for kind in (Items, NStep, Sequences, Episodes, Uniform, Prioritized)

@@ -1,16 +1,18 @@
 """The arrays of a table, found by name and read a few rows at a time."""
 
 import contextlib
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.records import PyTree
+from jaxreplay.io import streams
+from jaxreplay.records import PyTree, Transition
 from jaxreplay.validation.casting import cast_host_value
 
 
@@ -201,3 +203,97 @@ def require_length(label: str, tree: PyTree, like: Column, more: int = 0) -> Non
                 f"the columns are of unequal length: {column.name!r} has {column.length} rows, "
                 f"but {like.name!r} has {like.length}. Each needs one row per step.",
             )
+
+
+# What `load_dataset` was told about the files, and what a pass over them has to report.
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The arguments of `load_dataset` that bear on reading, once they are checked."""
+
+    format: str | None = None
+    columns: Mapping[str, str | Sequence[str] | None] = dataclasses.field(default_factory=dict)
+    extras: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
+    """Each column to keep, and the observation whose row is read. None is the action's row."""
+    ignore: Sequence[str] = ()
+    time_limit: float | None = None
+    final_obs: str | None = None
+    first_row: str | None = None
+    image_size: tuple[int, int] | None = None
+    depth: int | None = None
+    """The most frames in an observation, if the buffer must hold every step as it is."""
+
+    def lacks(self, role: str) -> bool:
+        """Whether `columns` says that no column has this role."""
+        return role in self.columns and self.columns[role] is None
+
+    def ignores(self, name: str) -> bool:
+        return any(is_within(name, x) for x in self.ignore)
+
+
+def is_within(name: str, group: str) -> bool:
+    """Whether a column is `group` or one of its entries."""
+    return f"{name}/".startswith(f"{group}/")
+
+
+@dataclasses.dataclass
+class Pass:
+    """One pass over a dataset, and what it learns that no one table shows."""
+
+    decodes: bool = True
+    """If false, a camera's pictures are read as zeros."""
+    formats: set[str] = dataclasses.field(default_factory=set)
+    unmet: set[str] = dataclasses.field(default_factory=set)
+    """The names in `ignore` that no table has had so far."""
+    rewarded: dict[bool, str] = dataclasses.field(default_factory=dict)
+    """The label of a table that has rewards, and of one that has none."""
+    dropped: int = 0
+    """Steps with no final observation."""
+    discounts: bool = False
+    """Whether a discount said more than the flags do."""
+    unfinished: int = 0
+    """The steps so far of the episode in which the last file or group stopped."""
+
+
+# `Block`: the form in which every source yields its steps.
+
+
+class Block(NamedTuple):
+    """Consecutive steps, with leaves `[T, ...]`."""
+
+    label: str
+    """How messages name the place of its first step."""
+    steps: Transition
+    first: np.ndarray
+
+
+def joined(blocks: Iterable[Block]) -> Iterator[Block]:
+    """Joins small blocks that are alike, so that later stages pay by the byte."""
+    label, form, room = "", None, 0
+    waiting: list[list[np.ndarray]] = []
+
+    def whole(structure: Any) -> Block:
+        leaves = (
+            waiting[0] if len(waiting) == 1 else map(np.concatenate, zip(*waiting, strict=True))
+        )
+        return Block(label, *structure.unflatten(leaves))
+
+    for block in blocks:
+        leaves, structure = jax.tree.flatten(block[1:])
+        own = structure, [(x.shape[1:], x.dtype) for x in leaves]
+        if form is not None and (own != form or len(block.first) > room):
+            yield whole(form[0])
+            waiting = []
+        if not waiting:
+            label, form = block.label, own
+            room = streams.chunk_length(sum(x[:1].nbytes for x in leaves))
+        room -= len(block.first)
+        if room < len(block.first):  # Another like it would not fit.
+            waiting.append(leaves)
+            yield whole(structure)
+            waiting, form = [], None
+        else:  # The source may reuse its arrays for the next episode.
+            waiting.append([x.copy() for x in leaves])
+    if form is not None:
+        yield whole(form[0])

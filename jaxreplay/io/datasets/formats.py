@@ -6,8 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxreplay.io.datasets.columns import as_array, as_group, names_in, node_at, problem
-from jaxreplay.io.datasets.options import Options
+from jaxreplay.io.datasets.columns import Options, as_array, as_group, names_in, node_at, problem
 
 FLAGS = frozenset({"terminated", "truncated", "done"})
 AFTER_RESET = frozenset({"action", "reward", "discount"})

@@ -13,16 +13,12 @@ from jaxreplay.backend.memory import to_host
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.state import State
 from jaxreplay.io.datasets import formats, sources
-from jaxreplay.io.datasets.blocks import Block
-from jaxreplay.io.datasets.feeding import Feeder
-from jaxreplay.io.datasets.options import Options, Pass
-from jaxreplay.io.datasets.planning import Plan
+from jaxreplay.io.datasets.columns import Block, Options, Pass
+from jaxreplay.io.datasets.filling import Feeder, NewState, Plan, Replay, filling
 from jaxreplay.io.datasets.roles import GROUPS, ROLES, listed
-from jaxreplay.io.datasets.targets import NewState, Replay, filling
 from jaxreplay.records import Transition
-from jaxreplay.validation.optional import require
 from jaxreplay.validation.schema import Schema
-from jaxreplay.validation.settings import check_choice, check_int
+from jaxreplay.validation.settings import check_choice, check_int, require
 
 _Replay = TypeVar("_Replay", bound=Replay)
 

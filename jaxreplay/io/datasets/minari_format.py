@@ -13,10 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.io import streams, trees
-from jaxreplay.io.datasets.columns import problem
-from jaxreplay.io.datasets.options import Options
+from jaxreplay.io.datasets.columns import Options, problem
 from jaxreplay.records import PyTree, Transition
-from jaxreplay.validation.optional import require
+from jaxreplay.validation.settings import require
 
 METADATA_KEY = "jaxreplay"
 _OTHER_FIELDS = ("extras", "env_discount", "active")

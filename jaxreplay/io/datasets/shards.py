@@ -14,8 +14,7 @@ import numpy as np
 
 from jaxreplay.io import streams
 from jaxreplay.io.datasets import formats
-from jaxreplay.io.datasets.columns import as_array, concatenated, node_at, problem
-from jaxreplay.io.datasets.options import Options
+from jaxreplay.io.datasets.columns import Options, as_array, concatenated, node_at, problem
 
 Opener = Callable[[Any], contextlib.AbstractContextManager[Mapping[str, Any]]]
 

@@ -13,22 +13,66 @@ from typing import IO, Any
 import jax
 import numpy as np
 
-from jaxreplay.io.datasets import (
-    files,
-    lerobot_format,
-    minari_format,
-    records,
-    shards,
-    steps,
-    vault,
+from jaxreplay.io import streams
+from jaxreplay.io.datasets import files, lerobot_format, minari_format, shards, steps
+from jaxreplay.io.datasets.columns import (
+    Block,
+    Column,
+    Options,
+    Pass,
+    as_group,
+    as_mapping,
+    joined,
+    node_at,
+    problem,
+    read,
+    require_length,
 )
-from jaxreplay.io.datasets.blocks import Block, joined
-from jaxreplay.io.datasets.columns import Column, as_group, as_mapping, node_at, problem
-from jaxreplay.io.datasets.options import Options, Pass
 from jaxreplay.io.datasets.roles import USUAL, listed
 from jaxreplay.io.datasets.tables import Origin, Table
-from jaxreplay.io.limits import require_memory
+from jaxreplay.io.streams import require_memory
 from jaxreplay.records import Trajectory, Transition
+
+# Reads our own records, which are taken as they are.
+
+
+def blocks_of_episode(label: str, episode: Transition | Trajectory) -> Iterator[Block]:
+    valid = marked = None
+    if isinstance(episode, Trajectory):
+        valid, marked, episode = episode.valid, episode.first, episode.transitions()
+    table = jax.tree.map_with_path(
+        lambda path, x: Column(label, jax.tree_util.keystr(path), x), episode
+    )
+    if table.terminated.shape:
+        shape = (table.terminated.length, *table.terminated.shape)
+        raise problem(
+            label,
+            f"terminated has shape {shape}, but must have only a time axis. "
+            "Pass each env's steps apart, as jax.tree.map(lambda x: x[:, env], steps) gives them.",
+        )
+    require_length(label, table, table.reward)
+    steps = read(table, 0, table.reward.length)
+    steps = steps.replace(terminated=table.terminated.flags(), truncated=table.truncated.flags())
+    first = np.zeros_like(steps.terminated)
+    if marked is not None:
+        first = Column(label, ".first", marked).flags()
+    if valid is not None:
+        keep = Column(label, ".valid", valid).flags()
+        steps, first = jax.tree.map(lambda x: x[keep], (steps, first))
+    first[:1] = True
+    first[1:] |= (steps.terminated | steps.truncated)[:-1]
+    for obs, next_obs in zip(*map(jax.tree.leaves, (steps.obs, steps.next_obs)), strict=True):
+        first[1:] |= streams.rows_differ(obs[1:], next_obs[:-1].astype(obs.dtype, copy=False))
+    length = streams.chunk_length(sum(x.row_bytes for x in jax.tree.leaves(table)))
+    if 0 < len(first) <= length:
+        yield Block(label, steps, first)
+        return
+    for start in range(0, len(first), length):
+        yield Block(label, *streams.slice_leaves((steps, first), start, start + length))
+
+
+# Turns whatever `load_dataset` is given into a stream of blocks, which can be gone over twice.
+
 
 Source = Callable[[Pass], Iterator[Block]]
 _Reader = Callable[[Options, Pass], Iterator[Block]]
@@ -93,9 +137,9 @@ def _dataset_reader(saved: Any, stack: contextlib.ExitStack) -> _Reader | None:
         return functools.partial(_minari, saved)
     if lerobot_format.is_at(saved):
         return functools.partial(_lerobot, lerobot_format.Dataset(saved))
-    if vault.structure_at(saved) is None:
+    if files.structure_at(saved) is None:
         return None
-    arrays, length = stack.enter_context(vault.opened(saved))
+    arrays, length = stack.enter_context(files.open_vault(saved))
     return functools.partial(_table, Origin(f"'{saved}'", place="vault", run_length=length), arrays)
 
 
@@ -139,7 +183,7 @@ def _episodes(episodes: Iterable[Any], options: Options, this_pass: Pass) -> Ite
         label = f"episode {number}"
         if isinstance(episode, Transition | Trajectory):
             this_pass.discounts |= episode.env_discount is not None
-            yield from records.blocks_of(label, episode)
+            yield from blocks_of_episode(label, episode)
             continue
         arrays = episode._asdict() if hasattr(episode, "_asdict") else episode
         arrays = arrays if isinstance(arrays, Mapping) else getattr(arrays, "__dict__", None)

@@ -8,11 +8,10 @@ import jax
 import numpy as np
 
 from jaxreplay.io import streams
-from jaxreplay.io.datasets import columns, conflicts
-from jaxreplay.io.datasets.blocks import Block
-from jaxreplay.io.datasets.columns import leaves, problem
+from jaxreplay.io.datasets import columns
+from jaxreplay.io.datasets import ends as conflicts
+from jaxreplay.io.datasets.columns import Block, Pass, leaves, problem
 from jaxreplay.io.datasets.ends import Ends, earlier, find_ends
-from jaxreplay.io.datasets.options import Pass
 from jaxreplay.io.datasets.tables import Table
 from jaxreplay.records import PyTree, Transition
 from jaxreplay.validation.casting import cast_losslessly

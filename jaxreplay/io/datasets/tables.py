@@ -6,12 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreplay.io.datasets import columns, formats, questions, roles
-from jaxreplay.io.datasets.columns import Column, leaves, problem
+from jaxreplay.io.datasets import columns, formats, roles
+from jaxreplay.io.datasets.columns import Column, Options, leaves, problem
 from jaxreplay.io.datasets.formats import FLAGS
-from jaxreplay.io.datasets.options import Options
-from jaxreplay.io.limits import require_memory
-from jaxreplay.io.streams import CHUNK_BYTES
+from jaxreplay.io.streams import CHUNK_BYTES, require_memory
 from jaxreplay.records import PyTree
 
 
@@ -63,7 +61,7 @@ class Table:
         marks_last_rows = not found.keys().isdisjoint({"last", "not_last", "step_type"})
         only_rows = not longer and "next_obs" not in found
         self.format = formats.aligned(entry, options, marks_last_rows, only_rows)
-        questions.require_none_open(
+        roles.require_none_open(
             self.label, arrays, origin.beside, self.names, self.format, options, longer
         )
         self.markers = [role for role in (*roles.MARKERS, "not_last") if role in found]

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreplay.io import streams
 from jaxreplay.io.datasets import sources
-from jaxreplay.io.datasets.options import Options, Pass
+from jaxreplay.io.datasets.columns import Options, Pass
 
 
 def read_with_report(source, extras=(), **arguments):

@@ -6,8 +6,8 @@ import pytest
 
 import jaxreplay as rp
 from jaxreplay.io import streams
-from jaxreplay.io.datasets import feeding, sources
-from jaxreplay.io.datasets.options import Options, Pass
+from jaxreplay.io.datasets import filling, sources
+from jaxreplay.io.datasets.columns import Options, Pass
 
 
 def table_of(lengths):
@@ -28,7 +28,7 @@ def dealt(lengths, num_envs):
 def shapes(monkeypatch):
     """The `[T, M]` of each call of `extend`, with chunks of 64 steps."""
     monkeypatch.setattr(streams, "_MOST_STEPS", 64)
-    monkeypatch.setattr(feeding, "_CALLS_PER_COMPILATION", 4)
+    monkeypatch.setattr(filling, "_CALLS_PER_COMPILATION", 4)
     seen, extend = [], rp.Buffer.extend
 
     def spy(self, state, records, **options):

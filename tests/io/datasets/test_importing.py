@@ -11,9 +11,9 @@ from jax.sharding import Mesh
 
 import jaxreplay as rp
 from jaxreplay.io import streams
-from jaxreplay.io.datasets import targets
-from jaxreplay.io.datasets.blocks import Block
-from jaxreplay.io.datasets.planning import Plan
+from jaxreplay.io.datasets import filling
+from jaxreplay.io.datasets.columns import Block
+from jaxreplay.io.datasets.filling import Plan
 from tests import helpers
 from tests.io import scene
 from tests.io.scene import assert_same
@@ -258,7 +258,7 @@ def test_episodes_are_dealt_whole_to_envs_and_shards():
 
 
 def test_large_arrays_go_straight_to_the_device_of_a_placed_buffer(monkeypatch):
-    monkeypatch.setattr(targets, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(filling, "_LARGE_BYTES", 0)
     device, buffer = jax.devices()[1], rp.Buffer(10)
     for placed in (buffer.on(device), buffer.shard(Mesh([device], ("envs",)), "envs")):
         assert_same(loaded(CLEAN, buffer=placed), STEPS)

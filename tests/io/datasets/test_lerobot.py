@@ -13,7 +13,7 @@ import pytest
 
 import jaxreplay as rp
 from jaxreplay.io import streams
-from jaxreplay.io.datasets import cameras, targets
+from jaxreplay.io.datasets import filling, lerobot_format
 from tests.io.datasets.reading import advice, read
 from tests.io.scene import assert_same
 from tests.packages import optional
@@ -39,7 +39,7 @@ def expected(folder):
 
 @pytest.fixture
 def no_decoding(monkeypatch):
-    monkeypatch.setattr(cameras.Video, "_frames_from", lambda *_: pytest.fail("It decoded."))
+    monkeypatch.setattr(lerobot_format.Video, "_frames_from", lambda *_: pytest.fail("It decoded."))
 
 
 def edit_info(folder, change):
@@ -67,9 +67,11 @@ def test_every_frame_is_that_of_lerobots_loader(folder, expected, capsys):
 @pytest.mark.parametrize("chunk", [1, 3])
 def test_each_frame_is_decoded_once_in_chunks_of_any_size(folder, expected, monkeypatch, chunk):
     monkeypatch.setattr(streams, "_MOST_STEPS", chunk)
-    frames_from, decoded = cameras.Video._frames_from, []
+    frames_from, decoded = lerobot_format.Video._frames_from, []
     monkeypatch.setattr(
-        cameras.Video, "_frames_from", lambda *x: (decoded.append(y) or y for y in frames_from(*x))
+        lerobot_format.Video,
+        "_frames_from",
+        lambda *x: (decoded.append(y) or y for y in frames_from(*x)),
     )
     assert_same(read(folder, ignore=[WRIST]).obs[TOP], expected[TOP])
     assert len(decoded) == 17
@@ -77,7 +79,7 @@ def test_each_frame_is_decoded_once_in_chunks_of_any_size(folder, expected, monk
 
 def test_pictures_reach_a_cpu_device_without_a_copy(folder, monkeypatch):
     monkeypatch.setattr(streams, "_MOST_STEPS", 2)
-    monkeypatch.setattr(targets, "_LARGE_BYTES", 1000)
+    monkeypatch.setattr(filling, "_LARGE_BYTES", 1000)
     extend, gaps = rp.Buffer.extend, []
 
     def spy(self, state, steps, **options):
@@ -103,7 +105,7 @@ def test_a_read_may_begin_at_any_frame_of_a_video(tmp_path, codec):
     with av.open(str(path)) as container:
         frames = [x.to_ndarray(format="rgb24") for x in container.decode(video=0)]
     settings = {"label": "", "name": "", "size": None, "decodes": True}
-    video = cameras.Video([path] * 64, np.arange(64) / 30, 30, **settings)
+    video = lerobot_format.Video([path] * 64, np.arange(64) / 30, 30, **settings)
     for row in reversed(range(64)):
         assert_same(video[row : row + 1][0], frames[row])
 

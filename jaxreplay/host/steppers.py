@@ -1,4 +1,4 @@
-"""What the loops share: resets, keys, carries, and the layout of a row."""
+"""The loops that step envs and fill a block of rows, all on the host."""
 
 from __future__ import annotations
 
@@ -10,20 +10,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreplay.host.blocks import BlockLayout
-from jaxreplay.host.carries import Carry
+from jaxreplay.host.blocks import BlockLayout, ObsSender
 from jaxreplay.host.claims import Claim
-from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult
+from jaxreplay.host.envs.base import EnvSource, InfoColumns, InfoKeys, ResetResult, StepResult
 from jaxreplay.host.episodes import Episode, EpisodeTally
-from jaxreplay.host.infos import InfoColumns, InfoKeys
-from jaxreplay.host.keys import KeyStream, following_seed
-from jaxreplay.host.policy import Critic, Policy
+from jaxreplay.host.policy import Carry, Critic, KeyStream, Policy, following_seed
 from jaxreplay.host.runners import Jitted, MakeRunner, unjitted_or_inlined
-from jaxreplay.host.sender import ObsSender
 from jaxreplay.host.spaces import LARGE_BYTES, Leaves
-from jaxreplay.policies.outputs import merge_extras
+from jaxreplay.policies.calling import merge_extras
 from jaxreplay.records import PyTree, Trajectory, Transition
 from jaxreplay.validation.settings import check_choice, check_int
+
+# What the loops share: resets, keys, carries, and the layout of a row.
 
 
 class StepperSettings(NamedTuple):
@@ -271,3 +269,189 @@ class Stepper(abc.ABC):
             *step.optional,
             *(self._infos.read(step.info, step.final_infos) if self._stores_infos else ()),
         )
+
+
+# The loop for envs that all step together.
+
+
+class LockstepStepper(Stepper):
+    """All envs step together, so each step is one row."""
+
+    def latest_obs(self) -> Leaves:
+        return self._obs
+
+    def _fill(self, collected: Collected) -> None:
+        self._unwritten: tuple[Any, ...] | None = None
+        self._written = 0
+        self._next_values: dict[int, list[Any]] = {}
+        try:
+            for t in range(len(collected.block)):
+                self._step(collected, t)
+        finally:
+            self._write_last_step(collected)
+            self._complete_rows(collected)
+
+    def _step(self, collected: Collected, t: int) -> None:
+        policy, critic, sender = self.policy, self._critic, self.sender
+        carry, critic_carry = self._carries
+        obs, bits = self._obs, self._keys.take()
+        sent = None if sender is None else sender.send(obs)
+        shares = sender is not None and sender.serves_policy
+        started = policy.start(obs, None, bits, sent if shares else None)
+        self._write_last_step(collected)  # The books are kept while the policy runs.
+        action, stored = policy.finish(started)
+        if collected.between_steps is not None:
+            self._complete_rows(collected)
+        values: list[Any] = []
+        if critic is not None:  # It runs while the envs step.
+            stored += critic_carry.leaves
+            values, advanced = critic(obs, None, bits, sent if shares else None)
+            self._next_values.setdefault(t - 1, values)
+        if collected.between_steps is not None:
+            collected.between_steps(collected)
+        step = self._step_envs(action)
+        next_sent = None if sender is None else sender.send_next(step)
+        self._unwritten = obs, stored, step, values, (sent, next_sent)
+        collected.infos.append(step.info)
+        self._obs = step.obs
+        if critic is not None:
+            critic_carry.set(None, advanced)
+            # Otherwise the next step's value is the same number, and comes for free.
+            cut = step.obs is not step.next_obs or (advanced and step.restarts.any())
+            if cut or t == len(collected.block) - 1:
+                shared = next_sent if shares else None
+                self._next_values[t] = critic(step.next_obs, None, self._keys.peek(), shared)[0]
+        if carry.leaves or critic_carry.leaves:
+            carry.restart(step.restarts)
+            critic_carry.restart(step.restarts)
+
+    def _write_last_step(self, collected: Collected) -> None:
+        if self._unwritten is None:
+            return
+        step: StepResult
+        (obs, stored, step, values, sent), self._unwritten = self._unwritten, None
+        # The values stand in for the next values too, until those are known.
+        row = (
+            *(obs if self.sender is None else ()),
+            self._first & step.valid,
+            *stored,
+            *self._result_columns(step),
+            *values,
+            *values,
+        )
+        assert self._rows is not None
+        self._rows.write(collected.block, self._written, row)
+        if self.sender is not None:
+            self.sender.append(*sent)
+        self._written += 1
+        self._first = step.restarts
+        self._tally.add(step, collected.episodes)
+
+    def _complete_rows(self, collected: Collected) -> None:
+        """Gives the rows that are written their next values, as far as those are known."""
+        if self._critic is None:
+            collected.complete = self._written
+            return
+        assert self._rows is not None
+        while (t := collected.complete) < self._written and t in self._next_values:
+            for name, leaf in zip(self._value_columns[1], self._next_values.pop(t), strict=True):
+                collected.block[name][t] = self._rows.rounded(int(name), leaf)
+            collected.complete += 1
+
+
+# The loop for an asynchronous pool.
+
+
+class StaggeredStepper(Stepper):
+    """A different few envs answer each time. Each fills its own column, until one is full."""
+
+    def _begin(self, start: ResetResult, fresh: bool) -> None:
+        num_envs = self.source.num_envs
+        if fresh:
+            self._latest = [np.zeros((num_envs, *x.shape[1:]), x.dtype) for x in start.obs]
+            self._note_obs(start.obs, start.ids)
+        self._waiting = np.zeros(num_envs, bool)
+        self._asked: Leaves = []
+        self._sure = fresh  # After an error, even the observations in hand may be stale.
+        super()._begin(start, fresh)
+
+    def latest_obs(self) -> Leaves:
+        return [leaf.copy() for leaf in self._latest]
+
+    def _note_obs(self, obs: Leaves, ids: Any) -> None:
+        for latest, leaf in zip(self._latest, obs, strict=True):
+            latest[ids] = leaf
+
+    def _fill(self, collected: Collected) -> None:
+        assert self._rows is not None
+        block, filled = collected.block, np.zeros(self.source.num_envs, np.intp)
+        try:
+            self._fill_columns(collected, filled)
+        except BaseException:  # A step may be half written.
+            block[self._rows.valid][np.arange(len(block))[:, None] >= filled] = False
+            raise
+        finally:
+            collected.complete = len(block)
+
+    def _fill_columns(self, collected: Collected, filled: np.ndarray) -> None:
+        assert self._rows is not None
+        block = collected.block
+        columns = [block[name] for name in block.dtype.names or ()]
+        while filled.max() < len(block):
+            if collected.between_steps is not None:
+                collected.between_steps(collected)
+            step = self._exchange()
+            ids: Any = step.ids
+            # An answer with no question is an env's first observation, or follows an error.
+            valid = step.valid & self._waiting[ids]
+            step = step._replace(valid=valid, restarts=step.restarts | ~valid)
+            asked = [leaf[ids] for leaf in self._asked]
+            split = len(asked) - len(self._value_columns[0])
+            row = [*asked[:split], *self._result_columns(step), *asked[split:]]
+            if self._critic is not None:
+                row += self._critic(step.next_obs, ids, self._keys.peek())[0]
+            envs = ids[step.valid]
+            for i, (column, leaf) in enumerate(zip(columns, row, strict=True)):
+                column[filled[envs], envs] = self._rows.rounded(i, leaf)[step.valid]
+            filled[envs] += 1
+            self._tally.add(step, collected.episodes)
+            collected.infos.append(step.info)
+            self._obs, self._ids = step.obs, ids
+            self._note_obs(step.obs, ids)
+            starting = np.zeros_like(self._first)
+            self._first[ids] = starting[ids] = step.restarts
+            for carry in self._carries:
+                carry.restart(starting)
+
+    def _exchange(self) -> StepResult:
+        """Acts in the envs that answered last, and keeps each obs and action until its result."""
+        obs, ids, bits = self._obs, self._ids, self._keys.take()
+        action, stored = self.policy.finish(self.policy.start(obs, ids, bits))
+        asked: list[Any] = [*obs, self._first[ids], *stored]
+        if self._critic is not None:
+            values, carry = self._critic(obs, ids, bits)
+            asked += [*self._critic.carry.get(ids), *values]
+        step = self._step_envs(action)
+        if self._critic is not None:
+            self._critic.carry.set(ids, carry)
+        if not self._asked:
+            self._asked = [np.zeros((len(self._first), *x.shape[1:]), x.dtype) for x in asked]
+        for kept, leaf in zip(self._asked, asked, strict=True):
+            kept[ids] = leaf
+        self._waiting[ids] = self._sure
+        self._sure = True
+        return step
+
+
+# The loops that step envs and fill a block of rows, all on the host.
+
+
+__all__ = ["Collected", "Stepper", "StepperSettings", "make_stepper"]
+
+
+def make_stepper(
+    source: EnvSource, claim: Claim, settings: StepperSettings, seed: int | None, first_env: int
+) -> Stepper:
+    """Resets the envs, and returns the loop that suits them."""
+    kind = LockstepStepper if source.batch_size == source.num_envs else StaggeredStepper
+    return kind(source, claim, settings, seed, first_env)

@@ -1,13 +1,12 @@
-"""What differs in format 1: its checksums, and the masses of `Prioritized`."""
+"""What it takes to load the checkpoints of earlier releases."""
 
 import zlib
 
 import numpy as np
 
-from jaxreplay.io.checkpoints.cursors import EnvRanges
 from jaxreplay.io.checkpoints.folder import Folder
 from jaxreplay.io.checkpoints.manifest import Manifest
-from jaxreplay.io.checkpoints.sampler_state import ByPath, each_step
+from jaxreplay.io.checkpoints.metadata import ByPath, EnvRanges, each_step
 
 
 def upgraded(manifest: Manifest) -> Manifest:

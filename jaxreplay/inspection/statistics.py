@@ -1,6 +1,7 @@
-"""Finds each leaf's range, and its values that are not finite, on the devices that hold them."""
+"""Statistics of the stored steps, computed on the devices that hold them."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,15 +9,93 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxreplay.backend.bits import expand, from_bits, from_ordered, to_ordered
+from jaxreplay.backend.bits import expand, from_bits, from_ordered, to_ordered, zero_unless
+from jaxreplay.backend.memory import to_host
+from jaxreplay.backend.versions import no_mesh
+from jaxreplay.core.call import call
+from jaxreplay.core.setup import Setup
+from jaxreplay.core.sharding import Result
 from jaxreplay.core.state import State
-from jaxreplay.inspection.per_env import fold_steps, per_env, steps_at
-from jaxreplay.records import POSITION_MASK, Index
-from jaxreplay.storage.cursor import Cursor, saturating_add
-from jaxreplay.storage.steps import Steps, read_frame, whole_observations
-from jaxreplay.storage.store import Store
+from jaxreplay.records import POSITION_MASK, Index, PyTree
+from jaxreplay.storage.layout import Layout
+from jaxreplay.storage.steps import (
+    Steps,
+    frames_and_tiles_since,
+    locate,
+    read_frame,
+    whole_observations,
+)
+from jaxreplay.storage.store import Cursor, Store, saturating_add
 from jaxreplay.validation.schema import Schema
+
+# Works out a few numbers for each env, on the devices that hold its steps.
+
+
+_VALUES_AT_ONCE = 2**20
+"""Bounds the device memory that a scan needs, unless one step of each env has more."""
+
+
+def per_env(function: Callable[..., PyTree], state: State, *static: Any) -> PyTree:
+    """Returns `function(store, budget, *static)`, arrays of `[N]`, as NumPy arrays.
+
+    It serves a batch of states too, whose axes then lead. `budget` is how many values `function`
+    may read at once for each env. With several processes, all must call it.
+    """
+    sharding = getattr(state.store.cursors, "sharding", None)
+    is_split = isinstance(sharding, NamedSharding) and any(sharding.spec)
+    with no_mesh():
+        found = _on_devices(state.store, function, static, sharding if is_split else None)
+    return jax.tree.map(to_host, found)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _on_devices(
+    store: Store, function: Callable[..., PyTree], static: Any, split: NamedSharding | None
+) -> PyTree:
+    def local(store: Store) -> PyTree:
+        *batch, envs, _ = store.cursors.shape
+        budget = _VALUES_AT_ONCE // (math.prod(batch) * envs)
+        mapped: Any = lambda store: function(store, budget, *static)  # noqa: E731
+        for _ in batch:
+            mapped = jax.vmap(mapped)
+        return mapped(store)
+
+    if split is None:
+        return local(store)
+    # Going by the state, not the buffer, also serves the states of a user's own `shard_map`.
+    spec = PartitionSpec(*split.spec[: store.cursors.ndim - 1])
+    return jax.shard_map(local, mesh=split.mesh, in_specs=spec, out_specs=spec, check_vma=False)(
+        store
+    )
+
+
+def fold_steps(
+    store: Store, length: int, add: Callable[[PyTree, Steps, Array], PyTree], start: PyTree
+) -> PyTree:
+    """Folds `add(found, steps, age)` over all steps, about `length` of each env's at a time.
+
+    `steps` and `age` are `[N, length]`. Each env's `found` begins as the scalars in `start`.
+    """
+    length = min(max(length, 1), store.layout.capacity)
+
+    def add_chunk(k: Array, found: PyTree) -> PyTree:
+        age = k * length + lax.broadcasted_iota(jnp.int32, (store.num_envs, length), 1)
+        return add(found, steps_at(store, age), age)
+
+    start = jax.tree.map(lambda x: np.full(store.num_envs, x), start)
+    return lax.fori_loop(np.int32(0), -(-store.cursor.size.max() // length), add_chunk, start)
+
+
+def steps_at(store: Store, age: Array) -> Steps:
+    """The steps at `age`, `[N, ...]`. Those that are too old are not held."""
+    env, head = (expand(x, age) for x in (store.envs, store.cursor.head))
+    return locate(store, Index(jnp.broadcast_to(env, age.shape), (head - 1 - age) & POSITION_MASK))
+
+
+# Finds each leaf's range, and its values that are not finite, on the devices that hold them.
+
 
 _STEPS_PER_START = 16
 """Episodes' first observations are read in chunks this many times shorter than those of steps."""
@@ -148,3 +227,65 @@ def _with_values(found: Values, x: Array, counted: Array, age: Array) -> Values:
 def _join(add: Callable[[Array, Array], Array], a: Values, b: Values) -> Values:
     joins = lax.min, lax.max, add, add, lax.max, lax.max
     return Values._make(join(x, y) for join, x, y in zip(joins, a, b, strict=True))
+
+
+# How many frames and tiles the steps that a buffer holds take.
+
+
+class FrameUse(NamedTuple):
+    """Counts for each env, of any batch of states, from its oldest step's first frame on."""
+
+    layout: Layout
+    frames: np.ndarray
+    tiles: dict[int, np.ndarray]
+    """For each compressed leaf, by its number."""
+
+    @classmethod
+    def of(cls, state: State) -> "FrameUse":
+        found = jax.tree.map(lambda x: x.astype(np.int64), per_env(_since_oldest, state))
+        return cls(state.store.layout, *found)
+
+    def ratio(self, leaf: int, envs: Any = ...) -> float:
+        """The ratio that a leaf has reached, over envs that hold a step."""
+        tiles = self.tiles[leaf][envs].sum() / self.frames[envs].sum()
+        return self.layout.tile_plans[leaf].costs.ratio_at(float(tiles))
+
+    def lacks_frames(self) -> np.ndarray:
+        """Whether each env may have too few free frames for another step."""
+        return self.frames + 2 * self.layout.depth >= self.layout.frames
+
+    def lacks_tiles(self, leaf: int) -> np.ndarray:
+        """Whether each env may have too few free tiles of a leaf for another step."""
+        plan = self.layout.tile_plans[leaf]
+        return self.tiles[leaf] + 2 * self.layout.depth * plan.costs.tiles > plan.room
+
+
+def _since_oldest(store: Store, budget: int) -> Any:
+    oldest = locate(store, Index(store.envs, store.cursor.tail))
+    return jax.tree.map(lambda x: zero_unless(oldest.held, x), frames_and_tiles_since(oldest))
+
+
+# `stats`: figures that can be had inside `jit`.
+
+
+@call(returns=Result.GLOBAL)
+def stats(setup: Setup, state: State) -> dict[str, Array]:
+    """Returns scalars from the envs' counters. The cost does not depend on the capacity."""
+    store, cursor = state.store, state.store.cursor
+    size = cursor.size.sum(dtype=jnp.int32)
+    return {
+        "size": size,
+        "fill": size.astype(jnp.float32) / float(store.num_envs * store.layout.capacity),
+        "min_env_size": cursor.size.min(),
+        "cuts": _saturating_sum(cursor.cuts),
+        "left_early": _saturating_sum(cursor.left_early),
+        "faults": _saturating_sum(jnp.stack(list(store.fault_counts.values()))),
+        **setup.sampler.state_stats(state.sampler_state),
+    }
+
+
+def _saturating_sum(counters: Array) -> Array:
+    """Their sum, which stops at the largest int32 as each of them does."""
+    exact = counters.sum(dtype=jnp.int32)
+    fits = (counters.astype(jnp.float32).sum() < 3e9) & (exact >= 0)
+    return jnp.where(fits, exact, jnp.iinfo(jnp.int32).max)

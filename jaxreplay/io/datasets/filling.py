@@ -1,0 +1,301 @@
+"""Plans where a dataset's episodes go, and adds them to a new state or a `Replay`."""
+
+import contextlib
+import dataclasses
+import functools
+import heapq
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.backend.memory import total_bytes
+from jaxreplay.buffer import Buffer
+from jaxreplay.io import streams
+from jaxreplay.io.datasets.columns import Block, problem
+from jaxreplay.records import PyTree, Transition
+from jaxreplay.storage.layout import Layout
+from jaxreplay.validation.casting import cast_losslessly, round_floats
+from jaxreplay.validation.records import record_leaves
+from jaxreplay.validation.schema import Leaf, Schema
+
+# What the first pass over a dataset learns, and how its episodes are dealt to envs.
+
+
+_WHERE = "load_dataset"
+
+
+class Plan:
+    """The records' form, each episode's env, and the room that an env needs."""
+
+    def __init__(self, draft: Buffer, example: Transition | None) -> None:
+        self._draft, self._told = draft, example is not None
+        self._schema = None if example is None else Schema.of(example)
+        self._splits: tuple[Any, ...] = ()
+        self.total = 0
+        self._firsts: list[np.ndarray] = []
+        """The number of each episode's first step."""
+        self._wholes: list[np.ndarray] = []
+        """For each episode, how many observations before it share no frames with the last."""
+        self._whole = 0
+
+    def count(self, block: Block) -> None:
+        if self._schema is None:
+            self._schema = Schema.of(jax.tree.map(lambda x: x[0], block.steps))
+        schema, leaves = self._schema, self.conformed(block)
+        whole = np.zeros_like(block.first)
+        self._splits = splits = self._splits or Layout.of(schema, 1, self._draft.frame_stack).splits
+        for i, j, split in zip(schema.under("obs"), schema.under("next_obs"), splits, strict=True):
+            if split.depth > 1:
+                stacks: Any = (split.frames(leaves[k], whole.shape) for k in (i, j))  # type: ignore[arg-type]
+                whole |= streams.rows_differ(*map(np.asarray, split.overlap(*stacks)))
+        firsts, counts = np.flatnonzero(block.first), block.first.astype(int) + whole
+        self._firsts.append(self.total + firsts)
+        self._wholes.append(self._whole + (np.cumsum(counts) - counts)[firsts])
+        self.total, self._whole = self.total + len(counts), self._whole + int(counts.sum())
+
+    def conformed(self, block: Block) -> list[np.ndarray]:
+        """The block's leaves, in the shapes and dtypes to be stored."""
+        assert self._schema is not None
+        schema, steps = self._schema, block.steps
+        if not schema.under("env_discount"):
+            steps = steps.replace(env_discount=None)
+        values = record_leaves(f"{_WHERE}: in {block.label}", schema, steps)
+        return [self._cast(block.label, *pair) for pair in zip(schema.leaves, values, strict=True)]
+
+    def _cast(self, label: str, leaf: Leaf, x: PyTree) -> np.ndarray:
+        shape = x.shape[1:] if isinstance(x, np.ndarray) else type(x).__name__
+        if isinstance(shape, str) or [n for n in shape if n != 1] != [
+            n for n in leaf.shape if n != 1
+        ]:
+            other = "the example" if self._told else "the first episode"
+            raise problem(
+                label, f"record{leaf.path} has shape {shape} per step, but {leaf.shape} in {other}."
+            )
+        x = x.reshape(len(x), *leaf.shape)
+        if x.dtype == leaf.dtype:
+            return x
+        name = f"{_WHERE}: in {label}, record{leaf.path}"
+        if self._told and all(jnp.issubdtype(y.dtype, jnp.floating) for y in (x, leaf)):
+            return round_floats(name, x, leaf.dtype)
+        return cast_losslessly(name, x, leaf.dtype, "Pass an example= with a dtype that holds it.")
+
+    def finish(self, has_discounts: bool) -> Schema:
+        if self._schema is None or not self.total:
+            raise ValueError(f"{_WHERE}: the dataset has no complete steps. Check the source.")
+        if has_discounts and not self._schema.under("env_discount"):
+            raise ValueError(
+                f"{_WHERE}: the dataset has discounts, but the example or first episode has no "
+                "env_discount. Add one, or ignore them with columns={'discount': None}."
+            )
+        if not (has_discounts or self._told):
+            self._schema = Schema.of(self._schema.example().replace(env_discount=None))
+        return self._schema
+
+    @functools.cached_property
+    def _starts(self) -> np.ndarray:
+        return np.concatenate(self._firsts)
+
+    @functools.cached_property
+    def _envs(self) -> np.ndarray:
+        """The env of each episode: whichever has the fewest steps so far."""
+        lengths, count = np.diff(self._starts, append=self.total), self._draft.num_envs
+        if count == 1:
+            return np.zeros(len(lengths), np.int32)
+        heap = list(range(count))  # Each entry is steps * count + env.
+        taken = (heapq.heapreplace(heap, heap[0] + x) for x in (lengths * count).tolist())
+        return (np.fromiter(taken, np.int64, len(lengths)) % count).astype(np.int32)
+
+    def envs_of(self, start: int, stop: int) -> np.ndarray:
+        """The env of each step in a range."""
+        return self._envs[np.searchsorted(self._starts, np.arange(start, stop), "right") - 1]
+
+    @functools.cached_property
+    def steps_per_env(self) -> np.ndarray:
+        lengths = np.diff(self._starts, append=self.total)
+        return np.bincount(self._envs, lengths, self._draft.num_envs).astype(int)
+
+    def mean_episode_length(self, room: int) -> float:
+        """The setting with which each env holds its newest steps, up to `room`."""
+        order = np.argsort(self._envs, kind="stable")
+        envs, lengths = self._envs[order], np.diff(self._starts, append=self.total)[order]
+        wholes = np.diff(np.concatenate(self._wholes), append=self._whole)[order]
+        later_steps = np.cumsum(self.steps_per_env)[envs] - np.cumsum(lengths)
+        most = np.bincount(envs, wholes * (later_steps < room)).max()
+        return max(100 * room // int(most) / 100, 0.5)
+
+    def buffer(self, capacity: int | None) -> Buffer:
+        """One that just holds every step. Room that a `capacity` adds is as safe as by default."""
+        assert self._schema is not None
+        room = max(int(self.steps_per_env.max()), self._draft.view.starts.length)
+        buffer = dataclasses.replace(self._draft, capacity=capacity or room * self._draft.num_envs)
+        if buffer.mean_episode_length is not None:
+            return buffer
+        length = self.mean_episode_length(min(room, buffer.steps_per_env))
+        fitted = dataclasses.replace(buffer, mean_episode_length=length)
+        if capacity is None or capacity <= self.total:
+            return fitted
+        example = self._schema.example()
+        return max(buffer, fitted, key=lambda x: x.nbytes(example))
+
+
+# Adds a stream of steps to many envs at once, in few shapes, since each shape is a compilation.
+
+
+_CALLS_PER_COMPILATION = 100
+"""About how many calls of `extend` take as long as compiling one."""
+
+
+class _Shape(NamedTuple):
+    steps: int
+    envs: int
+
+    def load(self, waiting: np.ndarray) -> int:
+        """The steps that one call takes, given each env's `waiting` ones, from most to fewest."""
+        return int(np.minimum(waiting[: self.envs], self.steps).sum())
+
+
+class Feeder:
+    """Holds up to two chunks of steps, and passes one at a time to `extend`, as `[T, M]`."""
+
+    def __init__(self, buffer: Buffer, schema: Schema, extend: Callable[..., None]) -> None:
+        self._buffer, self._schema, self._target = buffer, schema, extend
+        envs = buffer.num_envs
+        self._chunk = streams.chunk_length(total_bytes(schema.leaves), buffer.steps_per_env * envs)
+        longest = min(self._chunk, buffer.steps_per_env)
+        lengths = {-(-longest // 2**k) for k in range(longest.bit_length() + 1)}
+        self._shapes = [_Shape(x, min(self._chunk // x, envs)) for x in sorted(lengths)[::-1]]
+        self._compiled = self._shapes[:1] if envs == 1 else []
+        self._wasted_calls = 0.0
+
+        slots = 2 * self._chunk
+        self._leaves = [np.zeros((slots, *x.shape), x.dtype) for x in schema.leaves]
+        self._first, self._env = np.zeros(slots, bool), np.zeros(slots, np.int32)
+        self._free = np.arange(slots)
+        self._queue = self._free[:0]
+        """The slots that are in use. Each env's come oldest first."""
+
+    def push(self, leaves: list[np.ndarray], first: np.ndarray, env: np.ndarray) -> None:
+        """Takes steps `[T, ...]` and the env of each."""
+        if self._buffer.num_envs == 1 and len(first) == self._shapes[0].steps:
+            self.finish()  # A whole chunk for one env needs no waiting, which saves two copies.
+            self._send(
+                [x[:, None] for x in leaves], np.ones_like(first)[:, None], env[:1], first[:, None]
+            )
+            return
+        done = 0
+        while done < len(first):
+            if not len(self._free):
+                self._extend()
+            slots, self._free = np.split(self._free, [len(first) - done])
+            rooms = *self._leaves, self._first, self._env
+            for room, x in zip(rooms, (*leaves, first, env), strict=True):
+                room[slots] = x[done : done + len(slots)]
+            self._queue, done = np.append(self._queue, slots), done + len(slots)
+
+    def finish(self) -> None:
+        while len(self._queue):
+            self._extend()
+
+    def _extend(self) -> None:
+        """Adds the oldest steps of the envs that have the most waiting."""
+        queue = self._queue[np.argsort(self._env[self._queue], kind="stable")]
+        starts = np.flatnonzero(np.diff(self._env[queue], prepend=-1))
+        waiting = np.diff(starts, append=len(queue))
+        fullest = np.argsort(-waiting, kind="stable")
+        shape = self._shape_for(waiting[fullest])
+        starts, waiting = (
+            np.pad(x[fullest[: shape.envs]], (0, max(shape.envs - len(x), 0)))
+            for x in (starts, waiting)
+        )
+        time = np.arange(shape.steps)[:, None]
+        mask = time < waiting
+        places = np.where(mask, starts + time, 0)
+        slots = queue[places]
+        leaves = [x.take(slots, axis=0) for x in self._leaves]
+        self._send(leaves, mask, self._env[slots[0]], self._first[slots])
+        self._queue, self._free = np.delete(queue, places[mask]), np.append(self._free, slots[mask])
+
+    def _send(
+        self, leaves: list[Any], mask: np.ndarray, envs: np.ndarray, first: np.ndarray
+    ) -> None:
+        ids = None if self._buffer.num_envs == 1 else envs
+        self._target(self._schema.structure.unflatten(leaves), mask=mask, env_ids=ids, first=first)
+
+    def _shape_for(self, waiting: np.ndarray) -> _Shape:
+        """The best compiled shape, until those have cost as much as compiling a better one."""
+        best = max(self._shapes, key=lambda x: x.load(waiting))
+        if self._compiled:
+            known = max(self._compiled, key=lambda x: x.load(waiting))
+            share = known.load(waiting) / best.load(waiting)
+            self._wasted_calls += 1 - share if share < 0.5 else 0
+            if self._wasted_calls < _CALLS_PER_COMPILATION:
+                return known
+        self._compiled.append(best)
+        self._wasted_calls = 0
+        return best
+
+
+# What `load_dataset` fills: a new state, or the user's `Replay`.
+
+
+_LARGE_BYTES = 2**18
+"""An array of this size takes longer to copy than `device_put` takes to call."""
+
+
+@runtime_checkable
+class Replay(Protocol):
+    """What is needed of `rp.Replay`, which is built on this package."""
+
+    buffer: Buffer
+
+    def __len__(self) -> int: ...
+    def extend(self, records: PyTree, **options: Any) -> None: ...
+    def sizes(self) -> Any: ...
+    def clear(self) -> None: ...
+    def flush(self) -> None: ...
+    def _all_or_nothing(self) -> contextlib.AbstractContextManager[None]: ...
+
+
+class NewState:
+    """A state that is filled in place."""
+
+    def __init__(self, buffer: Buffer, schema: Schema) -> None:
+        self._buffer = dataclasses.replace(buffer, donate=True)
+        self.state = self._buffer.init(schema.example())
+        self._device = next(iter(jax.tree.leaves(self.state)[0].devices()))
+
+    def extend(self, records: PyTree, **options: Any) -> None:
+        """Adds steps whose arrays nothing writes to again."""
+        jax.block_until_ready(self.state)  # Or chunks would pile up behind a slower device.
+        if self._buffer.num_envs == 1:  # `extend` would copy NumPy arrays.
+            with jax.default_device(self._device):
+                records = jax.tree.map(
+                    lambda x: jax.device_put(x) if x.nbytes > _LARGE_BYTES else x, records
+                )
+        self.state = self._buffer.extend(self.state, records, **options)
+
+    def sizes(self) -> jax.Array:
+        return self._buffer.sizes(self.state)
+
+
+@contextlib.contextmanager
+def filling(target: NewState | Replay) -> Iterator[Callable[..., None]]:
+    """Yields the function that adds steps. A replay ends flushed, or else empty."""
+    if isinstance(target, NewState):
+        yield target.extend
+        return
+
+    def extend(records: PyTree, **options: Any) -> None:
+        len(target)  # It waits for the last chunk, so that they do not pile up.
+        target.extend(records, **options)
+
+    with target._all_or_nothing():  # noqa: SLF001
+        try:
+            yield extend
+            target.flush()
+        except BaseException:
+            target.clear()
+            raise
