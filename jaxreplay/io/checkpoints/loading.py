@@ -19,7 +19,6 @@ from jaxreplay.core.base import init_with_layout, layout_of
 from jaxreplay.core.state import State, host_cursor
 from jaxreplay.io import streams, trees
 from jaxreplay.io.checkpoints import legacy, metadata, process_group, saving, settings
-from jaxreplay.io.checkpoints import metadata as sampler_states
 from jaxreplay.io.checkpoints.folder import open_folder
 from jaxreplay.io.checkpoints.parts import Destination, PartFormat, Refiller
 from jaxreplay.io.checkpoints.process_group import ProcessGroup
@@ -343,7 +342,7 @@ class _Restorer:
 
     def _require_none_hidden(self, envs: slice) -> None:
         read = functools.partial(self.saved.exported_by_sampler, envs)
-        if sampler_states.count_hidden(self.saved.manifest["sampler_leaves"], read):
+        if metadata.count_hidden(self.saved.manifest["sampler_leaves"], read):
             raise ValueError(
                 f"{self.where} some steps are hidden, which {self.setup.sampler} would draw. Use "
                 "the saved sampler, or pass sampler_state='reset' to show them."
@@ -357,7 +356,7 @@ class _Restorer:
             if saved.has_masses
             else saved.exported_by_sampler(envs)
         )
-        restored = sampler_states.restored(self.setup, state, exported, ranges, saved.steps_per_env)
+        restored = metadata.restored(self.setup, state, exported, ranges, saved.steps_per_env)
         if restored is None:
             raise ValueError(
                 f"{self.where} the arrays of the sampler's state do not fit "

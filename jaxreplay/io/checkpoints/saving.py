@@ -22,9 +22,8 @@ from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, require_usable
 from jaxreplay.io import streams
 from jaxreplay.io.checkpoints import arrays, manifest, metadata, process_group, settings
-from jaxreplay.io.checkpoints import parts as packing
 from jaxreplay.io.checkpoints.folder import Folder, cause_of, open_folder
-from jaxreplay.io.checkpoints.parts import PartFormat
+from jaxreplay.io.checkpoints.parts import PartFormat, pack
 from jaxreplay.io.checkpoints.process_group import ProcessGroup
 from jaxreplay.queue import Queue
 from jaxreplay.validation.arguments import require_eager
@@ -278,7 +277,7 @@ class _Job:
     def _write_shard(self, writer: arrays.Writer, first_env: int, state: State) -> dict[str, Any]:
         state, ranges, counters = metadata.read_cursors(state)
         parts: list[dict[str, Any]] = []
-        for steps, content in packing.pack(self.form, self.setup, state):
+        for steps, content in pack(self.form, self.setup, state):
             name = f"part-{first_env}-{len(parts)}"
             checksums = writer.write(f"{self.data}/{name}", content)
             size = sum(x.nbytes for x in content.values())

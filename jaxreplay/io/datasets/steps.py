@@ -9,9 +9,14 @@ import numpy as np
 
 from jaxreplay.io import streams
 from jaxreplay.io.datasets import columns
-from jaxreplay.io.datasets import ends as conflicts
 from jaxreplay.io.datasets.columns import Block, Pass, leaves, problem
-from jaxreplay.io.datasets.ends import Ends, earlier, find_ends
+from jaxreplay.io.datasets.ends import (
+    Ends,
+    earlier,
+    find_ends,
+    require_none,
+    require_resets_after_time_limits,
+)
 from jaxreplay.io.datasets.tables import Table
 from jaxreplay.records import PyTree, Transition
 from jaxreplay.validation.casting import cast_losslessly
@@ -28,7 +33,7 @@ def blocks_of(table: Table, this_pass: Pass) -> Iterator[Block]:
     if has_next and table.options.time_limit not in (None, math.inf):
         breaks = np.concatenate([_stored_observations(table, part)[2] for part in parts])
     ends = find_ends(table, breaks, this_pass)
-    conflicts.require_none(table, ends, this_pass)
+    require_none(table, ends, this_pass)
     lost = _steps_with_no_next_obs(table, ends)
     this_pass.dropped += int(lost.sum())
     kept = ends.is_step & ~lost
@@ -58,7 +63,7 @@ def blocks_of(table: Table, this_pass: Pass) -> Iterator[Block]:
         if len(first):
             yield Block(table.origin.label, steps, first)
     if has_next:
-        conflicts.require_resets_after_time_limits(table, ends, breaks)
+        require_resets_after_time_limits(table, ends, breaks)
 
 
 def _steps_with_no_next_obs(table: Table, ends: Ends) -> np.ndarray:
