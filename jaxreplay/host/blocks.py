@@ -22,7 +22,7 @@ from jaxreplay.backend.versions import no_mesh, single_device_sharding
 from jaxreplay.host.envs.base import StepResult
 from jaxreplay.host.spaces import Leaves, stored_dtype
 from jaxreplay.records import PyTree, Trajectory, Transition
-from jaxreplay.validation.casting import round_floats
+from jaxreplay.validation.casting import to_stored
 
 _WORD = np.dtype(np.uint32)
 
@@ -92,7 +92,7 @@ class BlockLayout:
         array, (dtype, _) = np.asarray(leaf), self._columns[column]
         if dtype.kind != "f" or array.dtype == dtype:
             return array
-        return round_floats(f"Collector: a step's {self._labels[str(column)]}", array, dtype)
+        return to_stored(f"Collector: a step's {self._labels[str(column)]}", array, dtype)
 
     def leaves(self, block: np.ndarray, time_axis: bool) -> Leaves:
         """The trajectory's leaves `[T, N, ...]`. Without `time_axis`, those of the first row."""

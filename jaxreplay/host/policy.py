@@ -24,7 +24,7 @@ from jaxreplay.policies.calling import (
     takes_carry,
 )
 from jaxreplay.records import PyTree
-from jaxreplay.validation.casting import cast_losslessly
+from jaxreplay.validation.casting import to_stored
 
 # The recurrent state of a policy or a critic, kept on the host between steps.
 
@@ -269,7 +269,7 @@ def _cast(leaf: np.ndarray, column: tuple[str, np.dtype]) -> np.ndarray:
     if leaf.dtype == dtype or dtype.kind not in "biu":
         return leaf
     fix = "That is what the first policy returned at its first step: make it return a wider dtype."
-    return cast_losslessly(f"Collector: the policy's {name}", leaf, dtype, fix)
+    return to_stored(f"Collector: the policy's {name}", leaf, dtype, fix)
 
 
 # A collector's randomness: the policy's keys, and the seeds that follow one another.

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxreplay.backend.memory import empty_aligned
 from jaxreplay.records import PyTree
-from jaxreplay.validation.casting import cast_losslessly, round_floats
+from jaxreplay.validation.casting import to_stored
 from jaxreplay.validation.settings import describe
 
 Channels: TypeAlias = Literal["first", "last"] | None
@@ -81,10 +81,8 @@ def convert(value: Any, shape: tuple[int, ...], dtype: np.dtype, name: str) -> n
             f"Collector: the env's {name} has dtype {array.dtype}, but {dtype} was declared. "
             "Make the env return numbers."
         )
-    if dtype.kind == "f":
-        return round_floats(f"Collector: the env's {name}", array, dtype)
     fix = "Declare a dtype that holds it (64 bits need jax_enable_x64)."
-    return cast_losslessly(f"Collector: the env's {name}", array, dtype, fix)
+    return to_stored(f"Collector: the env's {name}", array, dtype, fix)
 
 
 class SpaceLayout:

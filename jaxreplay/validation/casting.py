@@ -8,14 +8,27 @@ import numpy as np
 from jax import Array
 
 
-def cast_losslessly(name: str, array: np.ndarray, dtype: Any, fix: str) -> np.ndarray:
-    """A copy of `array` as `dtype`. If a value would change, it raises and suggests `fix`."""
+def to_stored(
+    name: str, array: np.ndarray, dtype: Any, fix: str | None = None, exact: bool = False
+) -> np.ndarray:
+    """Returns a copy of `array` as `dtype`. Every value from the host is cast here.
+
+    If a value would change, it raises and suggests `fix`. A float `dtype` may round values, unless
+    `exact`, but never makes a finite one infinite.
+    """
     with np.errstate(invalid="ignore", over="ignore"):
         cast = array.astype(dtype)
-        changed = (cast.astype(array.dtype) != array) | ((cast < 0) != (array < 0))
-    if (lost := changed & ((cast == cast) | (array == array))).any():  # NaN may stay NaN.
+        if exact or not jnp.issubdtype(dtype, jnp.floating):
+            changed = (cast.astype(array.dtype) != array) | ((cast < 0) != (array < 0))
+            lost = changed & ((cast == cast) | (array == array))  # NaN may stay NaN.
+        elif (finite := np.isfinite(cast)).all():
+            return cast
+        else:
+            lost = np.isfinite(array) & ~finite
+    if lost.any():
         raise ValueError(
-            f"{name} holds {array[lost].flat[0]}, which does not fit {np.dtype(dtype)}. {fix}"
+            f"{name} holds {array[lost].flat[0]}, which does not fit {np.dtype(dtype)}. "
+            f"{fix or _how_to_widen(dtype)}"
         )
     return cast
 
@@ -43,21 +56,8 @@ def cast_host_value(where: str, name: str, value: Any, dtype: Any, flag: bool = 
         loose = not hasattr(value, "dtype") and jnp.issubdtype(dtype, jnp.floating)
         if not (loose or _always_fits(jax.dtypes.canonicalize_dtype(array.dtype), dtype)):
             raise _wrong_dtype(where, name, array.dtype, dtype)
-        return round_floats(f"{where}: {name}", array, dtype)
-    fix = "Flags are bools, or 0 and 1." if flag else _how_to_widen(dtype)
-    return cast_losslessly(f"{where}: {name}", array, dtype, fix)
-
-
-def round_floats(name: str, array: np.ndarray, dtype: Any) -> np.ndarray:
-    """A copy of `array` as the float `dtype`. It raises if a finite value is too large for it."""
-    with np.errstate(over="ignore"):
-        cast = array.astype(dtype)
-    if not (finite := np.isfinite(cast)).all() and (lost := np.isfinite(array) & ~finite).any():
-        raise ValueError(
-            f"{name} holds {array[lost].flat[0]}, which does not fit {np.dtype(dtype)}. "
-            f"{_how_to_widen(dtype)}"
-        )
-    return cast
+    fix = "Flags are bools, or 0 and 1." if flag else None
+    return to_stored(f"{where}: {name}", array, dtype, fix, exact=not floating)
 
 
 def _how_to_widen(dtype: Any) -> str:

@@ -17,7 +17,7 @@ from jaxreplay.io import streams
 from jaxreplay.io.datasets.columns import Block, problem
 from jaxreplay.records import PyTree, Transition
 from jaxreplay.storage.layout import Layout
-from jaxreplay.validation.casting import cast_losslessly, round_floats
+from jaxreplay.validation.casting import to_stored
 from jaxreplay.validation.records import record_leaves
 from jaxreplay.validation.schema import Leaf, Schema
 
@@ -78,9 +78,9 @@ class Plan:
         if x.dtype == leaf.dtype:
             return x
         name = f"{_WHERE}: in {label}, record{leaf.path}"
-        if self._told and all(jnp.issubdtype(y.dtype, jnp.floating) for y in (x, leaf)):
-            return round_floats(name, x, leaf.dtype)
-        return cast_losslessly(name, x, leaf.dtype, "Pass an example= with a dtype that holds it.")
+        rounds = self._told and jnp.issubdtype(x.dtype, jnp.floating)
+        fix = "Pass an example= with a dtype that holds it."
+        return to_stored(name, x, leaf.dtype, fix, exact=not rounds)
 
     def finish(self, has_discounts: bool) -> Schema:
         if self._schema is None or not self.total:

@@ -19,7 +19,7 @@ from jaxreplay.io.datasets.ends import (
 )
 from jaxreplay.io.datasets.tables import Table
 from jaxreplay.records import PyTree, Transition
-from jaxreplay.validation.casting import cast_losslessly
+from jaxreplay.validation.casting import to_stored
 
 
 def blocks_of(table: Table, this_pass: Pass) -> Iterator[Block]:
@@ -110,7 +110,7 @@ def _fields(table: Table, ends: Ends, part: slice, keep: Any) -> dict[str, Any]:
         if x is None or x.dtype.kind == "f":
             return x
         name = f"load_dataset: in {table.label}, the {role}"
-        return cast_losslessly(name, x, np.float32, "Convert that column to floats.")
+        return to_stored(name, x, np.float32, "Convert that column to floats.", exact=True)
 
     no_rewards = np.zeros(part.stop - part.start, np.float32)[keep]
     reward, discount = floats("reward", no_rewards), floats("discount", None)
