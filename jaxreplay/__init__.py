@@ -1,35 +1,78 @@
 """Experience replay for reinforcement learning, as pure JAX functions."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from jaxreplay import custom
-from jaxreplay.archive.archive import Archive
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.state import State
-from jaxreplay.host.actors import Actors, Delivery
-from jaxreplay.host.collector import Collector
-from jaxreplay.host.episodes import Episode
-from jaxreplay.host.evaluation import Evaluation, evaluate
 from jaxreplay.inspection.describe import Summary
-from jaxreplay.inspection.in_place import assert_in_place
-from jaxreplay.io.checkpoints.loading import load
-from jaxreplay.io.checkpoints.saving import save
-from jaxreplay.io.datasets.exporting import export_episodes, export_minari
-from jaxreplay.io.datasets.importing import load_dataset
-from jaxreplay.jaxenvs import JaxEnv, Rollout
-from jaxreplay.onpolicy.batching import flatten, minibatches
-from jaxreplay.onpolicy.returns import gae, nstep_returns
-from jaxreplay.policies.uniform import random_policy
 from jaxreplay.queue import Queue
 from jaxreplay.records import Batch, Index, NStepTransition, Trajectory, Transition
-from jaxreplay.replay.replay import Replay
 from jaxreplay.samplers.prioritized import Prioritized
 from jaxreplay.samplers.uniform import Uniform
 from jaxreplay.storage.compression import ChangedTiles
 from jaxreplay.storage.stacks import FrameStack
-from jaxreplay.transforms.mixing import mix
-from jaxreplay.transforms.relabelling import hindsight
 from jaxreplay.views.base import Items
 from jaxreplay.views.nstep import NStep
 from jaxreplay.views.sequences import Episodes, Sequences
+
+_LAZY = {
+    "Archive": "archive.archive",
+    "Actors": "host.actors",
+    "Delivery": "host.actors",
+    "Collector": "host.collector",
+    "Episode": "host.episodes",
+    "Evaluation": "host.evaluation",
+    "evaluate": "host.evaluation",
+    "assert_in_place": "inspection.in_place",
+    "load": "io.checkpoints.loading",
+    "save": "io.checkpoints.saving",
+    "export_episodes": "io.datasets.exporting",
+    "export_minari": "io.datasets.exporting",
+    "load_dataset": "io.datasets.importing",
+    "JaxEnv": "jaxenvs",
+    "Rollout": "jaxenvs",
+    "flatten": "onpolicy.batching",
+    "minibatches": "onpolicy.batching",
+    "gae": "onpolicy.returns",
+    "nstep_returns": "onpolicy.returns",
+    "random_policy": "policies.uniform",
+    "Replay": "replay.replay",
+    "mix": "transforms.mixing",
+    "hindsight": "transforms.relabelling",
+}
+"""The module of each name that is imported on first use, since a `Buffer` does not need it."""
+
+if TYPE_CHECKING:
+    from jaxreplay.archive.archive import Archive
+    from jaxreplay.host.actors import Actors, Delivery
+    from jaxreplay.host.collector import Collector
+    from jaxreplay.host.episodes import Episode
+    from jaxreplay.host.evaluation import Evaluation, evaluate
+    from jaxreplay.inspection.in_place import assert_in_place
+    from jaxreplay.io.checkpoints.loading import load
+    from jaxreplay.io.checkpoints.saving import save
+    from jaxreplay.io.datasets.exporting import export_episodes, export_minari
+    from jaxreplay.io.datasets.importing import load_dataset
+    from jaxreplay.jaxenvs import JaxEnv, Rollout
+    from jaxreplay.onpolicy.batching import flatten, minibatches
+    from jaxreplay.onpolicy.returns import gae, nstep_returns
+    from jaxreplay.policies.uniform import random_policy
+    from jaxreplay.replay.replay import Replay
+    from jaxreplay.transforms.mixing import mix
+    from jaxreplay.transforms.relabelling import hindsight
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Actors",

@@ -7,18 +7,16 @@ import inspect
 import warnings
 from typing import Any, Literal
 
-import jax
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxreplay.backend.devices import allowing_transfers, moved_to
-from jaxreplay.backend.memory import fetch, to_host
+from jaxreplay.backend.memory import to_host
 from jaxreplay.backend.tracing import is_eager
-from jaxreplay.core import calls, nonempty, sampling
+from jaxreplay.core import calls, sampling
 from jaxreplay.core.base import BufferOrQueue
-from jaxreplay.core.calls import write_batch
 from jaxreplay.core.setup import MeshAxis, OnDevice, Setup
 from jaxreplay.core.state import State, masses_of
 from jaxreplay.inspection.check import check_buffer
@@ -202,15 +200,11 @@ class Buffer(BufferOrQueue):
             max(check_int("sample", "skip_oldest", skip_oldest, minimum=0), self.skip_oldest),
         )
         options = _view_options("sample", request.view, gamma, horizon)
-        batch, spare = sampling.sample(
+        batch, margin = sampling.sample(
             self._setup, state, key, options, beta, newest, request=request, axis_name=axis_name
         )
-        known = newest is None and nonempty.is_known(state, request)
-        if not (known or isinstance(spare, jax.core.Tracer)):
-            if (steps := int(fetch(spare))) < 0:
-                raise self._nothing_to_draw(state, request, newest)
-            if request.sampler.always_draws and newest is None:
-                nonempty.remember(state, request, steps)
+        if sampling.found_nothing(state, request, margin, newest is not None):
+            raise self._empty_error(state, request, newest)
         return self._setup.deliver("sample", batch)
 
     def read(
@@ -290,11 +284,8 @@ class Buffer(BufferOrQueue):
             [0, 10, 20, 3]
         """
         values = records.fields_from_host(self._setup.check_state("write", state), fields)
-        if isinstance(index, Batch):
-            written = write_batch(self._setup, state, index, values, mask, local=local)
-        else:
-            written = calls.write(self._setup, state, index, values, mask, local=local)
-        return nonempty.carried_over(state, written)
+        write = calls.write_batch if isinstance(index, Batch) else calls.write
+        return write(self._setup, state, index, values, mask, local=local)
 
     def update_priorities(
         self,
@@ -319,15 +310,10 @@ class Buffer(BufferOrQueue):
             axis_name: In your own `pmap` or `shard_map`, shares the largest priority.
             local: For a sharded buffer: see `shard`.
         """
-        if priority is None:
-            raise TypeError(
-                "update_priorities: priority is None, but must be one number per index."
-            )
         local = local and has_state(self.sampler)  # Otherwise no row is lost, whoever holds it.
-        updated = calls.update_priorities(
+        return calls.update_priorities(
             self._setup, state, index, priority, mask, axis_name=axis_name, local=local
         )
-        return nonempty.carried_over(state, updated)
 
     def set_drawable(
         self,
@@ -351,8 +337,6 @@ class Buffer(BufferOrQueue):
             mask: `[S]` bool. Rows where it is false are skipped. An index from `mix` needs it.
             local: For a sharded buffer: see `shard`.
         """
-        if drawable is None:
-            raise TypeError("set_drawable: drawable is None, but must be one bool per index.")
         return calls.set_drawable(self._setup, state, index, drawable, mask, local=local)
 
     def num_drawable(self, state: State, *, axis_name: str | None = None) -> Array:
@@ -414,10 +398,7 @@ class Buffer(BufferOrQueue):
         This orders the two where nothing else does, as when an `add` follows a `sample` that it
         does not depend on. Eagerly it does nothing.
         """
-        self._setup.check_state("after", state)
-        if not all(isinstance(batch, Batch) for batch in batches):
-            raise TypeError("after: pass the Batches that sample() or read() returned.")
-        return state if is_eager() else calls.after(self._setup, state, batches)
+        return calls.after(self._setup, state, batches)
 
     def newest(self, state: State) -> Index:
         """Returns the index of each env's newest step, `[N]`."""
@@ -512,7 +493,9 @@ class Buffer(BufferOrQueue):
         """
         return self._placed("on", OnDevice(device, batches_to))
 
-    def _nothing_to_draw(self, state: State, request: sampling.Request, newest: Any) -> ValueError:
+    def _nothing_to_sample(
+        self, state: State, request: sampling.Request, newest: Any
+    ) -> ValueError:
         limits = f" after the {request.skip_oldest} oldest" * bool(request.skip_oldest)
         limits += f" among each env's {newest} newest" * (newest is not None)
         if (masses := masses_of(state)) is not None and (hidden := to_host(masses.hidden).sum()):

@@ -9,7 +9,7 @@ from jaxreplay.backend.tracing import is_eager
 from jaxreplay.core import calls
 from jaxreplay.core.base import BufferOrQueue
 from jaxreplay.core.setup import Setup
-from jaxreplay.core.state import State, host_cursor
+from jaxreplay.core.state import Kind, State, host_cursor
 from jaxreplay.inspection.check import raise_faults
 from jaxreplay.records import Batch, PyTree
 from jaxreplay.samplers.uniform import Uniform
@@ -125,7 +125,7 @@ class Queue(BufferOrQueue):
 
     def _make_setup(self) -> Setup:
         return Setup(
-            Items(), Uniform(), self.num_envs, self.steps_per_env, self.donate, owner="a Queue"
+            Items(), Uniform(), self.num_envs, self.steps_per_env, self.donate, kind=Kind.QUEUE
         )
 
     def _layout(self, example: PyTree) -> Layout:

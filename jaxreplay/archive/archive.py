@@ -1,23 +1,20 @@
 """`Archive`: the public calls. Each enters the pure function of its name in `calls.py`."""
 
 import dataclasses
-import functools
 from typing import Literal
 
-import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreplay.archive import calls
 from jaxreplay.archive.calls import offer_from_host
-from jaxreplay.backend.memory import default_device, fetch, to_host, total_bytes
-from jaxreplay.backend.tracing import is_eager, varying_zero
+from jaxreplay.backend.memory import to_host
 from jaxreplay.core import calls as buffer_calls
-from jaxreplay.core import nonempty, sampling
-from jaxreplay.core.base import require_room
+from jaxreplay.core import sampling
+from jaxreplay.core.base import Container
 from jaxreplay.core.setup import Setup
-from jaxreplay.core.state import State, require_usable
+from jaxreplay.core.state import Kind, State, require_usable
 from jaxreplay.inspection.check import raise_faults
 from jaxreplay.records import Batch, Index, PyTree
 from jaxreplay.samplers.base import Sampler
@@ -29,15 +26,13 @@ from jaxreplay.validation.schema import Schema
 from jaxreplay.validation.settings import (
     check_choice,
     check_hashable_instance,
-    check_int,
     check_shape_setting,
-    set_frozen_fields,
 )
 from jaxreplay.views.base import Items
 
 
 @dataclasses.dataclass(frozen=True)
-class Archive:
+class Archive(Container):
     """Keeps a fair sample, or the best, of records that stand alone. Any pytree is a record.
 
     In an `Index` of an archive, `env` is the record's slot, which is its row in `read_all`, and
@@ -57,30 +52,17 @@ class Archive:
         [1, 3]
     """
 
-    capacity: int
     keep: Literal["uniform", "best"] = "uniform"
     _: dataclasses.KW_ONLY
     sampler: Sampler = dataclasses.field(default_factory=Uniform)
     donate: bool = True
 
+    _empty_state = staticmethod(calls.empty_state)
+
     def __post_init__(self) -> None:
-        set_frozen_fields(self, capacity=check_int("Archive", "capacity", self.capacity))
+        super().__post_init__()
         check_choice("Archive", "keep", self.keep, ("uniform", "best"))
         check_hashable_instance("Archive", "sampler", self.sampler, Sampler, "rp.Uniform()")
-
-    def init(self, example: PyTree, *, axis_name: str | None = None) -> State:
-        """Returns an empty state, from one record without a batch axis, or its `ShapeDtypeStruct`s.
-
-        Inside your own `shard_map`, `axis_name` marks the state as varying, as a scan's carry must
-        be.
-        """
-        empty = self._empty(example)
-        require_room(jax.eval_shape(empty, None), 1, default_device())
-        return empty(varying_zero(example, axis_name))
-
-    def nbytes(self, example: PyTree) -> int:
-        """*Host.* Returns the memory that `init(example)` would take."""
-        return total_bytes(jax.eval_shape(self._empty(example), None))
 
     def add(
         self,
@@ -115,7 +97,7 @@ class Archive:
                 "as in add(state, records, key)."
             )
         offer = offer_from_host(where, schema, records, score, mask, priority)
-        return nonempty.carried_over(state, calls.add(self._setup, state, offer, key, where=where))
+        return calls.add(self._setup, state, offer, key, where=where)
 
     def sample(
         self,
@@ -132,15 +114,12 @@ class Archive:
         """
         shape = check_shape_setting("sample", "batch_size", batch_size)
         request = sampling.Request(shape, calls.NoData(), self.sampler, bool(replace), False, 0)
-        batch = calls.sample(self._setup, state, key, beta, request=request)
-        if not (isinstance(batch.valid, jax.core.Tracer) or nonempty.is_known(state, request)):
-            if not fetch(batch.valid).any():
-                raise ValueError(
-                    f"sample: nothing can be drawn. The archive holds {self.size(state)} records, "
-                    f"and {self.sampler} allows none of them. Add more."
-                )
-            if self.sampler.always_draws:
-                nonempty.remember(state, request, 0)
+        batch, margin = calls.sample(self._setup, state, key, beta, request=request)
+        if sampling.found_nothing(state, request, margin):
+            raise ValueError(
+                f"sample: nothing can be drawn. The archive holds {self.size(state)} records, "
+                f"and {self.sampler} allows none of them. Add more."
+            )
         return batch
 
     def read(self, state: State, index: Index) -> Batch:
@@ -160,8 +139,7 @@ class Archive:
         """
         values = fields_from_host(self._setup.check_state("write", state), fields)
         index, valid = (index.index, index.valid) if isinstance(index, Batch) else (index, None)
-        written = calls.write(self._setup, state, index, values, mask, valid)
-        return nonempty.carried_over(state, written)
+        return calls.write(self._setup, state, index, values, mask, valid)
 
     def scores(self, state: State, index: Index) -> Array:
         """Returns each record's score as float32, or minus infinity where the index is stale."""
@@ -176,9 +154,7 @@ class Archive:
         Stale rows are skipped, NaN is left out and counted, and of duplicates the last wins.
         """
         self._require_scores("update_scores")
-        return nonempty.carried_over(
-            state, calls.update_scores(self._setup, state, index, score, mask)
-        )
+        return calls.update_scores(self._setup, state, index, score, mask)
 
     def update_priorities(
         self, state: State, index: Index, priority: ArrayLike, *, mask: ArrayLike | None = None
@@ -187,13 +163,7 @@ class Archive:
 
         They decide what is drawn, and never what is kept.
         """
-        if priority is None:
-            raise TypeError(
-                "update_priorities: priority is None, but must be one number per index."
-            )
-        return nonempty.carried_over(
-            state, calls.update_priorities(self._setup, state, index, priority, mask)
-        )
+        return calls.update_priorities(self._setup, state, index, priority, mask)
 
     def after(self, state: State, *batches: Batch) -> State:
         """Returns the same state, whose next change waits until `batches` have been read.
@@ -201,14 +171,7 @@ class Archive:
         Inside one `jit`, call it between a `sample` and an `add` that does not depend on it, or XLA
         copies the records. Eagerly it does nothing.
         """
-        self._setup.check_state("after", state)
-        if not all(isinstance(batch, Batch) for batch in batches):
-            raise TypeError("after: pass the Batches that sample() or read() returned.")
-        return state if is_eager() else buffer_calls.after(self._setup, state, batches)
-
-    def size(self, state: State) -> Array:
-        """Returns the number of records held."""
-        return buffer_calls.size(self._setup, state)
+        return buffer_calls.after(self._setup, state, batches)
 
     def stats(self, state: State) -> dict[str, Array]:
         """Returns scalars to log: `size`, `fill`, the records `offered` as float32, the `faults`
@@ -233,16 +196,14 @@ class Archive:
 
     def clear_faults(self, state: State) -> State:
         """Resets the counts that `check` reports. The records stay."""
-        return nonempty.carried_over(state, calls.clear_faults(self._setup, state))
+        return calls.clear_faults(self._setup, state)
 
-    @functools.cached_property
-    def _setup(self) -> Setup:
-        owner = f"an Archive with keep={self.keep!r}"
-        return Setup(Items(), self.sampler, 1, self.capacity, self.donate, owner=owner)
+    def _make_setup(self) -> Setup:
+        kind = Kind.BEST_ARCHIVE if self.keep == "best" else Kind.UNIFORM_ARCHIVE
+        return Setup(Items(), self.sampler, 1, self.capacity, self.donate, kind=kind)
 
-    def _empty(self, example: PyTree) -> "functools.partial[State]":
-        layout = Layout.of(Schema.of(example, plain=True), self.capacity)
-        return functools.partial(calls.init, self._setup, layout, self.keep == "best")
+    def _layout(self, example: PyTree) -> Layout:
+        return Layout.of(Schema.of(example, plain=True), self.capacity)
 
     def _require_scores(self, where: str) -> None:
         if self.keep != "best":
@@ -250,8 +211,3 @@ class Archive:
                 f"{where}: an archive with keep='uniform' has no scores. To keep records by score, "
                 "pass keep='best' to Archive. To draw some more often, give them a priority."
             )
-
-
-def setup_of_archive(archive: Archive) -> Setup:
-    """Returns its `Setup`, for the modules that save and load it."""
-    return archive._setup

@@ -1,7 +1,6 @@
 """An archive's calls, as pure functions. What a buffer does alike, they leave to `core/`."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -15,9 +14,8 @@ from jaxreplay.backend.bits import zero_unless
 from jaxreplay.backend.devices import is_explicitly_sharded
 from jaxreplay.backend.ordering import materialize, ordered_after
 from jaxreplay.backend.reductions import count, count_before
-from jaxreplay.backend.tracing import vary_like
 from jaxreplay.core import calls, sampler_hooks, sampling
-from jaxreplay.core.call import call
+from jaxreplay.core.call import KEEPS_STEPS, call
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.sharding import (
     FIELDS,
@@ -31,7 +29,7 @@ from jaxreplay.core.sharding import (
     Site,
     Split,
 )
-from jaxreplay.core.state import State, after_reads, tagged, written_after
+from jaxreplay.core.state import Kind, State, after_reads, tagged, written_after
 from jaxreplay.inspection.statistics import stats as buffer_stats
 from jaxreplay.records import Batch, Index, PyTree
 from jaxreplay.samplers.base import has_state
@@ -42,8 +40,6 @@ from jaxreplay.validation import arguments, records
 from jaxreplay.validation.casting import cast_device_value
 from jaxreplay.validation.schema import Schema
 from jaxreplay.views.base import View
-
-# The arguments of `Archive.add`, and their checks.
 
 
 class Offer(NamedTuple):
@@ -119,17 +115,12 @@ OFFER = Argument(Split.WHOLE, check=_check_offer)
 """What `offer_from_host` gives."""
 
 
-# An archive's calls, as pure functions. What a buffer does alike, they leave to `core/`.
+def empty_state(setup: Setup, layout: Layout, num_envs: int) -> State:
+    ledger = Ledger.empty(layout.capacity, setup.kind is Kind.BEST_ARCHIVE)
+    return calls.empty_state(setup, layout, num_envs).replace(ledger=ledger)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def init(setup: Setup, layout: Layout, scored: bool, varying: Array | None) -> State:
-    ledger = Ledger.empty(layout.capacity, scored)
-    state = calls.empty_state(setup, layout, 1).replace(ledger=ledger)
-    return tagged(vary_like(varying, state), "init")
-
-
-@call(offer=OFFER, key=KEY, returns=Result.GLOBAL, donates=True)
+@call(offer=OFFER, key=KEY, returns=Result.GLOBAL, changes=KEEPS_STEPS)
 def add(setup: Setup, state: State, offer: Offer, key: Array | None = None) -> State:
     store, ledger, capacity = state.store, state.ledger, setup.steps_per_env
     if not (rows := len(offer.leaves[0])):
@@ -184,10 +175,10 @@ class NoData(View):
 @call(key=KEY, beta=FRACTION, returns=Result.GLOBAL)
 def sample(
     setup: Setup, state: State, key: Array, beta: Any = None, *, request: sampling.Request
-) -> Batch:
-    drawn, _ = sampling.sample(setup, state, key, {}, beta, request=request)
+) -> tuple[Batch, Array]:
+    drawn, margin = sampling.sample(setup, state, key, {}, beta, request=request)
     batch = _read_slots(setup, state, zero_unless(drawn.valid, drawn.index.position), drawn.valid)
-    return batch.replace(probability=drawn.probability, weight=drawn.weight)
+    return batch.replace(probability=drawn.probability, weight=drawn.weight), margin
 
 
 @call(index=INDEX, returns=Result.GLOBAL)
@@ -202,7 +193,7 @@ def read_all(setup: Setup, state: State) -> Batch:
     return _read_slots(setup, state, slot, slot < state.store.cursor.size)
 
 
-@call(index=INDEX, values=FIELDS, mask=MASK, valid=MASK, returns=Result.GLOBAL, donates=True)
+@call(index=INDEX, values=FIELDS, mask=MASK, valid=MASK, returns=Result.GLOBAL, changes=KEEPS_STEPS)
 def write(
     setup: Setup,
     state: State,
@@ -216,7 +207,7 @@ def write(
     return calls.write(setup, written_after(state, [held]), _in_store(index.env), values, held)
 
 
-@call(index=INDEX, priority=PRIORITY, mask=MASK, returns=Result.GLOBAL, donates=True)
+@call(index=INDEX, priority=PRIORITY, mask=MASK, returns=Result.GLOBAL, changes=KEEPS_STEPS)
 def update_priorities(
     setup: Setup, state: State, index: Index, priority: Array, mask: Array | None = None
 ) -> State:
@@ -225,7 +216,7 @@ def update_priorities(
     return written_after(state, [held])
 
 
-@call(index=INDEX, score=SCORE, mask=MASK, returns=Result.GLOBAL, donates=True)
+@call(index=INDEX, score=SCORE, mask=MASK, returns=Result.GLOBAL, changes=KEEPS_STEPS)
 def update_scores(
     setup: Setup, state: State, index: Index, score: Array, mask: Array | None = None
 ) -> State:
@@ -253,7 +244,7 @@ def stats(setup: Setup, state: State) -> dict[str, Array]:
     }
 
 
-@call(returns=Result.GLOBAL, donates=True)
+@call(returns=Result.GLOBAL, changes=KEEPS_STEPS)
 def clear_faults(setup: Setup, state: State) -> State:
     ledger = state.ledger._replace(nan_scores=jnp.zeros_like(state.ledger.nan_scores))
     return calls.clear_faults(setup, state).replace(ledger=ledger)

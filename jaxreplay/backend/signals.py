@@ -7,6 +7,7 @@ does, or call back into the object that is being changed, as one that saves a ch
 # `signal` only wraps these functions, in conversions to enums that take ten times as long.
 import _signal as signal  # type: ignore[import-not-found]
 import ctypes
+import itertools
 import os
 import threading
 from collections.abc import Callable
@@ -37,8 +38,8 @@ class SignalsHeld:
         if self._spares_plain_ctrl_c and [*filter(callable, handlers)] == _ONLY_CTRL_C:
             return self
         try:
-            for number, handler in zip(self._numbers, handlers, strict=True):
-                if callable(handler) and not _StandIn.is_holding(handler):
+            for number in itertools.compress(self._numbers, map(callable, handlers)):
+                if not _StandIn.is_holding(handler := signal.getsignal(number)):
                     self._stand_ins[number] = stand_in = _StandIn(handler, self._release)
                     _set_python_handler(number, stand_in)
         except BaseException:  # From a handler that was not held yet.

@@ -5,13 +5,14 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 
 from jaxreplay.backend.devices import allowing_transfers, moved_to
 from jaxreplay.backend.ordering import SERIAL
 from jaxreplay.backend.tracing import is_eager
+from jaxreplay.core.eviction import carry_note_over
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.sharding import INDEX, Argument, OnShards, Result, Site
 from jaxreplay.core.state import State
@@ -19,15 +20,27 @@ from jaxreplay.validation.arguments import check_index_pair, require_mask_if_mix
 from jaxreplay.validation.schema import Schema
 
 T = TypeVar("T")
-StepCount = Callable[[Schema, list[Any], dict[str, Any]], float]
+FromArguments = Callable[[Schema, list[Any], dict[str, Any]], T]
 """Takes the schema, the positional arguments before their shapes are checked, and the static."""
+
+
+class Change(NamedTuple):
+    """What a call does to the steps that can be sampled."""
+
+    adds: int = 0
+    """The most steps that it adds to one env."""
+    keeps_drawable: bool = True
+    """It hides no step, and drops none but those that the added ones evict."""
+
+
+KEEPS_STEPS, DROPS_STEPS = Change(), Change(keeps_drawable=False)
 
 
 class StateOwner(Protocol):
     """Dispatches the eager calls that change its state, so that it never loses track of it."""
 
     def owns(self, state: State) -> bool: ...
-    def dispatch(self, program: Callable[[bool], Any], *args: Any) -> State:
+    def dispatch(self, program: Callable[[bool], Any], *args: Any) -> Any:
         """`program(donates)` is the jitted call. `args` are the setup, state, arrays and static."""
 
 
@@ -37,15 +50,16 @@ STATE_OWNER = ContextVar[StateOwner | None]("STATE_OWNER", default=None)
 def call(
     *,
     returns: Result | tuple[Result, ...],
-    donates: bool = False,
-    size: StepCount | None = None,
+    changes: Change | FromArguments[Change] | None = None,
+    size: FromArguments[float] | None = None,
     **kinds: Argument,
 ) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """Declares `function(setup, state, *arguments, **static)`, which sees one shard's envs.
 
     Args:
         returns: How the shards' results are joined.
-        donates: An eager call reuses the state's memory, unless `setup.donate` is false.
+        changes: Given if it returns a new state, alone or first in a tuple. An eager call then
+            donates the old one, unless `setup.donate` is false.
         size: About how many steps it reads or writes. A CPU runs a small eager call on one thread.
         **kinds: The kind of each positional argument, by its name. One whose default is None may
             be None, or be left out.
@@ -98,28 +112,54 @@ def call(
                 static["eager"] = True
             given = [*args, *[None] * (len(table) - len(args))]
             for k, name, convert, may_be_none in from_host:
-                if not (may_be_none and given[k] is None):
+                if given[k] is not None:
                     given[k] = convert(where, name, given[k])
-            # Under the caller's transformation, only their own donation counts.
-            donating, serial = donates and setup.donate and eager, False
-            if eager and size is not None:
-                serial = setup.is_best_serial(size(schema, given, static), schema)
-            jitted = jit(donating, serial)
-            if donates and eager and (owner := STATE_OWNER.get()) and owner.owns(state):
-                jitted = functools.partial(owner.dispatch, lambda x: jit(x and donating, serial))
+                elif not may_be_none:
+                    raise TypeError(f"{where}: {name} is None, but this call needs one.")
             if setup.mesh_axis is not None:
                 given = setup.mesh_axis.move_onto_mesh(given)
-            elif setup.home is not None and eager:
-                with setup.outside_any_mesh(), allowing_transfers():
-                    given = moved_to(setup.home.device, given)
-                    keywords = tuple(static.items())
-                    return setup.home.run(jitted, setup, state, given, keywords, changes=donates)
-            with allowing_transfers():
-                return jitted(setup, state, given, tuple(static.items()))
+            if not eager:  # Under the caller's transformation, only their own donation counts.
+                with allowing_transfers():
+                    return jit(False, False)(setup, state, given, tuple(static.items()))
+
+            donating = changes is not None and setup.donate
+            serial = size is not None and setup.is_best_serial(size(schema, given, static), schema)
+            jitted = jit(donating, serial)
+            if changes is not None and (owner := STATE_OWNER.get()) and owner.owns(state):
+                jitted = functools.partial(owner.dispatch, lambda x: jit(x and donating, serial))
+            change = changes(schema, given, static) if callable(changes) else changes
+            return _run_eagerly(jitted, setup, state, given, tuple(static.items()), change)
 
         return enter
 
     return declare
+
+
+def new_state(result: Any) -> State:
+    """Returns the state in the result of a call that `changes` it."""
+    return result[0] if isinstance(result, tuple) else result  # type: ignore[no-any-return]
+
+
+def _run_eagerly(
+    jitted: Any, setup: Setup, state: State, given: list[Any], static: Any, change: Change | None
+) -> Any:
+    """Runs the call on the state's device, and keeps track of the steps that it may evict."""
+    added = change.adds if change and state.store.layout.can_fall_short_unasked else 0
+    if added:
+        setup.eviction_watch.warn_if_evicted()
+    with allowing_transfers():
+        if (home := setup.home) is None:
+            result = jitted(setup, state, given, static)
+        else:
+            with setup.outside_any_mesh():
+                given = moved_to(home.device, given)
+                result = home.run(jitted, setup, state, given, static, changes=bool(change))
+    if change and change.keeps_drawable:
+        carry_note_over(state, new_state(result), change.adds)
+    if added:
+        with setup.outside_any_mesh():
+            setup.eviction_watch.note_added(new_state(result), added)
+    return result
 
 
 def _checked(

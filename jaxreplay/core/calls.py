@@ -1,20 +1,19 @@
 """Each call but `sample`, as a pure function of one shard's state and of checked arguments."""
 
 import dataclasses
-import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import PartitionSpec
 
 from jaxreplay.backend.bits import zero_unless
 from jaxreplay.backend.random import fraction_from_bits, int_below, random_words
-from jaxreplay.backend.tracing import vary_like, varying_zero
-from jaxreplay.core import sampler_hooks, sizing
-from jaxreplay.core.call import call
+from jaxreplay.backend.tracing import is_eager, vary_like, varying_zero
+from jaxreplay.core import sampler_hooks
+from jaxreplay.core.call import DROPS_STEPS, KEEPS_STEPS, Change, call
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.sharding import (
     BATCHES,
@@ -31,7 +30,7 @@ from jaxreplay.core.sharding import (
     WHOLE,
     Result,
 )
-from jaxreplay.core.state import State, after_reads, masses_of, tagged, written_after
+from jaxreplay.core.state import Kind, State, after_reads, masses_of, tagged, written_after
 from jaxreplay.records import (
     POSITION_MASK,
     Batch,
@@ -55,26 +54,13 @@ from jaxreplay.storage.starts import StartList, find_new_starts, has_gaps
 from jaxreplay.storage.steps import Steps, held_earlier_in_episode, locate, overwrite, reads_made
 from jaxreplay.storage.store import Store
 from jaxreplay.validation.arguments import Contract, check_env_ids
-from jaxreplay.validation.records import AddArguments, check_fields
+from jaxreplay.validation.records import AddArguments, check_fields, steps_per_call
+from jaxreplay.validation.schema import Schema
 from jaxreplay.views.base import View, read_view
-from jaxreplay.views.windows import span_read_by, window_of
+from jaxreplay.views.windows import span_read_by, steps_per_row, window_of
 
 Reader = Callable[[Sampler, Pool, Index, Steps], PyTree]
 """Gives arrays of the index's shape, for calls that look into a buffer. It must be hashable."""
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def init(setup: Setup, layout: Layout, varying: Array | None) -> State:
-    """Makes each shard's empty state on its own device."""
-    envs = setup.per_shard("init", "num_envs", setup.num_envs)
-    if (axis := setup.mesh_axis) is None:
-        return tagged(vary_like(varying, empty_state(setup, layout, envs)), "init")
-    return axis.shard_map(
-        lambda: tagged(empty_state(setup, layout, envs), "init"),
-        (),
-        (),
-        PartitionSpec(axis.axis_name),
-    )
 
 
 def empty_state(setup: Setup, layout: Layout, num_envs: int) -> State:
@@ -83,7 +69,24 @@ def empty_state(setup: Setup, layout: Layout, num_envs: int) -> State:
     return State(Store.empty(layout, num_envs), starts, sampler_state, setup.state_settings)
 
 
-@call(given=STEPS, returns=Result.BY_ENV, donates=True, size=sizing.added)
+def _steps_added(schema: Schema, given: list[Any], static: dict[str, Any]) -> float:
+    """Over all envs. A first leaf that is a Python scalar counts as one step."""
+    return math.prod(getattr(given[0].leaves[0], "shape", ())) / max(schema.leaves[0].size, 1)
+
+
+def _steps_at_index(schema: Schema, given: list[Any], static: dict[str, Any]) -> float:
+    """For a call whose first argument is an index, with its `view` or `span`, if any."""
+    rows = max(math.prod(given[0].env.shape), math.prod(given[0].position.shape))
+    if "span" in static:
+        return rows * (static["span"].length or 1)
+    return rows * (steps_per_row(static["view"]) if "view" in static else 1)
+
+
+def _change_by_add(schema: Schema, given: list[Any], static: dict[str, Any]) -> Change:
+    return Change(steps_per_call(schema, given[0], static["time_axis"]), given[0].drawable is None)
+
+
+@call(given=STEPS, returns=Result.BY_ENV, changes=_change_by_add, size=_steps_added)
 def add(
     setup: Setup, state: State, given: AddArguments, *, time_axis: int | None, axis_name: Any
 ) -> State:
@@ -93,7 +96,7 @@ def add(
     store, new = cast_and_mask(state.store, given, time_axis)
     if 0 in new.leaves[0].shape[:2]:
         return state
-    if setup.is_queue:
+    if setup.kind is Kind.QUEUE:
         store, new = refuse_unless_all_fit(store, new)
     return add_checked(setup, state.replace(store=store), new, axis_name)
 
@@ -122,7 +125,7 @@ def after_append(
     same_episode_as=INDEX,
     options=VIEW_OPTIONS,
     returns=Result.READ,
-    size=sizing.at_index,
+    size=_steps_at_index,
 )
 def read(
     setup: Setup,
@@ -189,8 +192,8 @@ def inspect(setup: Setup, state: State, index: Index, *, reader: Reader) -> PyTr
     values=FIELDS,
     mask=MASK,
     returns=Result.BY_ENV,
-    donates=True,
-    size=sizing.at_index,
+    changes=KEEPS_STEPS,
+    size=_steps_at_index,
 )
 def write(
     setup: Setup, state: State, index: Index, values: dict[int, Array], mask: Array | None = None
@@ -206,8 +209,8 @@ def write(
     drawable=MASK,
     mask=MASK,
     returns=Result.BY_ENV,
-    donates=True,
-    size=sizing.at_index,
+    changes=DROPS_STEPS,
+    size=_steps_at_index,
 )
 def set_drawable(
     setup: Setup, state: State, index: Index, drawable: Array, mask: Array | None = None
@@ -224,8 +227,8 @@ def set_drawable(
     priority=PRIORITY,
     mask=MASK,
     returns=Result.BY_ENV,
-    donates=True,
-    size=sizing.at_index,
+    changes=KEEPS_STEPS,
+    size=_steps_at_index,
 )
 def update_priorities(
     setup: Setup,
@@ -287,7 +290,7 @@ def episode_bounds(setup: Setup, state: State, index: Index) -> tuple[Index, Ind
     return index.shift(-held_earlier_in_episode(steps)), index.shift(steps.remaining())
 
 
-@call(returns=Result.GLOBAL, donates=True)
+@call(returns=Result.GLOBAL, changes=DROPS_STEPS)
 def pop(
     setup: Setup, state: State, *, length: int, span: int, envs: int, time_major: bool
 ) -> tuple[State, Batch]:
@@ -306,8 +309,15 @@ def pop(
     return written_after(state, reads), _unweighted(data, index, valid)
 
 
-@call(batches=BATCHES, returns=Result.BY_ENV)
 def after(setup: Setup, state: State, batches: tuple[Batch, ...]) -> State:
+    setup.check_state("after", state)
+    if not all(isinstance(batch, Batch) for batch in batches):
+        raise TypeError("after: pass the Batches that sample() or read() returned.")
+    return state if is_eager() else _after(setup, state, batches, where="after")
+
+
+@call(batches=BATCHES, returns=Result.BY_ENV)
+def _after(setup: Setup, state: State, batches: tuple[Batch, ...]) -> State:
     return written_after(state, jax.tree.leaves(batches))
 
 
@@ -362,12 +372,12 @@ def can_pop(setup: Setup, state: State, *, span: int, envs: int) -> Array:
     return (state.store.cursor.size >= span).sum(dtype=jnp.int32) >= envs
 
 
-@call(returns=Result.BY_ENV, donates=True)
+@call(returns=Result.BY_ENV, changes=KEEPS_STEPS)
 def clear_faults(setup: Setup, state: State) -> State:
     return state.replace(store=state.store.without_faults())
 
 
-@call(returns=Result.BY_ENV, donates=True)
+@call(returns=Result.BY_ENV, changes=DROPS_STEPS)
 def clear(setup: Setup, state: State) -> State:
     starts = None if state.starts is None else state.starts.cleared()
     state = state.replace(store=state.store.cleared(), starts=starts)
@@ -381,9 +391,6 @@ def _unweighted(
     """A `Batch` of steps that were asked for, not drawn."""
     ones = jnp.ones_like(valid, jnp.float32)
     return Batch(data, index, ones, zero_unless(valid, ones), valid, window, span)
-
-
-# `write` with a `Batch`: finds the steps that its data are of, and writes the valid ones.
 
 
 def write_batch(
@@ -424,8 +431,8 @@ def write_batch(
     valid=MASK,
     valid_steps=FLAGS,
     returns=Result.GLOBAL,
-    donates=True,
-    size=sizing.at_index,
+    changes=KEEPS_STEPS,
+    size=_steps_at_index,
 )
 def _write_steps(
     setup: Setup,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -10,11 +11,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay.backend.bits import zero_unless
+from jaxreplay.backend.memory import fetch
 from jaxreplay.backend.ordering import materialize_on_accelerator
 from jaxreplay.backend.random import key_of_device
 from jaxreplay.backend.reductions import count
-from jaxreplay.core import sizing
 from jaxreplay.core.call import call
+from jaxreplay.core.eviction import is_known_nonempty, note_nonempty
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.sharding import COUNT, FRACTION, KEY, VIEW_OPTIONS, Result
 from jaxreplay.core.state import State, after_reads, pool_of
@@ -30,12 +32,12 @@ from jaxreplay.samplers.base import (
     is_hidden,
 )
 from jaxreplay.samplers.prioritized import Prioritized
-from jaxreplay.samplers.uniform import has_equal_masses
-from jaxreplay.storage.starts import has_gaps
+from jaxreplay.samplers.uniform import Uniform, has_equal_masses
+from jaxreplay.storage.starts import Starts, has_gaps
 from jaxreplay.storage.steps import locate, reads_made
 from jaxreplay.validation.arguments import Contract
 from jaxreplay.views.base import View, check_view, read_view
-from jaxreplay.views.windows import span_read_by, window_of
+from jaxreplay.views.windows import span_read_by, steps_per_row, window_of
 
 
 class Request(NamedTuple):
@@ -49,6 +51,13 @@ class Request(NamedTuple):
     per_env: bool
     skip_oldest: int
 
+    @property
+    def steps_read(self) -> float:
+        """About how many. Without replacement, or with a user's sampler, it may be all."""
+        if not self.replace or type(self.sampler) not in (Uniform, Prioritized):
+            return math.inf
+        return math.prod(self.shape) * steps_per_row(self.view)
+
 
 @call(
     key=KEY,
@@ -56,7 +65,7 @@ class Request(NamedTuple):
     beta=FRACTION,
     newest=COUNT,
     returns=(Result.DRAWN, Result.SAME),
-    size=lambda _, __, static: sizing.drawn(static["request"]),
+    size=lambda _, __, static: static["request"].steps_read,
 )
 def sample(
     setup: Setup,
@@ -86,8 +95,23 @@ def sample(
     )
     for _ in batches:
         draw = jax.vmap(draw)
-    batch, spare = draw(jax.random.split(key, tuple(batches)) if batches else key)
-    return batch, spare.max() if setup.mesh_axis is None else lax.pmax(spare.max(), axis_name)
+    batch, margin = draw(jax.random.split(key, tuple(batches)) if batches else key)
+    return batch, margin.max() if setup.mesh_axis is None else lax.pmax(margin.max(), axis_name)
+
+
+def found_nothing(state: State, request: Request, margin: Array, has_newest: bool = False) -> bool:
+    """Whether an eager `sample`, which returned this `margin`, had nothing to sample.
+
+    It waits for the device only if an earlier call has not shown that there is something.
+    """
+    if isinstance(margin, jax.core.Tracer):
+        return False
+    if not has_newest and is_known_nonempty(state, request):
+        return False
+    if (steps := int(fetch(margin))) >= 0 and request.sampler.always_draws and not has_newest:
+        keeps_newest = request.view.starts == Starts() and not request.skip_oldest
+        note_nonempty(state, request, math.inf if keeps_newest else steps)
+    return steps < 0
 
 
 def _check_request(setup: Setup, state: State, request: Request, has_newest: bool) -> None:
@@ -144,7 +168,7 @@ def _sample_one_batch(
     probability, weight = _weigh(pool, draw, rows_drawn, valid, beta, request)
 
     cursor = store.cursor_of(draw.index.env)
-    spare = jnp.maximum(cursor.rank(draw.index.position) - request.skip_oldest, 0)
+    margin = jnp.maximum(cursor.rank(draw.index.position) - request.skip_oldest, 0)
     index = stale_unless(drawn & valid, draw.index, cursor.head)
     reads += reads_made(steps) + ([probability, weight] if has_state(sampler) else [])
     index = index if eager else after_reads(index, reads)
@@ -153,8 +177,8 @@ def _sample_one_batch(
     if may_draw_hidden:  # Every row may be hidden by chance, which does not make the buffer empty.
         own = pool_of(state, state.settings.starts, state.settings.skip_oldest, None)
         none = jnp.where((rows_drawn > 0) & (count_drawable(own) > 0), 0, -1)
-        return batch, jnp.where(drawn, spare, none)
-    return batch, jnp.where(drawn, spare, -1)
+        return batch, jnp.where(drawn, margin, none)
+    return batch, jnp.where(drawn, margin, -1)
 
 
 def _draw(pool: Pool, key: Array, request: Request) -> Draw:

@@ -15,7 +15,8 @@ from jaxreplay.backend.memory import default_device
 from jaxreplay.backend.ordering import is_best_serial
 from jaxreplay.backend.tracing import is_eager
 from jaxreplay.backend.versions import no_mesh, reshard
-from jaxreplay.core.state import State, StateSettings, describe_room, pool_of, require_usable
+from jaxreplay.core.eviction import EarlyEvictionWatch
+from jaxreplay.core.state import Kind, State, StateSettings, describe_room, pool_of, require_usable
 from jaxreplay.records import PyTree
 from jaxreplay.samplers.base import Pool, Sampler
 from jaxreplay.validation.arguments import require_eager
@@ -193,8 +194,7 @@ class Setup:
     steps_per_env: int
     donate: bool
     skip_oldest: int = 0
-    owner: str = "a Buffer"
-    """What kind of object it belongs to, as an error names it. No other takes its states."""
+    kind: Kind = Kind.BUFFER
     mesh_axis: MeshAxis | None = None
     home: OnDevice | None = None
 
@@ -204,11 +204,11 @@ class Setup:
 
     @functools.cached_property
     def state_settings(self) -> StateSettings:
-        return StateSettings.of(self.view, self.sampler, self.skip_oldest, self.owner)
+        return StateSettings.of(self.view, self.sampler, self.skip_oldest, self.kind)
 
-    @property
-    def is_queue(self) -> bool:
-        return self.owner == "a Queue"
+    @functools.cached_property
+    def eviction_watch(self) -> EarlyEvictionWatch:
+        return EarlyEvictionWatch()
 
     @property
     def steps_to_draw(self) -> int:
@@ -244,7 +244,7 @@ class Setup:
         state.store.layout.schema.require_representable(where)
         held = state.store.num_envs, state.store.layout.capacity
         own = self.num_envs, self.steps_per_env
-        if held != own and state.settings.owner == self.owner:
+        if held != own and state.settings.kind is self.kind:
             problem = f"is for {describe_room(state, *held)}, not {describe_room(state, *own)}"
         elif difference := state.settings.mismatch_with(self.state_settings):
             problem = f"was made for {difference}"

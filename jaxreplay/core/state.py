@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -25,6 +26,15 @@ from jaxreplay.storage.store import Cursor, Store
 from jaxreplay.views.base import View
 
 
+class Kind(enum.StrEnum):
+    """What a state belongs to, as an error names it. No other kind takes that state."""
+
+    BUFFER = "a Buffer"
+    QUEUE = "a Queue"
+    UNIFORM_ARCHIVE = "an Archive with keep='uniform'"
+    BEST_ARCHIVE = "an Archive with keep='best'"
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class StateSettings:
     """The settings that decide how each add changes a state. Equal ones can share a state.
@@ -36,16 +46,16 @@ class StateSettings:
     """The rule that the list of starts or the sampler's state follows, if there is either."""
     sampler: Sampler | None
     skip_oldest: int
-    owner: str
+    kind: Kind
     view_name: str
     sampler_name: str
 
     @classmethod
-    def of(cls, view: View, sampler: Sampler, skip_oldest: int, owner: str) -> StateSettings:
+    def of(cls, view: View, sampler: Sampler, skip_oldest: int, kind: Kind) -> StateSettings:
         names = repr(view), repr(sampler)
         if has_state(sampler):
-            return cls(view.starts, sampler, skip_oldest, owner, *names)
-        return cls(view.starts if has_gaps(view.starts) else Starts(), None, 0, owner, *names)
+            return cls(view.starts, sampler, skip_oldest, kind, *names)
+        return cls(view.starts if has_gaps(view.starts) else Starts(), None, 0, kind, *names)
 
     def has_state_for(self, sampler: Sampler | None) -> bool:
         """Whether the sampler's state is the one that `sampler` needs. None needs none."""
@@ -55,8 +65,8 @@ class StateSettings:
 
     def mismatch_with(self, user: StateSettings) -> str | None:
         """Says why a state made with these settings cannot serve `user`, if it cannot."""
-        if self.owner != user.owner:
-            return f"{self.owner}, not {user.owner}"
+        if self.kind is not user.kind:
+            return f"{self.kind}, not {user.kind}"
         if not self.has_state_for(user.sampler):
             return f"{self.sampler_name}, but the buffer's sampler is {user.sampler_name}"
         if self.starts != user.starts:
@@ -145,8 +155,7 @@ def require_usable(where: str, state: State, batched: bool = False) -> None:
         raise RuntimeError(
             f"{where}: this state was donated to an earlier call, which reused its memory. Use the "
             "state that it returned, as in `state = buffer.add(state, ...)`, or pass donate=False."
-            + threads
-            * (state.settings.owner == "a Buffer")
+            + (threads if state.settings.kind is Kind.BUFFER else "")
         )
     if cursors.ndim != 2 and not batched:
         raise ValueError(
@@ -154,6 +163,14 @@ def require_usable(where: str, state: State, batched: bool = False) -> None:
             "one with jax.tree.map(lambda x: x[0], state). A call that can be traced also works "
             "under vmap or pmap."
         )
+
+
+def overwrite_in_place(state: State, newer: State) -> None:
+    """Makes a donated state usable again, with the arrays of `newer`.
+
+    It is the only mutation of a `State`, for a call that raises and so cannot return the new one.
+    """
+    vars(state).update(vars(newer))
 
 
 def host_cursor(state: State) -> Cursor:

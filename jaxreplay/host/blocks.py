@@ -1,14 +1,9 @@
-"""Steps on the host: one block of memory, with a row per time step.
-
-A row is written by one assignment, and a small block crosses to the device as one array. Either
-costs about as much as doing the same for a single leaf.
-"""
+"""The block into which a collector writes its steps, and the transfer of large observations."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -16,21 +11,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.backend.bits import from_words
 from jaxreplay.backend.memory import default_device
 from jaxreplay.backend.versions import no_mesh, single_device_sharding
+from jaxreplay.core.blocks import Unpacker, row_dtype, unpacker_for
 from jaxreplay.host.envs.base import StepResult
 from jaxreplay.host.spaces import Leaves, stored_dtype
 from jaxreplay.records import PyTree, Trajectory, Transition
 from jaxreplay.validation.casting import to_stored
-
-_WORD = np.dtype(np.uint32)
 
 
 class BlockLayout:
     """The columns of a block. They are declared with `add`, in the order that rows list them.
 
     Attributes:
+        names: A `Trajectory` that has the name of each leaf's column.
         valid: The name of that column, as is `first`.
     """
 
@@ -49,25 +43,14 @@ class BlockLayout:
 
     def finish(self, names: Trajectory) -> None:
         """Fixes the layout. `names` says which column is which leaf of a trajectory."""
-        # Each column starts on a whole word, and is aligned for any dtype.
-        sizes = [-(-dtype.itemsize * math.prod(shape) // 8) * 8 for dtype, shape in self._columns]
-        self.dtype = np.dtype(
-            {
-                "names": [str(i) for i in range(len(sizes))],
-                "formats": self._columns,
-                "offsets": [sum(sizes[:i]) for i in range(len(sizes))],
-                "itemsize": sum(sizes),
-            }
-        )
+        self.dtype, self.names = row_dtype(self._columns), names
         paths = jax.tree.leaves_with_path(names)
         self._labels = {name: jax.tree_util.keystr(path)[1:] for path, name in paths}
         self.valid, self.first = names.valid, names.first
         self._names = jax.tree.leaves(names)
         self.treedef: Any = jax.tree.structure(names)
         self.can_unpack = all(dtype.kind in "biuf" for dtype, _ in self._columns)
-        fields: Any = self.dtype.fields
-        self._places = tuple((*self._columns[int(name)], fields[name][1]) for name in self._names)
-        self._unpackers: dict[Any, Callable[..., Any]] = {}
+        self._unpackers: dict[Any, Callable[[np.ndarray], Trajectory]] = {}
 
     def example(self) -> Transition:
         """Zeros for one step of one env."""
@@ -100,34 +83,20 @@ class BlockLayout:
             return [np.ascontiguousarray(block[name]) for name in self._names]
         return [block[name][0] for name in self._names]
 
-    def words(self, block: np.ndarray, time_axis: bool) -> np.ndarray:
-        """The block as one plain array. Without `time_axis`, its first row."""
-        words = self.dtype.itemsize // _WORD.itemsize
-        return np.ndarray((len(block), words) if time_axis else words, _WORD, block)
-
-    def unpacker(self, device: Any = None) -> Callable[..., Any]:
-        """A jitted function from `words` to the leaves on a device, by one transfer.
+    def unpacker(self, device: Any) -> Callable[[np.ndarray], Trajectory]:
+        """A jitted function from a block's words to its trajectory on `device`, by one transfer.
 
         `jit` moves a NumPy argument several times quicker than `device_put` does.
         """
-        if (unpack := self._unpackers.get(device)) is None:
-            unpack = self._unpackers[device] = _unpacker(self._places, device)
-        return unpack
+        if device not in self._unpackers:
+            self._unpackers[device] = _jitted(unpacker_for(self.dtype, self.names), device)
+        return self._unpackers[device]
 
 
 @functools.lru_cache(maxsize=64)
-def _unpacker(
-    columns: tuple[tuple[np.dtype, tuple[int, ...], int], ...], device: Any
-) -> Callable[..., Any]:
-    def unpack(words: jax.Array) -> list[jax.Array]:
-        return [from_words(words, *column) for column in columns]
-
-    if device is None:
-        return jax.jit(unpack)
-    return jax.jit(unpack, in_shardings=single_device_sharding(device))
-
-
-# Large observations, each sent to the device once: for the policy, as `obs` and as `next_obs`.
+def _jitted(unpacker: Unpacker, device: Any) -> Callable[[np.ndarray], Trajectory]:
+    placed: Any = {} if device is None else {"in_shardings": single_device_sharding(device)}
+    return jax.jit(unpacker, **placed)
 
 
 Sent: TypeAlias = list[Any]
@@ -137,7 +106,7 @@ _STEPS_PER_STACK = 32
 
 
 class ObsSender:
-    """Sends each step's observations, and gathers a call's `obs` and `next_obs` on the device.
+    """Sends each large observation to the device once, for the policy, `obs` and `next_obs`.
 
     Attributes:
         serves_policy: The copies are on the default device, and not committed to it, so they do

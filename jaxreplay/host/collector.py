@@ -14,7 +14,7 @@ import numpy as np
 from jaxreplay.backend.devices import allowing_transfers
 from jaxreplay.backend.signals import StopsHeld, Uninterrupted
 from jaxreplay.buffer import Buffer
-from jaxreplay.core.state import State
+from jaxreplay.core.state import State, overwrite_in_place
 from jaxreplay.host.claims import Claim
 from jaxreplay.host.envs import adapt
 from jaxreplay.host.envs.base import InfoKeys
@@ -244,7 +244,7 @@ class Collector:
             return filler.state
         except BaseException:
             if filler.state is not None and buffer.donate:
-                vars(state).update(vars(filler.state))
+                overwrite_in_place(state, filler.state)
             raise
         finally:
             filler.state = None

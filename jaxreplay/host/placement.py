@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxreplay.backend.versions import no_mesh
+from jaxreplay.core.blocks import as_words
 from jaxreplay.host.blocks import BlockLayout, ObsSender, mesh_hidden_for
 from jaxreplay.host.spaces import Leaves
 from jaxreplay.host.steppers import Stepper
@@ -18,7 +19,7 @@ from jaxreplay.records import PyTree, Trajectory
 T = TypeVar("T")
 
 _PACKED_BYTES = 2**18
-"""Up to this size a transfer's cost is per array, so a block crosses whole."""
+"""Up to this size a transfer's cost is per array, so a block is transferred whole."""
 
 
 class Placement:
@@ -106,8 +107,8 @@ class Placement:
         """Whether a block can go to the device as one array."""
         return rows.can_unpack and not self._sharded
 
-    def crosses_whole(self, block: np.ndarray) -> bool:
-        """Whether that is quicker than sending its leaves."""
+    def is_small(self, block: np.ndarray) -> bool:
+        """Whether transferring it as one array is quicker than transferring its leaves."""
         return block.nbytes <= _PACKED_BYTES
 
     def committed(self, words: np.ndarray) -> Any:
@@ -118,12 +119,11 @@ class Placement:
         self, stepper: Stepper, rows: BlockLayout, block: np.ndarray, time_axis: bool
     ) -> Trajectory:
         """A block's steps on the device; without `time_axis`, its only step."""
-        if not self._on_host and self.crosses_whole(block) and self.can_unpack(rows):
+        if not self._on_host and self.is_small(block) and self.can_unpack(rows):
             with mesh_hidden_for(self._targets[0]):
-                leaves = rows.unpacker(self._targets[0])(rows.words(block, time_axis))
+                steps = rows.unpacker(self._targets[0])(as_words(block, time_axis))
         else:
-            leaves = self.put(rows.leaves(block, time_axis), time_axis)
-        steps: Trajectory = rows.treedef.unflatten(leaves)
+            steps = rows.treedef.unflatten(self.put(rows.leaves(block, time_axis), time_axis))
         if stepper.sender is None:
             return steps
         sent = stepper.sender.take(len(block), time_axis)

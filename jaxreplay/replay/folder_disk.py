@@ -15,7 +15,8 @@ import numpy as np
 from jaxreplay.backend.memory import total_bytes
 from jaxreplay.buffer import Buffer
 from jaxreplay.core import calls
-from jaxreplay.core.base import layout_of, require_room, setup_of
+from jaxreplay.core.allocation import require_room
+from jaxreplay.core.base import layout_of, setup_of
 from jaxreplay.core.state import State
 from jaxreplay.io import trees
 from jaxreplay.io.checkpoints import settings

@@ -143,10 +143,10 @@ def has_callback(lowered: jax.stages.Lowered) -> bool:
 
 def _require_memory(size: int) -> None:
     """A CPU allocates only as the program starts. Pages that are never touched cost no time."""
-    with contextlib.suppress(MemoryError):
+    try:
         np.empty(size, np.uint8)
-        return
-    raise MemoryError(
-        f"Replay: this call needs {format_bytes(size)} beside the stored steps, which cannot be "
-        "allocated. Nothing was changed. Free some memory, or pass fewer steps at once."
-    )
+    except MemoryError:
+        raise MemoryError(
+            f"Replay: this call needs {format_bytes(size)} beside the stored steps, which cannot "
+            "be allocated. Nothing was changed. Free some memory, or pass fewer steps at once."
+        ) from None

@@ -8,7 +8,7 @@ import numpy as np
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import setup_of
 from jaxreplay.records import PyTree, Trajectory, Transition
-from jaxreplay.replay.in_memory import without_home
+from jaxreplay.replay.in_memory import unplaced
 from jaxreplay.validation.records import record_leaves
 from jaxreplay.validation.schema import Schema
 
@@ -39,7 +39,7 @@ def example_from(
     example = jax.tree.map_with_path(one, steps)
     if env is not None:
         record, options = with_env_axis(Schema.of(example), record, env, options)
-    traceable = without_home(buffer)
+    traceable = unplaced(buffer)
     with setup_of(where, buffer).outside_any_mesh():
         jax.eval_shape(
             lambda: getattr(traceable, where)(traceable.init(example), record, **options)

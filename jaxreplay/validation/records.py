@@ -40,10 +40,10 @@ def add_arguments_from_host(
     where: str,
     schema: Schema,
     record: PyTree,
-    mask: Any,
-    env_ids: Any,
-    first: Any,
-    priority: Any,
+    mask: Any = None,
+    env_ids: Any = None,
+    first: Any = None,
+    priority: Any = None,
     drawable: Any = None,
 ) -> tuple[AddArguments, int | None]:
     """Flattens the record and casts host values. Also returns the time axis: None for `add`."""

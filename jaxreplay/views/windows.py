@@ -1,5 +1,7 @@
 """Which steps the rows of each built-in view cover."""
 
+import math
+
 from jaxreplay.records import Span
 from jaxreplay.views.base import Items, View
 from jaxreplay.views.nstep import NStep
@@ -24,3 +26,10 @@ def span_read_by(view: View, row_axes: int) -> Span | None:
     if isinstance(view, Sequences | Episodes) and (window := window_of(view)):
         return Span(len(window), window.start, row_axes if view.time_major else 0)
     return Span(stored_rewards=not isinstance(view, NStep) or view.n == 1)
+
+
+def steps_per_row(view: View) -> float:
+    """About how many whole steps the view reads for a row. It only steers speed."""
+    if type(view) is NStep:  # It reads only the small leaves of the steps between.
+        return 1
+    return math.inf if (window := window_of(view)) is None else len(window)

@@ -6,7 +6,7 @@ import pytest
 
 import jaxreplay as rp
 from jaxreplay.backend.memory import bytes_on_tpu, padded_rows, tiling_for
-from jaxreplay.core.base import require_room
+from jaxreplay.core.allocation import require_room
 
 
 @pytest.mark.parametrize(

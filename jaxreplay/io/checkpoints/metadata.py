@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay.archive.archive import Archive, setup_of_archive
+from jaxreplay.archive.archive import Archive
 from jaxreplay.archive.keeping import WideCount
 from jaxreplay.backend.bits import bits_dtype
 from jaxreplay.core import base
@@ -209,12 +209,7 @@ class SavedLedger(NamedTuple):
 
 def setup_of(where: str, buffer: Any) -> Setup:
     """Returns the `Setup` of anything that has checkpoints."""
-    if not isinstance(buffer, base.BufferOrQueue | Archive):
-        raise TypeError(
-            f"{where}: buffer is a {type(buffer).__name__}, but must be an rp.Buffer, rp.Queue or "
-            "rp.Archive."
-        )
-    return setup_of_archive(buffer) if isinstance(buffer, Archive) else base.setup_of(where, buffer)
+    return base.setup_of(where, buffer, archives=True)
 
 
 def write_ledger(writer: arrays.Writer, data: str, name: str, state: State) -> dict[str, Any]:
