@@ -11,11 +11,11 @@ nav:
   - Replay:
       - Episode ends: episodes.md
       - Samplers and views: sampling.md
-      - Keeping a sample or the best: archive.md
+      - Keeping a random sample or the best records: archive.md
       - Your own sampler or view: custom.md
       - Memory and donation: memory.md
       - From Python and from threads: replay.md
-      - Looking inside: inspecting.md
+      - Inspecting a buffer: inspecting.md
       - Several devices: devices.md
       - Saving: saving.md
       - Datasets: datasets.md
@@ -31,7 +31,8 @@ nav:
       - On-policy: on-policy.md
       - Examples: examples.md
   - Reference:
-      - API: api.md
+      - API index: api.md
+      - API reference: reference.md
       - Coming from another library: migrating.md
       - FAQ: faq.md
       - Limits: limits.md

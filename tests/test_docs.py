@@ -43,6 +43,20 @@ def public(module):
 
 
 PUBLIC = dict([*public(rp), *public(plots)])
+API_INDEX = (ROOT / "docs/api.md").read_text("utf-8")
+
+
+def public_methods(value):
+    for member, method in inspect.getmembers_static(value) if inspect.isclass(value) else ():
+        is_call = inspect.isfunction(method) or isinstance(method, property | classmethod)
+        # flax gives each record its `replace`.
+        if is_call and not member.startswith("_") and member != "replace":
+            yield member
+
+
+def names_in_first_column(text):
+    cells = re.findall(r"^\|(.*?)\|", text, re.MULTILINE)
+    return set(re.findall(r"`([\w.]+)`", " ".join(cells)))
 
 
 def blocks(text):
@@ -102,13 +116,22 @@ def test_docstring_examples_run(module, scratch):
 def test_public_name_is_documented(name):
     value = PUBLIC[name]
     assert re.search(r"Examples?:\s+>>> ", value.__doc__ or ""), "its docstring has no example"
-    is_listed = f"::: {name}\n" in (ROOT / "docs/api.md").read_text("utf-8")
-    assert is_listed, f"add '::: {name}' to docs/api.md"
-    for member, method in inspect.getmembers_static(value) if inspect.isclass(value) else ():
-        # flax gives each record its `replace`.
-        is_call = inspect.isfunction(method) or isinstance(method, property)
-        if is_call and not member.startswith("_") and member != "replace":
-            assert inspect.getdoc(getattr(value, member)), f"{member} has no docstring"
+    is_listed = f"::: {name}\n" in (ROOT / "docs/reference.md").read_text("utf-8")
+    assert is_listed, f"add '::: {name}' to docs/reference.md"
+    for member in public_methods(value):
+        assert inspect.getdoc(getattr(value, member)), f"{member} has no docstring"
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_public_name_is_in_the_api_index(name):
+    short = name.replace("jaxreplay.plots.", "plots.").replace("jaxreplay.", "rp.")
+    assert short in names_in_first_column(API_INDEX), f"add a row for `{short}` to docs/api.md"
+
+
+@pytest.mark.parametrize("name", ["Buffer", "Replay", "Archive", "Queue", "Collector", "Actors"])
+def test_api_index_lists_exactly_the_public_methods(name):
+    section = API_INDEX.split(f"\n### {name}\n")[1].split("\n#")[0]
+    assert names_in_first_column(section) == set(public_methods(getattr(rp, name)))
 
 
 def test_every_page_is_in_the_site():
