@@ -262,8 +262,8 @@ class Buffer(BufferOrQueue):
         """Overwrites leaves at the valid steps of a batch, or at an index.
 
         Padding and evicted steps are skipped, and of duplicates the last wins. Under `NStep` it
-        writes each row's first step. It refuses a `reward` that `NStep` summed or `hindsight`
-        relabelled, and a batch from a view of your own.
+        writes each row's first step. It refuses a `reward` that `NStep` summed, and a batch from a
+        view of your own.
 
         Args:
             state: Donated, if the call is eager.

@@ -190,6 +190,9 @@ class Index(struct.PyTreeNode):
 class MixedIndex(Index):
     """An index from `mix`. Its rows may be of several states, so changing one needs a mask."""
 
+    # Without a field of its own, JAX takes its structure for an `Index`'s, as in `lax.cond`.
+    _is_mixed: bool = struct.field(pytree_node=False, default=True, repr=False)
+
 
 def stale_unless(valid: jax.Array, index: Index, recent: jax.Array) -> Index:
     """`index`, with the rows that are not `valid` moved as far from the stored steps as can be.
@@ -210,7 +213,7 @@ class Span(NamedTuple):
     axes_after_time: int = 0
     """How many axes of the rows follow time. Stacking batches or taking one leaves that alone."""
     stored_rewards: bool = True
-    """False if the rewards were summed or relabelled."""
+    """False if the rewards were summed."""
 
 
 class Batch(struct.PyTreeNode):

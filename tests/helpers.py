@@ -1,5 +1,9 @@
 """Small records and states for the core's tests."""
 
+import contextlib
+import logging
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -16,6 +20,19 @@ def quick_for(values, *numbers):
         pytest.param(x, marks=() if k in numbers else pytest.mark.slow)
         for k, x in enumerate(values)
     ]
+
+
+@contextlib.contextmanager
+def compiled_programs():
+    """Yields a list that gets the name of each program that JAX compiles meanwhile."""
+    names, handler = [], logging.Handler()
+    handler.emit = lambda x: names.extend(re.findall(r"^Compiling (?:jit\()?(\w+)", x.getMessage()))
+    logging.getLogger("jax").addHandler(handler)
+    try:
+        with jax.log_compiles():
+            yield names
+    finally:
+        logging.getLogger("jax").removeHandler(handler)
 
 
 def episode(obs, reward=None, end=None):

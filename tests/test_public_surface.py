@@ -59,6 +59,11 @@ def test_importing_loads_no_optional_library_and_starts_no_backend():
 import sys, jax, jaxreplay
 heavy = {"gymnasium", "orbax.checkpoint", "matplotlib", "minari", "h5py", "optax", "pettingzoo"}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
+parts = {name.split(".")[1] for name in sys.modules if name.startswith("jaxreplay.")}
+assert not parts & {"host", "io", "jaxenvs", "replay"}, parts
+assert set(jaxreplay.__all__) <= set(dir(jaxreplay))
+assert all(hasattr(jaxreplay, name) for name in jaxreplay.__all__)
+assert not hasattr(jaxreplay, "Bufer") and not heavy & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
 assert len(jax.devices("cpu")) == 3
 """

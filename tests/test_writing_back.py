@@ -194,13 +194,13 @@ def goal_steps():
     return steps.replace(obs=obs, next_obs=next_obs)
 
 
-def test_a_relabelled_batch_writes_all_but_its_rewards():
+def test_a_relabelled_batch_keeps_its_structure_and_can_be_written_back():
     buffer = rp.Buffer(8, view=rp.Sequences(2))
     state = filled(buffer, goal_steps())
     options = {"reward_fn": jnp.subtract, "terminated_fn": jnp.less_equal, "ratio": 1.0}
-    batch = rp.hindsight(buffer, state, KEY, buffer.read(state, at(0)), **options)
-    with pytest.raises(ValueError, match="another goal"):
-        buffer.write(state, batch, {"reward": batch.data.reward})
+    plain = buffer.read(state, at(0))
+    batch = rp.hindsight(buffer, state, KEY, plain, **options)
+    assert jax.tree.structure(batch) == jax.tree.structure(plain)
     assert held(buffer, buffer.write(state, batch, {"action": 7})).action == [7, 2]
 
 
@@ -296,6 +296,8 @@ def test_rows_from_mix_change_a_state_only_with_a_mask():
     ):
         with pytest.raises(ValueError, match="mask=source == i"):
             change()
+    with pytest.raises(TypeError, match="structure"):  # It would drop the need for a mask.
+        jax.lax.cond(False, lambda: rp.Index(index.env, index.position), lambda: index)
     online = buffer.write(online, batch, {"action": 0}, mask=source == 0)
     online = buffer.update_priorities(online, index, 9.0, mask=source == 0)
     assert held(buffer, online).action == [0, 0, 3, 4, 5, 6]

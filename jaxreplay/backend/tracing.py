@@ -1,5 +1,6 @@
 """Whether a call is being traced, and the types that `shard_map` gives to traced values."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -15,6 +16,23 @@ with jax.core.eval_context():
 def is_eager() -> bool:
     """Whether the caller is outside every JAX transformation, so that arrays have values."""
     return bool(trace_state() == _EAGER)
+
+
+def equations_of(jaxpr: Any) -> Iterator[Any]:
+    """Yields the equations of a jaxpr, at any depth."""
+    for equation in getattr(jaxpr, "eqns", ()):
+        yield equation
+        for inner in jax.tree.leaves(list(equation.params.values())):
+            yield from equations_of(inner)
+
+
+def has_fixed_duration(jaxpr: Any) -> bool:
+    """Whether a program does the same work for any values: no `while`, `cond` or callback."""
+    return not any(
+        x.primitive.name in ("while", "pure_callback", "io_callback", "debug_callback")
+        or (x.primitive.name == "cond" and not x.params.get("branches_platforms"))
+        for x in equations_of(jaxpr)
+    )
 
 
 def varying_zero(tree: Any, axis_name: Any = None) -> Array | None:

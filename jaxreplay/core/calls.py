@@ -406,9 +406,9 @@ def write_batch(
         )
     if not span.stored_rewards and values.keys() & schema.under("reward"):
         raise ValueError(
-            "write: fields has a reward, but this batch's rewards are not those of its stored "
-            "steps: NStep summed them, or hindsight() gave them another goal. Leave it out. To "
-            "change stored rewards, write back read(state, batch.index, view=rp.Items())."
+            "write: fields has a reward, but this batch's rewards are n-step sums, not those of "
+            "single steps. Leave it out. To change stored rewards, write back the batch from "
+            "read(state, batch.index, view=rp.Items())."
         )
     valid_steps = None
     if schema.episodic and span.length is not None:

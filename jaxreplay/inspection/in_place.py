@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxreplay.backend.hlo import ArrayType, copied_arrays
+from jaxreplay.backend.tracing import equations_of
 from jaxreplay.core.state import TAG_PREFIX, State, large_arrays
 
 _CAUSES = {
@@ -105,9 +106,7 @@ def _made_inside(jaxpr: Any) -> list[_StorageArray]:
 
 def _tags(jaxpr: Any) -> Iterator[tuple[str, str, Any]]:
     """The call, the name and the type of each array that was `tagged`, at any depth."""
-    for equation in getattr(jaxpr, "eqns", ()):
+    for equation in equations_of(jaxpr):
         if (tag := str(equation.params.get("name"))).startswith(TAG_PREFIX):
             call, _, name = tag.removeprefix(TAG_PREFIX).partition(":")
             yield call, name, equation.outvars[0].aval
-        for inner in jax.tree.leaves(list(equation.params.values())):
-            yield from _tags(inner)

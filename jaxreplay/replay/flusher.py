@@ -30,7 +30,7 @@ class Flusher:
         self.lock, self._committing = threading.RLock(), threading.RLock()
         self._commit: Commit | None = None
         self._due = math.inf
-        self._has_failed = self._is_paused = self._is_stopped = False
+        self._has_failed = self.is_paused = self._is_stopped = False
         self._wake = threading.Event()
         self.thread = threading.Thread(target=self._work, name="jaxreplay-flush", daemon=True)
         self.thread.start()
@@ -45,7 +45,7 @@ class Flusher:
         The caller holds the lock. If the disk is more than one flush behind, this waits for it.
         """
         is_due = self._due < math.inf and time.monotonic() + seconds >= self._due
-        if (is_due or is_backlog_full) and not self._is_paused:
+        if (is_due or is_backlog_full) and not self.is_paused:
             self._begin()
         if self._has_failed:
             self._flush_now()
@@ -74,11 +74,11 @@ class Flusher:
         """Flushes now, and then not by itself until the block ends."""
         with self.lock:
             self._flush_now()
-            self._is_paused = True
+            self.is_paused = True
         try:
             yield
         finally:
-            self._is_paused = False
+            self.is_paused = False
 
     def stop(self) -> None:
         """The caller holds the lock."""
@@ -104,9 +104,9 @@ class Flusher:
             now = time.monotonic()
             wanted = now >= retry_at and (self._has_failed or now >= self._due)
             # Whoever has the lock may be about to hand over a snapshot, and then keep the lock.
-            if wanted and not self._is_paused and self.lock.acquire(timeout=_TICK):
+            if wanted and not self.is_paused and self.lock.acquire(timeout=_TICK):
                 try:
-                    if not (self._is_stopped or self._is_paused):
+                    if not (self._is_stopped or self.is_paused):
                         self.before_change()
                 except Exception:  # The next change tries again, and raises.
                     self._has_failed, retry_at = True, now + _DELAY

@@ -15,8 +15,15 @@ import jax
 import numpy as np
 
 from jaxreplay.backend.devices import allowing_transfers, moved_to
-from jaxreplay.backend.memory import default_device, format_bytes, host_device, memory_of
+from jaxreplay.backend.memory import (
+    default_device,
+    format_bytes,
+    host_device,
+    memory_of,
+    total_bytes,
+)
 from jaxreplay.backend.signals import Uninterrupted
+from jaxreplay.backend.tracing import has_fixed_duration
 from jaxreplay.backend.versions import enable_x64, no_mesh
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.setup import MeshAxis, OnDevice, Setup
@@ -57,10 +64,12 @@ class InFolder(OnDevice):
 
 @dataclasses.dataclass
 class _KnownFunction:
-    """What is known of a function that `run` has had."""
+    """What is known of a function that `run` has had, with arguments of the same shapes."""
 
     donates: bool
+    has_fixed_duration: bool
     seconds: float = math.inf
+    """How long the next call will take, or infinity if that is not known."""
 
 
 class Folder(Keeper):
@@ -75,6 +84,8 @@ class Folder(Keeper):
         saved_notes: Those of the last flush before it was opened.
     """
 
+    fits_in_memory = False
+
     def __init__(
         self, path: str | os.PathLike[str], buffer: Buffer, notes: Callable[[], Any]
     ) -> None:
@@ -88,7 +99,7 @@ class Folder(Keeper):
         self._changed: Arrays = {}
         self._unwritten: list[Run] = []
         """What the files lack of the newest state."""
-        self._functions = weakref.WeakKeyDictionary[Any, _KnownFunction]()
+        self._functions = weakref.WeakKeyDictionary[Any, dict[Any, _KnownFunction]]()
         self._disk = FolderDisk(local_path(path))
         self._flusher = Flusher(self._snapshot, self.flush)
         saved = self._disk.saved
@@ -164,22 +175,26 @@ class Folder(Keeper):
         The rows are found first, so that a full disk shows before the state is donated.
         """
         disk, flusher, call = self._disk, self._flusher, inspect.unwrap(call)
+        program = programs.resident_after_call
+        # Waiting for the arguments and compiling may take long, so a flush can start meanwhile.
+        assert self.state is not None
+        given = call, setup, static, self._resident(state), self._mapped, args
+        writes = jax.block_until_ready(programs.writes_of_call(*given))
+        self._donations.prepare(program, (call, static), args, given)
+        runs = [
+            Run(file, *run)
+            for file, (place, ring) in enumerate(disk.plan.files.items())
+            if writes[place]
+            for run in external.runs_of_bytes(ring, writes[place])
+        ]
         with flusher.lock, Uninterrupted():
-            self._finish_writing()
-            backlog = _BACKLOG_PER_SAMPLER_BYTE * disk.plan.bytes_of_sampler
-            flusher.before_change(disk.files.new_bytes > max(backlog, _LEAST_BACKLOG_BYTES))
-            given = call, setup, static, self._resident(state), self._mapped, args
-            writes = jax.block_until_ready(programs.writes_of_call(*given))
-            runs = [
-                Run(file, *run)
-                for file, (place, ring) in enumerate(disk.plan.files.items())
-                if writes[place]
-                for run in external.runs_of_bytes(ring, writes[place])
-            ]
+            most = max(_BACKLOG_PER_SAMPLER_BYTE * disk.plan.bytes_of_sampler, _LEAST_BACKLOG_BYTES)
+            is_long = flusher.has_changes and total_bytes(writes) > _LEAST_BACKLOG_BYTES
+            flusher.before_change(is_long or disk.files.new_bytes > most)
             with disk.explaining("Nothing was changed"):
                 disk.keep_room_for_a_flush(state)
                 disk.files.prepare(runs)
-            program = programs.resident_after_call
+            given = call, setup, static, self._resident(state), self._mapped, args
             state = self._keep(self._donations.run(program, (call, static), args, given))
             self._unwritten = runs
             with contextlib.suppress(OSError):  # The change stands. The next call tries again.
@@ -196,11 +211,7 @@ class Folder(Keeper):
         assert state is not None
         with no_mesh(), contextlib.ExitStack() as locked:
             args = moved_to(self._device, args)
-            if (known := self._functions.get(function)) is None:
-                lent = programs.lent_state(self._resident(state), self._mapped)
-                traced = function.trace(lent, *args).args_info[0][0]
-                donates = any(x.donated for x in jax.tree.leaves(traced))
-                known = self._functions[function] = _KnownFunction(donates)
+            known = self._known(function, state, args)
             with flusher.lock:
                 # No snapshot can be taken of a donated state, so one that falls due is taken now.
                 flusher.before_change(seconds=known.seconds if known.donates else 0)
@@ -218,8 +229,18 @@ class Folder(Keeper):
             finally:
                 if self._state is state and state.store.cursors.is_deleted():
                     self._state, self.is_lost = None, True
-        known.seconds = time.monotonic() - start
+        if known.has_fixed_duration:
+            known.seconds = time.monotonic() - start
         return result
+
+    def _known(self, function: Any, state: State, args: tuple[Any, ...]) -> _KnownFunction:
+        leaves, structure = jax.tree.flatten(args)
+        by_shapes = self._functions.setdefault(function, {})
+        if (shapes := (structure, *map(np.shape, leaves))) not in by_shapes:
+            traced = function.trace(programs.lent_state(self._resident(state), self._mapped), *args)
+            donates = any(x.donated for x in jax.tree.leaves(traced.args_info[0][0]))
+            by_shapes[shapes] = _KnownFunction(donates, has_fixed_duration(traced.jaxpr))
+        return by_shapes[shapes]
 
     def without_files(self, state: State) -> State:
         """The state with None for each array that has a file. Any function may donate it."""
@@ -234,11 +255,11 @@ class Folder(Keeper):
             self._keep(Resident(state, self._changed))
 
     def flush(self) -> None:
-        """Makes the newest state the one that the folder opens with."""
+        """Makes the newest state the one that the folder opens with, unless flushes are paused."""
         disk, flusher = self._disk, self._flusher
         with flusher.lock, Uninterrupted():
             flusher.finish()
-            if self._state is None or disk.saved is None:
+            if self._state is None or disk.saved is None or flusher.is_paused:
                 return
             if flusher.has_changes:
                 self._finish_writing()
@@ -368,8 +389,8 @@ class FolderDestination:
 
     def finish(self, state: State) -> Folder:
         self.folder.replace(state)
-        self.folder.flush()
         self._paused.close()
+        self.folder.flush()
         return self.folder
 
     def __enter__(self) -> None:

@@ -68,7 +68,7 @@ class InMemory(Keeper):
         try:
             returned = function(state, *args)
             state = self._state_among(returned)
-            if not self.owns(state) and not _is_donated(self._state):
+            if not _is_donated(self._state) and not self.owns(state):
                 jax.block_until_ready(returned)  # If the function fails, the old state is kept.
             self._state = state
         finally:
@@ -82,7 +82,9 @@ class InMemory(Keeper):
         return returned[1]
 
     def owns(self, state: State) -> bool:
-        return state.store.cursors is self._state.store.cursors
+        """`device_put` may give new arrays for the same memory."""
+        given, own = state.store.cursors, self._state.store.cursors
+        return given is own or (isinstance(given, jax.Array) and _address(given) == _address(own))
 
     def dispatch(self, program: Program, *args: Any) -> Any:
         """Runs an eager call that changes the state, and keeps the new one if the old is gone."""
@@ -172,6 +174,10 @@ class InMemory(Keeper):
 def _shapes(state: State) -> Any:
     leaves, structure = jax.tree.flatten(state)
     return structure, [(x.shape, x.dtype) for x in leaves]
+
+
+def _address(array: jax.Array) -> int | None:
+    return None if array.is_deleted() else array.addressable_data(0).unsafe_buffer_pointer()
 
 
 def _is_donated(state: State) -> bool:

@@ -27,6 +27,7 @@ class Keeper(abc.ABC):
     """
 
     buffer: Buffer
+    fits_in_memory = True
     is_lost = False
     unknown_class: str | None = None
 
@@ -106,8 +107,8 @@ class Donations:
         self._donates = donates
         self._needs: dict[Hashable, _Needs] = {}
 
-    def run(self, program: Program, static: Hashable, inputs: Any, args: tuple[Any, ...]) -> Any:
-        """Calls the program with `args`: the state, the arrays `inputs`, and what is `static`."""
+    def prepare(self, program: Program, static: Hashable, inputs: Any, args: Any) -> _Needs:
+        """Does the slow part of `run`: it waits for the inputs, and compiles."""
         leaves, structure = jax.tree.flatten(inputs)
         for x in leaves:
             if isinstance(x, jax.Array):
@@ -116,6 +117,11 @@ class Donations:
         key = jitted, static, structure, *map(np.shape, leaves)
         if (needs := self._needs.get(key)) is None:
             needs = self._needs[key] = self._needs_of(jitted, inputs, args)
+        return needs
+
+    def run(self, program: Program, static: Hashable, inputs: Any, args: tuple[Any, ...]) -> Any:
+        """Calls the program with `args`: the state, the arrays `inputs`, and what is `static`."""
+        needs, jitted = self.prepare(program, static, inputs, args), program(self._donates)
         if needs.has_callback or not self._donates:
             return jax.block_until_ready(program(False)(*args))
         _require_memory(needs.host_bytes)

@@ -245,7 +245,7 @@ class Replay:
 
         def save() -> Future[None]:
             state, buffer = self._state("save"), self._keeper.buffer
-            in_background = background and isinstance(self._keeper, InMemory)
+            in_background = background and self._keeper.fits_in_memory
             return save_with_entries(path, buffer, state, in_background, self._keys.saved())
 
         return self._serve("save", save)
@@ -316,7 +316,7 @@ class Replay:
     def _repr_html_(self) -> str:
         """A summary reads every step, which for a folder could take hours."""
         with self._lock:
-            if self._why_refused() or isinstance(self._keeper, Folder) or not self._has_shapes(""):
+            if self._why_refused() or not self._keeper.fits_in_memory or not self._has_shapes(""):
                 return f"<pre>{html.escape(repr(self))}</pre>"
             return self.describe()._repr_html_()
 
@@ -364,9 +364,19 @@ class Replay:
         self._lock, self._drawer_lock = threading.RLock(), threading.RLock()
         self._closed, self._refusal = True, _FORKED
 
-    def _all_or_nothing(self) -> contextlib.AbstractContextManager[None]:
-        """A block during which a folder does not flush by itself, for `load_dataset`."""
-        return self._keeper.flushes_paused()
+    @contextlib.contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """For `load_dataset`: an empty replay keeps all that the block adds, or nothing."""
+        with contextlib.ExitStack() as paused:
+            paused.enter_context(self._keeper.flushes_paused())
+            try:
+                yield
+                paused.close()
+                self.flush()
+            except BaseException:
+                if not self._closed:
+                    self.clear()
+                raise
 
     def _serve(self, where: str, work: Callable[..., T], *args: Any) -> T:
         """Does a call's work under the lock. A signal's handler, which may call too, runs after."""
@@ -454,6 +464,11 @@ class Replay:
     ) -> Future[Batch | None] | None:
         if self._refusal == _FORKED or not is_eager():  # A draw's own thread would not notice.
             self._require_usable("batches")
+        if self._refusal == _INSIDE_RUN and self._lock.acquire(blocking=False):
+            try:  # If this is the thread inside `run`, the sampling thread would wait for ever.
+                self._require_usable("batches")
+            finally:
+                self._lock.release()
 
         def draw() -> Batch | None:
             with self._lock:

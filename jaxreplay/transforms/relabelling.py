@@ -24,7 +24,6 @@ from jaxreplay.records import (
     PyTree,
     Trajectory,
     Transition,
-    span_of,
     stale_unless,
 )
 from jaxreplay.storage.steps import Steps, held_earlier_in_episode
@@ -223,8 +222,6 @@ def hindsight(
     check_key("hindsight", key)
     check_range("hindsight", "ratio", ratio, 0, 1)
     functions = GoalFunctions(achieved_key, desired_key, achieved_fn, with_goal_fn, with_step)
-    if (span := span_of(batch)) is not None:
-        batch = batch.replace(_span=span._replace(stored_rewards=False))
 
     def read(index: Index, view: View) -> Batch:
         """Sharded like the batch."""

@@ -255,10 +255,12 @@ def test_the_check_for_nans_does_not_drop_a_state():
     assert len(replay) == 4
 
 
-def test_eager_calls_inside_run_stand_when_the_function_then_raises():
+@pytest.mark.parametrize("alias", [False, True])
+def test_eager_calls_inside_run_stand_when_the_function_then_raises(alias):
     buffer = rp.Buffer(400, 2, sampler=rp.Prioritized())
 
     def fail(state):
+        state = jax.device_put(state, state.store.cursors.device) if alias else state
         state = buffer.update_priorities(state, buffer.newest(state), 5.0)
         buffer.add(other, pair(0, 0))
         buffer.add(jax.tree.map(lambda x: x, state), pair(3, 4), priority=7.0)
@@ -273,6 +275,15 @@ def test_eager_calls_inside_run_stand_when_the_function_then_raises():
     with pytest.raises(TypeError, match=r"must return \(state, result\)"):
         replay.run(lambda state: (state, buffer.add(state, pair(5, 6))))
     assert contents(replay) == [[1, 3, 5], [2, 4, 6]]
+
+
+def test_the_next_batch_is_refused_inside_run():
+    replay = rp.Replay(rp.Buffer(8, 2))
+    replay.add(pair(1, 2))
+    batches = replay.batches(4)
+    with pytest.raises(RuntimeError, match="inside run"):
+        replay.run(lambda state: (state, next(batches)))
+    assert next(batches).valid.all()
 
 
 @pytest.mark.parametrize("fail", [raise_late, unallocated])

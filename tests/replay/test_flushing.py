@@ -84,6 +84,40 @@ def test_a_long_run_does_not_hold_up_the_flush_of_earlier_steps(donated, path, m
         assert replay.run(train) == 7
 
 
+def test_a_flush_starts_while_an_add_waits_for_its_argument(path, monkeypatch):
+    def until_flushed(x):
+        wait_until(lambda: has_flush(path, 1))
+        return x
+
+    @jax.jit
+    def rollout(x):
+        return jax.pure_callback(until_flushed, jax.ShapeDtypeStruct(ROW.shape, ROW.dtype), x[:1])
+
+    monkeypatch.setattr(flusher, "_DELAY", 0.5)
+    with rp.Replay(BUFFER, folder=path) as replay:
+        replay.add(ROW)
+        replay.add(rollout(jax.numpy.ones((2000, 2000)) @ np.ones((2000, 40), np.float32)))
+        assert len(replay) == 2
+
+
+def test_only_a_run_whose_duration_may_vary_is_preceded_by_a_flush(path, only_asked_flushes):
+    def learn(state, updates):
+        def update(_, state):
+            batch = BUFFER.sample(state, jax.random.key(0), 2)
+            return BUFFER.update_priorities(state, batch.index, 2.0)
+
+        return jax.lax.fori_loop(0, updates, update, state), None
+
+    fixed = jax.jit(lambda state, _: learn(state, 2), donate_argnums=0)
+    with rp.Replay(BUFFER, folder=path) as replay:
+        for function, lost in (fixed, 1), (jax.jit(learn, donate_argnums=0), 0):
+            for _ in range(2):
+                replay.add(ROW)
+                replay.run(function, 2)
+            replay._keeper._flusher.finish()
+            assert held_after_a_kill(path) == len(replay) - lost
+
+
 def test_changes_go_on_while_a_flush_is_written_and_a_kill_undoes_them(
     path, monkeypatch, only_asked_flushes
 ):
@@ -152,6 +186,20 @@ def test_a_dataset_or_a_checkpoint_is_never_kept_in_part(path, soon, monkeypatch
         replay.save(tmp_path / "checkpoint")
     rp.Replay.load(tmp_path / "checkpoint", folder=tmp_path / "new").close()
     assert flushes == [0, 0]
+
+
+def test_closing_in_the_middle_of_a_dataset_keeps_none_of_it(path):
+    class Closing(rp.Replay):
+        def extend(self, *args, **options):
+            super().extend(*args, **options)
+            self.close()
+            sys.exit()
+
+    steps = np.arange(6)
+    episode = {"obs": np.ones((7, 40)), "action": steps, "reward": steps, "terminated": steps == 5}
+    with pytest.raises(SystemExit):
+        rp.load_dataset([episode], Closing(BUFFER, folder=path))
+    assert held_after_a_kill(path) == 0
 
 
 def test_a_flush_writes_what_changed_and_old_flushes_are_deleted(

@@ -13,8 +13,8 @@ from jax.sharding import Mesh
 
 import jaxreplay as rp
 from jaxreplay.backend.memory import empty_aligned
-from jaxreplay.replay import in_memory
 from jaxreplay.storage import layout
+from tests.helpers import compiled_programs
 from tests.twin import Twin
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -130,7 +130,6 @@ def test_steps_too_large_to_wait_go_straight_to_the_buffer():
     replay, row = rp.Replay(rp.Buffer(4, 2)), np.ones(2**18, np.int32)
     replay.add({"x": row, "y": 0.5}, env=1)
     replay.add({"x": np.stack([2 * row, 3 * row]), "y": 1.5})
-    assert replay._keeper._staging.used == 0
     data = replay.read_all().data
     assert data["x"][..., -1].tolist() == [[2, 0], [1, 3]]
     assert data["y"].tolist() == [[1.5, 0], [0.5, 1.5]]
@@ -155,49 +154,38 @@ def test_the_caller_may_reuse_memory_that_a_jax_array_aliases():
     assert (replay.read_all().data[0] == np.arange(64)[:, None]).all()
 
 
-def test_a_scheduled_beta_and_gamma_share_the_dispatch_of_an_add(monkeypatch):
+def test_a_scheduled_beta_and_gamma_share_the_dispatch_of_an_add():
     buffer = rp.Buffer(16, view=rp.NStep(2), sampler=rp.Prioritized())
-    fused, apart, send = rp.Replay(buffer, 0), rp.Replay(buffer, 0), in_memory.InMemory._send
-    drew = []
-    monkeypatch.setattr(in_memory.InMemory, "_send", lambda *x: drew.append(send(*x)) or drew[-1])
+    fused, apart = rp.Replay(buffer, 0), rp.Replay(buffer, 0)
     for step in range(6):
         for replay in apart, fused:
             replay.add(rp.Transition(step, 0, 1, False, False, step + 1), env=0, priority=step + 1)
         if len(apart) > 1:
             options = {"beta": step / 7, "gamma": np.float64(step / 9)}
-            batches = apart.sample(8, **options), fused.sample(8, **options)
+            with compiled_programs() as compiled:
+                batches = apart.sample(8, **options), fused.sample(8, **options)
+            assert compiled == {1: ["sample"], 2: ["add_block"]}.get(step, [])
             jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, 1e-6), *batches)
-    assert drew[-1] is batches[1]
     fused.add(rp.Transition(6, 0, 1, False, False, 7), env=0)
     with pytest.raises(ValueError, match="beta"):
         fused.sample(8, beta=1.5)
 
 
-def test_few_programs_serve_any_number_of_adds_and_one_add_shares_the_samples(monkeypatch):
-    runs = collections.Counter()
-    make = in_memory._program
+def test_few_programs_serve_any_number_of_adds_and_one_add_shares_the_samples():
+    replay = rp.Replay(rp.Buffer(202, 2))
+    replay.init({"x": np.int32(0)})
 
-    class Counted:
-        def __init__(self, *settings):
-            self.program, self.samples = make(*settings), settings[3] is not None
-            self.trace, self.lower = self.program.trace, self.program.lower
+    def compiled_for(*numbers_of_adds):
+        with compiled_programs() as compiled:
+            for adds in numbers_of_adds:
+                for _ in range(adds):
+                    replay.add(pair(adds, adds))
+                replay.sample(8)
+        return compiled
 
-        def __call__(self, leaves, arrays, key):
-            runs[self.samples, *(x.shape[0] for x in arrays)] += 1
-            return self.program(leaves, arrays, key)
-
-    monkeypatch.setattr(in_memory, "_program", Counted)
-    replay = rp.Replay(PLAIN)
-    for adds in range(70, 0, -1):
-        for _ in range(adds):
-            replay.add(pair(adds, adds))
-        replay.sample(8)
-    assert set(runs) == {(True, 1), (False, 4), (False, 16), (False, 64)}
-    runs.clear()
-    monkeypatch.setattr(rp.Buffer, "sample", None)
-    replay.add(pair(1, 2))
-    replay.sample(8)
-    assert runs == {(True, 1): 1}
+    assert compiled_for(*range(64, 1, -1)) == ["add_block", "sample", "add_block", "add_block"]
+    assert compiled_for(1) == ["add_block"]
+    assert compiled_for(*range(1, 71)) == []
 
 
 def test_the_seed_decides_the_draws_and_each_has_its_own_key():

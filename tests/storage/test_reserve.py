@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import jaxreplay as rp
 from jaxreplay.backend.memory import format_bytes
-from jaxreplay.core import shortfall
+from jaxreplay.core import eviction
 from jaxreplay.core.base import layout_of
 from jaxreplay.storage import layout
 from tests.helpers import KEY, filled
@@ -182,7 +182,7 @@ def test_eager_adds_do_not_wait_for_the_answer(large, monkeypatch):
         def is_ready(self):
             return False
 
-    monkeypatch.setattr(shortfall, "_left_early", lambda state: Pending())
+    monkeypatch.setattr(eviction, "_evicted_early", lambda state: Pending())
     buffer = rp.Buffer(64, frame_stack=rp.FrameStack(1))
     with warnings.catch_warnings(action="error"):
         state = filled(buffer, *[episodes(100, 1, 1)] * 3)

@@ -254,8 +254,6 @@ class Replay(Protocol):
     def __len__(self) -> int: ...
     def extend(self, records: PyTree, **options: Any) -> None: ...
     def sizes(self) -> Any: ...
-    def clear(self) -> None: ...
-    def flush(self) -> None: ...
     def _all_or_nothing(self) -> contextlib.AbstractContextManager[None]: ...
 
 
@@ -293,9 +291,4 @@ def filling(target: NewState | Replay) -> Iterator[Callable[..., None]]:
         target.extend(records, **options)
 
     with target._all_or_nothing():  # noqa: SLF001
-        try:
-            yield extend
-            target.flush()
-        except BaseException:
-            target.clear()
-            raise
+        yield extend
