@@ -1,4 +1,4 @@
-"""`Buffer`: the public calls. Each enters the pure function of its name in `core/`."""
+"""`Buffer`: the public calls. Each calls the pure function of its name in `core/`."""
 
 from __future__ import annotations
 
@@ -51,16 +51,16 @@ class Buffer(BufferOrQueue):
 
     Args:
         capacity: Steps over all envs. Each holds its newest `ceil(capacity / num_envs)`.
-        num_envs: `N`, the streams of steps. Each has its own cursor.
-        view: What is read at a drawn step: `Items`, `NStep`, `Sequences` or `Episodes`.
-        sampler: Which steps are drawn: `Uniform`, `Prioritized` or one of your own.
-        skip_oldest: Each env's oldest steps, this many, are held but never drawn.
+        num_envs: `N`, the number of parallel envs. Each has its own ring of steps.
+        view: What is read at a sampled step: `Items`, `NStep`, `Sequences` or `Episodes`.
+        sampler: Which steps are sampled: `Uniform`, `Prioritized` or one of your own.
+        skip_oldest: Each env's oldest steps, this many, are stored but never sampled.
         frame_stack: A `FrameStack`, or a pytree like `obs` with one or `None` per leaf.
         compression: A `ChangedTiles`, or likewise a pytree with one or `None` per leaf.
-        mean_episode_length: Sizes the reserve for episodes' first observations, to save memory.
-            By default it is enough for any data, which doubles the memory of the observations.
-            With `frame_stack` or `compression` it is at most 256 MB, or enough for episodes that
-            average 32 steps if that is more.
+        mean_episode_length: Saves memory, by sizing the space reserved for reset observations.
+            By default that space is enough for any data, which doubles the memory of the
+            observations. With `frame_stack` or `compression` it is at most 256 MB, or enough for
+            episodes that average 32 steps if that is more.
         donate: Called eagerly, reuse the old state's memory. If false, each call copies it.
         placement: Set by `shard` or `on`.
 
@@ -167,9 +167,9 @@ class Buffer(BufferOrQueue):
         newest: ArrayLike | None = None,
         axis_name: str | None = None,
     ) -> Batch:
-        """Draws a `Batch` of `[batch_size]`.
+        """Samples a `Batch` of `[batch_size]`.
 
-        With nothing to draw, an eager call raises `ValueError`. Under a trace, no row is `valid`.
+        With nothing to sample, an eager call raises `ValueError`. Under a trace, no row is `valid`.
 
         Args:
             state: Not changed.
@@ -179,14 +179,14 @@ class Buffer(BufferOrQueue):
             beta: Replaces `Prioritized`'s. It may be traced, as may `gamma` and `horizon`.
             gamma: Replaces `NStep`'s.
             horizon: Shortens `NStep`'s `n`.
-            view: Replaces the buffer's, if its steps can be drawn exactly.
+            view: Replaces the buffer's, if its steps can be sampled exactly.
             sampler: Replaces the buffer's, if it needs no state that the buffer lacks.
             replace: If false, no step comes twice. It costs O(capacity).
-            per_env: Draw equally from each env, in env order.
+            per_env: Sample equally from each env, in env order.
             skip_oldest: Raises the buffer's for this call, if the sampler keeps no state.
-            newest: Draw only among each env's newest steps, this many. It may be traced. It needs
+            newest: Sample only among each env's newest steps, this many. It may be traced. It needs
                 `Uniform`, or a sampler that keeps no state.
-            axis_name: In your own `pmap` or `shard_map`: devices draw different rows from one
+            axis_name: In your own `pmap` or `shard_map`: devices sample different rows from one
                 key, and probabilities and weights are global.
         """
         if sampler is not None:
@@ -340,7 +340,7 @@ class Buffer(BufferOrQueue):
         return calls.set_drawable(self._setup, state, index, drawable, mask, local=local)
 
     def num_drawable(self, state: State, *, axis_name: str | None = None) -> Array:
-        """Returns how many steps `sample` can draw: those that the view allows, but the hidden.
+        """Returns how many steps `sample` can sample: those that the view allows, but the hidden.
 
         Steps of priority 0 count, even with `epsilon=0`. With `axis_name`, it counts those of all
         devices.
@@ -348,7 +348,7 @@ class Buffer(BufferOrQueue):
         return calls.num_drawable(self._setup, state, axis_name=axis_name)
 
     def priorities(self, state: State, index: Index) -> Array:
-        """Returns the absolute priority of each step, as float32, or 0 where it is not held.
+        """Returns the absolute priority of each step, as float32, or 0 where it is not stored.
 
         `Prioritized` works it out from the step's mass, to about six digits of `priority +
         epsilon`. It keeps none if `alpha` is 0, and then this raises `ValueError`, as it does for
@@ -370,11 +370,11 @@ class Buffer(BufferOrQueue):
         """Picks a random step of the same episode, from `index` itself to the last one stored.
 
         It is at most `max_offset` steps on, a scalar or one per row. The offset k is uniform, or
-        has a chance proportional to `gamma**k`. An index that is not held comes back unchanged.
+        has a chance proportional to `gamma**k`. An index that is not stored comes back unchanged.
 
-        By default, k is drawn among the offsets that fit in the episode. With `clip`, it is drawn
-        as if the episode had no end, and an offset past the last step lands on that step. So with
-        neither `max_offset` nor a `gamma` below 1, `clip` always gives the last step.
+        By default, k is sampled among the offsets that fit in the episode. With `clip`, it is
+        sampled as if the episode had no end, and an offset past the last step lands on that step.
+        So with neither `max_offset` nor a `gamma` below 1, `clip` always gives the last step.
         """
         later = calls.future(
             self._setup, state, key, index, max_offset, gamma, clip=clip, local=local
@@ -384,9 +384,9 @@ class Buffer(BufferOrQueue):
     def episode_bounds(
         self, state: State, index: Index, *, local: bool = False
     ) -> tuple[Index, Index]:
-        """Returns the oldest and the newest held step of each index's episode.
+        """Returns the oldest and the newest stored step of each index's episode.
 
-        An index that is not held comes back unchanged, as both.
+        An index that is not stored comes back unchanged, as both.
         """
         bounds = calls.episode_bounds(self._setup, state, index, local=local)
         return self._setup.deliver("episode_bounds", bounds)
@@ -417,12 +417,12 @@ class Buffer(BufferOrQueue):
     def can_sample(
         self, state: State, min_size: ArrayLike = 1, *, axis_name: str | None = None
     ) -> Array:
-        """Returns whether at least `min_size` steps are held and something can be drawn.
+        """Returns whether at least `min_size` steps are stored and something can be sampled.
 
-        Steps that cannot be drawn only because they are hidden do not count as held. With
+        Steps that cannot be sampled only because they are hidden do not count as stored. With
         `axis_name`, it answers for all devices together, and alike on each.
         """
-        # Whatever can be drawn is a step, so the default needs no number sent to the device.
+        # Whatever can be sampled is a step, so the default needs no number sent to the device.
         least = None if type(min_size) is int and min_size <= 1 else min_size
         return calls.can_sample(self._setup, state, least, axis_name=axis_name)
 
@@ -468,12 +468,11 @@ class Buffer(BufferOrQueue):
     def shard(self, mesh: Mesh, axis_name: str) -> Buffer:
         """Returns this buffer with its envs split across one axis of a mesh, for global arrays.
 
-        Each device draws its share of a batch from its own steps, and `weight` corrects for
-        uneven shards. Indices name global envs. With `local=False`, a call that takes an index
-        serves any, by sending every row to every device. `local=True`
-        sends nothing, and is for an index whose first axis has the rows in the order that `sample`
-        gave, so not for `[K, B]`. Another shard's row is then not served, but counted for `check`
-        or marked not `valid`.
+        Each device samples its share of a batch from its own steps, and `weight` corrects for
+        uneven shards. Indices name global envs. By default, a call accepts any index, and sends
+        every row to every device. With `local=True` it sends nothing, but the index's first axis
+        must have the rows in the order that `sample` gave, which rules out `[K, B]`. A row of
+        another shard is then skipped, and counted for `check` or marked not `valid`.
         """
         return self._placed("shard", MeshAxis(mesh, axis_name))
 
@@ -501,7 +500,7 @@ class Buffer(BufferOrQueue):
         if (masses := masses_of(state)) is not None and (hidden := to_host(masses.hidden).sum()):
             limits += f", while {hidden} are hidden"
         return ValueError(
-            f"sample: nothing can be drawn. The buffer holds {self.size(state)} steps, and "
+            f"sample: there is nothing to sample. The buffer holds {self.size(state)} steps, and "
             f"{request.view} with {request.sampler} allows none of them{limits}. Add more, and "
             "ask can_sample() first."
         )
@@ -528,8 +527,8 @@ class Buffer(BufferOrQueue):
 
     def _layout(self, example: PyTree) -> Layout:
         settings = self.frame_stack, self.mean_episode_length, self.compression
-        to_draw, schema = self._setup.steps_to_draw, Schema.of(example)
-        layout = Layout.of(schema, self.steps_per_env, *settings, to_draw, self.num_envs)
+        needed, schema = self._setup.steps_needed_to_sample, Schema.of(example)
+        layout = Layout.of(schema, self.steps_per_env, *settings, needed, self.num_envs)
         check_view("init", self.view, layout)
         return layout
 

@@ -223,7 +223,7 @@ class Batch(struct.PyTreeNode):
         data: What the view reads, with leaves `[B, ...]`.
         index: `[B]`. The step of each row, or the start of its window. It is stale where the row
             is not `valid`, so no call changes a step through that row.
-        probability: `[B]` float32. The chance that one draw gives this step; 1 if not drawn.
+        probability: `[B]` float32. The chance that one draw gives this step; 1 if not sampled.
         weight: `[B]` float32. The importance weight to put on the row's loss; 0 if not `valid`.
         valid: `[B]` bool. False where there was nothing to read; such a row holds zeros.
         window: Static. The offsets from `index` that a row may cover, for `hindsight`: `range(n)`

@@ -230,7 +230,7 @@ class Twin:
         size = (batches, 2048) if batches else 2048
         options = {"sampler": sampler, "skip_oldest": skip_oldest, **limits}
         if not drawable:
-            with pytest.raises(ValueError, match="nothing can be drawn"):
+            with pytest.raises(ValueError, match="nothing to sample"):
                 buffer.sample(self.state, key, size, **options)
             return
         drawn = jax.device_get(buffer.sample(self.state, key, size, **options))

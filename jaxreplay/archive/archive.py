@@ -1,4 +1,4 @@
-"""`Archive`: the public calls. Each enters the pure function of its name in `calls.py`."""
+"""`Archive`: the public calls. Each calls the pure function of its name in `calls.py`."""
 
 import dataclasses
 from typing import Literal
@@ -33,16 +33,17 @@ from jaxreplay.views.base import Items
 
 @dataclasses.dataclass(frozen=True)
 class Archive(Container):
-    """Keeps a fair sample, or the best, of records that stand alone. Any pytree is a record.
+    """Keeps a uniform sample of all records, or the best-scoring ones. Any pytree is a record.
 
     In an `Index` of an archive, `env` is the record's slot, which is its row in `read_all`, and
-    `position` is how many records were offered before it. It is stale once the record has left.
+    `position` is how many records were offered before it. It is stale once the record has been
+    evicted.
 
     Args:
-        capacity: The records held.
-        keep: With `"uniform"`, each record ever offered is held with the same chance. With
-            `"best"`, those with the highest scores are held, and of equal ones the earlier.
-        sampler: Which records are drawn: `Uniform`, `Prioritized` or one of your own.
+        capacity: The records stored.
+        keep: With `"uniform"`, each record ever offered is stored with the same chance. With
+            `"best"`, those with the highest scores are stored, and of equal ones the earlier.
+        sampler: Which records are sampled: `Uniform`, `Prioritized` or one of your own.
         donate: Called eagerly, reuse the old state's memory. If false, each call copies it.
 
     Example:
@@ -108,16 +109,16 @@ class Archive(Container):
         beta: ArrayLike | None = None,
         replace: bool = True,
     ) -> Batch:
-        """Draws a `Batch` of `[batch_size]`. The arguments are those of `Buffer.sample`.
+        """Samples a `Batch` of `[batch_size]`. The arguments are those of `Buffer.sample`.
 
-        With nothing to draw, an eager call raises `ValueError`. Under a trace, no row is `valid`.
+        With nothing to sample, an eager call raises `ValueError`. Under a trace, no row is `valid`.
         """
         shape = check_shape_setting("sample", "batch_size", batch_size)
         request = sampling.Request(shape, calls.NoData(), self.sampler, bool(replace), False, 0)
         batch, margin = calls.sample(self._setup, state, key, beta, request=request)
         if sampling.found_nothing(state, request, margin):
             raise ValueError(
-                f"sample: nothing can be drawn. The archive holds {self.size(state)} records, "
+                f"sample: there is nothing to sample. The archive has {self.size(state)} records, "
                 f"and {self.sampler} allows none of them. Add more."
             )
         return batch
@@ -149,7 +150,7 @@ class Archive(Container):
     def update_scores(
         self, state: State, index: Index, score: ArrayLike, *, mask: ArrayLike | None = None
     ) -> State:
-        """Sets the scores that later adds must beat. No record leaves until one does.
+        """Sets the scores that later adds must beat. No record is evicted until one does.
 
         Stale rows are skipped, NaN is left out and counted, and of duplicates the last wins.
         """
@@ -161,7 +162,7 @@ class Archive(Container):
     ) -> State:
         """Sets the sampler's priorities, as `Buffer.update_priorities` does.
 
-        They decide what is drawn, and never what is kept.
+        They decide what is sampled, and never what is kept.
         """
         return calls.update_priorities(self._setup, state, index, priority, mask)
 
@@ -209,5 +210,5 @@ class Archive(Container):
         if self.keep != "best":
             raise ValueError(
                 f"{where}: an archive with keep='uniform' has no scores. To keep records by score, "
-                "pass keep='best' to Archive. To draw some more often, give them a priority."
+                "pass keep='best' to Archive. To sample some more often, give priorities."
             )

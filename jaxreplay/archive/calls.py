@@ -1,4 +1,4 @@
-"""An archive's calls, as pure functions. What a buffer does alike, they leave to `core/`."""
+"""An archive's calls, as pure functions. They share most of their work with `core/calls.py`."""
 
 import dataclasses
 from typing import Any, NamedTuple

@@ -132,15 +132,15 @@ def wide_int_below(words: tuple[Array, Array], bound: WideCount, most: int) -> A
 def best_slots(
     ledger: Ledger, capacity: int, size: Array, score: Array, offered: Array
 ) -> tuple[Array, Array]:
-    """Returns the slot of each of `[M]` rows, and whether the row is held after the last.
+    """Returns the slot of each of `[M]` rows, and whether the row is stored after the last.
 
-    At most `M` held records can leave, so only the `M` worst are sorted with the new ones.
+    At most `M` stored records can be evicted, so only the `M` worst are sorted with the new ones.
     """
     rows = len(score)
     worst = _worst_slots(ledger, capacity, size, min(rows, capacity))
     place = jnp.arange(len(worst) + rows, dtype=jnp.int32)
     present = jnp.concatenate([worst < size, offered])
-    # Held records come first and oldest first, so a stable sort settles ties.
+    # Stored records come first and oldest first, so a stable sort settles ties.
     keys = ~present, -jnp.concatenate([ledger.score_at(worst), score])
     order = lax.sort((*keys, place), num_keys=2, is_stable=True)[-1]
     room = capacity - size + jnp.minimum(size, len(worst))
@@ -153,7 +153,7 @@ def best_slots(
 
 
 def _worst_slots(ledger: Ledger, capacity: int, size: Array, count: int) -> Array:
-    """The slots of the `count` records that would leave first, oldest first. If fewer are held,
+    """The slots of the `count` records to evict first, oldest first. If fewer are stored,
     empty slots make up the number."""
     assert ledger.scores is not None
     held = jnp.arange(capacity, dtype=jnp.int32) < size

@@ -11,9 +11,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxreplay.backend.versions import auto_axes, reshard
 
-# Moves arrays to one device, without waiting for the computations that make them.
-
-
 _NOTHING = nullcontext()
 
 
@@ -29,7 +26,7 @@ def allowing_transfers() -> AbstractContextManager[Any]:
 
 
 def moved_to(device: Any, tree: Any) -> Any:
-    """`tree` with its JAX arrays on `device`. Other leaves stay as they are."""
+    """`tree` with its JAX arrays on `device`. It does not wait for them to be computed."""
 
     def move(x: Any) -> Any:
         if not isinstance(x, jax.Array) or x.devices() == {device}:

@@ -181,7 +181,7 @@ class _AsStored(View):
 
 @call(index=INDEX, returns=Result.BY_ROW)
 def inspect(setup: Setup, state: State, index: Index, *, reader: Reader) -> PyTree:
-    """Returns what `reader` gives at the steps, with zeros where they are not held."""
+    """Returns what `reader` gives at the steps, with zeros where they are not stored."""
     steps = locate(state.store, index)
     held, found = steps.held, reader(setup.sampler, setup.pool(state), index, steps)
     return jax.tree.map(lambda x: zero_unless(held, x), found)
@@ -388,7 +388,7 @@ def clear(setup: Setup, state: State) -> State:
 def _unweighted(
     data: Any, index: Index, valid: Array, window: range | None = None, span: Span | None = None
 ) -> Batch:
-    """A `Batch` of steps that were asked for, not drawn."""
+    """A `Batch` of steps that were asked for, not sampled."""
     ones = jnp.ones_like(valid, jnp.float32)
     return Batch(data, index, ones, zero_unless(valid, ones), valid, window, span)
 

@@ -102,7 +102,7 @@ def after_entry(
 def after_update(
     sampler: Sampler, pool: Pool, state: State, steps: Steps, priority: Array
 ) -> State:
-    """Calls `on_update` for the steps that are held and whose priority is finite."""
+    """Calls `on_update` for the steps that are stored and whose priority is finite."""
     priority, good, bad = _absolute_and_finite(priority, steps.held)
     result = sampler.on_update(pool, _masked(pool, *slots(steps), good), priority)
     Contract("update_priorities", sampler, "on_update").check_like(result, pool.state)
@@ -141,7 +141,7 @@ def after_clear(sampler: Sampler, pool: Pool, state: State) -> State:
 
 
 def held_slots(pool: Pool, steps: Steps) -> Slots:
-    """Names the held ones of `steps` to a sampler."""
+    """Names the stored ones of `steps` to a sampler."""
     return _masked(pool, *slots(steps), steps.held)
 
 

@@ -1,4 +1,4 @@
-"""The call `sample`: a sampler draws steps, a view reads them, and each row is weighed."""
+"""The call `sample`: a sampler chooses steps, a view reads them, and each row gets a weight."""
 
 import dataclasses
 import functools
@@ -64,7 +64,7 @@ class Request(NamedTuple):
     options=VIEW_OPTIONS,
     beta=FRACTION,
     newest=COUNT,
-    returns=(Result.DRAWN, Result.SAME),
+    returns=(Result.SAMPLED, Result.SAME),
     size=lambda _, __, static: static["request"].steps_read,
 )
 def sample(
@@ -79,10 +79,10 @@ def sample(
     axis_name: Any,
     eager: bool = False,
 ) -> tuple[Batch, Array]:
-    """Draws steps and reads them through the view.
+    """Samples steps and reads them through the view.
 
-    Also returns how many steps an env can lose while one that was drawn can still be drawn, or -1
-    if none was.
+    Also returns how many steps an env can lose before it may have none left to sample, or -1
+    if it has none now.
     """
     check_view("sample", request.view, state.store.layout)
     _check_request(setup, state, request, newest is not None)
@@ -115,7 +115,7 @@ def found_nothing(state: State, request: Request, margin: Array, has_newest: boo
 
 
 def _check_request(setup: Setup, state: State, request: Request, has_newest: bool) -> None:
-    """Raises if this state cannot serve the request."""
+    """Raises if this state does not support the request."""
     sampler, rule = request.sampler, request.view.starts
     if has_state(sampler) and not state.settings.has_state_for(sampler):
         raise ValueError(
@@ -125,17 +125,17 @@ def _check_request(setup: Setup, state: State, request: Request, has_newest: boo
         )
     if rule != setup.view.starts and (has_state(sampler) or has_gaps(rule)):
         raise ValueError(
-            f"sample: {request.view} can be drawn at other steps than this buffer's "
+            f"sample: {request.view} can be sampled at other steps than this buffer's "
             f"{setup.view}, and only those are tracked. Make it the buffer's view, or pass "
             "batch.index to read()."
         )
     if request.skip_oldest != setup.skip_oldest and has_state(sampler):
         raise ValueError(
-            f"sample: {sampler} cannot serve skip_oldest for one call. Pass "
+            f"sample: {sampler} does not support skip_oldest for one call. Pass "
             f"skip_oldest={request.skip_oldest} to Buffer."
         )
     if has_newest and has_state(sampler) and not has_equal_masses(sampler):
-        raise ValueError(f"sample: {sampler} cannot serve newest=. Pass sampler=rp.Uniform().")
+        raise ValueError(f"sample: {sampler} does not support newest=. Pass sampler=rp.Uniform().")
     if request.per_env and request.shape[-1] % setup.num_envs:
         raise ValueError(
             f"sample: with per_env=True, batch_size {request.shape[-1]} must be a multiple of "

@@ -1,4 +1,4 @@
-"""`Setup`: the settings of a buffer or a queue that its calls go by."""
+"""`Setup`: the static settings that every call takes, among them where the state lives."""
 
 import dataclasses
 import functools
@@ -23,9 +23,6 @@ from jaxreplay.validation.arguments import require_eager
 from jaxreplay.validation.schema import Schema
 from jaxreplay.views.base import View
 from jaxreplay.views.sequences import Episodes
-
-# Where a state lives: split along a mesh axis by `shard`, or on one device by `on`.
-
 
 _RIGHT_LOOP = """\
     batches = buffer.sample(state, key, (K, B))
@@ -177,9 +174,6 @@ class MeshAxis:
         return jax.shard_map(local, mesh=self.mesh, in_specs=specs, out_specs=out)(*args)
 
 
-# `Setup`: the settings of a buffer or a queue that its calls go by.
-
-
 Rows = TypeVar("Rows")
 
 
@@ -211,8 +205,8 @@ class Setup:
         return EarlyEvictionWatch()
 
     @property
-    def steps_to_draw(self) -> int:
-        """How many steps an env must hold, so that the view can be drawn at one of them."""
+    def steps_needed_to_sample(self) -> int:
+        """How many steps an env must hold, so that the view can be sampled at one of them."""
         rule = self.view.starts
         span = 2 * self.view.max_length if isinstance(self.view, Episodes) else rule.length
         return span + rule.stride - 1 + self.skip_oldest

@@ -1,4 +1,4 @@
-"""Runs a call on each shard of a buffer whose envs are split across devices."""
+"""The kinds of a call's arguments and results: how each is checked, and split among shards."""
 
 import dataclasses
 import enum
@@ -25,11 +25,9 @@ from jaxreplay.validation.schema import Schema
 from jaxreplay.views.base import View, read_view
 from jaxreplay.views.windows import span_read_by, window_of
 
-# The kinds of argument and result that calls have: how each is checked, and split among shards.
-
 
 class Site(NamedTuple):
-    """What the checks of one call go by."""
+    """What the checks of one call's arguments need to know."""
 
     where: str
     schema: Schema
@@ -45,7 +43,7 @@ class Split(enum.Enum):
     WHOLE = "all of it"
     BY_ROW = "all rows of the index, or with `local` its own"
     BY_ENV = "the steps of its envs, or with `env_ids` all of them"
-    BY_BATCH = "the rows that it drew"
+    BY_BATCH = "the rows that it sampled"
 
 
 class Argument(NamedTuple):
@@ -65,7 +63,7 @@ class Result(enum.Enum):
     SAME = "what is equal on all shards, as after a `psum` over `axis_name`"
     BY_ROW = "arrays that the axes of the index lead. Each row comes from the shard that holds it"
     READ = "likewise, a `Batch` that was read through the static `view`"
-    DRAWN = "a `Batch` of which each shard drew a part, as the static `request` asks"
+    SAMPLED = "a `Batch` of which each shard sampled a part, as the static `request` asks"
     GLOBAL = "the function is not run on each shard, but once, on global arrays"
 
 
@@ -129,9 +127,6 @@ STEPS = Argument(
 BATCHES = Argument(Split.BY_BATCH)
 
 
-# Runs a call on each shard of a buffer whose envs are split across devices.
-
-
 @dataclasses.dataclass(frozen=True)
 class OnShards:
     """One call, with its checked arguments. Outside it envs have global numbers, inside local."""
@@ -171,10 +166,10 @@ class OnShards:
         if split is Split.BY_ROW and self._local_axis is not None:
             return jax.tree.map(lambda x: self._along(self._local_axis) if x.ndim else P(), value)
         if split is Split.BY_BATCH:
-            return tuple(map(self._spec_of_drawn, value))
+            return tuple(map(self._spec_of_sampled, value))
         return P()
 
-    def _spec_of_drawn(self, batch: Batch) -> Any:
+    def _spec_of_sampled(self, batch: Batch) -> Any:
         rows = batch.valid.shape[0] if batch.valid.ndim else 0
         if not rows or rows % self.mesh_axis.size:
             return P()
@@ -202,7 +197,7 @@ class OnShards:
     def _result_spec(self, kind: Result, axes: PyTree) -> Any:
         if kind is Result.BY_ENV:
             return self._along(0)
-        if kind is Result.DRAWN:
+        if kind is Result.SAMPLED:
             return self._batch_spec(axes, 0, len(self.site.static["request"].shape) - 1)
         if kind is Result.SAME or self._local_axis is None:
             return P()

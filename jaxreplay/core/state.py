@@ -64,7 +64,7 @@ class StateSettings:
         return sampler.can_use_state_of(self.sampler)
 
     def mismatch_with(self, user: StateSettings) -> str | None:
-        """Says why a state made with these settings cannot serve `user`, if it cannot."""
+        """Says why a buffer with the settings `user` cannot use this state, if it cannot."""
         if self.kind is not user.kind:
             return f"{self.kind}, not {user.kind}"
         if not self.has_state_for(user.sampler):
@@ -134,7 +134,7 @@ def masses_of(state: State) -> Masses | None:
 def pool_of(
     state: State, rule: Starts, skip_oldest: int, axis_name: Any, newest: jax.Array | None = None
 ) -> Pool:
-    """The steps that a sampler may draw, under these limits."""
+    """The steps that a sampler may choose, under these limits."""
     made_for, masses = state.settings, masses_of(state)
     same_steps = (rule, skip_oldest) == (made_for.starts, made_for.skip_oldest)
     ranked = masses is not None and has_equal_masses(made_for.sampler) and same_steps
@@ -193,10 +193,8 @@ def after_reads(index: Index, reads: list[jax.Array]) -> Index:
     return index.replace(position=ordered_after(index.position, reads))
 
 
-# Names a state's large arrays, so that `assert_in_place` can say which one is copied.
-
-
 TAG_PREFIX = "jaxreplay."
+"""Starts the name of each large array, so that `assert_in_place` can say which is copied."""
 _LEDGER = "the records' positions or scores"
 _FEW_STEPS = 64
 """Up to this many an env, a number per step is bookkeeping, whose copy costs next to nothing."""

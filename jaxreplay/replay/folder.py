@@ -357,11 +357,11 @@ def _home_of(buffer: Buffer) -> OnDevice:
     return home
 
 
-# `FolderDestination`: lets `load` add a checkpoint's steps to a new folder.
-
-
 class FolderDestination:
-    """The loader gets the state without the arrays that have files, so that it can donate it."""
+    """Lets `load` add a checkpoint's steps to a new folder.
+
+    The loader gets the state without the arrays that have files, so that it can donate it.
+    """
 
     folder: Folder
 

@@ -84,13 +84,6 @@ class Keeper(abc.ABC):
         return None
 
 
-# Runs a program that donates a replay's state, once it is sure not to fail.
-#
-# JAX takes the state at dispatch, and finds most errors only later, when there is no state to give
-# back. So each cause is ruled out first: an argument whose own computation failed, memory that
-# cannot be had, a callback that may raise, and JAX's checks for NaN.
-
-
 Program = Callable[[bool], Any]
 """Gives the jitted function that donates the state, or the one that does not."""
 
@@ -101,7 +94,13 @@ class _Needs(NamedTuple):
 
 
 class Donations:
-    """Dispatches the programs that change one state. The caller holds signals meanwhile."""
+    """Runs the programs that donate a replay's state, once they are sure not to fail.
+
+    JAX takes the state at dispatch, and finds most errors only later, when there is no state to
+    give back. So each cause is ruled out first: an argument whose own computation failed, memory
+    that cannot be allocated, a callback that may raise, and JAX's checks for NaN. The caller
+    defers signals meanwhile.
+    """
 
     def __init__(self, donates: bool) -> None:
         self._donates = donates

@@ -13,9 +13,6 @@ from jaxreplay.backend.memory import fetch
 from jaxreplay.backend.versions import enable_x64, no_mesh
 from jaxreplay.core.state import State
 
-# `StateContext`: keeps a replay's state where and as it is, whoever calls and with what.
-
-
 _CONFIG: Any = jax.config
 _AS_IT_IS = contextlib.nullcontext()
 
@@ -61,9 +58,6 @@ class StateContext:
                 stack.enter_context(jax.default_device(self._device))
                 stack.enter_context(no_mesh() if has_mesh else _AS_IT_IS)
             yield
-
-
-# The replays of this process, and what becomes of them when it forks or exits.
 
 
 _REPLAYS: weakref.WeakSet[Any] = weakref.WeakSet()

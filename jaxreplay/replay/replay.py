@@ -31,7 +31,7 @@ from jaxreplay.replay.in_memory import InMemory
 from jaxreplay.replay.keeper import Keeper
 from jaxreplay.replay.one_env import example_from, with_env_axis
 from jaxreplay.replay.process import StateContext
-from jaxreplay.replay.sampling import Keys, Prefetching
+from jaxreplay.replay.sampling import KeyCounter, Prefetching
 from jaxreplay.validation.schema import Schema
 from jaxreplay.validation.settings import check_int, check_shape_setting, describe
 
@@ -46,7 +46,8 @@ class Replay:
 
     Args:
         buffer: The settings. It may be sharded, or `on` a device.
-        seed: Seeds the draws. `None` is unpredictable. A folder that resumes goes on with its own.
+        seed: Seeds the sampling. `None` is unpredictable. A folder that resumes goes on with its
+            own.
         folder: A local path. The large leaves are kept in files there, so the buffer may be larger
             than memory. However the process ends, the folder keeps all but the last 10 seconds,
             and a replay with an equal buffer resumes from it. That one flushes and closes any
@@ -63,7 +64,7 @@ class Replay:
         (3, (32, 3))
     """
 
-    _refusal: str | None
+    _unusable_because: str | None
     """Why it cannot be used now."""
 
     def __init__(
@@ -71,7 +72,7 @@ class Replay:
     ) -> None:
         if not isinstance(buffer, Buffer):
             raise TypeError(f"Replay: buffer is {describe(buffer)}, but must be an rp.Buffer.")
-        keys = Keys(None if seed is None else check_int("Replay", "seed", seed, minimum=0))
+        keys = KeyCounter(None if seed is None else check_int("Replay", "seed", seed, minimum=0))
         if folder is None:
             self._begin(buffer, keys, InMemory(buffer))
             return
@@ -85,7 +86,7 @@ class Replay:
 
         If it has just these already, as when a folder resumes, nothing changes.
         """
-        self._serve("init", self._init, example)
+        self._locked("init", self._init, example)
 
     def add(self, record: PyTree, *, env: int | None = None, **options: Any) -> None:
         """Adds one step per env. With `env`, it adds one step of that env, with no env axis.
@@ -94,30 +95,30 @@ class Replay:
         """
         if env is not None:
             env = self._checked_env(env, options)
-        self._serve("add", self._add, "add", record, env, options)
+        self._locked("add", self._add, "add", record, env, options)
 
     def extend(self, records: PyTree, **options: Any) -> None:
         """Adds `T` steps per env, as `T` calls of `add` would."""
-        self._serve("extend", self._add, "extend", records, None, options)
+        self._locked("extend", self._add, "extend", records, None, options)
 
     def sample(self, batch_size: int | tuple[int, ...], **options: Any) -> Batch:
-        """Draws a `Batch`, with a new key. With nothing to draw, it raises `ValueError`."""
+        """Samples a `Batch`, with a new key. With nothing to sample, it raises `ValueError`."""
         shape = check_shape_setting("sample", "batch_size", batch_size)
-        return self._serve("sample", self._sample, shape, options)
+        return self._locked("sample", self._sample, shape, options)
 
     def batches(
         self, batch_size: int | tuple[int, ...], prefetch: int = 2, **options: Any
     ) -> Iterator[Batch]:
         """Yields what `sample` gives, until `close`. A thread keeps `prefetch` batches ahead.
 
-        Drawing begins at the first `next`. A draw's error is raised by the `next` that asks for
-        it, after which the iterator can go on.
+        Sampling begins at the first `next`. An error is raised by the `next` that asks for that
+        batch, after which the iterator can go on.
         """
-        self._serve("batches", lambda: None)
+        self._locked("batches", lambda: None)
         shape = check_shape_setting("batches", "batch_size", batch_size)
         ahead = check_int("batches", "prefetch", prefetch, minimum=0)
-        start_draw = functools.partial(self._start_draw, shape, options)
-        return Prefetching(start_draw, ahead, lambda: self._clears)
+        start_sample = functools.partial(self._start_sample, shape, options)
+        return Prefetching(start_sample, ahead, lambda: self._clears)
 
     def read(self, index: Index, **options: Any) -> Batch:
         """Reads a `Batch` at given steps."""
@@ -130,7 +131,7 @@ class Replay:
             self._keeper.require_room_to_read_all(self._state("read_all"), options)
             return self._read("read_all", **options)
 
-        return self._serve("read_all", read_all)
+        return self._locked("read_all", read_all)
 
     def write(self, index: Batch | Index, fields: PyTree, **options: Any) -> None:
         """Overwrites leaves at the valid steps of a batch, or at an index."""
@@ -150,12 +151,12 @@ class Replay:
 
     def future(self, index: Index, **options: Any) -> Index:
         """Picks a random step of the same episode, from `index` on."""
-        return self._serve(
+        return self._locked(
             "future", lambda: self._read("future", self._keys.take(), index, **options)
         )
 
     def episode_bounds(self, index: Index, **options: Any) -> tuple[Index, Index]:
-        """Returns the oldest and the newest held step of each index's episode."""
+        """Returns the oldest and the newest stored step of each index's episode."""
         return self._read("episode_bounds", index, **options)
 
     def newest(self) -> Index:
@@ -169,15 +170,15 @@ class Replay:
         )
 
     def can_sample(self, min_size: ArrayLike = 1) -> bool:
-        """Returns whether at least `min_size` steps are held and something can be drawn."""
+        """Returns whether at least `min_size` steps are stored and something can be sampled."""
         return bool(fetch(self._read_or(False, "can_sample", min_size)))
 
     def num_drawable(self) -> int:
-        """Returns how many steps `sample` can draw."""
+        """Returns how many steps `sample` can sample."""
         return int(fetch(self._read_or(0, "num_drawable")))
 
     def size(self) -> int:
-        """Returns the steps held in all, as `len(replay)` does."""
+        """Returns the number of stored steps, as `len(replay)` does."""
         return int(fetch(self._read_or(0, "size")))
 
     def sizes(self) -> Array | np.ndarray:
@@ -186,7 +187,7 @@ class Replay:
 
     def split(self, fraction: float, **options: Any) -> tuple[Index, Index]:
         """Holds out `fraction` of the episodes or steps."""
-        return self._serve(
+        return self._locked(
             "split", lambda: self._read("split", self._keys.take(), fraction, **options)
         )
 
@@ -210,7 +211,7 @@ class Replay:
                 self._clears += 1
                 self._change("clear")
 
-        self._serve("clear", clear)
+        self._locked("clear", clear)
 
     def clear_faults(self) -> None:
         """Resets the counts that `check` reports."""
@@ -234,7 +235,7 @@ class Replay:
             >>> float(replay.run(jax.jit(mean, donate_argnums=0), jax.random.key(0)))
             3.0
         """
-        return self._serve("run", self._run, function, args)
+        return self._locked("run", self._run, function, args)
 
     def save(self, path: str | os.PathLike[str], *, background: bool = False) -> Future[None]:
         """Writes a checkpoint as `rp.save` does, with the random keys.
@@ -248,7 +249,7 @@ class Replay:
             in_background = background and self._keeper.fits_in_memory
             return save_with_entries(path, buffer, state, in_background, self._keys.saved())
 
-        return self._serve("save", save)
+        return self._locked("save", save)
 
     @classmethod
     def load(
@@ -262,10 +263,10 @@ class Replay:
     ) -> Self:
         """Restores a checkpoint, with the arguments of `rp.load`.
 
-        It goes on to draw what the saved replay would have, unless it is given a `seed`. With a
+        It goes on to sample what the saved replay would have, unless it is given a `seed`. With a
         `folder`, which must be new or empty, the steps go there and need not fit in memory.
         """
-        keys = Keys(None if seed is None else check_int("load", "seed", seed, minimum=0))
+        keys = KeyCounter(None if seed is None else check_int("load", "seed", seed, minimum=0))
         destination = None if folder is None else FolderDestination(folder, keys.saved)
         with destination or contextlib.nullcontext():
             loaded, state, manifest = load_with_manifest(
@@ -279,7 +280,7 @@ class Replay:
 
     def flush(self) -> None:
         """Makes the present state the one that a folder opens with. Otherwise it does nothing."""
-        self._serve("flush", self._keeper.flush)
+        self._locked("flush", self._keeper.flush)
 
     def close(self) -> None:
         """Flushes, ends `batches`, and frees the state. Closing again does nothing.
@@ -287,10 +288,12 @@ class Replay:
         If the flush fails, as on a full disk, the replay stays open.
         """
         with SignalsHeld(), self._lock:
-            if self._refusal == _INSIDE_RUN:
+            if self._unusable_because == _INSIDE_RUN:
                 self._require_usable("close")
             self._close(_CLOSED)
-            self._refusal = self._refusal if self._refusal == _FORKED else _CLOSED
+            self._unusable_because = (
+                self._unusable_because if self._unusable_because == _FORKED else _CLOSED
+            )
 
     def __enter__(self) -> Self:
         return self
@@ -309,24 +312,24 @@ class Replay:
 
     def __repr__(self) -> str:
         with self._lock:
-            unknown = self._why_refused() or not is_eager() or self._keeper.unknown_class
-            held = "closed, " if self._closed else "" if unknown else f"{len(self):,} steps, "
-            return f"Replay({held}{self.buffer})"
+            unknown = self._why_unusable() or not is_eager() or self._keeper.unknown_class
+            size = "closed, " if self._closed else "" if unknown else f"{len(self):,} steps, "
+            return f"Replay({size}{self.buffer})"
 
     def _repr_html_(self) -> str:
         """A summary reads every step, which for a folder could take hours."""
         with self._lock:
-            if self._why_refused() or not self._keeper.fits_in_memory or not self._has_shapes(""):
+            if self._why_unusable() or not self._keeper.fits_in_memory or not self._has_shapes(""):
                 return f"<pre>{html.escape(repr(self))}</pre>"
             return self.describe()._repr_html_()
 
-    def _begin(self, buffer: Buffer, keys: Keys, keeper: Keeper) -> None:
+    def _begin(self, buffer: Buffer, keys: KeyCounter, keeper: Keeper) -> None:
         keys.agree_across(buffer)
         self.buffer, self._keys, self._keeper = buffer, keys, keeper
-        self._lock, self._drawer_lock = threading.RLock(), threading.RLock()
-        self._drawer = ThreadPoolExecutor(1, "jaxreplay-batches")
+        self._lock, self._prefetch_lock = threading.RLock(), threading.RLock()
+        self._prefetch_thread = ThreadPoolExecutor(1, "jaxreplay-batches")
         self._closed, self._clears = False, 0
-        self._refusal = None
+        self._unusable_because = None
         self._context = StateContext()
         self._note_context()
         keeper.close_when_collected(self)
@@ -335,9 +338,9 @@ class Replay:
     def _close(self, refusal: str) -> None:
         if not self._closed:
             self._keeper.flush()
-            with self._drawer_lock:
-                self._closed, self._refusal = True, refusal
-                self._drawer.shutdown(wait=False)
+            with self._prefetch_lock:
+                self._closed, self._unusable_because = True, refusal
+                self._prefetch_thread.shutdown(wait=False)
             self._keeper.close()
 
     def _hand_over(self, folder: str | os.PathLike[str], buffer: Buffer) -> None:
@@ -361,8 +364,8 @@ class Replay:
 
     def _refuse_after_fork(self) -> None:
         """A child's adds would reach nobody, or spoil the parent's files."""
-        self._lock, self._drawer_lock = threading.RLock(), threading.RLock()
-        self._closed, self._refusal = True, _FORKED
+        self._lock, self._prefetch_lock = threading.RLock(), threading.RLock()
+        self._closed, self._unusable_because = True, _FORKED
 
     @contextlib.contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
@@ -378,7 +381,7 @@ class Replay:
                     self.clear()
                 raise
 
-    def _serve(self, where: str, work: Callable[..., T], *args: Any) -> T:
+    def _locked(self, where: str, work: Callable[..., T], *args: Any) -> T:
         """Does a call's work under the lock. A signal's handler, which may call too, runs after."""
         with OwnHandlersHeld(), self._lock:
             self._require_usable(where)
@@ -420,7 +423,7 @@ class Replay:
             return batch
         if (state := self._state_or_none("sample")) is None:
             raise ValueError(
-                "sample: nothing can be drawn. The buffer holds 0 steps. Add some, and ask "
+                "sample: there is nothing to sample. The buffer holds 0 steps. Add some, and ask "
                 "can_sample() first."
             )
         options = options and self._context.arguments(options)
@@ -430,11 +433,11 @@ class Replay:
         self._state("run")
         with SignalsHeld():
             try:
-                self._refusal = _INSIDE_RUN
+                self._unusable_because = _INSIDE_RUN
                 result = self._keeper.run(function, args)
-                self._refusal = None  # A second Ctrl-C could cut the `finally` short.
+                self._unusable_because = None  # A second Ctrl-C could cut the `finally` short.
             finally:
-                self._refusal = None
+                self._unusable_because = None
                 if not self._keeper.is_lost:
                     self._note_context()  # The function may have moved the state.
         return result
@@ -444,7 +447,7 @@ class Replay:
             given, keywords = self._context.arguments((args, options))
             return getattr(self._keeper.buffer, name)(self._state(name), *given, **keywords)
 
-        return self._serve(name, read)
+        return self._locked(name, read)
 
     def _read_or(self, without_shapes: Any, name: str, *args: Any) -> Any:
         return self._read(name, *args) if self._has_shapes(name) else without_shapes
@@ -457,31 +460,33 @@ class Replay:
 
         # The keeper would wait for them under the lock, and so hold up the threads that add.
         jax.block_until_ready((args, options))
-        self._serve(name, change)
+        self._locked(name, change)
 
-    def _start_draw(
+    def _start_sample(
         self, shape: tuple[int, ...], options: dict[str, Any]
     ) -> Future[Batch | None] | None:
-        if self._refusal == _FORKED or not is_eager():  # A draw's own thread would not notice.
+        if (
+            self._unusable_because == _FORKED or not is_eager()
+        ):  # The prefetching thread would not notice.
             self._require_usable("batches")
-        if self._refusal == _INSIDE_RUN and self._lock.acquire(blocking=False):
+        if self._unusable_because == _INSIDE_RUN and self._lock.acquire(blocking=False):
             try:  # If this is the thread inside `run`, the sampling thread would wait for ever.
                 self._require_usable("batches")
             finally:
                 self._lock.release()
 
-        def draw() -> Batch | None:
+        def sample() -> Batch | None:
             with self._lock:
-                return None if self._refusal == _CLOSED else self.sample(shape, **options)
+                return None if self._unusable_because == _CLOSED else self.sample(shape, **options)
 
-        with self._drawer_lock:  # The main lock is held by a draw, which `next` must not wait for.
-            if self._refusal == _CLOSED:
+        with self._prefetch_lock:  # `next` must not wait for a sample that has the main lock.
+            if self._unusable_because == _CLOSED:
                 return None
             with contextlib.suppress(RuntimeError):
-                return self._drawer.submit(draw)
-        drawn: Future[Batch | None] = Future()  # Executors stop when the main thread ends.
-        drawn.set_result(draw())
-        return drawn
+                return self._prefetch_thread.submit(sample)
+        done: Future[Batch | None] = Future()  # Executors stop when the main thread ends.
+        done.set_result(sample())
+        return done
 
     def _checked_env(self, env: int, options: dict[str, Any]) -> int:
         if type(env) is not int or env < 0:
@@ -504,7 +509,7 @@ class Replay:
         return state
 
     def _has_shapes(self, where: str) -> bool:
-        return self._serve(where, self._state_or_none, where) is not None
+        return self._locked(where, self._state_or_none, where) is not None
 
     def _state_or_none(self, where: str) -> State | None:
         if name := self._keeper.unknown_class:
@@ -514,11 +519,11 @@ class Replay:
             )
         return self._keeper.state
 
-    def _why_refused(self) -> str | None:
-        return self._refusal or (_LOST if self._keeper.is_lost else None)
+    def _why_unusable(self) -> str | None:
+        return self._unusable_because or (_LOST if self._keeper.is_lost else None)
 
     def _require_usable(self, where: str) -> None:
-        if refusal := self._why_refused():
+        if refusal := self._why_unusable():
             raise RuntimeError(f"{where}: this Replay cannot be used, since {refusal}.")
         if not is_eager():
             raise TypeError(

@@ -15,10 +15,8 @@ from jaxreplay.core.base import setup_of
 from jaxreplay.io.checkpoints.process_group import ProcessGroup
 from jaxreplay.records import Batch
 
-# A replay's random keys.
 
-
-class Keys:
+class KeyCounter:
     """Gives the keys of consecutive 64-bit seeds, which takes no split and no dispatch.
 
     The first is scrambled, so that runs with nearby seeds share no keys.
@@ -30,7 +28,7 @@ class Keys:
         self._repeats = words // 2
 
     def agree_across(self, buffer: Buffer) -> None:
-        """Takes the first process's keys, if the buffer spans several, since they draw together."""
+        """Takes the first process's keys, since a buffer's processes sample together."""
         processes = ProcessGroup(setup_of("Replay", buffer).mesh_axis)
         shared = processes.share_leaders_token(self._seed.to_bytes(8, "little"))
         self._seed = int.from_bytes(shared, "little")
@@ -49,24 +47,22 @@ class Keys:
         self._seed = entries.get("next_seed", self._seed)
 
 
-# The iterator of `Replay.batches`.
-
-
 class Prefetching:
-    """Keeps `ahead` draws under way. Unlike a generator, it goes on after an error or Ctrl-C.
+    """The iterator of `Replay.batches`, which keeps `ahead` batches under way.
 
-    `start_draw` gives None once there are to be no more, and so does a draw that comes too late.
-    Whenever `clears` changes, the draws under way are dropped.
+    Unlike a generator, it goes on after an error or Ctrl-C. Once the replay is closed,
+    `start_sample` gives None, and so does a future that ran too late. Whenever `clears` changes,
+    the batches under way are dropped.
     """
 
     def __init__(
         self,
-        start_draw: Callable[[], Future[Batch | None] | None],
+        start_sample: Callable[[], Future[Batch | None] | None],
         ahead: int,
         clears: Callable[[], int],
     ) -> None:
-        self._start_draw, self._ahead = start_draw, ahead
-        self._draws: collections.deque[Future[Batch | None]] = collections.deque()
+        self._start_sample, self._ahead = start_sample, ahead
+        self._pending: collections.deque[Future[Batch | None]] = collections.deque()
         self._clears, self._clears_seen = clears, clears()
         self._lock = threading.Lock()
 
@@ -77,15 +73,15 @@ class Prefetching:
         with SignalsHeld(), self._lock:  # An interrupt could leave a future's lock taken.
             if (clears := self._clears()) != self._clears_seen:
                 self._clears_seen = clears
-                self._draws.clear()
-            while len(self._draws) <= self._ahead:
-                if (draw := self._start_draw()) is None:
-                    self._draws.clear()
+                self._pending.clear()
+            while len(self._pending) <= self._ahead:
+                if (future := self._start_sample()) is None:
+                    self._pending.clear()
                     raise StopIteration
-                self._draws.append(draw)
-            draw = self._draws.popleft()
-            if draw.exception() is not None:
-                self._draws.clear()  # Their errors would outlast the cause.
-            if (batch := draw.result()) is None:
+                self._pending.append(future)
+            future = self._pending.popleft()
+            if future.exception() is not None:
+                self._pending.clear()  # Their errors would outlast the cause.
+            if (batch := future.result()) is None:
                 raise StopIteration
         return batch

@@ -1,1 +1,1 @@
-"""Samplers, which choose the steps that are drawn."""
+"""Samplers, which choose the steps that are sampled."""

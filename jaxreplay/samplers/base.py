@@ -18,15 +18,13 @@ from jaxreplay.storage.ring import wrap
 from jaxreplay.storage.starts import StartList, Starts
 from jaxreplay.storage.store import Cursor, Store
 
-# `Pool`: what a sampler sees of the buffer.
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pool:
-    """The steps that a sampler may draw, on one device, and the sampler's state.
+    """The steps that a sampler may choose, on one device, and the sampler's state.
 
-    A step has two names within its env. Its *rank* counts the steps that may be drawn, from 0 for
-    the oldest. Its *slot*, below `capacity`, stays the same for as long as it is held. In a
+    A step has two names within its env. Its *rank* counts the steps that may be sampled, from 0 for
+    the oldest. Its *slot*, below `capacity`, stays the same for as long as it is stored. In a
     `Prioritized` buffer, hidden steps keep their ranks, and only `allows` tells them apart.
 
     Attributes:
@@ -68,12 +66,12 @@ class Pool:
 
     @property
     def allows_all(self) -> bool:
-        """Static: whether a step that is not hidden may be drawn for as long as it is held."""
+        """Static: whether a step that is not hidden may be sampled for as long as it is stored."""
         return self._rule == Starts() and not self._skip_oldest and self._newest is None
 
     @cached_property
     def counts(self) -> Array:
-        """`[N]` int32: how many steps can be drawn from each env."""
+        """`[N]` int32: how many steps can be sampled from each env."""
         store, starts = self._store, self._list
         if self._ranked_by_masses:
             return self._shown.within
@@ -108,11 +106,11 @@ class Pool:
         return Index(env, materialize_on_cpu(position))
 
     def slot(self, index: Index) -> Array:
-        """The slot of each step, if it is held."""
+        """The slot of each step, if it is stored."""
         return self._store.slot(self._store.cursor_of(index.env), index.position)
 
     def allows(self, index: Index) -> Array:
-        """Whether each step may be drawn."""
+        """Whether each step may be sampled."""
         cursor, starts = self._store.cursor_of(index.env), self._list
         age = cursor.age(index.position)
         allowed = (age < self._reach(cursor)) & ~is_hidden(self, index)
@@ -127,7 +125,7 @@ class Pool:
         return allowed & (newer < size) & (age_of_start(newer) == age)
 
     def _reach(self, cursor: Cursor) -> Array:
-        """How many of the newest steps `skip_oldest` and `newest` leave. It may be below 0."""
+        """How many of the newest steps `skip_oldest` and `newest` allow. It may be below 0."""
         reach = cursor.size - self._skip_oldest
         return reach if self._newest is None else jnp.minimum(reach, jnp.maximum(self._newest, 0))
 
@@ -157,7 +155,7 @@ class _Shown(NamedTuple):
 
 
 def is_hidden(pool: Pool, index: Index) -> Array:
-    """Whether each step is hidden, if it is held."""
+    """Whether each step is hidden, if it is stored."""
     if pool._masses is None:
         return jnp.zeros(index.shape, bool)
     return pool._masses.is_hidden(index.env, pool.slot(index))
@@ -174,24 +172,21 @@ def has_ranks_of_hidden_steps(pool: Pool) -> bool:
 
 
 def count_drawable(pool: Pool) -> Array:
-    """The steps that the buffer's own sampler may draw, as int32."""
+    """The steps that the buffer's own sampler may choose, as int32."""
     counts = pool.counts
     if pool._masses is not None and not pool._ranked_by_masses:
         counts = counts - pool._masses.hidden
     return counts.sum(dtype=jnp.int32)
 
 
-# `Sampler`: the interface of every sampler, and the records that its methods take and return.
-
-
 class Draw(NamedTuple):
-    """What a sampler drew.
+    """The steps that a sampler chose.
 
     Attributes:
         index: `[B]`, from the `Pool`.
-        probability: `[B]` float32: the chance of each row's step, or 0 where nothing was drawn.
+        probability: `[B]` float32: the chance of each row's step, or 0 where nothing was sampled.
         mass: Scalar float32: this buffer's share of the draws when it is one shard of several,
-            in any unit. By default, the number of steps that can be drawn.
+            in any unit. By default, the number of steps that can be sampled.
 
     Example:
         >>> zero = jnp.zeros(4, jnp.int32)
@@ -229,14 +224,14 @@ class AddedSteps:
     """What one `add` or `extend`, of `T` steps for `M` envs, did to the steps.
 
     Attributes:
-        steps: `[T, M]`. The new steps that are held. Each took over the slot of an older one.
+        steps: `[T, M]`. The new steps that are stored. Each took over the slot of an older one.
         record: Their records, with leaves `[T, M, ...]`.
         priority: `[T, M]` float32: the absolute `priority=`, or -1 for a step that was masked or
             whose priority is not finite. None if none was given.
         newest: `[M]`. The slot of each env's newest step.
-        left: `[K, M]`, newest first. Steps that left early, while no step took their slot.
-        opened: `[K, M]`. Steps that may be drawn from now on. None if `pool.allows_all`.
-        closed: `[K, M]`. Held steps that are among the buffer's `skip_oldest`, with all that have
+        left: `[K, M]`, newest first. Steps that were evicted early, while no step took their slot.
+        opened: `[K, M]`. Steps that may be sampled from now on. None if `pool.allows_all`.
+        closed: `[K, M]`. Stored steps that are among the buffer's `skip_oldest`, with all that have
             just become so. None without that setting.
 
     Example:
@@ -267,11 +262,11 @@ class BatchProbabilities:
     """How likely the rows of a batch were, from which a sampler works out their weights.
 
     Attributes:
-        draw: What the sampler drew.
+        draw: The steps that the sampler chose.
         share: Scalar. The part of all draws that one buffer would take from this device, or with
             `per_env` from each env. A row's chance overall is `draw.probability * share`.
         valid: `[B]` bool. The view could read the row.
-        count: Scalar float32. The steps that may be drawn, on all devices.
+        count: Scalar float32. The steps that may be sampled, on all devices.
         per_env: Static. As given to `sample`.
         beta: As given to `sample`, or None.
 
@@ -315,15 +310,15 @@ class Sampler(abc.ABC):
 
     @abc.abstractmethod
     def draw(self, pool: Pool, key: Array, batch_size: int) -> Draw:
-        """Draws `batch_size` rows, independently of each other."""
+        """Samples `batch_size` rows, independently of each other."""
 
     def draw_per_env(self, pool: Pool, key: Array, rows: int) -> Draw:
-        """Draws `rows` from each env, in env order. Probabilities are those within the env."""
-        raise ValueError(f"sample: {self} cannot serve per_env=True. Pass sampler=rp.Uniform().")
+        """Samples `rows` from each env, in env order. Probabilities are those within the env."""
+        raise ValueError(f"sample: {self} does not support per_env=True. Use rp.Uniform().")
 
     def draw_distinct(self, pool: Pool, key: Array, rows: int, per_env: bool) -> Draw:
-        """Draws like `draw` or `draw_per_env`, but no step twice."""
-        raise ValueError(f"sample: {self} cannot serve replace=False. Pass sampler=rp.Uniform().")
+        """Samples like `draw` or `draw_per_env`, but no step twice."""
+        raise ValueError(f"sample: {self} does not support replace=False. Use rp.Uniform().")
 
     def importance_weights(self, pool: Pool, chances: BatchProbabilities) -> Array:
         """Returns `[B]` weights, by default 1. The buffer also corrects them for uneven shards."""
@@ -347,7 +342,7 @@ class Sampler(abc.ABC):
         return pool.state
 
     def on_update(self, pool: Pool, steps: Slots, priority: Array) -> PyTree:
-        """Returns the state after `update_priorities`, given held steps and absolute, finite
+        """Returns the state after `update_priorities`, given stored steps and absolute, finite
         priorities of one shape. A step may come several times."""
         return pool.state
 

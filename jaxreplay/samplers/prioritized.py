@@ -1,4 +1,4 @@
-"""`Prioritized`: draws steps in proportion to their priority, through a sum tree."""
+"""`Prioritized`: samples steps in proportion to their priority, through a sum tree."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
@@ -39,7 +39,7 @@ _MOST_REFRESHED_SINGLY = 4
 
 @dataclass(frozen=True)
 class Prioritized(Sampler):
-    """Draws a step with probability proportional to `(abs(priority) + epsilon) ** alpha`.
+    """Samples a step with probability proportional to `(abs(priority) + epsilon) ** alpha`.
 
     A new step gets the largest priority seen so far, which starts at 1, unless `add` is given one.
     A window's priority is its start's. `weight`, `[B]`, is `(count * probability) ** -beta`.
@@ -47,7 +47,7 @@ class Prioritized(Sampler):
     Args:
         alpha: 0 is uniform, and 1 is proportional to the priority.
         beta: From 0, no correction, to 1, a full one. `sample(beta=)` replaces it.
-        epsilon: Keeps a step of priority 0 in the draw.
+        epsilon: Lets a step of priority 0 still be sampled.
         normalize: Divide weights by the largest in the `"batch"`, by the largest possible in the
             `"buffer"`, or by nothing (`None`).
 
@@ -94,7 +94,7 @@ class Prioritized(Sampler):
         waits = random_exponentials(key, mass.shape)
         speed, place = lax.top_k(jnp.log(mass) - jnp.log(waits), rows + 1)
         drawn, place = speed[:, :-1] > -jnp.inf, jnp.minimum(place[:, :-1], per_group - 1)
-        # A row that is not drawn makes no NaN either, which `jax_debug_nans` would stop at.
+        # A row that is not sampled makes no NaN either, which `jax_debug_nans` would stop at.
         own = jnp.where(drawn, jnp.take_along_axis(mass, place, 1), 1)
         included = -jnp.expm1(-jnp.exp(jnp.log(own) - speed[:, -1:]))
         rows_drawn = jnp.maximum(count(drawn, 1), 1)[:, None].astype(jnp.float32)
@@ -141,7 +141,7 @@ class Prioritized(Sampler):
             priority = jnp.where(added.priority < 0, seen_before[:, None], added.priority)
             largest = _updated_largest(pool, seen[-1])
 
-        # One scatter writes the new steps' masses, and zeros for the steps that left.
+        # One scatter writes the new steps' masses, and zeros for the steps that were evicted.
         env, slot, mask = map(jnp.concatenate, zip(_fields(left), _fields(new), strict=True))
         number = materialize_on_cpu(state.leaf_numbers(env, slot, mask))
         bits = self._leaf_of(priority)
@@ -250,7 +250,7 @@ def _updated_largest(pool: Pool, seen: Array) -> Array:
 
 
 def _leaves_to_refresh(pool: Pool, added: AddedSteps) -> Array:
-    """The number of a leaf in each group of leaves that the new steps, or those that left, had."""
+    """The number of a leaf in each group of leaves that has a new or an evicted step."""
 
     def every_group(newest: Array, length: int) -> Array:
         if not length:  # In `shard_map`, an empty NumPy constant crashes jax 0.11's compiler.

@@ -51,7 +51,7 @@ class DrawnLeaves(NamedTuple):
     slot: Array
     mass: Array
     total: Array
-    """The mass that the leaf was drawn from."""
+    """The mass that the leaf was sampled from."""
 
 
 class SumTree(NamedTuple):
@@ -141,7 +141,7 @@ class SumTree(NamedTuple):
         return jnp.where(top > 0, top, jnp.inf).min(axis=1)
 
     def draw(self, key: Array, batch_size: int, num_envs: int) -> DrawnLeaves:
-        """Draws leaves in proportion to their mass.
+        """Samples leaves in proportion to their mass.
 
         Each level takes fresh random bits, since one float32 cannot tell all the leaves of a
         large tree apart.
@@ -153,7 +153,7 @@ class SumTree(NamedTuple):
         return DrawnLeaves(*self._descend(levels, node, chances[above:], num_envs), total)
 
     def draw_in_envs(self, key: Array, env: Array, num_envs: int) -> DrawnLeaves:
-        """Draws a leaf of each of the envs `[B]`, in proportion to its mass."""
+        """Samples a leaf of each of the envs `[B]`, in proportion to its mass."""
         levels = self._levels_below_envs(num_envs)
         found = self._descend(levels, env, random_fractions(key, len(levels), len(env)), num_envs)
         return DrawnLeaves(*found, take(self.env_masses(num_envs), env))
@@ -253,9 +253,9 @@ def _choose(children: Array, chance: Array) -> Array:
     return choice[:, 0]
 
 
-# `Masses`: each step's relative chance, and whether it may be drawn, in the leaves of a sum tree.
+# `Masses`: each step's relative chance, and whether it may be sampled, in the leaves of a sum tree.
 #
-# A leaf has the bits of a float32. While its step may not be drawn it is negative, which the tree
+# A leaf has the bits of a float32. While its step may not be sampled it is negative, which the tree
 # counts as 0, and its two lowest bits say why. So a step keeps its mass while it is hidden.
 
 
@@ -274,7 +274,7 @@ class Masses(NamedTuple):
     largest: Array
     """`[N]` float32, all equal: the largest priority seen. Per env, so that it shards."""
     hidden: Array
-    """`[N]` int32: the steps that could be drawn if they were not hidden."""
+    """`[N]` int32: the steps that could be sampled if they were not hidden."""
 
     def leaf_numbers(self, env: Array, slot: Array, mask: Array | None = None) -> Array:
         """The number of each step's leaf, or 0 where not `mask`."""
@@ -301,7 +301,7 @@ class Masses(NamedTuple):
 
 
 def rounded_bits(mass: Array) -> Array:
-    """The leaf of a step that may be drawn. Rounding to 22 digits leaves room for the reasons."""
+    """The leaf of a step that may be sampled. Rounding to 22 digits leaves room for the reasons."""
     return (to_bits(mass) + np.uint32(2)) & ~_REASONS
 
 
@@ -310,7 +310,7 @@ def mass_of_leaf(leaf: Array) -> Array:
 
 
 def reasons_of(leaf: Array) -> Array:
-    """Why a step may not be drawn: `HIDDEN`, `CLOSED`, both, or 0."""
+    """Why a step may not be sampled: `HIDDEN`, `CLOSED`, both, or 0."""
     return zero_unless(leaf >= _SIGN, leaf & _REASONS)
 
 

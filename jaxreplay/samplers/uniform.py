@@ -22,7 +22,7 @@ _EQUAL_MASSES = Prioritized(alpha=0, epsilon=0)
 
 @dataclass(frozen=True)
 class Uniform(Sampler):
-    """Every step that can be drawn is equally likely, however unevenly the envs are filled.
+    """Every step that can be sampled is equally likely, however unevenly the envs are filled.
 
     `weight` is 1. It ignores `beta` and priorities, so one training loop serves both samplers.
 
@@ -46,7 +46,7 @@ class Uniform(Sampler):
 
     @property
     def always_draws(self) -> bool:
-        return type(self) is Uniform  # A subclass may draw otherwise.
+        return type(self) is Uniform  # A subclass may sample otherwise.
 
     def draw(self, pool: Pool, key: Array, batch_size: int) -> Draw:
         if self.maskable and not is_limited_to_newest(pool):

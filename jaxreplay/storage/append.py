@@ -75,7 +75,7 @@ class _Plan(NamedTuple):
     """What an append will write. Plain records have only the cursor."""
 
     cursor: Cursor
-    """`[M]`, afterwards, if no step leaves early."""
+    """`[M]`, afterwards, if no step is evicted early."""
     header: list[Array]
     frames: observations.FramePlan | None = None
     boundaries: Boundaries | None = None
@@ -224,9 +224,6 @@ def _without_steps_that_lost_frames(
         # The next add's addresses come from the slot, so they wait for this read of the rows.
         slot=ordered_after(cursor.slot, [left_early]),
     )
-
-
-# Turns the checked arguments of `add` and `extend` into one block of steps to append.
 
 
 def cast_and_mask(

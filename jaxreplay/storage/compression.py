@@ -20,7 +20,7 @@ _WORD_BITS = 32
 _MOST_UNPACKED_BOOLS = 8
 """A ring pads a row to two words, so packing fewer saves nothing."""
 _TILE_WIDTHS = (12, 16, 8)
-"""In words. On Atari, 12 saves the most; the others serve where they need less padding."""
+"""In words. On Atari, 12 saves the most; the others are used where they need less padding."""
 _LEAST_COLUMNS = 32
 
 
@@ -135,7 +135,7 @@ _MOST_TILES_FOR_SHORT_POINTERS = 4096
 class ChangedTiles:
     """Lossless compression: only the tiles of a frame that differ from the frame before are kept.
 
-    If the frames change more than `ratio` allows, the oldest steps leave early, and nothing reads
+    If the frames change more than `ratio` allows, the oldest steps are evicted, and nothing reads
     back wrong. `describe` gives the ratio reached, and `check` the one to pass.
 
     Args:

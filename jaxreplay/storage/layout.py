@@ -72,7 +72,8 @@ class Layout:
         if schema.episodic:
             depth = max(split.depth for split in splits)
             frames = _ring_frames(capacity, depth, math.inf)
-            # The flags can take a count's low bits if the rest spans the frames of all held steps.
+            # The flags can take a count's low bits if the rest spans the frames of all stored
+            # steps.
             header = 2 if 2 * depth * (capacity + 1) < 2 ** (31 - FLAG_BITS) else 3
 
         apart = {i for f in ("obs", "next_obs", "terminated", "truncated") for i in schema.under(f)}
@@ -135,12 +136,12 @@ class Layout:
 
     @functools.cached_property
     def can_fall_short(self) -> bool:
-        """Whether some data would make steps leave before the capacity is reached."""
+        """Whether some data would evict steps before the capacity is reached."""
         return bool(self.tile_plans) or self.frames < 2 * self.depth * self.capacity
 
     @functools.cached_property
     def can_fall_short_unasked(self) -> bool:
-        """Whether it can with a frame stack alone, or as a state of release 0.2. Adds watch it."""
+        """Whether it may, though no setting asked to save memory. Eager adds then warn of it."""
         return self.can_fall_short and not self.saves_memory
 
     def most_evicted_early(self, steps: int) -> int:
@@ -153,10 +154,10 @@ class Layout:
 
 
 def capped_frames(layout: Layout, num_envs: int) -> int:
-    """Returns the `frames` for a setting that saves memory. Release 0.2 gave them to every layout.
+    """Returns the `frames` for a setting that saves memory.
 
     Without a `mean_episode_length`, the reserve of all envs is 256 MB, or enough for episodes that
-    average 32 steps if that is more.
+    average 32 steps if that is more. Older checkpoints and folders have this size for any setting.
     """
     if not layout.schema.episodic:
         return 0

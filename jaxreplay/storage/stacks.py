@@ -12,8 +12,6 @@ from jaxreplay.records import PyTree
 from jaxreplay.validation.schema import Schema, ordered_like
 from jaxreplay.validation.settings import check_int, set_frozen_fields
 
-# Settings that are given once for a whole observation, or for each of its leaves.
-
 
 class PerLeafSetting(NamedTuple):
     """An argument of `Buffer`: one `kind`, or a pytree like `obs` with one or None per leaf."""
@@ -48,9 +46,6 @@ class PerLeafSetting(NamedTuple):
         pairs = zip(values, subtrees, strict=True)
         found = {i: value for value, tree in pairs for i in jax.tree.leaves(tree)}
         return tuple(found[i] for i in sorted(found))
-
-
-# How an observation splits into frames.
 
 
 @dataclass(frozen=True)

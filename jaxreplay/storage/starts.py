@@ -18,19 +18,17 @@ from jaxreplay.storage.store import Store
 from jaxreplay.storage.valid_steps import ValidSteps
 from jaxreplay.validation.settings import check_int, set_frozen_fields
 
-# `Starts`: a view's rule for the steps at which it can be drawn.
-
 
 @dataclasses.dataclass(frozen=True)
 class Starts:
-    """A view's rule for the steps at which it can be drawn. The default is every step.
+    """A view's rule for the steps at which it can be sampled. The default is every step.
 
     Args:
         length: A start needs this many stored steps, counting itself.
         within: They must be of one episode, and `stride` counts from that episode's first step
             and not from position 0.
         stride: Only every `stride`-th step is a start.
-        episodes: Instead of all that: the first step of each ended episode that is held whole.
+        episodes: Instead of all that: the first step of each ended episode that is stored whole.
 
     Example:
         >>> rp.Sequences(2, episodes="within").starts == rp.custom.Starts(2, within=True)
@@ -59,7 +57,7 @@ def has_gaps(rule: Starts) -> bool:
 def find_new_starts(rule: Starts, added: AppendResult) -> tuple[Array, Array]:
     """The positions that new steps turned into starts, in order, and a mask; both `[K, M]`.
 
-    A step becomes a start once, and stays one until it leaves.
+    A step becomes a start once, and stays one until it is evicted.
     """
     valid, bounds = added.steps.valid, added.boundaries
     if rule.episodes:
@@ -79,11 +77,8 @@ def find_new_starts(rule: Starts, added: AppendResult) -> tuple[Array, Array]:
     return position, mask & added.cursor.with_time_axis().holds(position)
 
 
-# The list of steps that can be drawn, which is kept where a view's rule leaves gaps.
-
-
 class StartList(NamedTuple):
-    """Per env, a ring of the positions that are starts, oldest first."""
+    """For a rule with gaps: each env's ring of the positions that can be sampled, oldest first."""
 
     positions: Ring
     ends: Array
@@ -95,7 +90,7 @@ class StartList(NamedTuple):
         return cls(positions, jnp.zeros((num_envs, 2), jnp.int32))
 
     def updated(self, store: Store, added: AppendResult, position: Array, mask: Array) -> StartList:
-        """Appends the new starts at `position`, `[K, M]`, and drops those that have left."""
+        """Appends the new starts at `position`, `[K, M]`, and drops the evicted ones."""
         capacity, env = store.layout.capacity, added.env[None]
         new = ValidSteps(mask, dense=False)
         slot, size = take(self.ends, added.env).T

@@ -1,4 +1,4 @@
-"""`Steps`: reads stored steps, a field at a time."""
+"""`Steps`: reads stored steps a field at a time. `overwrite` changes them."""
 
 from __future__ import annotations
 
@@ -201,7 +201,7 @@ class Steps:
 
 
 def locate(store: Store, index: Index, mask: Array | None = None) -> Steps:
-    """Returns the `Steps` at `index`. Those that are masked or in an unknown env are not held."""
+    """Returns the `Steps` at `index`. Those that are masked or in an unknown env are not stored."""
     chex.assert_equal_shape([index.env, index.position])
     known = (index.env >= 0) & (index.env < store.num_envs)
     mask = known if mask is None else known & mask
@@ -243,7 +243,7 @@ def reads_made(steps: Steps) -> list[Array]:
 
 
 def held_earlier_in_episode(steps: Steps) -> Array:
-    """How many earlier steps of each step's episode are still held, or 0 if it is not held."""
+    """How many earlier steps of each step's episode are still stored, or 0 if it is not stored."""
     earlier = (steps._position - steps.episode) & POSITION_MASK
     return zero_unless(steps.held, jnp.minimum(earlier, steps._cursor.rank(steps._position)))
 
@@ -283,15 +283,12 @@ def frames_and_tiles_since(steps: Steps) -> tuple[Array, dict[int, Array]]:
 
 
 def slots(steps: Steps) -> tuple[Array, Array]:
-    """The env and the ring slot of each step, meaningful where it is held."""
+    """The env and the ring slot of each step, meaningful where it is stored."""
     return steps._env, steps._store.slot(steps._cursor, steps._position)
 
 
-# Changing leaves of steps that are already stored.
-
-
 def overwrite(store: Store, index: Index, values: dict[int, Array], mask: Array | None) -> Store:
-    """Sets the leaves that `values` numbers, at the held steps of `index`."""
+    """Sets the leaves that `values` numbers, at the stored steps of `index`."""
     steps = locate(store, index, mask)
     env, slot, held = (x.ravel() for x in (*slots(steps), steps.held))
     if held.size == 0:

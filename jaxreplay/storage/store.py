@@ -14,18 +14,16 @@ from jaxreplay.storage.frames import Frames, RawFrames, TiledFrames
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.ring import Ring, wrap
 
-# Each env's place in its rings, and its counters.
-
 
 class Cursor(NamedTuple):
-    """The int32 columns of one table `[N, columns]`, which is one leaf and one gather."""
+    """Each env's place in its rings, and its counters: the int32 columns of one table."""
 
     head: Array
     """The position of the next step."""
     slot: Array
     """Where in the ring of steps it goes."""
     size: Array
-    """Steps held."""
+    """Steps stored."""
     frame: Array
     """Frames written so far, modulo 2**31."""
     frame_slot: Array
@@ -37,7 +35,7 @@ class Cursor(NamedTuple):
     cuts: Array
     """Episodes that ended with no flag."""
     left_early: Array
-    """Steps that left because the frame reserve, or the room for tiles, ran out."""
+    """Steps that were evicted because the frame reserve, or the room for tiles, ran out."""
     mismatch_lead: Array
     """Steps whose `obs` unexpectedly differed from the last `next_obs`, less all other steps."""
 
@@ -54,15 +52,15 @@ class Cursor(NamedTuple):
 
     @property
     def tail(self) -> Array:
-        """The position of the oldest step held."""
+        """The position of the oldest step stored."""
         return (self.head - self.size) & POSITION_MASK
 
     def age(self, position: Array) -> Array:
-        """How many steps came after the one at `position`; it is held if that is below `size`."""
+        """How many steps came after the one at `position`; it is stored if that is below `size`."""
         return (self.head - 1 - position) & POSITION_MASK
 
     def rank(self, position: Array) -> Array:
-        """How many held steps came before the one at `position`; negative if it has left."""
+        """How many stored steps came before the one at `position`; negative once evicted."""
         return self.size - 1 - self.age(position)
 
     def holds(self, position: Array) -> Array:
@@ -84,9 +82,6 @@ FAULTS = {
 def saturating_add(counter: Array, more: Array) -> Array:
     """`counter + more`, stopping at the largest int32."""
     return counter + jnp.minimum(more, POSITION_MASK - counter)
-
-
-# The arrays that hold a buffer's steps.
 
 
 _IN_TABLE = [name for name in FAULTS if name != "bad_priorities"]
@@ -154,7 +149,7 @@ class Store(struct.PyTreeNode):
         return self.replace(cursors=self.cursor._replace(**columns).pack())
 
     def slot(self, cursor: Cursor, position: Array) -> Array:
-        """Where in its env's ring the step at `position` is, if it is held."""
+        """Where in its env's ring the step at `position` is, if it is stored."""
         return wrap(cursor.slot - 1 - cursor.age(position), self.layout.capacity)
 
     def position_at(self, cursor: Cursor, slot: Array) -> Array:

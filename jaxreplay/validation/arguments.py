@@ -1,4 +1,4 @@
-"""Checks of keys, indices, masks and priorities.
+"""Checks of keys, indices, masks and priorities, and of what users' samplers and views return.
 
 A `*_from_host` function runs on every call, since it looks at the values of lists and NumPy arrays.
 It lets JAX arrays through. A `check_*` function looks at shapes and dtypes, and runs while tracing.
@@ -210,9 +210,6 @@ def _require_integers(where: str, name: str, array: Any) -> None:
 def _as_array(value: Any) -> Any:
     on_device = any(isinstance(x, jax.Array) for x in jax.tree.leaves(value))
     return jnp.asarray(value) if on_device else np.asarray(value)
-
-
-# Checks of what the methods of a sampler or a view return, since users write their own.
 
 
 class Contract(NamedTuple):

@@ -85,9 +85,6 @@ def set_frozen_fields(frozen: Any, **values: Any) -> None:
         object.__setattr__(frozen, name, value)
 
 
-# Short descriptions of values, for errors.
-
-
 def describe(value: Any) -> str:
     """A few words on the outermost structure of `value`."""
     if isinstance(value, Mapping):
@@ -97,9 +94,6 @@ def describe(value: Any) -> str:
     if hasattr(value, "shape"):
         return f"an array of shape {value.shape}"
     return "None" if value is None else f"a {type(value).__name__}"
-
-
-# Imports of the libraries that only an extra installs.
 
 
 def require(module: str, extra: str) -> ModuleType:

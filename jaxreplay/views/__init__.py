@@ -1,1 +1,1 @@
-"""What is read at a drawn step."""
+"""What is read at a sampled step."""

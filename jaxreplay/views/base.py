@@ -30,7 +30,7 @@ class View(abc.ABC):
 
     @property
     def starts(self) -> Starts:
-        """The steps at which it can be drawn. By default, all."""
+        """The steps at which it can be sampled. By default, all."""
         return Starts()
 
     @property
@@ -60,7 +60,7 @@ def check_view(where: str, view: View, layout: Layout) -> None:
 
 
 def check_view_fits(where: str, view: View, capacity: int, skip_oldest: int = 0) -> None:
-    """Raises if an env of `capacity` steps could never hold a step at which `view` is drawn."""
+    """Raises if an env of `capacity` steps could never hold a step at which `view` is sampled."""
     if view.starts.length + skip_oldest > capacity:
         skipped = f" after the {skip_oldest} of skip_oldest" if skip_oldest else ""
         raise ValueError(
@@ -69,12 +69,9 @@ def check_view_fits(where: str, view: View, capacity: int, skip_oldest: int = 0)
         )
 
 
-# Single records.
-
-
 @dataclass(frozen=True)
 class Items(View):
-    """Reads each record as it was added, with leaves `[B, ...]`. Every step can be drawn.
+    """Reads each record as it was added, with leaves `[B, ...]`. Every step can be sampled.
 
     Example:
         >>> buffer = rp.Buffer(8, view=rp.Items())

@@ -35,7 +35,7 @@ class NStep(View):
         gamma: The discount, from 0 to 1. `sample(gamma=)` replaces it.
         sarsa: Also read `next_action` and `next_extras`. A window that would bootstrap with no
             next action is one step shorter; if none is left, the row is not `valid`.
-        partial: If false, only steps with `n` steps ahead in their episode can be drawn.
+        partial: If false, only steps with `n` steps ahead in their episode can be sampled.
 
     Example:
         >>> x, ends = np.arange(4.0)[:, None], np.arange(4)[:, None] == 3  # One episode.

@@ -12,8 +12,6 @@ from jaxreplay.storage.steps import Steps, sequence_window
 from jaxreplay.validation.settings import check_choice, check_int, set_frozen_fields
 from jaxreplay.views.base import View
 
-# Runs of consecutive steps.
-
 
 @dataclass(frozen=True)
 class Sequences(View):
@@ -82,14 +80,11 @@ class Sequences(View):
         return data, steps.held
 
 
-# Whole episodes.
-
-
 @dataclass(frozen=True)
 class Episodes(View):
     """Reads a `Trajectory` of `[B, max_length]`: an episode, then zeros that are not `valid`.
 
-    The first step of each ended episode that is held whole can be drawn. A longer episode gives
+    The first step of each ended episode that is stored whole can be sampled. A longer episode gives
     its first `max_length` steps, and the last of them is `truncated`. With `time_major`, the axes
     are `[max_length, B]`. With `next_obs=False`, that field is None.
 

@@ -9,7 +9,7 @@ from jaxreplay.views.sequences import Episodes, Sequences
 
 
 def window_of(view: View | None) -> range | None:
-    """The offsets from a drawn step that a built-in view's row may cover: `Batch.window`."""
+    """The offsets from a sampled step that a built-in view's row may cover: `Batch.window`."""
     if isinstance(view, Sequences):
         return range(-view.burn_in, view.length)
     if isinstance(view, Episodes):

@@ -1,4 +1,4 @@
-"""An eager `sample` seldom waits for the device, and always raises if nothing can be drawn."""
+"""An eager `sample` seldom waits for the device, and always raises if it has nothing to sample."""
 
 import subprocess
 import sys
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 def assert_nothing_to_draw(buffer, state, **options):
-    with pytest.raises(ValueError, match="nothing can be drawn"):
+    with pytest.raises(ValueError, match="nothing to sample"):
         buffer.sample(state, KEY, 4, **options)
 
 

@@ -252,10 +252,10 @@ def test_an_empty_replay():
     for _ in "before the first record", "after clear":
         replay.clear()
         assert (len(replay), replay.sizes().tolist(), replay.can_sample()) == (0, [0, 0], False)
-        with pytest.raises(ValueError, match="nothing can be drawn"):
+        with pytest.raises(ValueError, match="nothing to sample"):
             replay.sample(8)
         replay.add(pair(1, 2), mask=False)
-        with pytest.raises(ValueError, match="nothing can be drawn"):
+        with pytest.raises(ValueError, match="nothing to sample"):
             replay.sample(8)
         replay.add(pair(1, 2))
         assert replay.sample(8).valid.all()
@@ -268,7 +268,7 @@ def test_a_sample_raises_once_the_last_whole_window_has_left():
         if 0 < step < 4:
             assert replay.sample(2).data.obs.tolist() == [[0, 1], [0, 1]]
         else:
-            with pytest.raises(ValueError, match="nothing can be drawn"):
+            with pytest.raises(ValueError, match="nothing to sample"):
                 replay.sample(2)
 
 

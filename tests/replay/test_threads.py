@@ -87,7 +87,7 @@ def test_batches_come_as_samples_would_and_are_drawn_ahead_on_a_thread(monkeypat
         ahead, "sample", lambda size: drawers.append(threading.current_thread()) or sample(size)
     )
     assert [x.data["x"].tolist() for x in itertools.islice(batches, 5)] == expected
-    ahead._drawer.submit(int).result()
+    ahead._prefetch_thread.submit(int).result()
     assert len(drawers) == 5 + 3 and threading.current_thread() not in drawers
     ahead.close()
     assert list(batches) == []
@@ -98,7 +98,7 @@ def test_batches_come_as_samples_would_and_are_drawn_ahead_on_a_thread(monkeypat
 def test_batches_raise_their_errors_and_go_on():
     replay = rp.Replay(PLAIN)
     batches = replay.batches(8)
-    with pytest.raises(ValueError, match="nothing can be drawn"):
+    with pytest.raises(ValueError, match="nothing to sample"):
         next(batches)
     replay.add(pair(7, 7))
     assert next(batches).data["x"].tolist() == [7] * 8

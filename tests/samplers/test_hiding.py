@@ -57,7 +57,7 @@ def test_with_every_step_hidden_it_is_as_if_empty(sampler, how):
     else:
         state = buffer.set_drawable(state, at(1, 3, 5), False)
     assert not buffer.can_sample(state)
-    with pytest.raises(ValueError, match=r"nothing can be drawn.*6 are hidden"):
+    with pytest.raises(ValueError, match=r"nothing to sample.*6 are hidden"):
         buffer.sample(state, KEY, 400)
     batch = jax.jit(lambda state: buffer.sample(state, KEY, 4))(state)
     assert not (batch.valid.any() or batch.weight.any() or batch.data.any())
@@ -71,7 +71,7 @@ def test_another_sampler_gives_no_hidden_step(sampler):
     assert batch.valid.all() == (sampler is MASKABLE)
     assert ((batch.weight > 0) == batch.valid).all()
     state = buffer.set_drawable(state, at(1, 3, 5), False)
-    with pytest.raises(ValueError, match="nothing can be drawn"):
+    with pytest.raises(ValueError, match="nothing to sample"):
         buffer.sample(state, KEY, 400, sampler=rp.Uniform(), newest=4)
 
 
@@ -108,13 +108,13 @@ def test_newest_is_checked_at_every_call():
     state = filled(buffer, column(range(9)))
     assert drawn(buffer, state, newest=2) == {7, 8}
     assert drawn(buffer, state, newest=2**31 - 1) == {3, 4, 5, 6, 7, 8}
-    with pytest.raises(ValueError, match=r"nothing can be drawn.*0 newest"):
+    with pytest.raises(ValueError, match=r"nothing to sample.*0 newest"):
         drawn(buffer, state, newest=0)
     with pytest.raises(ValueError, match=r"newest must be .* but is -1"):
         drawn(buffer, state, newest=-1)
     with pytest.raises(TypeError, match=r"newest.*integers"):
         drawn(buffer, state, newest=0.5)
-    with pytest.raises(ValueError, match=r"cannot serve newest=.*rp.Uniform"):
+    with pytest.raises(ValueError, match=r"does not support newest=.*rp.Uniform"):
         drawn(*with_hidden_evens(PRIORITIZED), newest=2)
 
 

@@ -87,7 +87,7 @@ def test_no_mass_is_never_drawn_and_is_not_a_dead_end():
     buffer = exact(4)
     state = filled(buffer, column([0, 1, 2]), priority=0.0)
     assert not buffer.can_sample(state)
-    with pytest.raises(ValueError, match="nothing can be drawn"):
+    with pytest.raises(ValueError, match="nothing to sample"):
         buffer.sample(state, KEY, 512)
     assert by_position(buffer, buffer.extend(state, column([3]))) == {3: 1}
     padded = rp.Buffer(4, sampler=rp.Prioritized())
@@ -104,7 +104,7 @@ def test_a_priority_waits_for_its_window():
 @pytest.mark.parametrize("options", [{"newest": 2}, {"skip_oldest": 1}, {"view": rp.Sequences(2)}])
 def test_it_refuses_what_it_cannot_serve_exactly(options):
     buffer = exact(4)
-    with pytest.raises(ValueError, match=r"cannot serve|tracked"):
+    with pytest.raises(ValueError, match=r"does not support|tracked"):
         buffer.sample(filled(buffer, column([0, 1, 2])), KEY, 2, **options)
 
 

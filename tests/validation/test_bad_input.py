@@ -215,7 +215,7 @@ def test_nothing_to_sample(sampler):
     buffer = rp.Buffer(8, view=rp.NStep(2), sampler=sampler)
     state = buffer.clear(filled(buffer, episode([np.nan] * 9, [np.nan] * 8)))
     assert not buffer.can_sample(state)
-    with pytest.raises(ValueError, match="nothing can be drawn"):
+    with pytest.raises(ValueError, match="nothing to sample"):
         buffer.sample(state, KEY, 4)
     batch = jax.jit(lambda s: buffer.sample(s, KEY, 4))(state)
     assert not any(x.any() for x in jax.tree.leaves(batch.replace(index=None)))
