@@ -492,9 +492,7 @@ class Buffer(BufferOrQueue):
         """
         return self._placed("on", OnDevice(device, batches_to))
 
-    def _nothing_to_sample(
-        self, state: State, request: sampling.Request, newest: Any
-    ) -> ValueError:
+    def _empty_error(self, state: State, request: sampling.Request, newest: Any) -> ValueError:
         limits = f" after the {request.skip_oldest} oldest" * bool(request.skip_oldest)
         limits += f" among each env's {newest} newest" * (newest is not None)
         if (masses := masses_of(state)) is not None and (hidden := to_host(masses.hidden).sum()):

@@ -420,7 +420,7 @@ def write_batch(
         valid_steps = data.valid
         if data.time_major != (span.axes_after_time > 0):  # As after `with_time_major`.
             span = span._replace(axes_after_time=int(data.time_major))
-    given = batch.index, values, mask, batch.valid, valid_steps
+    given = batch.index, values, batch.valid, mask, valid_steps
     return _write_steps(setup, state, *given, span=span, local=local, where="write")
 
 
@@ -439,9 +439,9 @@ def _write_steps(
     state: State,
     index: Index,
     values: dict[int, Any],
-    mask: Array | None,
     valid: Array,
-    valid_steps: Array | None,
+    mask: Array | None = None,
+    valid_steps: Array | None = None,
     *,
     span: Span,
     local: bool,
