@@ -90,8 +90,8 @@ learn-adapters:
 	$(VENV)-adapters/bin/python -m benchmarks.learn --adapters $(ARGS)
 
 # The host peers need PyTorch, which is large, so they are asked for: make bench PEERS=bench-host
-bench: $(VENV)/.bench $(VENV)/.examples $(addprefix $(VENV)/.,$(PEERS))
-	$(BIN)/python -m benchmarks.speed $(ARGS)
+bench: $(addprefix $(VENV)/.,bench examples datasets lerobot $(PEERS))
+	$(BIN)/python -m benchmarks $(ARGS)
 
 # The real TPU and GPU compilers, which need no device. Each has an environment of its own.
 accelerators: compile-tpu compile-gpu
@@ -108,7 +108,7 @@ compile-gpu:
 
 # For whoever has an accelerator: make card JAX=cuda13, or cuda12, or tpu. PEERS adds TorchRL.
 card: $(CARD_NEEDS)
-	$(RUN) -m benchmarks.card $(ARGS)
+	$(RUN) -m benchmarks.accelerators.run $(ARGS)
 
 # For a machine with no package index: run this elsewhere, and take wheels/ along.
 wheels: | $(BIN)/uv

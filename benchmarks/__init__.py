@@ -1,1 +1,1 @@
-"""Speed and learning benchmarks. None of them is a test."""
+"""Benchmarks of speed, memory and learning. docs/performance.md says how to run them."""

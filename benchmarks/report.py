@@ -1,237 +1,231 @@
-"""Tables and plots from the JSON of `benchmarks.speed`.
+"""Writes the tables of the README and docs/performance.md from the JSON in benchmarks/results/.
 
-`python -m benchmarks.report` rewrites those of docs/performance.md and
-benchmarks/results/races.md from the files in benchmarks/results/.
+A table goes between `<!-- its name -->` and `<!-- end -->`. Run `python -m benchmarks.report`.
 """
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from jaxreplay.backend.memory import format_bytes
+from benchmarks.formatting import Row, describe, size, table
+from benchmarks.learning.goals import GOALS
+from benchmarks.tables import CYCLE_SUITES, HEADLINE_SUITES, HEADLINES, TABLES, Table, speed_over
 
 Run = dict[str, Any]
-ROOT = Path(__file__).parents[1]
+"""One file of results. Under "suites", each suite has its "machine", "rows" and "not run"."""
+ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks/results"
-BOTH = ("vector", "Atari")
-CYCLES = ("1-step", "3-step", "prioritized 3-step")
-EAGER = ("vector", CYCLES[1]), ("vector", CYCLES[2]), ("Atari", CYCLES[1])
-SHARES = [
-    *((name, task) for name in ("TD3", "DQN") for task in ("1-step", "prioritized 1-step")),
-    ("FastTD3", "1-step"),
-]
+PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
+MARKED = re.compile(r"<!-- ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
+NOT_MEASURED = "Not measured yet."
 
 
-def line(row: dict[str, Any]) -> str:
-    """One race, with each contender's time over the first one's."""
-    parts = [f"{name} {x['us']:g} us ({x['ratio']:.2f}x)" for name, x in row["results"].items()]
-    return f"{row['workload']}, {row['task']}, {row['work']}: {'; '.join(parts)}"
+def load(pattern: str) -> list[dict[str, Any]]:
+    return [json.loads(path.read_text()) for path in sorted(RESULTS.glob(pattern))]
 
 
-def rows(run: Run) -> Iterator[dict[str, Any]]:
-    return (row for suite in run["suites"].values() for row in suite)
+def _measured(run: Run, suites: Iterable[str]) -> list[dict[str, Any]]:
+    return [run["suites"][x] for x in suites if run["suites"].get(x, {}).get("rows")]
 
 
-def results(run: Run, *key: str) -> dict[str, Any]:
-    """Empty if that race was not run."""
-    found = (row for row in rows(run) if (row["workload"], row["task"], row["work"]) == key)
-    return next(found, {"results": {}})["results"]
-
-
-def table(header: list[str], body: list[list[str]]) -> str:
-    lines = [header, ["---"] * len(header), *body]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+def rows(run: Run, *suites: str) -> list[Row]:
+    return [row for suite in _measured(run, suites) for row in suite["rows"]]
 
 
 def name_of(run: Run) -> str:
-    return f"jax {run['machine']['jax']}"
+    return " or ".join(sorted({f"jax {x['machine']['jax']}" for x in run["suites"].values()}))
 
 
-def _growth(run: Run, sweep: str, work: str) -> float:
-    times = [
-        x["us"] for k, x in results(run, "vector", sweep, "growth").items() if k.startswith(work)
-    ]
-    return times[-1] / times[0]
+def _at(commit: str | None) -> str:
+    return f"at commit {commit}" if commit else "at a commit that was not recorded"
 
 
-Figure = Callable[[Run], float]
-Figures = Iterator[tuple[str, Figure]]
-"""Labels, and how to get each figure from a run."""
+def provenance(machines: Iterable[dict[str, Any]]) -> str:
+    """Returns a sentence with the hardware, the versions of jax and the commits."""
+    versions: dict[tuple[str, str], set[str]] = {}
+    for x in machines:
+        cores = f"{x['cores']} core{'s' * (x['cores'] != 1)} of {x['cpu']}"
+        hardware = cores if x["backend"] == "cpu" else x["device"]
+        versions.setdefault((hardware, _at(x["commit"])), set()).add(x["jax"])
+    places = (f"on {x} with jax {' and '.join(sorted(v))}, {at}" for (x, at), v in versions.items())
+    return f"Measured {'; '.join(places)}."
 
 
-def _ratio(*key: str, peer: str = "flashbax", invert: bool = False) -> Figure:
-    return lambda run: results(run, *key)[peer]["ratio"] ** (-1 if invert else 1)
+def _machines(runs: list[Run], suites: Iterable[str]) -> list[dict[str, Any]]:
+    return [suite["machine"] for run in runs for suite in _measured(run, suites)]
 
 
-def _pipeline_figures() -> Figures:
-    for way in ("collect and extend", "fill"):
-        over = _ratio("32 Atari envs", "32 a call", "collect", peer=way, invert=True)
-        yield f"Pixels from the host, {way}: speed over a flashbax loop", over
-    over = _ratio("Atari", "dqn example", "update", peer="in a round", invert=True)
-    yield "An update in `dqn`'s Atari round: speed over the same update alone", over
+def suite_table(spec: Table, runs: list[Run]) -> str:
+    command = f"`python -m benchmarks {' '.join(spec.suites)}`"
+    found = {}
+    for run in runs:
+        keys = ("workload", "task", "work", "results")
+        lines = [x for row in rows(run, *spec.suites) for x in spec.lines(*map(row.get, keys))]
+        if lines:
+            found[name_of(run)] = lines
+    if not found:
+        return f"{NOT_MEASURED} Run {command}."
+    if not spec.header:
+        columns = [dict(lines) for lines in found.values()]
+        labels = dict.fromkeys(label for column in columns for label in column)
+        body = [[label, *(x.get(label, "not run") for x in columns)] for label in labels]
+        text = table(["Measure", *found], body)
+    elif len(found) == 1:
+        text = table(spec.header, *found.values())
+    else:
+        body = [[*line, name] for name, lines in found.items() for line in lines]
+        text = table([*spec.header, "Version"], body)
+    return f"{text}\n\n*{provenance(_machines(runs, spec.suites))} Command: {command}.*"
 
 
-def cpu_figures() -> Figures:
-    def nearest(workload: str, kind: str) -> Figure:
-        return lambda run: min(
-            x["ratio"]
-            for row in rows(run)
-            for name, x in row["results"].items()
-            if row["workload"] == workload and name.endswith(kind)
-        )
+def _in_words(speeds: list[float]) -> str:
+    def words(speed: float) -> tuple[str, str]:
+        factor = f"{max(speed, 1 / speed):.1f}"
+        return factor, "times as fast" if speed > 1 or factor == "1.0" else "times slower"
 
-    tasks = (*CYCLES, "sequences", "plain records")
-    for workload, count in (("vector", 5), ("Atari", 5), ("4,096 envs", 2)):
-        for task in tasks[:count]:
-            yield f"Speed over flashbax: {workload}, {task}", _ratio(workload, task, "cycle")
-    for workload, task in EAGER:
-        label = f"Speed over flashbax, called from Python: {workload}, {task}"
-        yield label, _ratio(workload, task, "eager")
-    for workload in BOTH:
-        yield f"Speed over flashbax, adding alone: {workload}", _ratio(workload, "1-step", "add")
-    for workload in BOTH:
-        label = "Speed over the nearest host peer"
-        yield f"{label} with its transfer: {workload}", nearest(workload, "transfer")
-        yield f"{label}, bare: {workload}", nearest(workload, " bare")
-    for workload in BOTH:
-        over = _ratio(workload, "1-step", "sample", peer="bare gather", invert=True)
-        yield f"Uniform sampling's time over a bare gather's: {workload}", over
-    for steps, peer in (("128", "bare loop"), ("1", "bare loop"), ("1", "flashbax loop")):
-        over = _ratio("16 CartPole envs", f"{steps} a call", "collect", peer=peer)
-        yield f"Collect and store, {steps} a call: speed over a {peer}", over
-    for steps in (128, 1):
-        key = "16 CartPole envs", f"{steps} a call", "collect"
-        bare, fill = _ratio(*key, peer="bare loop"), _ratio(*key, peer="fill")
-        label = f"Collect and store with `fill`, {steps} a call: speed over a bare loop"
-        yield label, lambda run, bare=bare, fill=fill: bare(run) / fill(run)
-    yield from _pipeline_figures()
-    for work in ("add", "sample"):
-        yield (
-            f"Growth of {work} from 1e4 to 1e7 steps, over a bare gather's",
-            lambda run, work=work: (
-                _growth(run, "capacity", work) / _growth(run, "capacity", "bare")
-            ),
-        )
-    over = _ratio("vector", CYCLES[2], "sample and update, by envs", peer="65536")
-    yield "Prioritized sample and update: time with 65,536 envs over 1,024", over
-    for workload in BOTH:
-        over = _ratio(workload, CYCLES[2], "compile", invert=True)
-        yield f"Compile time over flashbax's: {workload}, prioritized", over
-    over = _ratio("vector", "n-step", "compile, by n", peer="NStep(1000)")
-    yield "Compile time of `NStep(1000)` over `NStep(3)`", over
+    if not speeds:
+        return NOT_MEASURED.rstrip(".")
+    (low, low_kind), (high, high_kind) = words(min(speeds)), words(max(speeds))
+    if low_kind != high_kind:
+        return f"From {low} {low_kind} to {high} {high_kind}"
+    if low == high == "1.0":
+        return "As fast"
+    return f"{' to '.join(sorted({low, high}, key=float))} {low_kind}"
 
 
-def accelerator_figures() -> Figures:
-    for workload in BOTH:
-        for task in CYCLES:
-            yield f"Speed over flashbax: {workload}, {task}", _ratio(workload, task, "cycle")
-    share = _ratio("Atari, batch of 1,024", "3-step", "sample", peer="bare copy")
-    yield "A large Atari batch's share of the copy bandwidth", share
-    for workload in (*BOTH, "FastTD3"):
-        for task in ("1-step", "prioritized 1-step"):
-            over = _ratio(workload, task, "eager beside TorchRL", peer="TorchRL")
-            yield f"Speed over TorchRL on the device, called from Python: {workload}, {task}", over
-    for workload in BOTH:
-        for task in ("1 a call", "16 a call"):
-            over = _ratio(workload, task, "host buffer", peer="bare device_put")
-            yield f"Batches from the host: speed over a bare `device_put`: {workload}, {task}", over
-    yield from _pipeline_figures()
+def headline_table(runs: list[Run]) -> str:
+    found, body = [row for run in runs for row in rows(run, *HEADLINE_SUITES)], []
+    if not found:
+        return NOT_MEASURED
+    for label, work, tasks, ours, peer in HEADLINES:
+        chosen = (x for x in found if x["work"] == work and (not tasks or x["task"] in tasks))
+        speeds = [speed_over(x["results"], ours, peer) for x in chosen if peer in x["results"]]
+        body.append([label, _in_words(speeds)])
+    text = table(["Work", "Compared with flashbax"], body)
+    return f"{text}\n\n*{provenance(_machines(runs, HEADLINE_SUITES))}*"
 
 
-def figures_table(runs: list[Run], figures: Callable[[], Figures] = cpu_figures) -> str:
-    def cell(run: Run, figure: Figure) -> str:
-        try:
-            return f"{figure(run):.2f}"
-        except (KeyError, IndexError, ValueError):
-            return "not run"
-
-    body = [[label, *(cell(run, figure) for run in runs)] for label, figure in figures()]
-    return table(["Measure", *map(name_of, runs)], body)
-
-
-def shares_table(runs: list[Run]) -> str:
-    """A whole update's time on a ready batch, and the time with each buffer over that."""
-
-    def cells(found: dict[str, Any]) -> list[str]:
-        ready = f"{found['ready batch']['us'] / 1000:,.2f}" if found else "not run"
-        return [ready, *(_spread(found.get(name)) for name in ("jaxreplay", "flashbax"))]
-
-    body = [
-        [", ".join(key), name_of(run), *cells(results(run, *key, "whole update"))]
-        for key in SHARES
-        for run in runs
-    ]
-    return table(["Learner", "Version", "Ready batch, ms", "With ours", "With flashbax"], body)
-
-
-def _spread(x: dict[str, float] | None) -> str:
-    return f"{x['ratio']:.2f} ({x['ratio_q1']:.2f} to {x['ratio_q3']:.2f})" if x else "not run"
-
-
-def times_table(runs: list[Run]) -> str:
-    """Every race of any run: the first contender's time, each other's, and their ratio."""
-
-    def cell(found: dict[str, Any], *pair: str) -> str:
-        if not set(pair) <= set(found):
-            return "not run"
-        times = (found[name]["us"] for name in pair)
-        first, other = (f"{us:,.0f}" if us >= 10 else f"{us:.1f}" for us in times)
-        return f"{first} / {other}: {_spread(found[pair[1]])}"
-
-    pairs = dict.fromkeys(
-        ((row["workload"], row["task"], row["work"]), (next(iter(row["results"])), other))
-        for run in runs
-        for row in rows(run)
-        for other in list(row["results"])[1:] or row["results"]
-    )
-    body = [
-        [
-            *key[:2],
-            key[2].partition(" beside")[0],
-            " / ".join(pair),
-            *(cell(results(run, *key), *pair) for run in runs),
-        ]
-        for key, pair in pairs
-    ]
-    legend = (
-        "Each cell is the two contenders' times in µs, then the second's over the first's, with "
-        "its quartiles. Above 1, the first is faster."
-    )
-    header = ["Workload", "Task", "Work", "Contenders", *map(name_of, runs)]
-    return f"{legend}\n\n{table(header, body)}"
-
-
-def kernels_table(kernels: list[dict[str, Any]]) -> str:
-    """From `benchmarks.kernels`, the slowest first."""
-    total = {"kernel": "All", "result": ""}
-    total |= {key: sum(x[key] for x in kernels) for key in ("launches", "us")}
-    body = [
-        [x["kernel"], x["result"], f"{x['launches']:g}", f"{x['us']:.1f}"]
-        for x in [total, *sorted(kernels, key=lambda x: -x["us"])]
-    ]
-    return table(["Kernel", "Result", "Launches a cycle", "µs a cycle"], body)
+def versions_table(runs: list[Run]) -> str:
+    machines = [suite["machine"] for run in runs for suite in run["suites"].values()]
+    peers = (", ".join(f"{name} {v}" for name, v in x["peers"].items()) for x in machines)
+    body = {(x["jax"], x["python"], names) for x, names in zip(machines, peers, strict=True)}
+    return table(["jax", "Python", "Other libraries"], sorted(body)) if body else NOT_MEASURED
 
 
 def compiled_table(chips: list[dict[str, Any]]) -> str:
     """From the JSON of `benchmarks.accelerators`. Each cell is ours / flashbax's."""
 
-    def pair(cycle: dict[str, Any], fact: str, show: Callable[[Any], str] = str) -> str:
+    def pair(cycle: dict[str, Any], fact: str, show: Any = str) -> str:
         return " / ".join(show(cycle[name][fact]) for name in ("jaxreplay", "flashbax"))
 
+    if not chips:
+        return NOT_MEASURED
     body = [
         [
             chip["chip"],
             cycle["cycle"],
-            *(pair(cycle, fact, format_bytes) for fact in ("state", "scratch")),
+            *(pair(cycle, fact, size) for fact in ("state", "scratch")),
             pair(cycle, "loops"),
             pair(cycle, "launches") if chip["chip"] == "h100" else "",
         ]
         for chip in chips
         for cycle in chip["cycles"]
     ]
-    return table(["Compiled for", "Cycle", "State", "Scratch", "Loops", "Launches"], body)
+    text = table(["Compiled for", "Cycle", "State", "Scratch", "Loops", "Launches"], body)
+    sources = "; ".join(dict.fromkeys(f"by jax {x['jax']}, {_at(x['commit'])}" for x in chips))
+    return f"{text}\n\n*Compiled {sources}.*"
+
+
+def learning_table(results: dict[str, list[dict[str, Any]]]) -> str:
+    """From the JSON of `benchmarks.learn`."""
+
+    def between(values: list[float]) -> str:
+        return " to ".join(dict.fromkeys(f"{x:,.0f}" for x in (min(values), max(values))))
+
+    body = []
+    for name, runs in results.items():
+        goal, scores = GOALS[name], ", ".join(f"{x['score']:.4g}" for x in runs)
+        target = f"{'below ' * goal.control}{goal.target:g}"
+        if runs[0]["baseline"] is not None:
+            target = f"baseline + {target}"
+            scores += "; baseline: " + ", ".join(f"{x['baseline']:.3g}" for x in runs)
+        steps, seconds = [x["curve"][-1][0] for x in runs], [x["cpu_seconds"] for x in runs]
+        body.append(
+            [f"`{goal.command}`", goal.task, target, scores, *map(between, (steps, seconds))]
+        )
+    if not body:
+        return f"{NOT_MEASURED} Run `make learn`."
+    text = table(["Example", "Task", "Target", "Result by seed", "Env steps", "CPU seconds"], body)
+    return f"{text}\n\n*{provenance(x['machine'] for runs in results.values() for x in runs)}*"
+
+
+def every_result(run: Run) -> list[str]:
+    """Returns a section for each suite, with every case of every benchmark."""
+    sections = []
+    for name, suite in run["suites"].items():
+        body = [
+            [row["workload"], row["task"], row["work"], case, describe(figures)]
+            for row in suite["rows"]
+            for case, figures in row["results"].items()
+        ]
+        sections += [f"### {name}", *(f"Not run: {x}." for x in suite.get("not run", []))]
+        if body:
+            header = ["Workload", "Task", "Work", "Case", "Result"]
+            sections += [provenance([suite["machine"]]), table(header, body)]
+    return sections
+
+
+_LEGEND = (
+    "A timed result is the case's time, and then that time over the first case's, with its "
+    "quartiles. docs/performance.md describes the method."
+)
+
+
+def write_summary(run: Run, path: Path) -> Path:
+    """Writes one file's results as Markdown beside it, and returns that path."""
+    sections = [f"# {path.stem}"]
+    if "small" in path.stem:
+        sections.append("**This was a trial at tiny sizes. Its times mean nothing.**")
+    if "parts" in run:
+        sections.append(table(["Part", "Outcome"], run["parts"].items()))
+    for name, spec in TABLES.items():
+        if not (text := suite_table(spec, [run])).startswith(NOT_MEASURED):
+            sections += [f"## {name}", text]
+    sections += ["## Every result", _LEGEND, *every_result(run)]
+    (summary := path.with_suffix(".md")).write_text("\n\n".join(sections) + "\n", "utf-8")
+    return summary
+
+
+def all_tables(runs: list[Run]) -> dict[str, str]:
+    (learning,) = load("learning.json") or [{}]
+    return {name: suite_table(spec, runs) for name, spec in TABLES.items()} | {
+        "headlines": headline_table(runs),
+        "versions": versions_table(runs),
+        "compiled": compiled_table(load("compiled-*.json")),
+        "learning": learning_table(learning),
+    }
+
+
+def pages() -> dict[Path, str]:
+    """Returns the text that each file should have, given the saved results."""
+    runs = load("speed-cpu-*.json")
+    tables = all_tables(runs)
+
+    def fill(match: re.Match[str]) -> str:
+        return f"<!-- {match[1]} -->\n\n{tables[match[1]]}\n\n<!-- end -->"
+
+    sections = ["# Every result", _LEGEND]
+    for run in runs:
+        sections += [f"## {name_of(run)}", *every_result(run)]
+    texts = {page: MARKED.sub(fill, page.read_text("utf-8")) for page in PAGES}
+    return texts | {RESULTS / "all.md": "\n\n".join(sections) + "\n"}
+
+
+def write_pages() -> None:
+    for path, text in pages().items():
+        path.write_text(text, "utf-8")
 
 
 def plot(runs: list[Run], path: Path) -> None:
@@ -240,19 +234,21 @@ def plot(runs: list[Run], path: Path) -> None:
     figure = matplotlib.figure.Figure(figsize=(12, 4.6), layout="constrained")
     bars, *sweeps = figure.subplots(1, 3, width_ratios=(1.3, 1, 1))
     for number, run in enumerate(runs):
-        races = [r for r in rows(run) if r["work"] == "cycle" and "flashbax" in r["results"]]
-        peer = [row["results"]["flashbax"] for row in races]
-        spread = [[abs(x[end] - x["ratio"]) for x in peer] for end in ("ratio_q1", "ratio_q3")]
-        places = [k + (number - (len(runs) - 1) / 2) * 0.3 for k in range(len(races))]
-        bars.errorbar([x["ratio"] for x in peer], places, xerr=spread, fmt="o", label=name_of(run))
-        bars.set_yticks(range(len(races)), [f"{r['workload']}: {r['task']}" for r in races])
+        cycles = [r for r in rows(run, *CYCLE_SUITES) if r["work"] == "cycle"]
+        cycles = [r for r in cycles if "flashbax" in r["results"]]
+        peer = [row["results"]["flashbax"] for row in cycles]
+        errors = [[abs(x[end] - x["ratio"]) for x in peer] for end in ("ratio_q1", "ratio_q3")]
+        places = [k + (number - (len(runs) - 1) / 2) * 0.3 for k in range(len(cycles))]
+        bars.errorbar([x["ratio"] for x in peer], places, xerr=errors, fmt="o", label=name_of(run))
+        bars.set_yticks(range(len(cycles)), [f"{r['workload']}: {r['task']}" for r in cycles])
     bars.axvline(1, color="gray", label="as fast")
     bars.set(xscale="log", xlabel="cycle speed over flashbax's", yinverted=True)
     bars.set_xticks([0.5, 1, 2, 4, 8], ["0.5", "1", "2", "4", "8"])
     bars.minorticks_off()
     for axes, sweep in zip(sweeps, ("capacity", "envs"), strict=True):
         curves: dict[str, dict[int, float]] = {}
-        for name, x in results(runs[-1], "vector", sweep, "growth").items():
+        found = [r["results"] for r in rows(runs[-1], "growth") if r["task"] == sweep]
+        for name, x in found[0].items() if found else ():
             work, _, size = name.rpartition(" ")
             curves.setdefault(work, {})[int(size)] = x["us"]
         for work, curve in curves.items():
@@ -265,23 +261,9 @@ def plot(runs: list[Run], path: Path) -> None:
 
 
 def main() -> None:
-    def saved(pattern: str) -> list[dict[str, Any]]:
-        return [json.loads(path.read_text()) for path in sorted(RESULTS.glob(pattern))]
-
-    runs, page = saved("speed-cpu-*.json"), ROOT / "docs/performance.md"
-    text = page.read_text()
-    tables = {
-        "speed": figures_table(runs),
-        "shares": shares_table(runs),
-        "compiled": compiled_table(saved("compiled-*.json")),
-    }
-    for name, content in tables.items():
-        marked = rf"(<!-- {name} -->\n).*?(<!-- end -->)"
-        text = re.sub(marked, rf"\g<1>\n{content}\n\n\g<2>", text, count=1, flags=re.DOTALL)
-    page.write_text(text)
-    method = "[Performance](../../docs/performance.md) has the method and the hardware."
-    (RESULTS / "races.md").write_text(f"# Every race\n\n{method}\n{times_table(runs)}\n")
-    plot(runs, ROOT / "docs/img/speed.png")
+    write_pages()
+    if runs := load("speed-cpu-*.json"):
+        plot(runs, ROOT / "docs/img/speed.png")
 
 
 if __name__ == "__main__":

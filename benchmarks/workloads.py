@@ -29,9 +29,9 @@ class Workload:
     def steps_per_env(self) -> int:
         return self.capacity // self.envs
 
-    def shrunk(self) -> "Workload":
-        """The same records, at a size that only shows that a race runs."""
-        return replace(self, envs=2, capacity=2**9, batch=4, period=25)
+    def sized(self, small: bool) -> "Workload":
+        """With `small`, returns the same records at a size that only shows that a suite runs."""
+        return replace(self, envs=2, capacity=2**9, batch=4, period=25) if small else self
 
 
 @dataclass(frozen=True)

@@ -7,21 +7,34 @@ import argparse
 import dataclasses
 import functools
 import json
+import os
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+# Set before JAX is imported. Without them, libtpu may ask a cloud's metadata server where it is.
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    TPU_SKIP_MDS_QUERY="1",
+    TPU_ACCELERATOR_TYPE="v5litepod-4",
+    TPU_WORKER_HOSTNAMES="localhost",
+)
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
 import jax
 
 import jaxreplay as rp
-from benchmarks import device
+from benchmarks import runner
 from benchmarks import workloads as w
 from benchmarks.accelerators import cases
 from benchmarks.accelerators.chips import CHIPS, devices_of
 from benchmarks.accelerators.programs import Facts, compile_program, in_mode, mesh_for
-from jaxreplay.backend.memory import bytes_on, format_bytes
+from benchmarks.formatting import size
+from benchmarks.peers.flashbax_calls import flashbax_calls
+from benchmarks.speed import buffers
+from jaxreplay.backend.memory import bytes_on
 
 MOST_SCRATCH = 0.01
 """Of the state, beyond the call's own inputs and outputs."""
@@ -54,7 +67,7 @@ def size_faults(state: Any, facts: Facts) -> list[str]:
 
 
 def show(name: str, facts: Facts, found: list[str]) -> None:
-    sizes = f"{format_bytes(facts.state):>9} {format_bytes(facts.scratch):>10}"
+    sizes = f"{size(facts.state):>9} {size(facts.scratch):>10}"
     verdict = f"  FAILED: {'; '.join(found)}" if found else ""
     print(f"{name:70} {sizes} {facts.loops:6} {facts.launches:9}{verdict}", flush=True)
 
@@ -64,7 +77,7 @@ def cycles(chip: str) -> Iterator[dict[str, Any]]:
     mesh, platform = mesh_for(devices_of(chip), "alone"), "gpu" if chip == "h100" else "tpu"
     for (workload, task, compression), most in MOST_LAUNCHES.items():
         name = f"{workload.name}, {task.name}{', compressed' * bool(compression)}"
-        make = functools.partial(device.ours, compression=compression)
+        make = functools.partial(buffers.ours, compression=compression)
         ours = compile_program(cases.cycle(make, workload, task, platform), mesh)
         found = faults(ours)
         if chip == "h100" and ours.launches > most:
@@ -72,7 +85,7 @@ def cycles(chip: str) -> Iterator[dict[str, Any]]:
         show(f"{name}: cycle", ours, found)
         # flashbax stores whole stacks, of which a million would fit no TPU.
         smaller = dataclasses.replace(workload, capacity=125_000) if workload.depth else workload
-        peer = compile_program(cases.cycle(device.flashbax, smaller, task, platform), mesh)
+        peer = compile_program(cases.cycle(flashbax_calls, smaller, task, platform), mesh)
         show(f"    flashbax, with {smaller.capacity:,} steps", peer, [])
         yield {
             "cycle": name,
@@ -119,6 +132,7 @@ def main() -> None:
             run = {
                 "chip": chip,
                 "jax": jax.__version__,
+                "commit": runner.commit(),
                 "checked": len(checked),
                 "cycles": compared,
             }

@@ -14,8 +14,9 @@ from jax import ShapeDtypeStruct
 from jax.sharding import Mesh
 
 import jaxreplay as rp
-from benchmarks import device, loops, rollout
 from benchmarks.accelerators.programs import AXIS, MODES, Program
+from benchmarks.peers.flashbax_calls import flashbax_calls
+from benchmarks.speed import loops, rollout
 from jaxreplay.backend.memory import total_bytes
 from jaxreplay.examples import dqn
 
@@ -345,7 +346,7 @@ def cycle(maker: Callable[..., Any], workload: Any, task: Any, platform: str) ->
     check = "flashbax.buffers.prioritised_trajectory_buffer.validate_device"
     with mock.patch(check, return_value=True):
         replay = maker(
-            workload, task, **({"platform": platform} if maker is device.flashbax else {})
+            workload, task, **({"platform": platform} if maker is flashbax_calls else {})
         )
     step = jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], replay.steps))
     call = functools.partial(loops.cycle, replay)

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax.experimental import topologies
 
-# An H100 SXM, from XLA's public description of the card.
+# An H100 SXM, from XLA's public description of the GPU.
 _H100 = {
     "core_count": 132,
     "fpus_per_core": 128,
@@ -32,8 +32,10 @@ def devices_of(chip: str) -> list[Any]:
     if chip != "h100":
         return topologies.get_topology_desc(f"{chip}:2x2", "tpu").devices
     figures = " ".join(f"{name}: {value}" for name, value in _H100.items())
-    card = (
+    target = (
         f'gpu_device_info {{ {figures} }} platform_name: "CUDA" '
         'dnn_version_info { major: 9 minor: 10 } device_description_str: "NVIDIA H100 80GB HBM3"'
     )
-    return topologies.get_topology_desc(chip, "cuda", topology="1x1x4", target_config=card).devices
+    return topologies.get_topology_desc(
+        chip, "cuda", topology="1x1x4", target_config=target
+    ).devices

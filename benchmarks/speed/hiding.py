@@ -1,18 +1,16 @@
-"""What hiding and `newest` cost in the vector cycle, and at 10 times its capacity.
-
-python -m benchmarks.drawing
-"""
+"""What hiding steps and `newest` cost in the vector cycle, and at 10 times its capacity."""
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 import jaxreplay as rp
-from benchmarks import device
-from benchmarks.loops import Loops
-from benchmarks.timing import Contender, race
+from benchmarks.measuring import Benchmark, Case
+from benchmarks.speed import buffers
+from benchmarks.speed.loops import Loops
 from benchmarks.workloads import THREE_STEP, VECTOR, Workload
 
 MASKABLE, PRIORITIZED = rp.Uniform(maskable=True), rp.Prioritized()
@@ -29,8 +27,8 @@ CYCLES = {
 """The sampler, the call that is given each batch's index, and `newest`."""
 
 
-def contender(workload: Workload, sampler: Any, call: str | None, newest: int | None) -> Contender:
-    plain = device.ours(workload, THREE_STEP)
+def cycles(workload: Workload, sampler: Any, call: str | None, newest: int | None) -> Case:
+    plain = buffers.ours(workload, THREE_STEP)
     buffer = dataclasses.replace(plain.buffer, sampler=sampler)
 
     def sample(state: rp.State, key: jax.Array) -> dict[str, Any]:
@@ -42,18 +40,16 @@ def contender(workload: Workload, sampler: Any, call: str | None, newest: int | 
 
     update = {"update_priorities": buffer.update_priorities, "set_drawable": hide_a_third}.get(call)
     init = functools.partial(buffer.init, *plain.init.args)
-    replay = device.Replay(plain.steps, init, buffer.add, buffer.extend, sample, update, buffer)
+    replay = buffers.Calls(plain.steps, init, buffer.add, buffer.extend, sample, update, buffer)
     return Loops(replay, workload).scanned("cycle")
 
 
-def main() -> None:
-    large = dataclasses.replace(VECTOR, capacity=10 * VECTOR.capacity)
-    own = {name: contender(VECTOR, *cycle) for name, cycle in CYCLES.items()}
-    print("| Cycle | µs | Time over `Prioritized` | At 10 times the capacity |\n|---|---|---|---|")
-    for name, found in race(own).items():
-        grown = race({"own": own[name], "large": contender(large, *CYCLES[name])})["large"]
-        print(f"| {name} | {found['us']:.0f} | {found['ratio']:.2f} | {grown['ratio']:.2f} |")
-
-
-if __name__ == "__main__":
-    main()
+def suite(small: bool) -> Iterator[Benchmark]:
+    workload, settings = VECTOR.sized(small), list(CYCLES.items())[-2 if small else 0 :]
+    cases = {name: cycles(workload, *setting) for name, setting in settings}
+    yield Benchmark(workload.name, THREE_STEP.name, "cycle, by sampler", cases)
+    large = dataclasses.replace(workload, capacity=10 * workload.capacity)
+    for name, setting in settings:
+        pair = {"as it is": cases[name], "10 times the capacity": cycles(large, *setting)}
+        yield Benchmark(workload.name, name, "cycle, by capacity", pair)
+        pair.clear()  # Frees the large buffer before the next is made.

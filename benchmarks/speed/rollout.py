@@ -5,14 +5,14 @@ cheap, so that the loop's own work shows.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import jaxreplay as rp
-from benchmarks.timing import Contender, race
+from benchmarks.measuring import Benchmark, Case
 
 SIZE, ACTIONS, LIMIT = 17, 6, 100
 SHAPES = ((16, 1), (16, 32), (1024, 1), (1024, 32))
@@ -48,11 +48,14 @@ def one_step(weights: jax.Array, envs: Any, key: jax.Array) -> tuple[Any, rp.Tra
     return envs, rp.Transition(obs, action, reward, terminated, truncated, next_obs)
 
 
-def contenders(num_envs: int, length: int) -> dict[str, Contender]:
+def cases(num_envs: int, length: int, small: bool) -> dict[str, Case]:
     """Each runs the same number of rounds in one compiled `scan`."""
     rollout, key = rp.Rollout(ENV, policy, num_envs), jax.random.key(0)
-    buffer, weights = rp.Buffer(2**19, num_envs, view=rp.NStep(3)), jnp.full((SIZE, ACTIONS), 0.01)
-    rounds = max(1, min(1024, 65_536 // num_envs) // length)
+    buffer, weights = (
+        rp.Buffer(2**10 if small else 2**19, num_envs, view=rp.NStep(3)),
+        jnp.full((SIZE, ACTIONS), 0.01),
+    )
+    rounds = 1 if small else max(1, min(1024, 65_536 // num_envs) // length)
 
     def ours(weights: Any, state: Any, envs: Any, key: jax.Array) -> Any:
         envs, steps = rollout.collect(envs, weights, length)
@@ -69,7 +72,7 @@ def contenders(num_envs: int, length: int) -> dict[str, Contender]:
         envs, steps = jax.lax.scan(functools.partial(one_step, weights), envs, key)
         return buffer.extend(state, steps), envs
 
-    def contender(one_round: Callable[..., Any], envs: Any) -> Contender:
+    def case(one_round: Callable[..., Any], envs: Any) -> Case:
         @functools.partial(jax.jit, donate_argnums=0)
         def run(carried: Any, weights: Any) -> Any:
             key, *both = carried
@@ -89,23 +92,18 @@ def contenders(num_envs: int, length: int) -> dict[str, Contender]:
 
     by_hand = functools.partial(jax.jit(jax.vmap(reset)), jax.random.split(key, num_envs))
     return {
-        "Rollout": contender(ours, rollout.init(key)),
-        "add": contender(adding, by_hand()),
-        "extend": contender(extending, by_hand()),
+        "Rollout": case(ours, rollout.init(key)),
+        "add": case(adding, by_hand()),
+        "extend": case(extending, by_hand()),
     }
 
 
-def main() -> None:
-    print("| Envs | Steps in a call | µs per step of all envs | Against `add` | Against `extend` |")
-    print("| --- | --- | --- | --- | --- |")
-    for num_envs, length in SHAPES:
-        found = race(contenders(num_envs, length), rounds=41)
-        ratios = (
-            "{ratio:.2f} ({ratio_q1:.2f} to {ratio_q3:.2f})".format(**found[name])
-            for name in ("add", "extend")
-        )
-        print(f"| {num_envs:,} | {length} | {found['Rollout']['us']:.0f} | {' | '.join(ratios)} |")
+def suite(small: bool) -> Iterator[Benchmark]:
+    for envs, length in SHAPES[: 1 if small else None]:
+        found = cases(envs, length, small)
+        yield Benchmark(f"{envs:,} envs", f"{length} a call", "rollout", found, (5, 41))
 
 
-if __name__ == "__main__":
-    main()
+def main_paths(small: bool) -> Iterator[tuple[str, Case]]:
+    for envs, length in SHAPES[:1] if small else (SHAPES[0], SHAPES[-1]):
+        yield f"Rollout: {envs:,} envs, {length} a call", cases(envs, length, small)["Rollout"]

@@ -1,4 +1,4 @@
-"""Turns a device buffer's calls into contenders: in one donated `scan`, or called one by one."""
+"""Turns a device buffer's calls into cases: in one donated `scan`, or called one by one."""
 
 import functools
 import itertools
@@ -8,20 +8,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks.device import Replay, filled, td_error
-from benchmarks.timing import Contender
+from benchmarks.measuring import Case
+from benchmarks.speed.buffers import Calls, filled, td_error
 from benchmarks.workloads import Workload
 
 BLOCK = 25
 """Steps per env in one `extend`."""
 
 
-def cycle(replay: Replay, state: Any, step: Any, key: jax.Array) -> tuple[Any, Any]:
+def cycle(replay: Calls, state: Any, step: Any, key: jax.Array) -> tuple[Any, Any]:
     """One add, one sample and, with priorities, one update."""
     return learn(replay, replay.add(state, step), key)
 
 
-def learn(replay: Replay, state: Any, key: jax.Array) -> tuple[Any, Any]:
+def learn(replay: Calls, state: Any, key: jax.Array) -> tuple[Any, Any]:
     """The cycle without its add."""
     batch = replay.sample(state, key)
     if replay.update is not None:
@@ -30,16 +30,16 @@ def learn(replay: Replay, state: Any, key: jax.Array) -> tuple[Any, Any]:
 
 
 class Loops:
-    """One full buffer, shared by all the contenders made from it."""
+    """One full buffer, shared by all the cases made from it."""
 
-    def __init__(self, replay: Replay, workload: Workload) -> None:
+    def __init__(self, replay: Calls, workload: Workload) -> None:
         self.replay, self.period = replay, workload.period
         self.state = filled(replay, workload)
         keys = jax.random.split(jax.random.key(0), (32, self.period))
         self.keys = itertools.cycle(list(keys))
         self.scanned = functools.cache(self._scanned)
 
-    def _scanned(self, work: str) -> Contender:
+    def _scanned(self, work: str) -> Case:
         """`work` is "cycle", "learn", "add", "extend", "sample" or "update"."""
         replay, inputs = self.replay, self.replay.steps
         bodies: dict[str, Callable[..., Any]] = {
@@ -68,13 +68,13 @@ class Loops:
 
         compiled = jax.jit(run, donate_argnums=0)
 
-        def contender() -> int:
+        def case() -> int:
             self.state, _ = jax.block_until_ready(compiled(self.state, inputs, next(self.keys)))
             return calls
 
-        return contender
+        return case
 
-    def eager(self) -> Contender:
+    def eager(self) -> Case:
         """The cycle from Python: our calls as they are, a peer's each jitted and donated."""
         replay = self.replay
         if replay.buffer is None:
@@ -86,14 +86,14 @@ class Loops:
         steps = [jax.tree.map(lambda x, t=t: x[t], replay.steps) for t in range(self.period)]
         keys = itertools.cycle([key for _ in range(5) for key in next(self.keys)])
 
-        def contender() -> int:
+        def case() -> int:
             for step in steps:
                 self.state, batch = cycle(replay, self.state, step, next(keys))
                 jax.block_until_ready(batch)
             jax.block_until_ready(self.state)
             return len(steps)
 
-        return contender
+        return case
 
     def _drawn(self) -> Any:
         def rows(state: Any, key: jax.Array) -> Any:

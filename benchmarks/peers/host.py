@@ -4,16 +4,20 @@ cpprb and TorchRL fold n-step returns as steps are added, cpprb for one env only
 that work here, so their 3-step cycles are really 1-step ones, which can only favour them.
 """
 
+import functools
 import importlib
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from benchmarks.timing import Contender, NotRun
+from benchmarks import workloads as w
+from benchmarks.measuring import Benchmark, Case, Job, NotRun
+from benchmarks.speed import buffers
+from benchmarks.speed.loops import Loops
 from benchmarks.workloads import ALPHA, BETA, GAMMA, Task, Workload, stream
 
 Arrays = dict[str, np.ndarray]
@@ -111,7 +115,7 @@ def torchrl(workload: Workload, task: Task) -> HostReplay:
     )
 
 
-def torchrl_on_device(workload: Workload, task: Task) -> Contender:
+def torchrl_on_device(workload: Workload, task: Task) -> Case:
     """The cycle of a full TorchRL buffer on JAX's device. It waits only at a chunk's end."""
     import torch
     from tensordict import TensorDict
@@ -125,7 +129,7 @@ def torchrl_on_device(workload: Workload, task: Task) -> Contender:
     while len(buffer) < workload.capacity:
         buffer.extend(block)
 
-    def contender() -> int:
+    def case() -> int:
         for step in steps:
             buffer.extend(step)
             sample()
@@ -133,13 +137,13 @@ def torchrl_on_device(workload: Workload, task: Task) -> Contender:
             torch.cuda.synchronize()
         return len(steps)
 
-    return contender
+    return case
 
 
 PEERS = {"Stable-Baselines3": stable_baselines3, "TorchRL": torchrl, "cpprb": cpprb}
 
 
-def contenders(name: str, workload: Workload, task: Task) -> dict[str, Contender]:
+def cases(name: str, workload: Workload, task: Task) -> dict[str, Case]:
     """A full peer's cycle, bare and with the batch's transfer."""
     with warnings.catch_warnings(action="ignore"):
         replay = PEERS[name](workload, task)
@@ -157,3 +161,17 @@ def contenders(name: str, workload: Workload, task: Task) -> dict[str, Contender
         f"{name} bare": lambda: run(lambda batch: batch),
         f"{name} + transfer": lambda: run(lambda x: jax.block_until_ready(jax.device_put(x))),
     }
+
+
+def suite(small: bool) -> list[Job]:
+    def job(name: str, workload: Workload, task: Task) -> Iterator[Benchmark]:
+        theirs = cases(name, workload, task)
+        ours = {"jaxreplay": Loops(buffers.ours(workload, task), workload).scanned("cycle")}
+        yield Benchmark(workload.name, task.name, f"cycle beside {name}", ours | theirs)
+
+    return [
+        functools.partial(job, name, workload.sized(small), task)
+        for workload in (w.VECTOR, w.ATARI)
+        for task in (w.ONE_STEP, w.THREE_STEP, w.PRIORITIZED)
+        for name in PEERS
+    ]

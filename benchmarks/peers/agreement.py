@@ -1,9 +1,10 @@
 """Our n-step targets and weights beside cpprb's and Stable-Baselines3's, on real episodes.
 
-The env is CartPole with a limit of 20 steps, so both kinds of ending are common. It exits with an
-error if anything differs, other than in the two ways that it reports.
+The env is CartPole with a limit of 20 steps, so both kinds of ending are common. The suite fails
+if anything differs, other than in the two ways that it reports.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import cpprb
@@ -13,6 +14,7 @@ import numpy as np
 from stable_baselines3.common.buffers import NStepReplayBuffer
 
 import jaxreplay as rp
+from benchmarks.measuring import Figures
 from benchmarks.workloads import ALPHA, BETA, GAMMA
 
 N, EPSILON = 3, 1e-4
@@ -37,12 +39,19 @@ def target(reward: Any, discount: Any, next_obs: Any) -> np.ndarray:
     return np.ravel(reward) + np.ravel(discount) * (10 + np.asarray(next_obs) @ [1, 2, 3, 4])
 
 
-def agree(what: str, ours: Any, theirs: Any) -> None:
-    np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5, err_msg=what)
-    print(f"{what}: {len(ours):,} rows, largest difference {np.abs(ours - theirs).max():.1e}")
+def compare(peer: str, what: str, ours: Any, theirs: Any) -> Figures:
+    differ = ~np.isclose(ours, theirs, rtol=1e-4, atol=1e-5)
+    found = {"rows": len(ours), "differ": int(differ.sum())}
+    found["largest"] = float(np.abs(ours - theirs).max(initial=0))
+    return Figures("CartPole", what, "agreement", {peer: found})
 
 
-def with_stable_baselines3(env: gym.Env, steps: list[rp.Transition], ours: np.ndarray) -> None:
+def agree(peer: str, what: str, ours: Any, theirs: Any) -> Figures:
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5, err_msg=f"{peer}: {what}")
+    return compare(peer, what, ours, theirs)
+
+
+def with_stable_baselines3(env: gym.Env, steps: list[rp.Transition], ours: np.ndarray) -> Figures:
     spaces = env.observation_space, env.action_space
     peer = NStepReplayBuffer(len(steps) + 1, *spaces, "cpu", n_steps=N, gamma=GAMMA)
     for s in steps:
@@ -51,10 +60,12 @@ def with_stable_baselines3(env: gym.Env, steps: list[rp.Transition], ours: np.nd
         peer.add(*map(np.array, (s.obs, s.next_obs, s.action, s.reward, over)), [info])
     batch = peer._get_samples(np.arange(len(steps)))
     theirs = target(batch.rewards, batch.discounts * (1 - batch.dones), batch.next_observations)
-    agree("Stable-Baselines3, targets", ours, theirs)
+    return agree("Stable-Baselines3", "Every target", ours, theirs)
 
 
-def with_cpprb(steps: list[rp.Transition], data: Any, buffer: rp.Buffer, state: rp.State) -> None:
+def with_cpprb(
+    steps: list[rp.Transition], data: Any, buffer: rp.Buffer, state: rp.State
+) -> Iterator[Figures]:
     fields = {"obs": {"shape": 4}, "rew": {}, "next_obs": {"shape": 4}, "done": {}}
     nstep = {"size": N, "gamma": GAMMA, "rew": "rew", "next": "next_obs"}
     peer = cpprb.PrioritizedReplayBuffer(len(steps), fields, alpha=ALPHA, eps=EPSILON, Nstep=nstep)
@@ -64,7 +75,7 @@ def with_cpprb(steps: list[rp.Transition], data: Any, buffer: rp.Buffer, state: 
             peer.on_episode_end()
     stored = peer.get_all_transitions()
     np.testing.assert_array_equal(stored["obs"], data.obs)
-    agree("cpprb, summed rewards", data.reward, stored["rew"].ravel())
+    yield agree("cpprb", "Every summed reward", data.reward, stored["rew"].ravel())
     theirs = target(stored["rew"], GAMMA**N * (1 - stored["done"]), stored["next_obs"])
     ours = target(data.reward, data.discount, data.next_obs)
     # cpprb gives no discount per row, and its `done` leaves out the window's last step.
@@ -74,10 +85,9 @@ def with_cpprb(steps: list[rp.Transition], data: Any, buffer: rp.Buffer, state: 
         "whose last step terminates": ~short & ends,
     }
     rest = ~np.any(list(known.values()), axis=0)
-    agree("cpprb, targets", ours[rest], theirs[rest])
+    yield agree("cpprb", "Targets, but for the two kinds below", ours[rest], theirs[rest])
     for kind, rows in known.items():
-        differ = ~np.isclose(ours[rows], theirs[rows], rtol=1e-4)
-        print(f"cpprb, windows {kind}: {differ.sum()} of {rows.sum()} targets differ")
+        yield compare("cpprb", f"Targets of windows {kind}", ours[rows], theirs[rows])
 
     priority = np.random.default_rng(1).uniform(0.1, 5, len(steps))
     peer.update_priorities(np.arange(len(steps)), priority)
@@ -85,21 +95,16 @@ def with_cpprb(steps: list[rp.Transition], data: Any, buffer: rp.Buffer, state: 
     batch, drawn = buffer.sample(state, jax.random.key(0), 200_000), peer.sample(20_000, BETA)
     weights = np.full(len(steps), np.nan)
     weights[np.array(batch.index.position)] = batch.weight
-    agree("cpprb, weights", weights[drawn["indexes"]], drawn["weights"])
+    yield agree("cpprb", "Prioritized weights", weights[drawn["indexes"]], drawn["weights"])
 
 
-def main() -> None:
+def suite(small: bool) -> Iterator[Figures]:
     env = gym.make("CartPole-v1", max_episode_steps=20)
     steps = episodes(env, 100)
     sampler = rp.Prioritized(ALPHA, BETA, EPSILON, normalize="buffer")
     buffer = rp.Buffer(len(steps), view=rp.NStep(N, GAMMA), sampler=sampler, mean_episode_length=8)
     block = jax.tree.map(lambda *x: np.stack(x)[:, None], *steps)
-    print(f"{block.terminated.sum()} terminations and {block.truncated.sum()} time limits")
     state = buffer.extend(buffer.init(steps[0]), block)
     data = jax.device_get(buffer.read(state, rp.Index(0, np.arange(len(steps)))).data)
-    with_stable_baselines3(env, steps, target(data.reward, data.discount, data.next_obs))
-    with_cpprb(steps, data, buffer, state)
-
-
-if __name__ == "__main__":
-    main()
+    yield with_stable_baselines3(env, steps, target(data.reward, data.discount, data.next_obs))
+    yield from with_cpprb(steps, data, buffer, state)

@@ -10,17 +10,34 @@ from typing import Any
 
 import jax
 
-from benchmarks import device
-from benchmarks.loops import cycle
-from benchmarks.workloads import Task, Workload
+import jaxreplay as rp
+from benchmarks import workloads as w
+from benchmarks.measuring import Figures, Job
+from benchmarks.speed import buffers
+from benchmarks.speed.loops import cycle
 
 CYCLES = 20
+PROFILED = [
+    (w.VECTOR, w.THREE_STEP, None),
+    (w.VECTOR, w.PRIORITIZED, None),
+    (w.ATARI, w.THREE_STEP, None),
+    (w.ATARI, w.THREE_STEP, rp.ChangedTiles(8)),
+    (w.FAST_TD3, w.PRIORITIZED_ONE_STEP, None),
+]
 
 
-def kernel_times(workload: Workload, task: Task, compression: Any) -> list[dict[str, Any]]:
+def suite(small: bool) -> list[Job]:
+    profiled = PROFILED[: 1 if small else None]
+    return [functools.partial(kernel_times, x.sized(small), *rest) for x, *rest in profiled]
+
+
+def kernel_times(workload: w.Workload, task: w.Task, compression: Any) -> Iterator[Figures]:
     """Each kernel's result, and its launches and microseconds in one donated cycle."""
-    replay = device.ours(workload, task, compression=compression)
-    state, keys = device.filled(replay, workload), list(jax.random.split(jax.random.key(0), CYCLES))
+    replay = buffers.ours(workload, task, compression=compression)
+    state, keys = (
+        buffers.filled(replay, workload),
+        list(jax.random.split(jax.random.key(0), CYCLES)),
+    )
     steps = [jax.tree.map(lambda x, t=t: x[t], replay.steps) for t in range(CYCLES)]
     jitted = jax.jit(functools.partial(cycle, replay), donate_argnums=0)
     program = jitted.lower(state, steps[0], keys[0]).compile()
@@ -39,15 +56,15 @@ def kernel_times(workload: Workload, task: Task, compression: Any) -> list[dict[
         raise RuntimeError("The profiler saw no kernel. On a GPU it needs CUDA's library CUPTI.")
     made = re.findall(r"%([\w.-]+) = (.*?) [a-z-]+\(", program.as_text())
     results = {_symbol(name): ", ".join(re.findall(r"\w+\[.*?]", x)) for name, x in made}
-    return [
-        {
-            "kernel": name,
+    kernels = {
+        name: {
             "result": results.get(name, ""),
             "launches": len(us) / CYCLES,
             "us": round(sum(us) / CYCLES, 2),
         }
         for name, us in times.items()
-    ]
+    }
+    yield Figures(workload.name + ", compressed" * bool(compression), task.name, "kernels", kernels)
 
 
 def _kernel_events(profile: Any) -> Iterator[Any]:

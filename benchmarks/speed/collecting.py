@@ -1,15 +1,7 @@
-"""Collecting and storing steps from the host, beside a bare loop and a flashbax loop.
+"""Collecting and storing steps from the host, beside a bare loop and a flashbax loop."""
 
-`python -m benchmarks.collect jit` races the ways of jitting a policy on 16 CartPole envs against
-`jit=True`. `python -m benchmarks.collect pixels` races Atari-sized frame stacks, and
-`python -m benchmarks.collect cartpole` collects and stores CartPole at 1 and 128 steps a call.
-"""
-
-from __future__ import annotations
-
-import argparse
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium
@@ -18,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxreplay as rp
-from benchmarks.timing import Contender, race
-from jaxreplay.validation.settings import require
+from benchmarks.measuring import Benchmark, Case, Job
 
 NUM_ENVS = 16
 CAPACITY = 2**17
@@ -75,8 +66,10 @@ def bare_loop(steps_per_call: int, calls: int) -> Callable[[], None]:
 
 def flashbax_loop(steps_per_call: int, calls: int) -> Callable[[], None]:
     """It stores no `next_obs` and keeps the steps that only reset: less than is done for ours."""
+    import flashbax
+
     step = make_stepper()
-    buffer = require("flashbax", "bench").make_flat_buffer(
+    buffer = flashbax.make_flat_buffer(
         CAPACITY, 32, 32, add_sequences=steps_per_call > 1, add_batch_size=NUM_ENVS
     )
     state = jax.jit(buffer.init)(tuple(leaf[0] for leaf in step()))
@@ -114,29 +107,35 @@ def jaxreplay_loop(steps_per_call: int, calls: int, fill: bool = False) -> Calla
     return run
 
 
-def contenders(steps_per_call: int) -> dict[str, Callable[[], int]]:
-    """Warmed-up chunks of work. Each returns how many env steps it made, resets included."""
+def chunk_of(make_loop: Callable[[int, int], Callable[[], None]], steps_per_call: int) -> Case:
+    """Returns a case whose units are env steps, resets included."""
     calls = max(1, STEPS_PER_CHUNK // steps_per_call)
+    run = make_loop(steps_per_call, calls)
 
-    def chunk(make: Callable[[int, int], Callable[[], None]]) -> Callable[[], int]:
-        run = make(steps_per_call, calls)
+    def case() -> int:
         run()
+        return calls * steps_per_call * NUM_ENVS
 
-        def counted() -> int:
-            run()
-            return calls * steps_per_call * NUM_ENVS
+    return case
 
-        return counted
 
-    loops: dict[str, Any]
+fill_loop = functools.partial(jaxreplay_loop, fill=True)
+
+
+def cartpole(small: bool) -> list[Job]:
     loops = {"jaxreplay": jaxreplay_loop, "bare loop": bare_loop, "flashbax loop": flashbax_loop}
-    loops["fill"] = functools.partial(jaxreplay_loop, fill=True)
-    return {name: chunk(make) for name, make in loops.items()}
+
+    def job(steps: int) -> Iterator[Benchmark]:
+        cases = {k: chunk_of(make, steps) for k, make in (loops | {"fill": fill_loop}).items()}
+        yield Benchmark(f"{NUM_ENVS} CartPole envs", f"{steps} a call", "collect", cases)
+
+    return [functools.partial(job, steps) for steps in (128, 1)]
 
 
-def jit_contenders(kind: str, steps_per_call: int) -> dict[str, Contender]:
+def jit_cases(kind: str, steps_per_call: int) -> dict[str, Case]:
     """Collecting with `jit=True`, and with the default setting and a policy that is jitted."""
-    nnx = require("flax.nnx", "examples")
+    from flax import nnx
+
     act: Any = policy
     params: Any = make_params()
     defaults = {"jax.jit": jax.jit(policy)}
@@ -150,7 +149,7 @@ def jit_contenders(kind: str, steps_per_call: int) -> dict[str, Contender]:
         defaults = {"default": act}
     calls = max(1, STEPS_PER_CHUNK // steps_per_call)
 
-    def chunk(collector: rp.Collector) -> Contender:
+    def chunk(collector: rp.Collector) -> Case:
         def run() -> int:
             jax.block_until_ready([collector.collect(params, steps_per_call) for _ in range(calls)])
             return calls * steps_per_call
@@ -188,13 +187,13 @@ def glance(params: None, obs: jax.Array, key: jax.Array) -> tuple[jax.Array, Non
     return jax.random.categorical(key, obs[:, -1, 0, :2] / 255), None
 
 
-def pixel_contenders(steps_per_call: int = 32, capacity: int = 2**13) -> dict[str, Contender]:
+def flashbax_pixels(steps_per_call: int, capacity: int) -> Case:
     """The flashbax loop puts each stack on the device once, and stores no `next_obs`."""
+    import flashbax
+
     envs, key = Screens(), jax.random.key(0)
     obs, _ = envs.reset()
-    flat = require("flashbax", "bench").make_flat_buffer(
-        capacity, 32, 32, add_batch_size=envs.num_envs
-    )
+    flat = flashbax.make_flat_buffer(capacity, 32, 32, add_batch_size=envs.num_envs)
     flat_state = jax.jit(flat.init)((obs[0], np.int32(0), np.float32(0), False, False))
     add = jax.jit(flat.add, donate_argnums=0)
 
@@ -213,9 +212,13 @@ def pixel_contenders(steps_per_call: int = 32, capacity: int = 2**13) -> dict[st
         jax.block_until_ready(flat_state)
         return steps_per_call
 
-    def ours(work: Callable[[rp.Collector, rp.Buffer, Any], Any]) -> Contender:
+    return with_flashbax
+
+
+def our_pixels(steps_per_call: int, capacity: int) -> dict[str, Case]:
+    def ours(work: Callable[[rp.Collector, rp.Buffer, Any], Any]) -> Case:
         collector = rp.Collector(Screens(), glance, seed=0)
-        buffer = rp.Buffer(capacity, envs.num_envs, frame_stack=rp.FrameStack(4))
+        buffer = rp.Buffer(capacity, Screens.num_envs, frame_stack=rp.FrameStack(4))
         state = buffer.init(collector.example(None))
 
         def run() -> int:
@@ -238,7 +241,6 @@ def pixel_contenders(steps_per_call: int = 32, capacity: int = 2**13) -> dict[st
         return collector.collect(None, steps_per_call)
 
     return {
-        "flashbax loop": with_flashbax,
         "fill": ours(fill),
         "collect and extend": ours(extend),
         "steps and add": ours(add_each),
@@ -246,31 +248,27 @@ def pixel_contenders(steps_per_call: int = 32, capacity: int = 2**13) -> dict[st
     }
 
 
-def show(title: str, contenders: dict[str, Contender], rounds: int) -> None:
-    """Prints each contender's time for a unit of its work, and its speed over the first's."""
-    results = race(contenders, rounds).items()
-    cells = [f"{name} {x['us']:.4g} us ({1 / x['ratio']:.2f})" for name, x in results]
-    print(f"{title}: {', '.join(cells)}", flush=True)
+def _pixel_sizes(small: bool) -> tuple[int, int]:
+    """Returns the steps in a call and the capacity."""
+    return (2, 2**9) if small else (32, 2**13)
 
 
-def main() -> None:
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--rounds", type=int, default=21)
-    options.add_argument("part", choices=["cartpole", "jit", "pixels"])
-    args = options.parse_args()
-    if args.part == "pixels":
-        show("32 envs of (4, 84, 84), 32 a call", pixel_contenders(), args.rounds)
-        return
-    if args.part == "cartpole":
-        for steps in 1, 128:
-            loops = contenders(steps)
-            loops["collect and extend"] = loops.pop("jaxreplay")
-            show(f"{NUM_ENVS} CartPole envs, {steps} a call", loops, args.rounds)
-        return
+def pixels(small: bool) -> Iterator[Benchmark]:
+    steps, capacity = _pixel_sizes(small)
+    cases = {"flashbax loop": flashbax_pixels(steps, capacity)} | our_pixels(steps, capacity)
+    yield Benchmark(f"{Screens.num_envs} Atari envs", f"{steps} a call", "collect", cases)
+
+
+def policy_jit(small: bool) -> Iterator[Benchmark]:
     for kind in "arrays", "NNX module", "random_policy":
-        for steps in 1, 128:
-            show(f"{kind}, {steps} a call", jit_contenders(kind, steps), args.rounds)
+        for steps in (128,) if small else (1, 128):
+            yield Benchmark(kind, f"{steps} a call", "collect, by jit", jit_cases(kind, steps))
 
 
-if __name__ == "__main__":
-    main()
+def main_paths(small: bool) -> Iterator[tuple[str, Case]]:
+    for steps in 1, 128:
+        yield f"collect and extend: CartPole, {steps} a call", chunk_of(jaxreplay_loop, steps)
+        yield f"fill: CartPole, {steps} a call", chunk_of(fill_loop, steps)
+    cases = our_pixels(*_pixel_sizes(small))
+    for way in "collect and extend", "fill":
+        yield f"{way}: Atari stacks", cases[way]

@@ -3,10 +3,8 @@
 A plot's time includes drawing it. The first call also compiles.
 """
 
-import argparse
 import functools
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,6 +13,7 @@ import numpy as np
 from matplotlib import pyplot
 
 import jaxreplay as rp
+from benchmarks.measuring import Benchmark, time_and_memory
 from jaxreplay import plots
 
 OBS, ACTION, MEAN_LENGTH, STEPS_AT_ONCE = 17, 6, 200, 2**17
@@ -62,28 +61,11 @@ def calls(buffer: rp.Buffer, state: rp.State) -> dict[str, Callable[[], Any]]:
     }
 
 
-def seconds(call: Callable[[], Any]) -> np.ndarray:
-    """On the clock, and of CPU time over all threads."""
-    start = np.array([time.perf_counter(), time.process_time()])
-    call()
-    return np.array([time.perf_counter(), time.process_time()]) - start
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=10_000_000)
-    parser.add_argument("--envs", type=int, default=16)
-    options = parser.parse_args()
+def suite(small: bool) -> Iterator[Benchmark]:
     pyplot.switch_backend("agg")
-    capacity = options.steps // options.envs * options.envs
-    buffer = rp.Buffer(capacity, options.envs, view=rp.NStep(3), sampler=rp.Prioritized())
-    state = filled(buffer)
-    print(f"{state} on {jax.devices()[0].device_kind}, jax {jax.__version__}\n")
-    print("| Call | First call, s | Later calls, s | Their CPU time, s |\n|---|---|---|---|")
-    for name, call in calls(buffer, state).items():
-        first, later = seconds(call)[0], np.median([seconds(call) for _ in range(3)], axis=0)
-        print(f"| `{name}` | {first:.2f} | {later[0]:.2f} | {later[1]:.2f} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    steps = 2**12 if small else 10_000_000
+    buffer = rp.Buffer(steps, 16, view=rp.NStep(3), sampler=rp.Prioritized())
+    for name, call in calls(buffer, filled(buffer)).items():
+        cases = {"jaxreplay": functools.partial(time_and_memory, call)}
+        yield Benchmark(f"{steps:,} steps", name, "first call", cases, (1, 1), warm_up=False)
+        yield Benchmark(f"{steps:,} steps", name, "later calls", cases, (1, 3), warm_up=False)

@@ -1,6 +1,6 @@
 """Tests and times jaxreplay on the accelerator that JAX finds, and writes a report about it.
 
-python -m benchmarks.card [PART...] [--minutes M] [--jobs N] [--out DIR] [--small]
+python -m benchmarks.accelerators.run [PART...] [--minutes M] [--jobs N] [--out DIR] [--small]
 
 Parts that are named replace their own results in DIR, and leave the others'.
 """
@@ -8,7 +8,6 @@ Parts that are named replace their own results in DIR, and leave the others'.
 import argparse
 import concurrent.futures as futures
 import contextlib
-import multiprocessing
 import os
 import re
 import signal
@@ -16,77 +15,35 @@ import subprocess
 import sys
 import tempfile
 import time
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from benchmarks import card_parts, report, speed
+from benchmarks import report, runner
+from benchmarks.measuring import workers
+from benchmarks.runner import FAILED, OUT_OF_TIME, seconds_until
 
 TIMED = [
     *("td3", "dqn", "fasttd3", "pixels", "round", "kernels", "prioritized", "host-buffer"),
-    *("uniform", "torchrl", "bandwidth", "large", "collect", "growth"),
+    *("uniform", "torchrl", "bandwidth", "large", "collect", "growth", "calls", "published"),
 ]
 """In order, so that a lack of time costs the least important."""
 TESTS = {"tests": "not slow and not thorough", "slow-tests": "slow or thorough"}
 COMPILED_BY, TIMED_BY = 0.25, 0.6
 """The shares of the time after which compiling stops, and timing if there are tests to run."""
-OUT_OF_TIME, FAILED = "out of time", "FAILED"
 _SECONDS_TO_STOP = 15
-
-
-@contextlib.contextmanager
-def workers(count: int) -> Iterator[futures.Executor]:
-    """Only they use JAX, since a process keeps an accelerator's memory until it ends."""
-    pool = futures.ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
-    try:
-        yield pool
-    finally:
-        for process in multiprocessing.active_children():
-            process.kill()
-        pool.shutdown(cancel_futures=True)
-
-
-def left(deadline: float) -> float:
-    return max(deadline - time.monotonic(), 0)
 
 
 def compile_all(jobs: list[tuple[str, int]], small: bool, count: int, deadline: float) -> str:
     """What fails or is late here is compiled when it is timed."""
     with workers(count) as pool:
-        started = [pool.submit(card_parts.warm_up, *job, small) for job in jobs]
-        ended = futures.wait(started, left(deadline)).done
+        started = [pool.submit(runner.compile_job, *job, small) for job in jobs]
+        ended = futures.wait(started, seconds_until(deadline)).done
         return f"{sum(not x.exception() for x in ended)} of {len(jobs)} jobs"
-
-
-def time_parts(
-    parts: list[str], path: Path, small: bool, deadline: float
-) -> Iterator[tuple[str, str]]:
-    """One process times part after part, alone on the machine. After a failure, another goes on."""
-    waiting = list(parts)
-    while waiting and left(deadline):
-        with workers(1) as pool:
-            while waiting:
-                part = waiting.pop(0)
-                try:
-                    pool.submit(card_parts.measure, part, path, small).result(left(deadline))
-                except TimeoutError:
-                    outcome = OUT_OF_TIME
-                    break
-                except Exception as error:
-                    traceback.print_exception(error)
-                    outcome = f"{FAILED}: {error!r:.200}"
-                    break
-                yield part, "done"
-            else:
-                return
-        yield part, outcome
-    yield from ((part, OUT_OF_TIME) for part in waiting)
 
 
 def run_tests(arguments: list[str], environment: dict[str, str], log: Path, deadline: float) -> str:
     """Returns pytest's summary. Each test's result goes to the log as it comes."""
-    if left(deadline) <= _SECONDS_TO_STOP:
+    if seconds_until(deadline) <= _SECONDS_TO_STOP:
         return OUT_OF_TIME
     command = [
         sys.executable,
@@ -110,12 +67,12 @@ def run_tests(arguments: list[str], environment: dict[str, str], log: Path, dead
         )
     late = False
     try:
-        process.wait(left(deadline - _SECONDS_TO_STOP))
+        process.wait(seconds_until(deadline - _SECONDS_TO_STOP))
     except subprocess.TimeoutExpired:
         late = True
         os.killpg(process.pid, signal.SIGINT)  # pytest then reports on the tests so far.
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(left(deadline))
+            process.wait(seconds_until(deadline))
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
@@ -141,36 +98,15 @@ def outcomes(
     if jobs and count > 1:
         yield "compiling", compile_all(jobs, args.small, count, deadline(COMPILED_BY))
     timed = [part for part in TIMED if part in args.parts]
-    yield from time_parts(timed, path, args.small, deadline(TIMED_BY if tests else 1))
+    yield from runner.run_suites(
+        timed, path, args.small, deadline=deadline(TIMED_BY if tests else 1)
+    )
     for part in tests:
         parallel = ["-n", str(count), "--dist=worksteal"] if count > 1 else []
-        # A rehearsal has one device too, so that it skips what a card would.
+        # A trial on a CPU has one device too, so that it skips what an accelerator would.
         environment = {"JAX_NUM_CPU_DEVICES": "1" if backend == "cpu" else "4"}
         arguments = [*parallel, "-m", TESTS[part], *args.test]
         yield part, run_tests(arguments, environment, args.out / f"{part}.log", deadline(1))
-
-
-def write_report(run: dict[str, Any], path: Path) -> None:
-    machine, reasons = run["machine"], run["not run"]
-    parts = [
-        [part, "; ".join([outcome, *(f"not run: {x}" for x in reasons.get(part, []))])]
-        for part, outcome in run["parts"].items()
-    ]
-    sections = [
-        f"# {machine['device']}, {report.name_of(run)}",
-        *["**A rehearsal at small sizes. Its times mean nothing.**"] * machine["small"],
-        f"Peers that are not installed: {', '.join(machine['skipped']) or 'none'}.",
-        report.table(["Part", "Outcome"], parts),
-        "## The buffer's share of an update",
-        report.shares_table([run]),
-        "## Speed",
-        report.figures_table([run], report.accelerator_figures),
-        "## Every race",
-        report.times_table([run]),
-    ]
-    for name, kernels in run.get("kernels", {}).items():
-        sections += [f"## Kernels: {name}", report.kernels_table(kernels)]
-    path.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -179,7 +115,7 @@ def parse_arguments() -> argparse.Namespace:
     options.add_argument("--minutes", type=float, default=9.5, help="after which it stops")
     options.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 16))
     options.add_argument("--out", type=Path, default=Path("benchmarks/out"))
-    options.add_argument("--small", action="store_true", help="a rehearsal, which a CPU can run")
+    options.add_argument("--small", action="store_true", help="tiny sizes, which a CPU can run")
     options.add_argument(
         "--test", action="append", default=[], metavar="PATH", help="run only these tests"
     )
@@ -196,23 +132,26 @@ def run(args: argparse.Namespace) -> bool:
     """Returns whether every part ran to its end and passed."""
     start, timed = time.monotonic(), [part for part in TIMED if part in args.parts]
     with workers(1) as pool:
-        backend, machine, jobs = pool.submit(card_parts.survey, timed, args.small).result()
+        machine = pool.submit(runner.machine).result()
+        jobs = pool.submit(runner.list_jobs, timed, args.small).result()
+    backend = machine["backend"]
     if backend == "cpu" and not args.small:
         sys.exit(
             "JAX finds no accelerator. Install its plugin, as with `make card JAX=cuda13`, or "
-            "pass --small to rehearse on the CPU."
+            "pass --small to try it on the CPU."
         )
     print(machine, flush=True)
     name = re.sub("[^a-z0-9]+", "-", machine["device"].lower())
-    path = args.out / f"card-{name}{'-small' * args.small}.json"
+    path = args.out / f"accelerator-{name}{'-small' * args.small}.json"
 
-    def record(parts: dict[str, str], keep: bool = True) -> None:
-        results = speed.Results(path, machine, keep)
-        results.run.setdefault("parts", {}).update(parts)
-        results.save()
-        write_report(results.run, path.with_suffix(".md"))
+    def record(parts: dict[str, str]) -> None:
+        with runner.editing(path) as results:
+            results.setdefault("parts", {}).update(parts)
+        report.write_summary(results, path)
 
-    record(dict.fromkeys(args.parts, "not finished"), args.keep)
+    if not args.keep:
+        path.unlink(missing_ok=True)
+    record(dict.fromkeys(args.parts, "not finished"))
     passed = True
     for part, outcome in outcomes(args, backend, jobs, path, start):
         print(f"After {time.monotonic() - start:.0f} s, {part}: {outcome}", flush=True)
@@ -225,10 +164,7 @@ def run(args: argparse.Namespace) -> bool:
 def main() -> None:
     args = parse_arguments()
     with tempfile.TemporaryDirectory() as cache:
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", cache)
-        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-        # The workers share the card, of which each would otherwise take three quarters at once.
-        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        runner.configure_workers(cache)
         # Otherwise profiling turns CUDA graphs off, and times another program than users run.
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"--xla_enable_command_buffers_during_profiling=true {flags}"

@@ -1,7 +1,6 @@
-"""The buffers that live on the device, behind one interface: ours, flashbax and a bare gather."""
+"""Our buffer behind the interface that flashbax also gets, and the limits that it is held to."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ import jaxreplay as rp
 from benchmarks.workloads import ALPHA, BETA, GAMMA, Task, Workload, stream
 
 
-class Replay(NamedTuple):
+class Calls(NamedTuple):
     """Pure functions. `sample` returns a dict of all that a learner would use."""
 
     steps: Any
@@ -31,17 +30,17 @@ def td_error(batch: dict[str, Any]) -> jax.Array:
     return jnp.abs(batch["reward"]) + 0.1 + 1e-6 * batch["weight"]
 
 
-def _plain(steps: rp.Transition) -> dict[str, Any]:
+def plain_records(steps: rp.Transition) -> dict[str, Any]:
     done = steps.terminated | steps.truncated
     return {"obs": steps.obs, "action": steps.action, "reward": steps.reward, "done": done}
 
 
-def ours(workload: Workload, task: Task, mesh: Any = None, compression: Any = None) -> Replay:
+def ours(workload: Workload, task: Task, mesh: Any = None, compression: Any = None) -> Calls:
     steps: Any = stream(workload)
     view: Any = rp.Sequences(task.length) if task.length else rp.NStep(task.n, GAMMA)
     stack = rp.FrameStack(workload.depth) if workload.depth else None
     if task.plain:
-        steps, view, stack = _plain(steps), rp.Items(), None
+        steps, view, stack = plain_records(steps), rp.Items(), None
     sampler: Any = rp.Prioritized(ALPHA, BETA) if task.prioritized else rp.Uniform()
     storing = {"frame_stack": stack, "compression": compression}
     buffer = rp.Buffer(workload.capacity, workload.envs, view=view, sampler=sampler, **storing)
@@ -59,59 +58,10 @@ def ours(workload: Workload, task: Task, mesh: Any = None, compression: Any = No
 
     update = functools.partial(buffer.update_priorities, local=True) if task.prioritized else None
     init = functools.partial(buffer.init, example)
-    return Replay(jax.device_put(steps), init, buffer.add, buffer.extend, sample, update, buffer)
+    return Calls(jax.device_put(steps), init, buffer.add, buffer.extend, sample, update, buffer)
 
 
-def flashbax(workload: Workload, task: Task, platform: str | None = None) -> Replay:
-    """Its trajectory buffer, which its flat and item buffers wrap. It stores no `next_obs`."""
-    import flashbax as fbx
-
-    steps = _plain(stream(workload))
-    settings = {
-        "add_batch_size": workload.envs,
-        "max_length_time_axis": workload.steps_per_env,
-        "sample_batch_size": task.batch(workload),
-        "sample_sequence_length": task.length or (1 if task.plain else task.n + 1),
-        "period": 1,
-    }
-    settings["min_length_time_axis"] = settings["sample_sequence_length"]
-    with warnings.catch_warnings(action="ignore"):
-        if task.prioritized:
-            buffer = fbx.make_prioritised_trajectory_buffer(
-                **settings, priority_exponent=ALPHA, device=platform or jax.default_backend()
-            )
-        else:
-            buffer = fbx.make_trajectory_buffer(**settings)
-
-    def sample(state: Any, key: jax.Array) -> dict[str, Any]:
-        batch = buffer.sample(state, key)
-        window = batch.experience
-        if task.length:
-            return window
-        if task.plain:
-            return jax.tree.map(lambda x: x[:, 0], window)
-        reward, discount = 0.0, 1.0
-        for k in range(task.n):
-            reward += discount * window["reward"][:, k]
-            discount *= GAMMA * (1 - window["done"][:, k])
-        used = {"obs": window["obs"][:, 0], "action": window["action"][:, 0]}
-        used |= {"reward": reward, "discount": discount, "next_obs": window["obs"][:, -1]}
-        if task.prioritized:
-            weight = batch.probabilities**-BETA
-            used |= {"index": batch.indices, "weight": weight / weight.max()}
-        return used
-
-    return Replay(
-        jax.device_put(steps),
-        jax.jit(lambda: buffer.init(jax.tree.map(lambda x: x[0, 0], steps))),
-        lambda state, step: buffer.add(state, jax.tree.map(lambda x: x[:, None], step)),
-        lambda state, block: buffer.add(state, jax.tree.map(lambda x: x.swapaxes(0, 1), block)),
-        sample,
-        buffer.set_priorities if task.prioritized else None,
-    )
-
-
-def filled(replay: Replay, workload: Workload) -> Any:
+def filled(replay: Calls, workload: Workload) -> Any:
     """A state that has wrapped around."""
     extend, state = jax.jit(replay.extend, donate_argnums=0), replay.init()
     for _ in range(workload.steps_per_env // workload.period + 1):
@@ -143,12 +93,12 @@ def bare_gather(workload: Workload) -> Callable[[], int]:
         empty = jax.tree.map(jnp.zeros_like, gather(arrays, indices[0]))
         return jax.lax.scan(lambda _, index: (gather(arrays, index), None), empty, indices)[0]
 
-    def contender() -> int:
+    def case() -> int:
         indices.append(indices.pop(0))
         jax.block_until_ready(run(arrays, indices[0]))
         return calls
 
-    return contender
+    return case
 
 
 def bare_copy(workload: Workload) -> Callable[[], int]:
@@ -159,8 +109,8 @@ def bare_copy(workload: Workload) -> Callable[[], int]:
     def run(batches: jax.Array) -> jax.Array:
         return jax.lax.scan(lambda _, batch: (batch, None), batches[0], batches)[0]
 
-    def contender() -> int:
+    def case() -> int:
         jax.block_until_ready(run(batches))
         return len(batches) + 1
 
-    return contender
+    return case

@@ -1,0 +1,1 @@
+"""Other replay libraries, set up to do the same work as jaxreplay."""

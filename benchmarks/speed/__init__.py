@@ -1,0 +1,1 @@
+"""Suites that measure the time and memory of the package's calls."""
