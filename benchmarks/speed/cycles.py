@@ -34,7 +34,8 @@ def _compare(workload: w.Workload, task: w.Task, works: str) -> Iterator[Benchma
 
 
 def _jobs(small: bool, workloads: tuple[w.Workload, ...], works: dict[w.Task, str]) -> list[Job]:
-    return [partial(_compare, x.sized(small), *pair) for x in workloads for pair in works.items()]
+    sized = [x.sized(small) for x in workloads[: 1 if small else None]]
+    return [partial(_compare, x, *pair) for x in sized for pair in works.items()]
 
 
 def uniform(small: bool) -> list[Job]:
@@ -52,13 +53,12 @@ def large(small: bool) -> list[Job]:
 
 def single_calls(small: bool) -> list[Job]:
     works = {w.ONE_STEP: "extend eager", w.THREE_STEP: "sample", w.PRIORITIZED: "add sample update"}
-    return _jobs(small, BOTH[: 1 if small else None], works)
+    return _jobs(small, BOTH, works)
 
 
 def published(small: bool) -> list[Job]:
     """The setting for which flashbax publishes its own figures."""
-    workloads = (w.PUBLISHED, w.PUBLISHED_WIDE)[: 1 if small else None]
-    return _jobs(small, workloads, {w.ONE_STEP: "cycle add sample"})
+    return _jobs(small, (w.PUBLISHED, w.PUBLISHED_WIDE), {w.ONE_STEP: "cycle add sample"})
 
 
 def bandwidth(small: bool) -> Iterator[Benchmark]:
