@@ -189,14 +189,14 @@ def vector_folder(small: bool, path: Path) -> Iterator[tuple[rp.Replay, Callable
 
 def flushing(small: bool, root: Path) -> Iterator[Benchmark]:
     """A flush begins 5 s after a change or after 268 MB of changes, so each turn exceeds one."""
-    benchmark = functools.partial(Benchmark, work="flushing", rounds=(2, 6), warm_up=False)
+    benchmark = functools.partial(Benchmark, work="flushing", rounds=(3, 6), warm_up=False)
     with vector_folder(small, root / "vector") as (replay, add):
         cases = flushing_cases(replay, add, replay.buffer.num_envs, math.inf, 0.1 if small else 6)
         yield benchmark("vector", "add", cases=cases)
     with rp.Replay(buffer_of(small), folder=root / "dreamer") as replay:
         extend = functools.partial(replay.extend, block_of_steps())
         cases = flushing_cases(replay, extend, BLOCK * ENVS, 1 if small else 48, math.inf)
-        yield benchmark("DreamerV3", "extend", cases=cases, rounds=(2, 3))
+        yield benchmark("DreamerV3", "extend", cases=cases, rounds=(3, 3))
 
 
 def suite(small: bool) -> list[Job]:
