@@ -6,6 +6,7 @@ Nothing here imports jaxreplay before a worker has chosen where to find it.
 
 import functools
 import importlib
+import os
 import sys
 from collections.abc import Iterator
 from concurrent.futures import Executor
@@ -22,8 +23,10 @@ _paths: Iterator[tuple[str, Case]]
 _case: Case
 
 
-def _start(checkout: Path, topics: list[str], small: bool) -> None:
+def _start(side: str, checkout: Path, topics: list[str], small: bool) -> None:
     global _paths
+    # The sides compile equal programs at once, and JAX does not write its cache atomically.
+    os.environ["JAX_COMPILATION_CACHE_DIR"] += f"/{side}"
     sys.path.insert(0, str(checkout))
     import jaxreplay
 
@@ -54,8 +57,8 @@ def compare(checkout: Path, topics: list[str], small: bool, seconds: float) -> N
     """Prints a table of this checkout's time over the baseline's. Above 1, this one is slower."""
     with workers(1) as theirs, workers(1) as ours:
         sides = {"baseline": (theirs, checkout.resolve()), "here": (ours, report.ROOT)}
-        for worker, root in sides.values():
-            worker.submit(_start, root, topics or list(TOPICS), small).result()
+        for side, (worker, root) in sides.items():
+            worker.submit(_start, side, root, topics or list(TOPICS), small).result()
         cases = {name: functools.partial(_time_in, worker) for name, (worker, _) in sides.items()}
         print(table(["Path", "Baseline", "Here", "Time over the baseline's", "Rounds"], []))
         while True:
