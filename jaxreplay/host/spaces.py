@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxreplay.backend.memory import empty_aligned
+from jaxreplay.policies.spaces import Spec
 from jaxreplay.records import PyTree
 from jaxreplay.validation.casting import to_stored
 from jaxreplay.validation.settings import describe
@@ -19,37 +19,6 @@ Leaves: TypeAlias = list[np.ndarray]
 
 LARGE_BYTES = 2**17
 """From this size on, an array's bytes cost more to send than the transfer itself does."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Spec:
-    """One array of one env, in the env's own dtype. Its first `agent_axes` count agents."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    agent_axes: int = 0
-
-
-def space_specs(space: Any, name: str) -> PyTree:
-    """A Gymnasium space as a pytree of `Spec`s."""
-    from gymnasium import spaces
-
-    if isinstance(space, spaces.Dict):
-        return {key: space_specs(part, f"{name}[{key!r}]") for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(space_specs(part, f"{name}[{i}]") for i, part in enumerate(space))
-    if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        return Spec(tuple(space.shape or ()), np.dtype(space.dtype))
-    if type(space).__module__.startswith("gym."):
-        raise TypeError(
-            f"Collector: {name} is a space of the old `gym` package, but must be Gymnasium's. Wrap "
-            "the env in Shimmy's GymV26CompatibilityV0, or GymV21CompatibilityV0 for an older gym."
-        )
-    raise TypeError(
-        f"Collector: {name} is {space!r}, but only Box, Discrete, MultiDiscrete and MultiBinary "
-        "spaces, and Dicts and Tuples of them, have the fixed shapes that JAX needs. "
-        "Drop or encode it with a wrapper, such as FilterObservation or TransformObservation."
-    )
 
 
 def stored_dtype(dtype: Any) -> np.dtype:

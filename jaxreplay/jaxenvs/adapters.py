@@ -22,6 +22,7 @@ from jaxreplay.jaxenvs.libraries import (
     unwrap,
     with_later_limit,
 )
+from jaxreplay.policies.spaces import stack_agents
 
 _NO_LIMIT = np.iinfo(np.int32).max
 
@@ -311,13 +312,4 @@ def _legal_actions(env: Any, agents: Agents) -> Callable[[Any], list[Any]] | Non
 
 
 def _padded(arrays: list[Any]) -> Array:
-    """The arrays stacked, with zeros after those that are smaller."""
-    if len({x.ndim for x in arrays}) > 1:
-        raise ValueError(
-            f"{_WHERE}: the agents' arrays have the shapes {[x.shape for x in arrays]}, but must "
-            "have one number of axes to be stacked. Flatten them in the env."
-        )
-    shape = np.max([x.shape for x in arrays], 0)
-    return jnp.stack(
-        [jnp.pad(x, [(0, n) for n in shape - x.shape]) if x.ndim else x for x in arrays]
-    )
+    return stack_agents(_WHERE, arrays, jnp)

@@ -28,7 +28,7 @@ from jaxreplay.policies.calling import (
     takes_carry,
 )
 from jaxreplay.policies.params import StaticParams, tracing_explained, with_fresh_rngs
-from jaxreplay.policies.uniform import action_bounds, map_spaces, stacked_over_agents
+from jaxreplay.policies.spaces import action_specs
 from jaxreplay.records import PyTree, Trajectory
 
 # The policy and the critic at one step of a rollout, and the extras that they give it.
@@ -113,10 +113,7 @@ def action_shapes(space: Any, *batch: int) -> PyTree:
         dtype = jax.dtypes.canonicalize_dtype(part.dtype)
         return jax.ShapeDtypeStruct((*batch, *part.shape), dtype)
 
-    if agents := getattr(getattr(space, "__self__", None), "possible_agents", None):
-        each = [action_bounds("Rollout", space(agent)) for agent in agents]
-        return jax.tree.map(of, stacked_over_agents(each))
-    return map_spaces("Rollout", of, space)
+    return jax.tree.map(of, action_specs("Rollout", space))
 
 
 def like_own_policy(own: Choice, other: Choice, num_envs: int) -> Choice:

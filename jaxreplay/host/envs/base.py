@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from jaxreplay.host.spaces import Leaves, SpaceLayout, Spec, convert, stored_dtype
+from jaxreplay.host.spaces import Leaves, SpaceLayout, convert, stored_dtype
+from jaxreplay.policies.spaces import Spec
 from jaxreplay.validation.settings import describe
 
 # Reading infos, which are a vector env's dict of arrays or a list of one dict per env.

@@ -12,8 +12,8 @@ import numpy as np
 from jaxreplay.backend.signals import SignalsHeld
 from jaxreplay.host.envs.autoreset import Autoreset, declared_mode
 from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult
-from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, space_specs
-from jaxreplay.policies.uniform import action_bounds
+from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout
+from jaxreplay.policies.spaces import action_bounds, gymnasium_specs
 
 _UNDER_WAY: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """The asynchronous pools that have been reset, by id. One may outlive its collector."""
@@ -34,12 +34,11 @@ class AsyncPool(EnvSource):
         sizes = base.config if self._is_envpool else {}
         self.num_envs = sizes.get("num_envs") or base.num_envs
         self.batch_size = sizes.get("batch_size") or getattr(base, "batch_size", 0) or self.num_envs
-        self.obs = SpaceLayout(
-            space_specs(_single(envs, "observation_space"), "obs"), "obs", channels
-        )
-        self.action = SpaceLayout(space_specs(_single(envs, "action_space"), "action"), "action")
+        obs_space, action_space = _single(envs, "observation_space"), _single(envs, "action_space")
+        self.obs = SpaceLayout(gymnasium_specs(obs_space, "obs"), "obs", channels)
+        self.action = SpaceLayout(gymnasium_specs(action_space, "action"), "action")
         self.optional_fields = {}
-        bounds = jax.tree.leaves(action_bounds("Collector", _single(envs, "action_space")))
+        bounds = jax.tree.leaves(action_bounds("Collector", action_space))
         self._choices = [(i, x.low, x.high) for i, x in enumerate(bounds) if x.dtype.kind in "iu"]
         mode = declared_mode(envs, autoreset_mode, "NextStep" if self._is_envpool else None)
         self._autoreset = Autoreset(envs, mode, self.obs, self.num_envs, reward_shape=())

@@ -20,7 +20,8 @@ from jaxreplay.host.envs.base import (
     reset_result,
     reward_shape,
 )
-from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, Spec, convert, space_specs
+from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, convert
+from jaxreplay.policies.spaces import Spec, dm_env_specs, gymnasium_specs, stack_agents
 from jaxreplay.records import PyTree
 
 
@@ -61,8 +62,8 @@ class GymnasiumEnv(SingleEnv):
 
     def __init__(self, env: Any):
         super().__init__(env)
-        self.obs_specs = space_specs(env.observation_space, "obs")
-        self.action_specs = space_specs(env.action_space, "action")
+        self.obs_specs = gymnasium_specs(env.observation_space, "obs")
+        self.action_specs = gymnasium_specs(env.action_space, "action")
         self._is_new = True
 
     def reset(self, seed: int | None) -> tuple[PyTree, dict[Any, Any]]:
@@ -84,10 +85,10 @@ class DmEnv(SingleEnv):
 
     def __init__(self, env: Any):
         super().__init__(env)
-        self.obs_specs = _dm_specs(env.observation_spec(), "obs")
-        self.action_specs = _dm_specs(env.action_spec(), "action")
-        reward = _dm_specs(env.reward_spec(), "reward")
-        discount = _dm_specs(env.discount_spec(), "discount")
+        self.obs_specs = dm_env_specs(env.observation_spec(), "obs")
+        self.action_specs = dm_env_specs(env.action_spec(), "action")
+        reward = dm_env_specs(env.reward_spec(), "reward")
+        discount = dm_env_specs(env.discount_spec(), "discount")
         if not isinstance(reward, Spec) or getattr(discount, "shape", 0) not in ((), reward.shape):
             raise TypeError(
                 f"Collector: the env's reward is {reward} and its discount {discount}, but the "
@@ -106,20 +107,6 @@ class DmEnv(SingleEnv):
         truncated = step.last() and not terminated
         discount = np.array(step.discount)
         return Outcome(step.observation, step.reward, terminated, truncated, {}, (discount,))
-
-
-def _dm_specs(spec: Any, name: str) -> PyTree:
-    if isinstance(spec, Mapping):
-        return {key: _dm_specs(part, f"{name}[{key!r}]") for key, part in spec.items()}
-    if isinstance(spec, tuple | list):
-        parts = [_dm_specs(part, f"{name}[{i}]") for i, part in enumerate(spec)]
-        return type(spec)(*parts) if hasattr(spec, "_fields") else type(spec)(parts)
-    if np.dtype(spec.dtype).kind not in "biuf":
-        raise TypeError(
-            f"Collector: {name} is {spec!r}, but JAX arrays hold only numbers. "
-            "Drop or encode it with a wrapper."
-        )
-    return Spec(tuple(spec.shape), np.dtype(spec.dtype))
 
 
 class SingleEnvs(EnvSource):
@@ -212,22 +199,15 @@ class _Padding:
                     "structure, number of axes or kind of number. Wrap the env so that they "
                     "agree: flatten each space, or group them in a Dict with an entry per kind."
                 )
-        self.specs = [
-            Spec(
-                (len(specs), *map(max, zip(*(spec.shape for spec in column), strict=True))),
-                np.result_type(*(spec.dtype for spec in column)),
-                agent_axes=1,
-            )
-            for column in zip(*(layout.specs for layout in self.layouts), strict=True)
-        ]
+        self.specs, masks = [], []
+        for each in zip(*(layout.specs for layout in self.layouts), strict=True):
+            masks.append(stack_agents("Collector", [np.ones(spec.shape, bool) for spec in each]))
+            dtype = np.result_type(*(spec.dtype for spec in each))
+            self.specs.append(Spec(masks[-1].shape, dtype, agent_axes=1))
         self._regions: list[list[Any]] = [
             [(i, *map(slice, spec.shape)) for spec in layout.specs]
             for i, layout in enumerate(self.layouts)
         ]
-        masks = [np.zeros(spec.shape, bool) for spec in self.specs]
-        for regions in self._regions:
-            for mask, region in zip(masks, regions, strict=True):
-                mask[region] = True
         self.mask = None if all(mask.all() for mask in masks) else self.treedef.unflatten(masks)
 
     def stack(self, values: dict[int, Any]) -> PyTree:
@@ -262,7 +242,7 @@ class ParallelEnv(SingleEnv):
         }
         spaces = {agent: env.action_space(agent) for agent in self.agents}
         self._actions = _Padding(
-            {a: space_specs(space, f"action[{a!r}]") for a, space in spaces.items()}, "action"
+            {a: gymnasium_specs(space, f"action[{a!r}]") for a, space in spaces.items()}, "action"
         )
         self.action_specs = self._actions.treedef.unflatten(self._actions.specs)
         self._choices: list[Any] = []
@@ -271,7 +251,7 @@ class ParallelEnv(SingleEnv):
             self._choices = list(spaces.values())
             counts = np.array([space.n for space in self._choices])
             self._action_mask = np.arange(counts.max()) < counts[:, None]
-        specs = {a: space_specs(env.observation_space(a), f"obs[{a!r}]") for a in self.agents}
+        specs = {a: gymnasium_specs(env.observation_space(a), f"obs[{a!r}]") for a in self.agents}
         self._observations = _Padding({a: self._split(x)[0] for a, x in specs.items()}, "obs")
         self._has_state = callable(getattr(env, "state", None))
         self.obs_specs = None

@@ -13,7 +13,8 @@ import numpy as np
 
 from jaxreplay.host.envs.autoreset import Autoreset, declared_mode
 from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult, reset_result, reward_shape
-from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, space_specs
+from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout
+from jaxreplay.policies.spaces import gymnasium_specs
 
 # Gymnasium's own vector envs in JAX, such as `phys2d/CartPole-v1`.
 
@@ -94,8 +95,10 @@ class VectorEnvs(EnvSource):
         of_library = "NextStep" if is_functional(envs) else None
         self._mode = declared_mode(envs, autoreset_mode, of_library)
         self.num_envs = self.batch_size = envs.num_envs
-        self.obs = SpaceLayout(space_specs(envs.single_observation_space, "obs"), "obs", channels)
-        self.action = SpaceLayout(space_specs(envs.single_action_space, "action"), "action")
+        self.obs = SpaceLayout(
+            gymnasium_specs(envs.single_observation_space, "obs"), "obs", channels
+        )
+        self.action = SpaceLayout(gymnasium_specs(envs.single_action_space, "action"), "action")
         self.optional_fields = {}
         self._is_new, self._stepping = True, False
         self._workers: Any = base if isinstance(base, AsyncVectorEnv) else None
