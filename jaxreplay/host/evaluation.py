@@ -12,7 +12,6 @@ from jaxreplay.host.claims import Claim
 from jaxreplay.host.envs import adapt
 from jaxreplay.host.envs.base import InfoKeys
 from jaxreplay.host.episodes import Episode
-from jaxreplay.host.runners import Unjitted
 from jaxreplay.host.spaces import Channels
 from jaxreplay.host.steppers import StepperSettings, make_stepper
 from jaxreplay.records import PyTree
@@ -74,7 +73,7 @@ def evaluate(
     check_int("evaluate", "num_episodes", num_episodes)
     source = adapt(envs, channels, obs_info_keys, autoreset_mode)
     # Inlining a jitted policy would compile it again at each call.
-    settings = StepperSettings(policy, carry=carry, jit=jit, unjitted_runner=Unjitted)
+    settings = StepperSettings(policy, carry=carry, jit=jit, inline=False)
     shares = [len(range(env, num_episodes, source.num_envs)) for env in range(source.num_envs)]
     episodes: list[Episode] = []
     with allowing_transfers():

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay.host.runners import MakeRunner, Runner, Step
+from jaxreplay.host.runners import RunMode, Runner, Step, make_runner
 from jaxreplay.host.spaces import Leaves, SpaceLayout, stored_dtype
 from jaxreplay.policies.calling import (
     PolicyIdentity,
@@ -87,12 +87,12 @@ class Policy:
     """
 
     def __init__(
-        self, policy: Any, runner: MakeRunner, obs: SpaceLayout, action: SpaceLayout, carry: Carry
+        self, policy: Any, mode: RunMode, obs: SpaceLayout, action: SpaceLayout, carry: Carry
     ):
         check_signature("Collector", "policy", policy, carry.is_given)
         self._obs, self._action, self.carry = obs, action, carry
-        self._make_runner = runner
-        self.main = runner("policy", policy, self._act)
+        self._mode = mode
+        self.main = make_runner(mode, "policy", policy, self._act)
         self._others: list[Runner] = []
         self._examples: tuple[PyTree, PyTree] | None = None
         self._dtypes: list[tuple[str, np.dtype]] = []
@@ -105,15 +105,16 @@ class Policy:
     def examples(self, params: PyTree, inputs: Inputs) -> tuple[PyTree, PyTree]:
         """Checks what the policy returns. Gives one env's action and extras."""
         if self._examples is None:
-            self.main.rehearse(params, _with_carry(self.carry, inputs))
+            self.main.dry_run(params, _with_carry(self.carry, inputs))
         assert self._examples is not None
         return self._examples
 
-    def bind(self, params: PyTree, inputs: Inputs, other: Any, changing: bool = False) -> None:
+    def bind(
+        self, params: PyTree, inputs: Inputs, other: Any, params_may_change: bool = False
+    ) -> None:
         """Chooses the `params` for the steps to come, and the policy unless `other` is None."""
         runner = self.main if other is None else self._runner_of(other)
-        bind = runner.bind_changing if changing else runner.bind
-        self._step: Step = bind(params, _with_carry(self.carry, inputs))
+        self._step: Step = runner.bind(params, _with_carry(self.carry, inputs), params_may_change)
         self.is_plain = runner.is_plain
 
     def start(self, obs: Leaves, ids: np.ndarray | None, bits: np.ndarray, sent: Any = None) -> Any:
@@ -151,15 +152,14 @@ class Policy:
 
     def _new_runner(self, where: str, policy: Any) -> Runner:
         with_carry = takes_carry(where, policy, self.carry.is_given)
-        return self._make_runner(
-            "policy", policy, self._act if with_carry else self._act_without_carry
-        )
+        body = self._act if with_carry else self._act_without_carry
+        return make_runner(self._mode, "policy", policy, body)
 
     def _act(
         self, runner: Runner, params: PyTree, carry: Leaves, obs: Leaves, key: Any
     ) -> list[Any]:
         given, seen = self.carry.treedef.unflatten(carry), self._obs.treedef.unflatten(obs)
-        action, extras, new = call_policy("Collector", runner.function, params, given, seen, key)
+        action, extras, new = call_policy("Collector", runner.call, params, given, seen, key)
         carry = _carry_leaves(runner, "carry", given, new)
         return [*self._fitted(runner, action, extras, len(obs[0])), *carry]
 
@@ -167,7 +167,7 @@ class Policy:
         self, runner: Runner, params: PyTree, carry: Leaves, obs: Leaves, key: Any
     ) -> list[Any]:
         seen = self._obs.treedef.unflatten(obs)
-        action, extras, _ = call_policy("Collector", runner.function, params, None, seen, key)
+        action, extras, _ = call_policy("Collector", runner.call, params, None, seen, key)
         return [*self._fitted(runner, action, extras, len(obs[0])), *carry]
 
     def _fitted(self, runner: Runner, action: PyTree, extras: PyTree, batch_size: int) -> list[Any]:
@@ -203,22 +203,22 @@ class Policy:
 class Critic:
     """Starts the critic on a batch of observations, without waiting for it."""
 
-    def __init__(self, critic: Any, runner: MakeRunner, obs: SpaceLayout, carry: Carry):
+    def __init__(self, critic: Any, mode: RunMode, obs: SpaceLayout, carry: Carry):
         check_signature("Collector", "critic", critic, carry.is_given)
-        self.runner = runner("critic", critic, self._value)
+        self.runner = make_runner(mode, "critic", critic, self._value)
         self._obs, self.carry = obs, carry
         self._example: list[PyTree] = []
 
     def example(self, params: PyTree, inputs: Inputs) -> PyTree:
         """Checks what the critic returns. Gives one env's value."""
         if not self._example:
-            self.runner.rehearse(params, _with_carry(self.carry, inputs))
+            self.runner.dry_run(params, _with_carry(self.carry, inputs))
         return self._example[0]
 
-    def bind(self, params: PyTree, inputs: Inputs, changing: bool) -> None:
+    def bind(self, params: PyTree, inputs: Inputs, params_may_change: bool) -> None:
         """Chooses the `params` for the steps to come."""
-        bind = self.runner.bind_changing if changing else self.runner.bind
-        self._step: Step = bind(params, _with_carry(self.carry, inputs))
+        arguments = _with_carry(self.carry, inputs)
+        self._step: Step = self.runner.bind(params, arguments, params_may_change)
 
     def __call__(
         self, obs: Leaves, ids: np.ndarray | None, bits: np.ndarray, sent: Any = None
@@ -233,7 +233,7 @@ class Critic:
         self, runner: Runner, params: PyTree, carry: Leaves, obs: Leaves, key: Any
     ) -> list[Any]:
         given, seen = self.carry.treedef.unflatten(carry), self._obs.treedef.unflatten(obs)
-        value, new = call_critic("Collector", runner.function, params, given, seen)
+        value, new = call_critic("Collector", runner.call, params, given, seen)
         name, batch_size = "the critic's value", len(obs[0])
         value = runner.as_arrays(name, value, batch_size)
         carry = _carry_leaves(runner, "critic_carry", given, new)

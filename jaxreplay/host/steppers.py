@@ -15,7 +15,7 @@ from jaxreplay.host.claims import Claim
 from jaxreplay.host.envs.base import EnvSource, InfoColumns, InfoKeys, ResetResult, StepResult
 from jaxreplay.host.episodes import Episode, EpisodeTally
 from jaxreplay.host.policy import Carry, Critic, KeyStream, Policy, following_seed
-from jaxreplay.host.runners import Jitted, MakeRunner, unjitted_or_inlined
+from jaxreplay.host.runners import RunMode
 from jaxreplay.host.spaces import LARGE_BYTES, Leaves
 from jaxreplay.policies.calling import merge_extras
 from jaxreplay.records import PyTree, Trajectory, Transition
@@ -33,7 +33,8 @@ class StepperSettings(NamedTuple):
     critic_carry: PyTree = None
     info_keys: InfoKeys = ()
     jit: bool = False
-    unjitted_runner: MakeRunner = unjitted_or_inlined
+    inline: bool = True
+    """Without `jit`: whether to inline the functions that the user has jitted."""
     sender: ObsSender | None = None
     """For large observations, if the steps go to one device."""
 
@@ -90,11 +91,11 @@ class Stepper(abc.ABC):
         self.seed: int | None = None
         self._keys = KeyStream(None, first_env)
         start = self.reset(seed)
-        runner = Jitted if settings.jit else settings.unjitted_runner
-        self.policy = Policy(settings.policy, runner, source.obs, source.action, self._carries[0])
+        mode: RunMode = "jit" if settings.jit else "inline" if settings.inline else "plain"
+        self.policy = Policy(settings.policy, mode, source.obs, source.action, self._carries[0])
         self._critic = None
         if settings.critic is not None:
-            self._critic = Critic(settings.critic, runner, source.obs, self._carries[1])
+            self._critic = Critic(settings.critic, mode, source.obs, self._carries[1])
         self._infos = InfoColumns(
             "info_keys", settings.info_keys, start.info, source.batch_size, source.agents
         )
@@ -214,9 +215,9 @@ class Stepper(abc.ABC):
         self.policy.bind(params, self._next_inputs, policy)
         if self._critic is not None:
             # If either is called as it is, the other must see what it does to `params`.
-            self._critic.bind(params, self._next_inputs, changing=self.policy.is_plain)
+            self._critic.bind(params, self._next_inputs, params_may_change=self.policy.is_plain)
             if self._critic.runner.is_plain:
-                self.policy.bind(params, self._next_inputs, policy, changing=True)
+                self.policy.bind(params, self._next_inputs, policy, params_may_change=True)
 
     def begin(
         self, num_steps: int, between_steps: Callable[[Collected], None] | None = None

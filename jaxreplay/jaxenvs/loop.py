@@ -27,7 +27,7 @@ from jaxreplay.policies.calling import (
     one_env_zeros,
     takes_carry,
 )
-from jaxreplay.policies.params import StaticParams, tracing_explained, with_fresh_rngs
+from jaxreplay.policies.params import StaticParams, explain_tracing_errors, with_fresh_rngs
 from jaxreplay.policies.spaces import action_specs
 from jaxreplay.records import PyTree, Trajectory
 
@@ -82,7 +82,7 @@ def _checked_call(who: str, params: Params, call: Callable[..., Any], *args: Any
         merged = with_fresh_rngs(params.static.merge(traced), key)
         return strongly_typed(call(merged, carry, obs, key))
 
-    with tracing_explained("Rollout", who):
+    with explain_tracing_errors("Rollout", who):
         return jax.jit(body)(params.traced, *args)
 
 

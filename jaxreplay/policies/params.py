@@ -112,7 +112,7 @@ def with_fresh_rngs(params: PyTree, key: Array) -> PyTree:
 
 
 @contextlib.contextmanager
-def tracing_explained(where: str, who: str) -> Iterator[None]:
+def explain_tracing_errors(where: str, who: str) -> Iterator[None]:
     """Replaces the errors of code that cannot be traced with one that gives the fix."""
     try:
         yield

@@ -40,19 +40,30 @@ def test_evaluate_compiles_a_jitted_policy_once(compilations):
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, nnx.jit, None])
-def test_a_step_of_a_jitted_or_random_policy_is_one_program(wrap, compilations, monkeypatch):
-    monkeypatch.delattr("jaxreplay.host.runners.Unjitted._step")
+def test_a_step_of_a_jitted_or_random_policy_is_one_program(wrap, compilations):
     envs, net = gym.make_vec("CartPole-v1", 3), nnx.Linear(4, 2, rngs=nnx.Rngs(0))
     policy = rp.random_policy(envs.single_action_space)
     if wrap:
         policy = wrap(lambda net, obs, key: (net(obs).argmax(-1), None))
     collector = rp.Collector(envs, policy, seed=0)
+    jax.clear_caches()  # Now each program that runs is compiled, and so counted.
+    before = compilations()
     collector.collect(net, 2)
+    assert compilations() - before == 2  # One for the steps, and one that unpacks their block.
     net.bias[...] = np.float32([0, 100])
     before = compilations()
     steps = collector.collect(net, 2)
     assert compilations() == before > 0
     assert wrap is None or steps.action.all()
+
+
+def test_a_step_of_a_policy_that_cannot_be_inlined_is_two_programs(compilations):
+    policy = jax.jit(lambda n, obs, key: (sum([obs[:, 0] > 0] * n), None), static_argnums=0)
+    collector = rp.Collector(gym.make_vec("CartPole-v1", 3), policy, seed=0)
+    jax.clear_caches()
+    before = compilations()
+    collector.collect(1, 2)
+    assert compilations() - before == 3  # The policy's key takes one of its own.
 
 
 def test_evaluate_follows_params_to_another_device():
