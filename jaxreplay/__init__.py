@@ -6,8 +6,8 @@ from jaxreplay.buffer import Buffer
 from jaxreplay.core.state import State
 from jaxreplay.host.actors import Actors, Delivery
 from jaxreplay.host.collector import Collector
-from jaxreplay.host.episodes import Episode
 from jaxreplay.host.evaluation import Evaluation, evaluate
+from jaxreplay.host.steppers import Episode
 from jaxreplay.inspection.describe import Summary
 from jaxreplay.inspection.in_place import assert_in_place
 from jaxreplay.io.checkpoints.loading import load

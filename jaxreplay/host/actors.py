@@ -5,12 +5,14 @@ from __future__ import annotations
 import atexit
 import contextlib
 import copy
+import gc
 import itertools
 import math
 import queue
 import random
 import threading
 import time
+import types
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -21,8 +23,7 @@ import numpy as np
 
 from jaxreplay.backend.devices import allowing_transfers
 from jaxreplay.host.collector import Collector, stepper_of
-from jaxreplay.host.episodes import Episode
-from jaxreplay.host.steppers import Cancelled
+from jaxreplay.host.steppers import Cancelled, Episode
 from jaxreplay.policies.params import split_params, with_fresh_rngs
 from jaxreplay.records import PyTree, Trajectory, Transition
 from jaxreplay.validation.settings import check_int
@@ -31,6 +32,8 @@ from jaxreplay.validation.settings import check_int
 
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_NOT_SEARCHED = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, jax.Array)
+"""`copy.deepcopy` copies nothing that these refer to."""
 
 
 def device_copy(params: PyTree) -> PyTree:
@@ -39,19 +42,32 @@ def device_copy(params: PyTree) -> PyTree:
     return static.merge(_copy_on_device(traced))
 
 
-def deep_copy(params: PyTree, number: int) -> PyTree:
-    """A copy of the same types. Those with different `number`s draw different random numbers."""
+def deep_copy(params: PyTree, seed: int) -> PyTree:
+    """Copies `params` for a policy that may change them. `seed` is mixed into their NNX streams."""
     leaves, treedef = jax.tree.flatten(params)  # An NNX module's own deep copy is slow.
     arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
-    ready: dict[int, Any] = {}
+    # Generators are shared: a copy would repeat its numbers after each `set_params`.
+    memo = {id(generator): generator for generator in _find_generators(leaves)}
     if len({leaf.sharding for leaf in arrays}) == 1:  # One dispatch copies them all.
-        ready = dict(zip(map(id, arrays), _copy_on_device(arrays), strict=True))
-    memo = dict(ready)
-    copied = copy.deepcopy(leaves, memo)
-    # A copy of a random stream would repeat its numbers after each `set_params`.
-    if generators := {id(x): x for x in memo.get(id(memo), ()) if isinstance(x, _GENERATORS)}:
-        copied = copy.deepcopy(leaves, ready | generators)
-    return with_fresh_rngs(jax.tree.unflatten(treedef, copied), jax.random.key(number))
+        memo.update(zip(map(id, arrays), _copy_on_device(arrays), strict=True))
+    copied = jax.tree.unflatten(treedef, copy.deepcopy(leaves, memo))
+    return with_fresh_rngs(copied, jax.random.key(seed))
+
+
+def _find_generators(leaves: list[Any]) -> Iterator[Any]:
+    """Yields the NumPy and Python random generators among `leaves`, or inside them."""
+    pending, seen = list(leaves), set()
+    while pending:
+        item = pending.pop()
+        if id(item) in seen or isinstance(item, _NOT_SEARCHED):
+            continue
+        seen.add(id(item))
+        if isinstance(item, _GENERATORS):
+            yield item
+        elif isinstance(item, np.ndarray) and item.dtype == object:
+            pending.extend(item.flat)
+        else:
+            pending.extend(gc.get_referents(item))
 
 
 @jax.jit

@@ -15,15 +15,13 @@ from jaxreplay.backend.devices import allowing_transfers
 from jaxreplay.backend.signals import StopsHeld, Uninterrupted
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.state import State
-from jaxreplay.host.claims import Claim
 from jaxreplay.host.envs import adapt
-from jaxreplay.host.envs.base import InfoKeys
-from jaxreplay.host.episodes import Episode
+from jaxreplay.host.envs.base import Claim, InfoKeys
 from jaxreplay.host.filling import Filler
 from jaxreplay.host.placement import Placement
 from jaxreplay.host.policy import following_seed
 from jaxreplay.host.spaces import Channels
-from jaxreplay.host.steppers import Collected, Stepper, StepperSettings, make_stepper
+from jaxreplay.host.steppers import Collected, Episode, Stepper, StepperSettings, make_stepper
 from jaxreplay.queue import Queue
 from jaxreplay.records import PyTree, Trajectory, Transition
 from jaxreplay.validation.settings import check_int, describe, require

@@ -8,12 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreplay.backend.devices import allowing_transfers
-from jaxreplay.host.claims import Claim
 from jaxreplay.host.envs import adapt
-from jaxreplay.host.envs.base import InfoKeys
-from jaxreplay.host.episodes import Episode
+from jaxreplay.host.envs.base import Claim, InfoKeys
 from jaxreplay.host.spaces import Channels
-from jaxreplay.host.steppers import StepperSettings, make_stepper
+from jaxreplay.host.steppers import Episode, StepperSettings, make_stepper
 from jaxreplay.records import PyTree
 from jaxreplay.validation.settings import check_int
 

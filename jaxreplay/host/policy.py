@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxreplay.host.runners import RunMode, Runner, Step, make_runner
-from jaxreplay.host.spaces import Leaves, SpaceLayout, stored_dtype
+from jaxreplay.host.spaces import Leaves, SpaceLayout, as_stored
 from jaxreplay.policies.calling import (
     PolicyIdentity,
     call_critic,
@@ -39,7 +39,7 @@ class Carry:
         self.treedef: Any = treedef
         self._initial = []
         for leaf in leaves:
-            array = np.array(leaf, stored_dtype(np.asarray(leaf).dtype))
+            array = as_stored(name, leaf)
             self._initial.append(np.broadcast_to(array, (num_envs, *array.shape[1:])).copy())
         self.leaves = self._initial
 
@@ -54,10 +54,9 @@ class Carry:
 
     def set(self, ids: np.ndarray | None, rows: list[Any]) -> None:
         """Replaces rows. It writes no array in place, as a running computation may read it."""
+        rows = [as_stored(self.name, x, y.dtype) for x, y in zip(rows, self.leaves, strict=True)]
         if ids is None:
-            self.leaves = [
-                np.asarray(x, old.dtype) for old, x in zip(self.leaves, rows, strict=True)
-            ]
+            self.leaves = rows
             return
         self.leaves = [leaf.copy() for leaf in self.leaves]
         for leaf, new in zip(self.leaves, rows, strict=True):

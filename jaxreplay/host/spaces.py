@@ -26,6 +26,15 @@ def stored_dtype(dtype: Any) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
+def as_stored(name: str, value: Any, dtype: Any = None) -> np.ndarray:
+    """Returns `value` as an array of `dtype`, by default the one that JAX would give it."""
+    array = np.asarray(value)
+    dtype = stored_dtype(array.dtype) if dtype is None else dtype
+    if array.dtype == dtype or dtype.kind == "c":  # `to_stored` lets only real numbers round.
+        return array.astype(dtype, copy=False)
+    return to_stored(f"Collector: {name}", array, dtype, "For 64 bits, set jax_enable_x64.")
+
+
 def _copy(array: np.ndarray) -> np.ndarray:
     """A large copy is aligned, so that a CPU device can take it without another."""
     if array.nbytes < LARGE_BYTES:

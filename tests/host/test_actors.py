@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import types
 
 import jax
 import jax.numpy as jnp
@@ -86,6 +87,21 @@ def test_actors_take_fresh_params_that_the_learner_may_then_donate():
             assert turn - 1 <= delivery.version <= turn
             params = update(params)
             actors.set_params(params)
+
+
+@pytest.mark.parametrize("hide", [lambda rng: [{"rng": rng}], lambda rng: np.array([{"rng": rng}])])
+def test_a_generator_inside_an_object_never_repeats_and_the_rest_is_copied(hide):
+    def policy(agent, obs, key):
+        agent.calls += 1
+        return np.zeros(2, int), agent.parts[0]["rng"].random(2)
+
+    agent = types.SimpleNamespace(parts=hide(np.random.default_rng(0)), calls=0)
+    seen = set()
+    with Actors([Collector(Clocks(), policy)], agent, 1, queue_size=1) as actors:
+        for delivery in itertools.islice(actors, 6):
+            seen.add(np.asarray(delivery.steps.extras).tobytes())
+            actors.set_params(agent)
+    assert (len(seen), agent.calls) == (6, 0)
 
 
 def test_episodes_name_envs_across_actors():
@@ -207,8 +223,7 @@ def test_an_envpools_own_seed_counts():
     Actors(collectors([0, 2], [0, 1]), None, 4).close()
 
 
-def test_a_hung_env_is_left_behind_and_the_others_are_closed(monkeypatch):
-    monkeypatch.setattr("jaxreplay.host.actors._PATIENCE", 0.1)
+def test_a_hung_env_is_left_behind_and_the_others_are_closed():
     hung, other = Counter(), Counter()
     entered, release = threading.Event(), threading.Event()
 

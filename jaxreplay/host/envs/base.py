@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import abc
 import copy
+import dataclasses
 import inspect
 import math
 import types
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
-from jaxreplay.host.spaces import Leaves, SpaceLayout, convert, stored_dtype
+from jaxreplay.host.spaces import Leaves, SpaceLayout, as_stored, convert
 from jaxreplay.policies.spaces import Spec
 from jaxreplay.validation.settings import describe
 
@@ -82,7 +84,7 @@ class InfoColumns:
                     f"Collector: {argument}[{key!r}] is {default!r}, but only numbers and arrays "
                     "of them can be stored. Read other infos from collector.infos."
                 )
-            self._defaults[key] = array.astype(stored_dtype(array.dtype))
+            self._defaults[key] = as_stored(f"{argument}[{key!r}]", array).copy()
 
     def examples(self) -> dict[str, np.ndarray]:
         """One env's default for each key, in the order of `read`."""
@@ -228,6 +230,70 @@ class EnvSource(abc.ABC):
     def recover(self) -> ResetResult:
         """Something to act on after an error, which may have left a step half done."""
         return self.reset(None)
+
+
+# Tracks who is stepping each env, so that two collectors never mix up their observations.
+
+
+@dataclasses.dataclass
+class EnvUsage:
+    """What is known about one env across all collectors. It does not keep the env alive.
+
+    Attributes:
+        owner: The claim that reset the env last.
+        has_pending_steps: The env is an asynchronous pool that has been started.
+    """
+
+    owner: weakref.ref[Claim] | None = None
+    has_pending_steps: bool = False
+
+
+_USAGES: weakref.WeakValueDictionary[int, EnvUsage] = weakref.WeakValueDictionary()
+"""By the id of the env. Whoever holds a usage also holds its env, so that the id is not reused."""
+
+
+def usage_of(env: Any) -> EnvUsage:
+    """Returns the usage of an unwrapped env. It lasts as long as somebody holds it."""
+    return _USAGES.setdefault(id(env), EnvUsage())
+
+
+class Claim:
+    """One collector's or evaluation's ownership of its envs.
+
+    Attributes:
+        lost: Someone else has reset the envs since `take`.
+        exclusive: An actor's thread may step them at any moment, so nobody else may take them.
+    """
+
+    def __init__(self, envs: Any):
+        self._envs = _unwrapped_envs(envs)
+        self._usages = [usage_of(env) for env in self._envs]
+        self.lost = self.exclusive = False
+
+    def take(self) -> None:
+        """Takes the envs from their present owners. Call it before resetting them."""
+        owners = {usage.owner() for usage in self._usages if usage.owner}
+        others = [owner for owner in owners if owner is not None and owner is not self]
+        if any(other.exclusive for other in others):
+            raise RuntimeError(
+                "Collector: these envs are being stepped by Actors, on another thread. "
+                "Build separate envs for evaluate, and for each collector."
+            )
+        for other in others:
+            other.lost = True
+        for usage in self._usages:
+            usage.owner = weakref.ref(self)
+        self.lost = False
+
+
+def _unwrapped_envs(envs: Any) -> list[Any]:
+    """Lists the envs beneath all wrappers, with the members of a list or a `SyncVectorEnv`."""
+    if isinstance(envs, list | tuple):
+        return [inner for env in envs for inner in _unwrapped_envs(env)]
+    base = getattr(envs, "unwrapped", None)
+    base = envs if base is None else base
+    members = getattr(base, "envs", None)
+    return [base, *(_unwrapped_envs(members) if isinstance(members, list | tuple) else ())]
 
 
 # Checks of what an env's `reset` and `step` return, apart from the observation.

@@ -11,12 +11,9 @@ import numpy as np
 
 from jaxreplay.backend.signals import SignalsHeld
 from jaxreplay.host.envs.autoreset import Autoreset, declared_mode
-from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult
+from jaxreplay.host.envs.base import EnvSource, ResetResult, StepResult, usage_of
 from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout
 from jaxreplay.policies.spaces import action_bounds, gymnasium_specs
-
-_UNDER_WAY: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-"""The asynchronous pools that have been reset, by id. One may outlive its collector."""
 
 
 class AsyncPool(EnvSource):
@@ -29,7 +26,7 @@ class AsyncPool(EnvSource):
                 "Collector: this pool has no observation_space, but pools must speak Gymnasium. "
                 "With envpool, build it with env_type='gymnasium'."
             )
-        self._envs, self._base = envs, base
+        self._envs, self._base, self._usage = envs, base, usage_of(base)
         self._is_envpool = isinstance(getattr(base, "config", None), dict)
         sizes = base.config if self._is_envpool else {}
         self.num_envs = sizes.get("num_envs") or base.num_envs
@@ -57,14 +54,16 @@ class AsyncPool(EnvSource):
 
     def can_reset(self) -> bool:
         # ALE would mix the steps under way into the new episodes, and then crash the process.
-        return id(self._base) not in _UNDER_WAY
+        return not self._usage.has_pending_steps
 
     def fixed_seed(self) -> int | None:
         return self._fixed_seed if isinstance(self._fixed_seed, int) else None
 
     def reset(self, seed: int | None) -> ResetResult:
         if self.batch_size < self.num_envs:
-            _UNDER_WAY[id(self._base)] = self._base
+            self._usage.has_pending_steps = True
+            # The pool may outlive this collector, so the usage must last until the pool is freed.
+            weakref.finalize(self._base, lambda usage: None, self._usage)
         if not (self._is_envpool or self.can_reset()):
             self._fixed_seed = seed
         with SignalsHeld():
