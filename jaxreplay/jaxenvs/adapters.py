@@ -13,7 +13,6 @@ from jaxreplay.backend.bits import zero_unless
 from jaxreplay.jaxenvs.libraries import (
     Parts,
     ResetKeeping,
-    import_library,
     is_exactly,
     layers,
     spaces,
@@ -23,13 +22,14 @@ from jaxreplay.jaxenvs.libraries import (
     with_later_limit,
 )
 from jaxreplay.policies.spaces import stack_agents
+from jaxreplay.validation.settings import require
 
 _NO_LIMIT = np.iinfo(np.int32).max
 
 
 def gymnax(env: Any, params: Any) -> Parts:
     where = "JaxEnv.from_gymnax"
-    base = import_library(where, "gymnax.environments.environment", "gymnax").Environment
+    base = require("gymnax.environments.environment", package="gymnax", where=where).Environment
     if not hasattr(base, "is_truncated"):
         raise ImportError(
             f"{where}: this gymnax does not tell a time limit from a termination. "
@@ -63,7 +63,7 @@ def gymnax(env: Any, params: Any) -> Parts:
 
     if not wrappers:
         return reset, step_bare, env.action_space(params)
-    purerl = import_library(where, "gymnax.wrappers.purerl", "gymnax")
+    purerl = require("gymnax.wrappers.purerl", package="gymnax", where=where)
 
     def keep(old: Any, fresh: Any) -> Any:
         """A wrapper's own state lasts, since gymnax resets the env inside it."""
@@ -77,7 +77,7 @@ def gymnax(env: Any, params: Any) -> Parts:
 
 def jumanji(env: Any, trust: bool) -> Parts:
     where = "JaxEnv.from_jumanji"
-    own = import_library(where, "jumanji.wrappers", "jumanji dm-tree")
+    own = require("jumanji.wrappers", package="jumanji dm-tree", where=where)
     needless = own.AutoResetWrapper, own.VmapAutoResetWrapper, own.VmapWrapper
     chain = layers(where, env, own.Environment, "jumanji.make")
     chain = unwrap(where, chain, needless, [own.__name__], trust)
@@ -104,7 +104,7 @@ def jumanji(env: Any, trust: bool) -> Parts:
 
 def craftax(env: Any, params: Any) -> Parts:
     where = "JaxEnv.from_craftax"
-    bases = import_library(where, "craftax.environment_base.environment_bases", "craftax")
+    bases = require("craftax.environment_base.environment_bases", package="craftax", where=where)
     base = bases.EnvironmentAutoReset | bases.EnvironmentNoAutoReset
     if len(layers(where, env, base, "make_craftax_env_from_name")) > 1:
         raise unknown_wrapper(where, env)
@@ -124,7 +124,7 @@ def craftax(env: Any, params: Any) -> Parts:
 
 def navix(env: Any) -> Parts:
     where = "JaxEnv.from_navix"
-    base = import_library(where, "navix.environments", "navix").Environment
+    base = require("navix.environments", package="navix", where=where).Environment
     if len(layers(where, env, base, "navix.make")) > 1:
         raise unknown_wrapper(where, env)
 
@@ -143,7 +143,7 @@ def navix(env: Any) -> Parts:
 
 def xminigrid(env: Any, params: Any, trust: bool) -> Parts:
     where = "JaxEnv.from_xminigrid"
-    own = import_library(where, "xminigrid.wrappers", "xminigrid")
+    own = require("xminigrid.wrappers", package="xminigrid", where=where)
     needless = own.GymAutoResetWrapper, own.DmEnvAutoResetWrapper
     chain = layers(where, env, own.Environment, "xminigrid.make")
     chain = unwrap(where, chain, needless, ["xminigrid"], trust)
@@ -162,7 +162,8 @@ def xminigrid(env: Any, params: Any, trust: bool) -> Parts:
 
 def pgx(env: Any) -> Parts:
     where = "JaxEnv.from_pgx"
-    if len(layers(where, env, import_library(where, "pgx", "pgx").Env, "pgx.make")) > 1:
+    base = require("pgx", package="pgx", where=where).Env
+    if len(layers(where, env, base, "pgx.make")) > 1:
         raise unknown_wrapper(where, env)
 
     def observe(state: Any) -> dict[str, Array]:
@@ -272,7 +273,7 @@ def jaxmarl(env: Any) -> Parts:
 
 def _without_logging(env: Any) -> list[Any]:
     """The layers of `env` inside JaxMARL's wrappers that only log. SMAX's enemies are a layer."""
-    own = import_library(_WHERE, "jaxmarl.wrappers.baselines", "jaxmarl")
+    own = require("jaxmarl.wrappers.baselines", package="jaxmarl", where=_WHERE)
     logging = own.LogWrapper, own.MPELogWrapper, own.SMAXLogWrapper, own.OvercookedV2LogWrapper
     while is_exactly(env, logging):
         env = env._env  # noqa: SLF001

@@ -3,7 +3,6 @@
 import dataclasses
 import importlib
 from collections.abc import Callable, Collection
-from types import ModuleType
 from typing import Any, TypeAlias
 
 import jax
@@ -21,18 +20,6 @@ Parts: TypeAlias = tuple[Any, ...]
 _WRITE_YOUR_OWN = (
     "To keep what it does, write a JaxEnv(reset, step) around the adapted env's two functions."
 )
-
-
-def import_library(where: str, module: str, package: str) -> ModuleType:
-    """Imports a module of an env library, none of which comes with jaxreplay."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"{where} needs {package}, but there is no module {error.name}. "
-            f"Run: pip install {package}",
-            name=error.name,
-        ) from error
 
 
 def layers(where: str, env: Any, kind: Any, maker: str) -> list[Any]:

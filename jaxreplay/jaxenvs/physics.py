@@ -17,13 +17,12 @@ from jaxreplay.jaxenvs.libraries import (
     ENV_AXIS,
     Parts,
     ResetKeeping,
-    import_library,
     is_exactly,
     layers,
     spaces,
     unwrap,
 )
-from jaxreplay.validation.settings import check_int
+from jaxreplay.validation.settings import check_int, require
 
 _PRESERVED = "AutoResetWrapper_preserve_info"
 _DONE_COUNT = "AutoResetWrapper_done_count"
@@ -75,21 +74,21 @@ class Models:
 
 def brax(env: Any, episode_length: int | None, trust: bool) -> Parts:
     where = "JaxEnv.from_brax"
-    base = import_library(where, "brax.envs", "brax").Env
+    base = require("brax.envs", package="brax", where=where).Env
     chain = layers(where, env, base, "brax.envs.create or get_environment")
     return _adapt(where, chain, episode_length, trust, None)
 
 
 def playground(env: Any, episode_length: int | None, trust: bool) -> Parts:
     where = "JaxEnv.from_playground"
-    own = import_library(where, "mujoco_playground", "playground")
+    own = require("mujoco_playground", package="playground", where=where)
     chain = layers(where, env, own.MjxEnv, "mujoco_playground.registry.load")
     return _adapt(where, chain, episode_length, trust, own.wrapper)
 
 
 def _adapt(where: str, chain: list[Any], length: int | None, trust: bool, playground: Any) -> Parts:
     """Reads the settings of the wrappers, and takes them off. `playground` has Playground's."""
-    training = import_library(where, "brax.envs.wrappers.training", "brax")
+    training = require("brax.envs.wrappers.training", package="brax", where=where)
     resetters = [training.AutoResetWrapper]
     randomizers = {training.DomainRandomizationVmapWrapper: "_sys_v"}
     if playground:

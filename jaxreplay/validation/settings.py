@@ -102,13 +102,16 @@ def describe(value: Any) -> str:
 # Imports of the libraries that only an extra installs.
 
 
-def require(module: str, extra: str) -> ModuleType:
-    """Imports `module`, or raises an error that names the extra that installs it."""
+def require(module: str, extra: str = "", *, package: str = "", where: str = "This") -> ModuleType:
+    """Imports `module`, or raises an error that names the extra or the package to install."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"This needs {error.name}, which comes with jaxreplay's '{extra}' extra. "
+            f"{where} needs {package}, but there is no module {error.name}. "
+            f"Run: pip install {package}"
+            if package
+            else f"{where} needs {error.name}, which comes with jaxreplay's '{extra}' extra. "
             f'In a clone of jaxreplay, run: pip install ".[{extra}]"',
             name=error.name,
         ) from error
