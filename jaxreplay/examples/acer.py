@@ -61,7 +61,7 @@ def replay(buffer: rp.Buffer, state: Any, learner: Learner, key: jax.Array) -> L
     return jax.lax.scan(once, learner, jax.random.split(key, REPLAYS))[0]
 
 
-def main(argv: common.Argv = None) -> common.Result:
+def main(argv: common.Argv = None) -> common.TrainingResult:
     args = common.parser(__doc__, "CartPole-v1", 300_000).parse_args(argv)
     envs = common.make_envs(args.env, NUM_ENVS, gym.spaces.Discrete)
     shape, space = envs.single_observation_space.shape, envs.single_action_space

@@ -49,34 +49,36 @@ CATCH = Task(
 )
 
 
-class Run(NamedTuple):
+class AnakinState(NamedTuple):
     learner: Learner
     state: Any
     envs: Any
 
 
 def make_parts(task: Task, devices: int = 1) -> tuple[rp.Rollout, rp.Buffer]:
-    """One device's share of the envs and of the buffer."""
+    """Builds one device's share of the envs and of the buffer."""
     capacity, num_envs = task.capacity // devices, NUM_ENVS // devices
     buffer = rp.Buffer(capacity, num_envs, view=task.view)
     return rp.Rollout(task.env, dqn.policy, num_envs), buffer
 
 
-def start(rollout: rp.Rollout, buffer: rp.Buffer, axis_name: str | None, key: jax.Array) -> Run:
+def start(
+    rollout: rp.Rollout, buffer: rp.Buffer, axis_name: str | None, key: jax.Array
+) -> AnakinState:
     (net_key, env_key), space = jax.random.split(key), rollout.env.action_space
     actions = int(space.n if hasattr(space, "n") else space.num_values)
     build = partial(Network, (jax_envs.obs_size(rollout.env),), actions)
     learner = Learner.create(build, net_key, rate=3e-3, tau=0.05)
     state = buffer.init(rollout.example((learner.net, EPSILON)))
-    return Run(learner, state, rollout.init(env_key, axis_name=axis_name))
+    return AnakinState(learner, state, rollout.init(env_key, axis_name=axis_name))
 
 
 def advance(
-    rollout: rp.Rollout, buffer: rp.Buffer, axis_name: str | None, run: Run, key: jax.Array
-) -> Run:
+    rollout: rp.Rollout, buffer: rp.Buffer, axis_name: str | None, run: AnakinState, key: jax.Array
+) -> AnakinState:
     """`ROUND` times: step the envs, store, sample and learn."""
 
-    def once(run: Run, key: jax.Array) -> tuple[Run, None]:
+    def once(run: AnakinState, key: jax.Array) -> tuple[AnakinState, None]:
         envs, steps = rollout.collect(run.envs, (run.learner.net, EPSILON), 1)
         state = buffer.extend(run.state, steps)
         if axis_name:
@@ -85,12 +87,12 @@ def advance(
             grads = jax.lax.pmean(dqn.gradient(run.learner, batch)[0], axis_name)
         else:
             grads, _ = dqn.gradient(run.learner, buffer.sample(state, key, BATCH_SIZE))
-        return Run(run.learner.apply(grads), state, envs), None
+        return AnakinState(run.learner.apply(grads), state, envs), None
 
     return jax.lax.scan(once, run, jax.random.split(key, ROUND))[0]
 
 
-def with_pmap(task: Task, devices: list[Any], key: jax.Array) -> tuple[Run, Any]:
+def with_pmap(task: Task, devices: list[Any], key: jax.Array) -> tuple[AnakinState, Any]:
     """Each device has envs and a buffer of its own. `axis_name` makes them sample as one."""
     parts = *make_parts(task, len(devices)), "devices"
     pmap = partial(jax.pmap, axis_name="devices", in_axes=(0, None))
@@ -98,21 +100,21 @@ def with_pmap(task: Task, devices: list[Any], key: jax.Array) -> tuple[Run, Any]
     return run, pmap(partial(advance, *parts), donate_argnums=0)
 
 
-def with_mesh(task: Task, devices: list[Any], key: jax.Array) -> tuple[Run, Any]:
+def with_mesh(task: Task, devices: list[Any], key: jax.Array) -> tuple[AnakinState, Any]:
     """The envs and one buffer, spread over a mesh: the program is the single-device one."""
     mesh, (rollout, buffer) = Mesh(devices, "envs"), make_parts(task)
     parts = rollout, buffer.shard(mesh, "envs"), None
     whole, by_env = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ((), ("envs",)))
-    jit = partial(jax.jit, out_shardings=Run(whole, by_env, by_env))  # type: ignore[arg-type]
+    jit = partial(jax.jit, out_shardings=AnakinState(whole, by_env, by_env))  # type: ignore[arg-type]
     return jit(partial(start, *parts))(key), jit(partial(advance, *parts), donate_argnums=0)
 
 
-def with_seeds(task: Task, devices: list[Any], key: jax.Array) -> tuple[Run, Any]:
+def with_seeds(task: Task, devices: list[Any], key: jax.Array) -> tuple[AnakinState, Any]:
     """Independent runs side by side on one device, each with its own envs and buffer."""
     parts = *make_parts(task), None
     run = jax.jit(jax.vmap(partial(start, *parts)))(jax.random.split(key, SEEDS))
 
-    def advance_all(run: Run, key: jax.Array) -> Run:
+    def advance_all(run: AnakinState, key: jax.Array) -> AnakinState:
         return jax.vmap(partial(advance, *parts))(run, jax.random.split(key, SEEDS))
 
     return run, jax.jit(advance_all, donate_argnums=0)
@@ -120,7 +122,7 @@ def with_seeds(task: Task, devices: list[Any], key: jax.Array) -> tuple[Run, Any
 
 @partial(jax.jit, static_argnames=("env", "episodes"))
 def mean_return(env: rp.JaxEnv, net: Any, *, episodes: int, seed: int) -> jax.Array:
-    """Of one network, or over a stack of them."""
+    """Returns the mean return of one network, or of a stack of them."""
 
     def score(net: Any) -> jax.Array:
         return jax_envs.mean_return(env, dqn.policy, (net, 0.0), episodes=episodes, seed=seed)
@@ -128,7 +130,7 @@ def mean_return(env: rp.JaxEnv, net: Any, *, episodes: int, seed: int) -> jax.Ar
     return jax.vmap(score)(net).mean() if net.last.kernel.ndim == 3 else score(net)
 
 
-def main(argv: common.Argv = None) -> common.Result:
+def main(argv: common.Argv = None) -> common.TrainingResult:
     modes = {"pmap": with_pmap, "mesh": with_mesh, "seeds": with_seeds}
     options = common.parser(__doc__, None, 20_000)
     options.add_argument("--mode", choices=modes, default="mesh", help="(default: mesh)")

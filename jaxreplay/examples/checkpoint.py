@@ -43,7 +43,7 @@ def resume(
     folder: Path, collector: rp.Collector, buffer: rp.Buffer, learner: Learner, progress: Progress
 ) -> tuple[Any, Learner]:
     """Resumes the collector, and returns the saved buffer state and learner, or `None, learner`."""
-    # Better to hear of a missing library or a bad folder now than at the first save.
+    # Fail on a missing library or a bad folder now, and not at the first save.
     require("tensorstore", "checkpoint")
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / "learner.npz").exists():

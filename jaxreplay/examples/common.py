@@ -35,7 +35,7 @@ def at_least(least: int) -> Callable[[str], int]:
 def parser(
     doc: str | None, env: str | None, steps: int | None, *, evaluates: bool = True
 ) -> argparse.ArgumentParser:
-    """The options that the examples share, with this one's defaults."""
+    """Returns a parser of the options that the examples share, with this one's defaults."""
     options = argparse.ArgumentParser(description=doc)
     add = options.add_argument
     if env:
@@ -50,19 +50,19 @@ def parser(
 
 
 def env_seed(args: argparse.Namespace) -> int:
-    """The first seed of the training envs."""
+    """Returns the first seed of the training envs."""
     return int(args.seed) * SEED_SPACING
 
 
 def is_atari(env_id: str) -> bool:
-    """Whether `env_id` names an Atari game. Importing ale-py is what registers them."""
+    """Returns whether `env_id` names an Atari game. Importing ale-py registers those games."""
     if env_id not in gym.registry and ":" not in env_id:
         require("ale_py", "examples")
     return "ale_py" in str(getattr(gym.registry.get(env_id), "entry_point", ""))
 
 
 def make_envs(env_id: str, num_envs: int, actions: Any = None, **atari: Any) -> Any:
-    """A vector env of flat observations or Atari frames, with `actions` as its kind of space."""
+    """Builds a vector env of flat observations or Atari frames, with a space of kind `actions`."""
     try:
         if is_atari(env_id) and actions is not gym.spaces.Box:
             game = gym.spec(env_id).kwargs
@@ -94,7 +94,7 @@ def mean_return(env_id: str, policy: Any, net: Any, *, episodes: int, seed: int)
         envs.close()
 
 
-class Result(NamedTuple):
+class TrainingResult(NamedTuple):
     """What an example's `main` returns."""
 
     score: float
@@ -138,11 +138,11 @@ class Progress:
         seed = env_seed(self.args) + TEST
         return float((score or self.score)(net, episodes=self.args.episodes, seed=seed))
 
-    def finish(self, baseline: float | None = None) -> Result:
+    def finish(self, baseline: float | None = None) -> TrainingResult:
         """Tests the best network, and prints the result as the last line."""
         self.bar.close()
         score = self.test(self.best)
         if baseline is not None:
             print(f"Mean return of a random policy: {baseline:.2f}")
         print(f"Mean return of {self.args.episodes} evaluation episodes: {score:.2f}")
-        return Result(score, self.curve, baseline)
+        return TrainingResult(score, self.curve, baseline)

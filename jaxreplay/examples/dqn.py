@@ -119,7 +119,7 @@ def make_buffer(
     )
 
 
-def main(argv: common.Argv = None) -> common.Result:
+def main(argv: common.Argv = None) -> common.TrainingResult:
     options = common.parser(__doc__, "CartPole-v1", None)
     options.add_argument("--prioritized", action="store_true", help="draw by TD error")
     options.add_argument("--checkpoint", type=Path, metavar="DIR", help="save to and resume from")
@@ -171,7 +171,7 @@ def main(argv: common.Argv = None) -> common.Result:
             if not args.host_buffer:
                 state, learner = learn(settings, buffer, state, learner, round_key, beta)
                 continue
-            # The next round's batches are drawn and sent while the learner works on these.
+            # The next round's batches are sampled and sent while the learner works on these.
             drawn = batches
             if drawn is not None:
                 learner, errors = learn_from(learner, drawn)

@@ -1,4 +1,4 @@
-"""Soft actor-critic with hindsight relabelling, on a goal env that pays only at the goal."""
+"""Soft actor-critic with hindsight relabelling, on a goal env that rewards only the goal."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -95,12 +95,12 @@ def make_goal_envs(env_id: str) -> tuple[Any, FlatGoals]:
             return envs, FlatGoals(size)
     envs.close()
     raise SystemExit(
-        f"--env {env_id}: this example needs a goal env like Fetch's, which pays 0 within "
+        f"--env {env_id}: this example needs a goal env like Fetch's, which gives 0 within "
         f"{TOLERANCE} of the goal and -1 elsewhere. For another, copy it and change reward_fn."
     )
 
 
-def main(argv: common.Argv = None) -> common.Result:
+def main(argv: common.Argv = None) -> common.TrainingResult:
     options = common.parser(__doc__, "jaxreplay/Reach-v0", 20_000)
     add = options.add_argument
     add("--strategy", choices=["future", "final", "episode"], default="future", help="of new goals")

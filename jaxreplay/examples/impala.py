@@ -55,7 +55,7 @@ def learn(queue: rp.Queue, state: Any, learner: Learner) -> tuple[Any, Learner]:
     return jax.lax.while_loop(ready, update, (state, learner))
 
 
-def main(argv: common.Argv = None) -> common.Result:
+def main(argv: common.Argv = None) -> common.TrainingResult:
     args = common.parser(__doc__, "CartPole-v1", 400_000).parse_args(argv)
     pools = [common.make_envs(args.env, ENVS_PER_ACTOR) for _ in range(ACTORS)]
     shape, space = pools[0].single_observation_space.shape, pools[0].single_action_space

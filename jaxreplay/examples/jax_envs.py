@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 import jaxreplay as rp
-from jaxreplay.jaxenvs.libraries import ResetKeeping, import_library
+from jaxreplay.jaxenvs.libraries import ResetAndMerge
+from jaxreplay.validation.settings import require
 
 LONGEST = 10_000  # An evaluation counts no more of an episode's steps.
 
@@ -36,7 +37,7 @@ def make_env(env_id: str, *, discrete: bool) -> rp.JaxEnv:
         raise SystemExit(f"--env {env_id}: the library must be one of {', '.join(LIBRARIES)}.")
     module, make = LIBRARIES[library]
     try:
-        env = make(import_library(f"--env {env_id}", module, library), name)
+        env = make(require(module, package=library, where=f"--env {env_id}"), name)
     except ModuleNotFoundError as error:
         raise SystemExit(str(error)) from error
     except (KeyError, ValueError, NotImplementedError) as error:
@@ -53,11 +54,11 @@ def make_env(env_id: str, *, discrete: bool) -> rp.JaxEnv:
     def reset(key: jax.Array) -> Any:
         return flat(*env.reset(key))
 
-    # What lasts from one episode to the next still does, and a reset pool can still serve it.
+    # State that persists between episodes still does, and `reset_pool` is still supported.
     lasting = env.reset_from
     reset_from = None
-    if isinstance(lasting, ResetKeeping):
-        reset_from = ResetKeeping(reset, lambda *args: flat(*lasting.keep(*args)))
+    if isinstance(lasting, ResetAndMerge):
+        reset_from = ResetAndMerge(reset, lambda *args: flat(*lasting.keep(*args)))
     return rp.JaxEnv(reset, lambda *x: flat(*env.step(*x)), space, reset_from)
 
 
@@ -66,7 +67,7 @@ def obs_size(env: rp.JaxEnv) -> int:
 
 
 def mean_return(env: rp.JaxEnv, policy: Any, net: Any, *, episodes: int, seed: Any) -> jax.Array:
-    """Plays one episode in each of `episodes` envs. Later ones would favour the short."""
+    """Plays one episode in each of `episodes` envs. Counting more would favour short ones."""
     rollout = rp.Rollout(env, policy, episodes, reset_pool=1)
 
     def play(carry: Any) -> Any:

@@ -58,7 +58,7 @@ def mean_return(envs: list[Any], policy: Any, net: Any, *, episodes: int, seed: 
     return float(np.mean(rp.evaluate(envs[:episodes], policy, net, episodes, seed=seed).returns))
 
 
-def main(argv: common.Argv = None) -> common.Result:
+def main(argv: common.Argv = None) -> common.TrainingResult:
     args = common.parser(__doc__, "simple_spread", 40_000).parse_args(argv)
     envs, score = make_envs(args.env), partial(mean_return, make_envs(args.env))
     progress = common.Progress(args, None, every=4096, score=partial(score, exploit))

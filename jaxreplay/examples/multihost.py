@@ -1,7 +1,7 @@
 """DQN over every device of several hosts. Run the same command on each.
 
 Each process steps its own envs, and their steps stay on its own devices. The buffer is one, with
-global priorities. Only gradients and a few scalars cross between hosts.
+global priorities. Only gradients and a few scalars move between hosts.
 """
 
 from typing import Any
@@ -32,7 +32,7 @@ def connect(args: Any) -> None:
         )
 
 
-def main(argv: common.Argv = None) -> common.Result:
+def main(argv: common.Argv = None) -> common.TrainingResult:
     settings = dqn.Settings()
     options = common.parser(__doc__, "CartPole-v1", settings.steps)
     add = options.add_argument

@@ -157,7 +157,7 @@ class Actor(nnx.Module):
         return Gaussian(mean, log_std.clip(-4, 1))
 
     def action(self, draw: jax.Array) -> jax.Array:
-        """What to send to the env for a draw from the distribution."""
+        """Converts a sample of the distribution to the action that the env takes."""
         if self.discrete:
             return draw
         low, high = map(jnp.array, self.bounds)

@@ -52,7 +52,7 @@ def learn(buffers: tuple[rp.Buffer, ...], states: Any, learner: Learner, key: ja
     return jax.lax.scan(update, learner, jax.random.split(key, (SETTINGS.updates, 3)))[0]
 
 
-def main(argv: common.Argv = None) -> common.Result:
+def main(argv: common.Argv = None) -> common.TrainingResult:
     options = common.parser(__doc__, "CartPole-v1", 100_000)
     options.add_argument("--dataset", help="a path or a Minari id (default: record one)")
     args = options.parse_args(argv)

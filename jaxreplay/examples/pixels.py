@@ -46,7 +46,7 @@ def make_envs(env_id: str) -> Any:
 
 
 def random_policy(actions: int, _: None, obs: jax.Array, key: jax.Array) -> tuple[jax.Array, Any]:
-    # The latent is a blank for the learner to fill in.
+    # The latent is a placeholder for the learner to fill in.
     extras = {"latent": jnp.zeros((len(obs), LATENT))}
     return jax.random.randint(key, obs.shape[:1], 0, actions), extras
 
@@ -84,7 +84,7 @@ def epoch(
     return state, learner, correct.mean()
 
 
-def main(argv: common.Argv = None) -> common.Result:
+def main(argv: common.Argv = None) -> common.TrainingResult:
     options = common.parser(__doc__, "ALE/Breakout-v5", 12_000, evaluates=False)
     options.add_argument("--epochs", type=common.at_least(1), default=8, help="(default: 8)")
     args = options.parse_args(argv)
@@ -110,7 +110,7 @@ def main(argv: common.Argv = None) -> common.Result:
         curve.append((done * len(train), float(accuracy)))
         bar.set_postfix(held_out=f"{accuracy:.3f}")
     print(f"Held-out accuracy: {accuracy:.3f}; the best constant guess gets {constant:.3f}")
-    return common.Result(float(accuracy), curve, constant)
+    return common.TrainingResult(float(accuracy), curve, constant)
 
 
 if __name__ == "__main__":

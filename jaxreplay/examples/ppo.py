@@ -62,7 +62,7 @@ def train(envs: Any, build: Any, progress: common.Progress) -> None:
             learner = learn(learner, collector.collect(learner.net, ROLLOUT), learn_key)
 
 
-def main(argv: common.Argv = None) -> common.Result:
+def main(argv: common.Argv = None) -> common.TrainingResult:
     args = common.parser(__doc__, "CartPole-v1", 200_000).parse_args(argv)
     envs = common.make_envs(args.env, NUM_ENVS)
     build = partial(ActorCritic, envs.single_observation_space.shape, envs.single_action_space)

@@ -60,7 +60,7 @@ def learn(buffer: rp.Buffer, state: Any, learner: Learner, key: jax.Array) -> Le
     return jax.lax.scan(update, learner, jax.random.split(key, (UPDATES, 2)))[0]
 
 
-def main(argv: common.Argv = None) -> common.Result:
+def main(argv: common.Argv = None) -> common.TrainingResult:
     args = common.parser(__doc__, "Pendulum-v1", 20_000).parse_args(argv)
     envs = common.make_envs(args.env, NUM_ENVS, gym.spaces.Box)
     build = partial(Agent, envs.single_observation_space.shape[0], envs.single_action_space)

@@ -1,4 +1,4 @@
-"""SAC on Brax, all in one program: many envs, a short ring, n-step returns and large batches."""
+"""SAC on Brax, all in one program: many envs, a small buffer, n-step returns and large batches."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,10 +13,10 @@ from jaxreplay.examples.networks import Learner, exploit, explore
 NUM_ENVS, STEPS_PER_ENV, BATCH_SIZE, UPDATES = 1024, 25, 1024, 8
 WARM_UP, ROUND = 8, 25  # Steps of each env: before learning, and between validations.
 VIEW, RATE, TAU = rp.NStep(3, gamma=0.98), 3e-3, 0.05
-RESETS = 128  # Drawn at each step, for the envs that end there.
+RESETS = 128  # Computed at each step, for the envs that end there.
 
 
-class Run(NamedTuple):
+class SacState(NamedTuple):
     learner: Learner
     state: rp.State
     envs: Any
@@ -27,20 +27,20 @@ def policy(net: sac.Agent, obs: jax.Array, key: jax.Array) -> tuple[jax.Array, N
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def start(rollout: rp.Rollout, buffer: rp.Buffer, key: jax.Array) -> Run:
-    """An untrained policy is close to uniform, so it also plays the warm-up."""
+def start(rollout: rp.Rollout, buffer: rp.Buffer, key: jax.Array) -> SacState:
+    """An untrained policy is close to uniform, so it also collects the warm-up steps."""
     net_key, env_key = jax.random.split(key)
     build = partial(sac.Agent, jax_envs.obs_size(rollout.env), rollout.env.action_space)
     learner = Learner.create(build, net_key, RATE, TAU)
     envs, steps = rollout.collect(rollout.init(env_key), learner.net, WARM_UP)
-    return Run(learner, buffer.extend(buffer.init(rollout.example(learner.net)), steps), envs)
+    return SacState(learner, buffer.extend(buffer.init(rollout.example(learner.net)), steps), envs)
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def advance(rollout: rp.Rollout, buffer: rp.Buffer, run: Run, key: jax.Array) -> Run:
+def advance(rollout: rp.Rollout, buffer: rp.Buffer, run: SacState, key: jax.Array) -> SacState:
     """`ROUND` times: one step of every env, then `UPDATES` gradient steps."""
 
-    def once(run: Run, keys: jax.Array) -> tuple[Run, None]:
+    def once(run: SacState, keys: jax.Array) -> tuple[SacState, None]:
         envs, steps = rollout.collect(run.envs, run.learner.net, 1)
         state = buffer.extend(run.state, steps)
 
@@ -49,12 +49,12 @@ def advance(rollout: rp.Rollout, buffer: rp.Buffer, run: Run, key: jax.Array) ->
             grads = jax.grad(sac.loss)(learner.net, learner.target, batch, keys[1])
             return learner.apply(grads), None
 
-        return Run(jax.lax.scan(update, run.learner, keys)[0], state, envs), None
+        return SacState(jax.lax.scan(update, run.learner, keys)[0], state, envs), None
 
     return jax.lax.scan(once, run, jax.random.split(key, (ROUND, UPDATES, 2)))[0]
 
 
-def main(argv: common.Argv = None) -> common.Result:
+def main(argv: common.Argv = None) -> common.TrainingResult:
     args = common.parser(__doc__, "brax:inverted_pendulum", 1_000_000).parse_args(argv)
     env = jax_envs.make_env(args.env, discrete=False)
     rollout = rp.Rollout(env, policy, NUM_ENVS, reset_pool=RESETS)

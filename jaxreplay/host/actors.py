@@ -28,69 +28,23 @@ from jaxreplay.policies.params import split_params, with_fresh_rngs
 from jaxreplay.records import PyTree, Trajectory, Transition
 from jaxreplay.validation.settings import check_int
 
-# Copies of `params` for actors, so that the learner may donate or change its own.
-
+_CLOSE_TIMEOUT = 3.0
+"""Seconds that `close` waits for an env or a policy that is not compiled."""
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _NOT_SEARCHED = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, jax.Array)
 """`copy.deepcopy` copies nothing that these refer to."""
 
 
-def device_copy(params: PyTree) -> PyTree:
-    """A copy for a collector with `jit=True`."""
-    traced, static = split_params("Actors", params)
-    return static.merge(_copy_on_device(traced))
-
-
-def deep_copy(params: PyTree, seed: int) -> PyTree:
-    """Copies `params` for a policy that may change them. `seed` is mixed into their NNX streams."""
-    leaves, treedef = jax.tree.flatten(params)  # An NNX module's own deep copy is slow.
-    arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
-    # Generators are shared: a copy would repeat its numbers after each `set_params`.
-    memo = {id(generator): generator for generator in _find_generators(leaves)}
-    if len({leaf.sharding for leaf in arrays}) == 1:  # One dispatch copies them all.
-        memo.update(zip(map(id, arrays), _copy_on_device(arrays), strict=True))
-    copied = jax.tree.unflatten(treedef, copy.deepcopy(leaves, memo))
-    return with_fresh_rngs(copied, jax.random.key(seed))
-
-
-def _find_generators(leaves: list[Any]) -> Iterator[Any]:
-    """Yields the NumPy and Python random generators among `leaves`, or inside them."""
-    pending, seen = list(leaves), set()
-    while pending:
-        item = pending.pop()
-        if id(item) in seen or isinstance(item, _NOT_SEARCHED):
-            continue
-        seen.add(id(item))
-        if isinstance(item, _GENERATORS):
-            yield item
-        elif isinstance(item, np.ndarray) and item.dtype == object:
-            pending.extend(item.flat)
-        else:
-            pending.extend(gc.get_referents(item))
-
-
-@jax.jit
-def _copy_on_device(leaves: list[Any]) -> list[jax.Array]:
-    return [jnp.copy(leaf) for leaf in leaves]
-
-
-# `Actors`: collectors on threads, which step their envs while the learner trains.
-
-
-_PATIENCE = 3.0
-"""Seconds that `close` waits for a step of the user's own code to end."""
-
-
 class Delivery(NamedTuple):
-    """What one actor collected in one turn.
+    """The steps that one actor collected in one rollout.
 
     Attributes:
         steps: A `Trajectory` of `[T, n, ...]`, for that actor's `n` envs.
         env_ids: `[n]` int32. Those envs, numbered across all actors, for `extend(env_ids=...)`.
         episodes: The `Episode`s that ended, with `env` numbered the same way.
         num_steps: How many of the steps are `valid`.
-        version: How many times `set_params` had been called when the turn began.
+        version: How many times `set_params` had been called when the rollout began.
 
     Example:
         >>> import gymnasium
@@ -111,27 +65,27 @@ class Delivery(NamedTuple):
 
 
 class Actors:
-    """Runs each collector on a thread, and hands their steps to one learner thread. *Host.*
+    """Runs each collector on a thread, and delivers their steps to one learner thread. *Host.*
 
     The threads start at once. Every step is delivered once, and each env's in order. If an actor
     raises, the learner gets that exception after the deliveries that came before it.
 
     Args:
         collectors: One per actor, each with envs of its own. Env `i` is seeded with `seed + i`,
-            so seeds that would give two envs the same are refused. `close` closes them.
+            and two envs may not get the same seed. `close` closes the collectors.
         params: The policy's first parameters.
         num_steps: The time steps in each delivery.
-        queue_size: How many deliveries of each actor may be waiting or under way. An actor that
-            is so far ahead pauses, which bounds both memory and how stale its steps are.
-        samples_per_insert: How many samples the learner draws per step that it receives.
-            `before_sampling` keeps to it.
-        min_steps: The steps that `before_sampling` hands over before the first sample. They do
+        queue_size: How many deliveries of each actor may be queued or in progress. An actor that
+            reaches this pauses, which bounds both memory and how stale its steps are.
+        samples_per_insert: How many samples the learner takes per step that it receives.
+            `before_sampling` enforces it.
+        min_steps: The steps that `before_sampling` delivers before the first sample. They do
             not count towards `samples_per_insert`.
 
     Attributes:
         num_envs: The envs of all actors, for the buffer's `num_envs`.
         num_steps: The valid steps delivered so far.
-        num_samples: The samples announced to `before_sampling` so far.
+        num_samples: The samples reported to `before_sampling` so far.
 
     Example:
         >>> import gymnasium
@@ -166,7 +120,7 @@ class Actors:
                 f"Actors: samples_per_insert is {samples_per_insert!r}, but must be a positive "
                 "number, or None for no limit."
             )
-        self._ratio, self._min_steps = samples_per_insert, min_steps
+        self._samples_per_insert, self._min_steps = samples_per_insert, min_steps
         self._steppers = [stepper_of(collector) for collector in self._collectors]
         self._publish(params, version=0)
         # This checks each policy here, where the error is easiest to read.
@@ -176,15 +130,15 @@ class Actors:
         self.num_steps = 0
         self.num_samples = 0
 
-        # One line for all, but places in it per actor, so that none is crowded out.
-        self._line: queue.SimpleQueue[tuple[int, Delivery] | None] = queue.SimpleQueue()
-        self._places = [threading.Semaphore(queue_size) for _ in self._collectors]
+        # One queue for all actors, but each has its own slots, so that none is starved.
+        self._deliveries: queue.SimpleQueue[tuple[int, Delivery] | None] = queue.SimpleQueue()
+        self._free_slots = [threading.Semaphore(queue_size) for _ in self._collectors]
         self._stopping = threading.Event()
         self._error: BaseException | None = None
         self._error_raised = self._closed = False
         self._threads = [
             threading.Thread(
-                target=self._act,
+                target=self._run_actor,
                 args=(i, int(bounds[i]), num_steps),
                 name=f"jaxreplay-actor-{i}",
                 daemon=True,
@@ -199,23 +153,23 @@ class Actors:
 
     def _publish(self, params: PyTree, version: int) -> None:
         with allowing_transfers():
-            shared = device_copy(params) if any(s.jit for s in self._steppers) else None
+            shared = _device_copy(params) if any(s.jit for s in self._steppers) else None
             copies = [  # A policy that is not jitted may change its own.
-                shared if stepper.jit else deep_copy(params, version * len(self._steppers) + actor)
+                shared if stepper.jit else _deep_copy(params, version * len(self._steppers) + actor)
                 for actor, stepper in enumerate(self._steppers)
             ]
         self._published: tuple[list[PyTree], int] = copies, version
 
-    def _act(self, actor: int, first_env: int, num_steps: int) -> None:
+    def _run_actor(self, actor: int, first_env: int, num_steps: int) -> None:
         collector = self._collectors[actor]
         try:
-            while self._places[actor].acquire() and not self._stopping.is_set():
+            while self._free_slots[actor].acquire() and not self._stopping.is_set():
                 (params, version), before = self._published, collector.num_steps
                 steps = collector.collect(params[actor], num_steps)
                 env_ids = first_env + np.arange(collector.num_envs, dtype=np.int32)
                 episodes = [e._replace(env=first_env + e.env) for e in collector.episodes]
                 count = collector.num_steps - before
-                self._line.put((actor, Delivery(steps, env_ids, episodes, count, version)))
+                self._deliveries.put((actor, Delivery(steps, env_ids, episodes, count, version)))
         except Cancelled:
             pass
         except BaseException as error:
@@ -225,33 +179,36 @@ class Actors:
 
     def _stop(self) -> None:
         self._stopping.set()
-        self._line.put(None)
-        for places in self._places:
-            places.release()
+        self._deliveries.put(None)
+        for slots in self._free_slots:
+            slots.release()
 
     def example(self) -> Transition:
-        """Zeros like one step of one env, for `Buffer.init` or `Queue.init`."""
+        """Returns zeros like one step of one env, for `Buffer.init` or `Queue.init`."""
         return self._example
 
     def set_params(self, params: PyTree) -> None:
-        """Gives the actors a copy of `params`, which each uses from its next turn on."""
+        """Gives the actors a copy of `params`, which each uses from its next rollout on."""
         self._publish(params, self._published[1] + 1)
 
     def get(self, timeout: float | None = None) -> Delivery:
-        """The oldest delivery. Waits for one, or raises `TimeoutError` after `timeout` seconds."""
+        """Returns the oldest delivery, and waits for one if there is none.
+
+        It raises `TimeoutError` after `timeout` seconds.
+        """
         item = None
         if not (self._closed or self._error_raised):
             try:
-                item = self._line.get(timeout=timeout)
+                item = self._deliveries.get(timeout=timeout)
             except queue.Empty:
                 raise TimeoutError(f"get: no actor delivered within {timeout} s.") from None
         if item is None:
             if self._closed or self._error is None:
-                raise RuntimeError("Actors: they have been closed. Build new ones.")
+                raise RuntimeError("Actors: these actors are closed. Build new ones.")
             self._error_raised = True
             raise self._error
         actor, delivery = item
-        self._places[actor].release()
+        self._free_slots[actor].release()
         self.num_steps += delivery.num_steps
         return delivery
 
@@ -261,7 +218,7 @@ class Actors:
             yield self.get()
 
     def before_sampling(self, num_samples: int) -> Iterator[Delivery]:
-        """Yields the deliveries to store before the learner draws `num_samples` more samples.
+        """Yields the deliveries to store before the learner takes `num_samples` more samples.
 
         With `samples_per_insert`, they are just enough to keep that ratio: a fast learner waits
         here, and fast actors wait at the full queue. Without it, they are those that are ready.
@@ -276,19 +233,19 @@ class Actors:
         """
         check_int("before_sampling", "num_samples", num_samples, minimum=0)
         needed: float = self._min_steps
-        if self._ratio is None:
-            for _ in range(self._line.qsize()):
+        if self._samples_per_insert is None:
+            for _ in range(self._deliveries.qsize()):
                 yield self.get()
         else:
-            needed += (self.num_samples + num_samples) / self._ratio
+            needed += (self.num_samples + num_samples) / self._samples_per_insert
         while self.num_steps < needed:
             yield self.get()
         self.num_samples += num_samples
 
     def close(self) -> None:
-        """Stops each actor after its step, drops what is waiting, and closes the collectors.
+        """Stops each actor after its step, drops queued deliveries, and closes the collectors.
 
-        An actor whose env has not answered after 3 seconds is left behind, with a warning.
+        An actor whose step has not returned after 3 seconds is abandoned, with a warning.
         """
         if self._closed:
             return
@@ -296,10 +253,10 @@ class Actors:
         self._stop()
         for stepper in self._steppers:
             stepper.cancelled = True
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _CLOSE_TIMEOUT
         hung = [actor for actor in range(len(self._threads)) if not self._join(actor, deadline)]
         atexit.unregister(self.close)
-        self._line = queue.SimpleQueue()
+        self._deliveries = queue.SimpleQueue()
         with contextlib.ExitStack() as stack:  # All of them, even if one raises.
             for actor, collector in enumerate(self._collectors):
                 self._steppers[actor].claim.exclusive = actor in hung
@@ -307,11 +264,11 @@ class Actors:
                     self._steppers[actor].source.abort if actor in hung else collector.close
                 )
         if hung:
-            message = f"Actors {hung} hang in a step. They are left behind, and their envs open."
+            message = f"Actors {hung} hang in a step, so their threads and envs are left running."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         if self._error is not None and not self._error_raised:
             self._error_raised = True
-            message = f"An actor raised {self._error!r} after the last delivery that was taken."
+            message = f"An actor raised {self._error!r} after the learner's last call of get()."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _join(self, actor: int, deadline: float) -> bool:
@@ -344,8 +301,8 @@ def _check_collectors(collectors: Any) -> list[Collector]:
         if range(max(x.start for x in seeds), min(x.stop for x in seeds)):
             raise ValueError(
                 f"Actors: collectors {i} and {j} seed their envs with {seeds[0]} and {seeds[1]}, "
-                "so some would begin alike. Keep each seed= at least the number of envs from the "
-                "next, as in seed=i * num_envs. An envpool takes its seed= when it is built."
+                "so some envs would get the same seed. Space the seeds by at least the number of "
+                "envs, as in seed=i * num_envs. An envpool takes its seed= when it is built."
             )
         if first.seed is not None and first.seed == second.seed:
             raise ValueError(
@@ -353,3 +310,42 @@ def _check_collectors(collectors: Any) -> list[Collector]:
                 "would get the same keys. Give each its own."
             )
     return given
+
+
+def _device_copy(params: PyTree) -> PyTree:
+    """Copies `params` for a collector with `jit=True`, so that the learner may donate its own."""
+    traced, static = split_params("Actors", params)
+    return static.merge(_copy_on_device(traced))
+
+
+def _deep_copy(params: PyTree, seed: int) -> PyTree:
+    """Copies `params` for a policy that may change them. `seed` is mixed into their NNX streams."""
+    leaves, treedef = jax.tree.flatten(params)  # An NNX module's own deep copy is slow.
+    arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+    # Generators are shared: a copy would repeat its numbers after each `set_params`.
+    memo = {id(generator): generator for generator in _find_generators(leaves)}
+    if len({leaf.sharding for leaf in arrays}) == 1:  # One dispatch copies them all.
+        memo.update(zip(map(id, arrays), _copy_on_device(arrays), strict=True))
+    copied = jax.tree.unflatten(treedef, copy.deepcopy(leaves, memo))
+    return with_fresh_rngs(copied, jax.random.key(seed))
+
+
+def _find_generators(leaves: list[Any]) -> Iterator[Any]:
+    """Yields the NumPy and Python random generators among `leaves`, or inside them."""
+    pending, seen = list(leaves), set()
+    while pending:
+        item = pending.pop()
+        if id(item) in seen or isinstance(item, _NOT_SEARCHED):
+            continue
+        seen.add(id(item))
+        if isinstance(item, _GENERATORS):
+            yield item
+        elif isinstance(item, np.ndarray) and item.dtype == object:
+            pending.extend(item.flat)
+        else:
+            pending.extend(gc.get_referents(item))
+
+
+@jax.jit
+def _copy_on_device(leaves: list[Any]) -> list[jax.Array]:
+    return [jnp.copy(leaf) for leaf in leaves]

@@ -1,4 +1,4 @@
-"""`Collector`: a policy in envs on the host, and their steps on the device."""
+"""`Collector`: runs a policy in envs on the host, and transfers their steps to the device."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _STATE_KEYS = {"num_steps", "num_episodes", "seed", "fixed_seed"}
 
 
 class Collector:
-    """Steps envs with a policy, and hands their steps to the device. *Host.*
+    """Steps envs with a policy, and transfers their steps to the device. *Host.*
 
     It resets the envs when it is built. If an env or the policy raises, or the user interrupts,
     the next call begins new episodes. `collect` then drops its steps, and `fill` stores them.
@@ -40,8 +40,8 @@ class Collector:
             PettingZoo parallel env, or a list of them.
         policy: `policy(params, obs, key) -> (action, extras)`, with leaves `[N, ...]`. With
             `carry`, `policy(params, carry, obs, key) -> (action, extras, carry)`. It is called
-            as it is, on NumPy observations. For speed, wrap it in `jax.jit` or `nnx.jit`.
-        seed: Seeds the policy's keys, and env `i` with `seed + i`. `None` is unpredictable.
+            directly, on NumPy observations. For speed, wrap it in `jax.jit` or `nnx.jit`.
+        seed: Seeds the policy's keys, and env `i` with `seed + i`. `None` seeds at random.
         critic: `critic(params, obs) -> value`, or with `critic_carry`,
             `critic(params, carry, obs) -> (value, carry)`. It runs while the envs step, and fills
             `extras["value"]` and `extras["next_value"]`, the value of `next_obs`.
@@ -58,8 +58,8 @@ class Collector:
         obs_info_keys: Keys of the info, such as `"action_mask"`, that are part of the observation.
             That becomes `{"observation": obs, key: info[key]}`, for the policy and for storing.
             A dict gives the values for infos that lack them.
-        jit: `True` compiles the policy and the critic, and so freezes all that they read but
-            their arguments. `params` is then a pytree of arrays, NNX and Equinox modules.
+        jit: `True` compiles the policy and the critic, so whatever they close over becomes a
+            constant. `params` must then be a pytree of arrays, NNX and Equinox modules.
         channels: `"first"` or `"last"` moves the channels of image observations there.
         progress: `True` shows a progress bar; a number is its total of env steps.
         autoreset_mode: For a vector env or a pool that declares none: `"NextStep"`, `"SameStep"`
@@ -68,7 +68,7 @@ class Collector:
     Attributes:
         num_envs: `N`, the envs of this process.
         agents: The names along a PettingZoo env's agent axis; otherwise `None`.
-        num_steps: The valid steps handed out so far, over all envs.
+        num_steps: The valid steps returned or stored so far, over all envs.
         num_episodes: The episodes that have ended so far.
         episodes: The `Episode`s that ended in the last call.
         infos: The infos of the last call, one per time step: a vector env's dict of arrays, or
@@ -125,7 +125,7 @@ class Collector:
 
     @property
     def policy(self) -> Callable[..., Any]:
-        """The policy. One that you assign stores its extras like the first."""
+        """The policy. One that you assign must return extras that fit those of the first."""
         return self._stepper.policy.main.function
 
     @policy.setter
@@ -142,7 +142,7 @@ class Collector:
         return self._source.obs.treedef.unflatten(leaves)
 
     def example(self, params: PyTree) -> Transition:
-        """Zeros like one step of one env, for `Buffer.init`. No env is stepped.
+        """Returns zeros like one step of one env, for `Buffer.init`. No env is stepped.
 
         It calls the policy, and the first step takes that action if `params` has not changed.
 
@@ -164,14 +164,14 @@ class Collector:
             params: The parameters of the policy and the critic.
             num_steps: `T`.
             policy: Another policy for this call, as for a warm-up. Extras that it lacks are zeros.
-                If it takes no carry, the carry stands still.
+                If it takes no carry, the carry stays unchanged.
 
         Returns:
             A `Trajectory` of `[num_steps, N, ...]`. A step that only reset an env is not `valid`.
             An asynchronous pool runs until its fastest env has `num_steps`; the other envs'
             columns end in zeros that are not `valid`.
         """
-        if type(num_steps) is not int or num_steps < 1:  # The full check shows at one step a call.
+        if type(num_steps) is not int or num_steps < 1:  # Skips a call on the fast path.
             num_steps = check_int("collect", "num_steps", num_steps)
         return self._collect(params, num_steps, policy, time_axis=True)
 
@@ -186,7 +186,7 @@ class Collector:
 
         Args:
             params: The policy's parameters, or a function that returns the latest ones.
-            max_steps: How many times to yield. `None` goes on for ever.
+            max_steps: How many times to yield. `None` never stops.
             policy: As for `collect`.
         """
         if max_steps is not None:
@@ -195,9 +195,10 @@ class Collector:
         latest = isinstance(params, types.FunctionType | types.MethodType) or (
             isinstance(params, functools.partial) and not isinstance(params, jax.tree_util.Partial)
         )
-        turns = itertools.count() if max_steps is None else range(max_steps)
+        counter = itertools.count() if max_steps is None else range(max_steps)
         return (
-            self._collect(params() if latest else params, 1, policy, time_axis=False) for _ in turns
+            self._collect(params() if latest else params, 1, policy, time_axis=False)
+            for _ in counter
         )
 
     def fill(
@@ -209,7 +210,7 @@ class Collector:
         *,
         policy: Callable[..., Any] | None = None,
     ) -> State:
-        """Stores what `buffer.extend(state, collect(params, num_steps))` would, in less time.
+        """Collects and stores steps: a faster `buffer.extend(state, collect(params, num_steps))`.
 
         If an env or the policy raises, or the user interrupts, the steps so far are stored, and
         the `state` that was passed stays usable and holds them. With `donate=False`, that state
@@ -308,7 +309,7 @@ class Collector:
         bar.update(num_steps if bar.total is None else min(num_steps, bar.total - bar.n))
 
     def reset(self, seed: int | None = None) -> None:
-        """Abandons the open episodes and starts new ones. The counts go on.
+        """Abandons the unfinished episodes and starts new ones. The counters continue.
 
         Args:
             seed: Seeds the envs and the policy's keys again, as when the collector is built.
@@ -319,10 +320,10 @@ class Collector:
         self.episodes, self.infos = [], []
 
     def get_state(self) -> dict[str, int | None]:
-        """What `set_state` needs to resume this run: a dict of numbers, fit for JSON.
+        """Returns what `set_state` needs to resume this run: a JSON-serialisable dict of numbers.
 
-        It holds the counts, and under `"seed"` a seed that the run has not used. It does not hold
-        the envs' open episodes.
+        It holds the counters, and under `"seed"` a seed that the run has not used. It does not hold
+        the envs' unfinished episodes.
 
         Example:
             >>> import gymnasium, json
@@ -343,7 +344,7 @@ class Collector:
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Resumes from `get_state`: the counts go on, and new episodes begin with new seeds.
+        """Resumes from `get_state`: the counters continue, and new episodes begin with new seeds.
 
         envpool, dm_env and an asynchronous pool cannot be seeded again. Build those, and their
         collector, with `seed=state["seed"]`. A pool that has the saved run's seed is refused.
@@ -370,7 +371,7 @@ class Collector:
         if self.num_steps == 0 and fixed_seed is not None and fixed_seed == state["fixed_seed"]:
             raise ValueError(
                 "set_state: these envs cannot be seeded again, and have the seed of the saved run, "
-                "so their episodes would begin as its did. Build the envs and the collector with "
+                "so they would repeat its first episodes. Build the envs and the collector with "
                 "seed=state['seed']."
             )
         with allowing_transfers():
@@ -390,7 +391,7 @@ class Collector:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise RuntimeError("Collector: it has been closed, with its envs. Build a new one.")
+            raise RuntimeError("Collector: this collector and its envs are closed. Build new ones.")
 
     def __enter__(self) -> Self:
         return self
@@ -400,5 +401,5 @@ class Collector:
 
 
 def stepper_of(collector: Collector) -> Stepper:
-    """Returns a collector's loop, for `Actors` to watch and stop."""
+    """Returns a collector's stepper, for `Actors` to watch and stop."""
     return collector._stepper  # noqa: SLF001

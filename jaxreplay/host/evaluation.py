@@ -1,4 +1,4 @@
-"""Running a policy for a number of whole episodes."""
+"""`evaluate`: runs a policy for a number of whole episodes."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from jaxreplay.validation.settings import check_int
 
 
 class Evaluation(NamedTuple):
-    """The `E` episodes that `evaluate` ran, env by env.
+    """The `E` episodes that `evaluate` ran, sorted by env.
 
     Attributes:
-        returns: `[E]`, or `[E, ...]` for agents or objectives. The plain sum of each one's rewards.
+        returns: `[E]`, or `[E, ...]` for agents or objectives. Their undiscounted returns.
         lengths: `[E]`. Their numbers of steps.
         infos: The info of each one's last step.
 
@@ -51,12 +51,12 @@ def evaluate(
     """Resets `envs` and runs a policy in them for `num_episodes` episodes. *Host.*
 
     Each env's share of the episodes is fixed beforehand, since taking the first to end would
-    favour short ones. So every env needs episodes that end. The envs are left open. With
-    `jit=True` each call compiles the policy anew; one in `jax.jit` is compiled once.
+    favour short ones. So the episodes of every env must end. The envs are left open. With
+    `jit=True` each call compiles the policy again; a policy in `jax.jit` is compiled only once.
 
     Args:
-        envs: Anything that `Collector` takes. If one is using them, it loses its open episodes.
-        policy: As for `Collector`, and so are `seed`, `carry`, `channels`, `obs_info_keys`,
+        envs: Anything that `Collector` takes. A collector that shares them starts new episodes.
+        policy: As for `Collector`, as are `seed`, `carry`, `channels`, `obs_info_keys`,
             `jit` and `autoreset_mode`.
         params: The policy's parameters.
         num_episodes: How many episodes to run, over all envs.

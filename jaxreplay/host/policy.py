@@ -1,4 +1,4 @@
-"""The policy and the critic on a batch of host observations, with their carries."""
+"""Calls the policy and the critic on batches of host observations, with their carries and keys."""
 
 from __future__ import annotations
 
@@ -26,11 +26,21 @@ from jaxreplay.policies.calling import (
 from jaxreplay.records import PyTree
 from jaxreplay.validation.casting import to_stored
 
-# The recurrent state of a policy or a critic, kept on the host between steps.
+_MAX_OTHER_POLICIES = 8
+"""How many of the policies passed as `policy=` keep their compiled programs."""
+
+_KEYS_PER_BATCH = 256
+_NUM_SEEDS = 2**30
+"""ALE takes seeds of 31 bits, and env `i` adds `i`."""
+_SEED_STRIDE = 663_608_943
+"""`_NUM_SEEDS` over the golden ratio: `k` seeds in a row stay about `_NUM_SEEDS / 3k` apart."""
+
+Inputs = Callable[[], tuple[Leaves, np.ndarray | None, np.ndarray]]
+"""Returns the next step's observations, the ids of their envs, and its key's data."""
 
 
 class Carry:
-    """A recurrent state `[N, ...]`. With `initial=None` it has no leaves."""
+    """A recurrent state `[N, ...]`, kept on the host. With `initial=None` it has no leaves."""
 
     def __init__(self, initial: PyTree, num_envs: int, name: str):
         self.name, self.is_given = name, initial is not None
@@ -44,16 +54,16 @@ class Carry:
         self.leaves = self._initial
 
     def examples(self) -> dict[str, PyTree]:
-        """What it adds to one env's `extras`."""
+        """Returns the entry that this carry adds to one env's `extras`."""
         example = self.treedef.unflatten([leaf[0] for leaf in self._initial])
         return {} if example is None else {self.name: example}
 
     def get(self, ids: np.ndarray | None) -> Leaves:
-        """The rows of some envs, or of all."""
+        """Returns the rows of the envs `ids`, or of all envs."""
         return self.leaves if ids is None else [leaf[ids] for leaf in self.leaves]
 
     def set(self, ids: np.ndarray | None, rows: list[Any]) -> None:
-        """Replaces rows. It writes no array in place, as a running computation may read it."""
+        """Replaces rows. It never writes in place, because a running program may read the array."""
         rows = [as_stored(self.name, x, y.dtype) for x, y in zip(rows, self.leaves, strict=True)]
         if ids is None:
             self.leaves = rows
@@ -63,26 +73,17 @@ class Carry:
             leaf[ids] = new
 
     def restart(self, envs: np.ndarray) -> None:
-        """Returns the envs of a mask `[N]` to the initial state."""
+        """Resets the envs of a mask `[N]` to the initial state."""
         if self.leaves and envs.any():
             self.set(envs, [leaf[envs] for leaf in self._initial])
 
 
-# The policy and the critic on a batch of host observations, with their carries.
-
-
-_MOST_OTHER_POLICIES = 8
-
-Inputs = Callable[[], tuple[Leaves, np.ndarray | None, np.ndarray]]
-"""Gives the next step's observations, the ids of their envs, and its key's bits."""
-
-
 class Policy:
-    """Calls the collector's policy, or another, and fits what it returns to the first one's.
+    """Calls the collector's policy, or a substitute whose outputs must fit the same columns.
 
     Attributes:
         main: The runner of the collector's own policy.
-        is_plain: The policy that is bound is called as it is.
+        is_plain: The bound policy is called directly, and not as part of a compiled program.
     """
 
     def __init__(
@@ -95,46 +96,50 @@ class Policy:
         self._others: list[Runner] = []
         self._examples: tuple[PyTree, PyTree] | None = None
         self._dtypes: list[tuple[str, np.dtype]] = []
-        self._casts = False
+        self._needs_cast = False
 
     def replace(self, policy: Any) -> None:
         """Makes `policy` the collector's own."""
         self.main, self._others = self._new_runner("Collector", policy), []
 
     def examples(self, params: PyTree, inputs: Inputs) -> tuple[PyTree, PyTree]:
-        """Checks what the policy returns. Gives one env's action and extras."""
+        """Checks what the policy returns, and returns zeros like one env's action and extras."""
         if self._examples is None:
-            self.main.dry_run(params, _with_carry(self.carry, inputs))
+            self.main.dry_run(params, _step_arguments(self.carry, inputs))
         assert self._examples is not None
         return self._examples
 
     def bind(
         self, params: PyTree, inputs: Inputs, other: Any, params_may_change: bool = False
     ) -> None:
-        """Chooses the `params` for the steps to come, and the policy unless `other` is None."""
+        """Sets the `params` for the next steps, which use the policy `other` if it is not None."""
         runner = self.main if other is None else self._runner_of(other)
-        self._step: Step = runner.bind(params, _with_carry(self.carry, inputs), params_may_change)
+        self._step: Step = runner.bind(
+            params, _step_arguments(self.carry, inputs), params_may_change
+        )
         self.is_plain = runner.is_plain
 
-    def start(self, obs: Leaves, ids: np.ndarray | None, bits: np.ndarray, sent: Any = None) -> Any:
-        """Dispatches the policy. The host is free until it hands the result to `finish`.
+    def start(
+        self, obs: Leaves, ids: np.ndarray | None, key_data: np.ndarray, on_device: Any = None
+    ) -> Any:
+        """Dispatches the policy without waiting for it. Pass the result to `finish`.
 
         Args:
-            sent: `obs` on the device, if it is there already.
+            on_device: `obs` on the device, if it is there already.
         """
         carry = self.carry.leaves if ids is None else self.carry.get(ids)
-        return self._step(carry, obs if self.is_plain else sent or obs, bits), carry, ids
+        return self._step(carry, obs if self.is_plain else on_device or obs, key_data), carry, ids
 
     def finish(self, started: Any) -> tuple[Leaves, Leaves]:
-        """The action's leaves; and all that is stored: action, extras, and the incoming carry."""
+        """Waits for the policy. Returns the action, and the action, extras and carry to store."""
         outputs, carry, ids = started
         if len(outputs) > 1:
-            for leaf in outputs:  # So that an accelerator is waited for once.
+            for leaf in outputs:  # Start every transfer first, so as to wait only once.
                 if type(leaf) is not np.ndarray:
                     leaf.copy_to_host_async()
         stored = list(map(np.asarray, outputs))
         action = stored[: len(self._action.specs)]
-        if self._casts:
+        if self._needs_cast:
             stored[: len(self._dtypes)] = map(_cast, stored, self._dtypes)
         if carry:
             self.carry.set(ids, stored[-len(carry) :])
@@ -146,7 +151,7 @@ class Policy:
             if PolicyIdentity(runner.function) == PolicyIdentity(policy):
                 return runner
         runner = self._new_runner("collect", policy)
-        self._others = [runner, *self._others][:_MOST_OTHER_POLICIES]
+        self._others = [runner, *self._others][:_MAX_OTHER_POLICIES]
         return runner
 
     def _new_runner(self, where: str, policy: Any) -> Runner:
@@ -160,17 +165,19 @@ class Policy:
         given, seen = self.carry.treedef.unflatten(carry), self._obs.treedef.unflatten(obs)
         action, extras, new = call_policy("Collector", runner.call, params, given, seen, key)
         carry = _carry_leaves(runner, "carry", given, new)
-        return [*self._fitted(runner, action, extras, len(obs[0])), *carry]
+        return [*self._leaves_to_store(runner, action, extras, len(obs[0])), *carry]
 
     def _act_without_carry(
         self, runner: Runner, params: PyTree, carry: Leaves, obs: Leaves, key: Any
     ) -> list[Any]:
         seen = self._obs.treedef.unflatten(obs)
         action, extras, _ = call_policy("Collector", runner.call, params, None, seen, key)
-        return [*self._fitted(runner, action, extras, len(obs[0])), *carry]
+        return [*self._leaves_to_store(runner, action, extras, len(obs[0])), *carry]
 
-    def _fitted(self, runner: Runner, action: PyTree, extras: PyTree, batch_size: int) -> list[Any]:
-        """The leaves to store. The first call decides which those are."""
+    def _leaves_to_store(
+        self, runner: Runner, action: PyTree, extras: PyTree, batch_size: int
+    ) -> list[Any]:
+        """Checks and returns the leaves to store. The first call fixes their shapes and dtypes."""
         actions = self._action_leaves(runner, action, batch_size)
         extras = runner.as_arrays("extras", extras, batch_size)
         if self._examples is None:
@@ -187,7 +194,7 @@ class Policy:
             self._examples = examples["action"], examples["extras"]
         leaves = actions + leaves_like("Collector", "extras", self._examples[1], extras, batch_size)
         if any(x.dtype != dtype for x, (_, dtype) in zip(leaves, self._dtypes, strict=True)):
-            self._casts = True
+            self._needs_cast = True
         return leaves
 
     def _action_leaves(self, runner: Runner, action: PyTree, batch_size: int) -> list[Any]:
@@ -200,7 +207,7 @@ class Policy:
 
 
 class Critic:
-    """Starts the critic on a batch of observations, without waiting for it."""
+    """Dispatches the critic on a batch of observations, without waiting for it."""
 
     def __init__(self, critic: Any, mode: RunMode, obs: SpaceLayout, carry: Carry):
         check_signature("Collector", "critic", critic, carry.is_given)
@@ -209,22 +216,22 @@ class Critic:
         self._example: list[PyTree] = []
 
     def example(self, params: PyTree, inputs: Inputs) -> PyTree:
-        """Checks what the critic returns. Gives one env's value."""
+        """Checks what the critic returns, and returns zeros like one env's value."""
         if not self._example:
-            self.runner.dry_run(params, _with_carry(self.carry, inputs))
+            self.runner.dry_run(params, _step_arguments(self.carry, inputs))
         return self._example[0]
 
     def bind(self, params: PyTree, inputs: Inputs, params_may_change: bool) -> None:
-        """Chooses the `params` for the steps to come."""
-        arguments = _with_carry(self.carry, inputs)
+        """Sets the `params` for the next steps."""
+        arguments = _step_arguments(self.carry, inputs)
         self._step: Step = self.runner.bind(params, arguments, params_may_change)
 
     def __call__(
-        self, obs: Leaves, ids: np.ndarray | None, bits: np.ndarray, sent: Any = None
+        self, obs: Leaves, ids: np.ndarray | None, key_data: np.ndarray, on_device: Any = None
     ) -> tuple[list[Any], list[Any]]:
-        """The leaves of the value and of the next carry, which is not yet kept."""
-        seen = obs if self.runner.is_plain else sent or obs
-        outputs = self._step(self.carry.get(ids), seen, bits)
+        """Returns the leaves of the value and of the next carry, which the caller may keep."""
+        seen = obs if self.runner.is_plain else on_device or obs
+        outputs = self._step(self.carry.get(ids), seen, key_data)
         split = len(outputs) - len(self.carry.leaves)
         return outputs[:split], outputs[split:]
 
@@ -243,7 +250,7 @@ class Critic:
 
 
 def _carry_leaves(runner: Runner, name: str, given: PyTree, new: PyTree) -> list[Any]:
-    """Checks the carry that came back. Where an array went in, a list is its rows."""
+    """Checks the returned carry, and returns its leaves. A list is taken for an array's rows."""
     if given is None:
         return []
     treedef: Any = jax.tree.structure(given)
@@ -255,7 +262,7 @@ def _carry_leaves(runner: Runner, name: str, given: PyTree, new: PyTree) -> list
     return jax.tree.leaves(new)
 
 
-def _with_carry(carry: Carry, inputs: Inputs) -> Callable[[], tuple[Any, ...]]:
+def _step_arguments(carry: Carry, inputs: Inputs) -> Callable[[], tuple[Any, ...]]:
     def arguments() -> tuple[Any, ...]:
         obs, ids, bits = inputs()
         return carry.get(ids), obs, bits
@@ -267,45 +274,35 @@ def _cast(leaf: np.ndarray, column: tuple[str, np.dtype]) -> np.ndarray:
     name, dtype = column
     if leaf.dtype == dtype or dtype.kind not in "biu":
         return leaf
-    fix = "That is what the first policy returned at its first step: make it return a wider dtype."
+    fix = "The first step of the collector's policy set that dtype. Make it return a wider one."
     return to_stored(f"Collector: the policy's {name}", leaf, dtype, fix)
 
 
-# A collector's randomness: the policy's keys, and the seeds that follow one another.
-
-
-_KEYS_PER_DRAW = 256
-_SEEDS = 2**30
-"""ALE takes seeds of 31 bits, and env `i` adds `i`."""
-_SEED_STRIDE = 663_608_943
-"""`_SEEDS` over the golden ratio, which keeps any `k` seeds in a row about `_SEEDS / 3k` apart."""
-
-
 def following_seed(seed: int | None) -> int:
-    """A seed far from `seed` and from those before it, so that no env gets one twice."""
+    """Returns a seed far from `seed` and from those before it, so that no env gets one twice."""
     if seed is None:
-        return int(np.random.default_rng().integers(_SEEDS))
-    return (seed + _SEED_STRIDE) % _SEEDS
+        return int(np.random.default_rng().integers(_NUM_SEEDS))
+    return (seed + _SEED_STRIDE) % _NUM_SEEDS
 
 
 class KeyStream:
-    """The bits of one key per step. Drawn on the host, they spare each step a split."""
+    """Generates the data of one key per step with NumPy, which saves a `split` on the device."""
 
     def __init__(self, seed: int | None, stream: int):
         self._shape = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0))).shape
-        # The spawn key keeps these bits apart from those of an env that has the same seed.
+        # The spawn key keeps this stream apart from those of an env that has the same seed.
         self._rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream,)))
-        self._ahead: list[np.ndarray] = []
+        self._upcoming: list[np.ndarray] = []
 
     def peek(self) -> np.ndarray:
-        """The bits that `take` returns next."""
-        if not self._ahead:
-            size = (_KEYS_PER_DRAW, *self._shape)
-            self._ahead = list(self._rng.integers(2**32, size=size, dtype=np.uint32)[::-1])
-        return self._ahead[-1]
+        """Returns the key data that `take` will return next."""
+        if not self._upcoming:
+            size = (_KEYS_PER_BATCH, *self._shape)
+            self._upcoming = list(self._rng.integers(2**32, size=size, dtype=np.uint32)[::-1])
+        return self._upcoming[-1]
 
     def take(self) -> np.ndarray:
-        """The next key's bits."""
-        if not self._ahead:
+        """Returns the next key's data."""
+        if not self._upcoming:
             self.peek()
-        return self._ahead.pop()
+        return self._upcoming.pop()

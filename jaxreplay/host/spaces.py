@@ -1,4 +1,4 @@
-"""What an env's observations and actions look like, whichever library describes them."""
+"""Checks an env's observations and actions against their spaces, and converts them to arrays."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ Channels: TypeAlias = Literal["first", "last"] | None
 Leaves: TypeAlias = list[np.ndarray]
 
 LARGE_BYTES = 2**17
-"""From this size on, an array's bytes cost more to send than the transfer itself does."""
+"""From this size on, a transfer's time depends more on its bytes than on its fixed overhead."""
 
 
 def stored_dtype(dtype: Any) -> np.dtype:
-    """The dtype that JAX gives a host array: 32 bits wide unless `jax_enable_x64` is set."""
+    """Returns the dtype that JAX gives a host array: 32 bits unless `jax_enable_x64` is set."""
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
@@ -36,7 +36,7 @@ def as_stored(name: str, value: Any, dtype: Any = None) -> np.ndarray:
 
 
 def _copy(array: np.ndarray) -> np.ndarray:
-    """A large copy is aligned, so that a CPU device can take it without another."""
+    """Copies an array. A large copy is aligned, so that a CPU device can read it in place."""
     if array.nbytes < LARGE_BYTES:
         return array.copy()
     copy = empty_aligned(array.shape, array.dtype)
@@ -45,7 +45,7 @@ def _copy(array: np.ndarray) -> np.ndarray:
 
 
 def convert(value: Any, shape: tuple[int, ...], dtype: np.dtype, name: str) -> np.ndarray:
-    """A copy of `value` that nobody else writes. Only floats may lose precision."""
+    """Checks an env's `value`, and returns a copy as `dtype`. Only floats may lose precision."""
     array = np.asarray(value)
     if array.shape != shape:
         raise ValueError(
@@ -64,7 +64,7 @@ def convert(value: Any, shape: tuple[int, ...], dtype: np.dtype, name: str) -> n
 
 
 class SpaceLayout:
-    """Takes values of one structure apart into arrays, in JAX's order, and checks them."""
+    """Flattens the values of one space into checked arrays, in JAX's leaf order."""
 
     def __init__(self, specs: PyTree, name: str, channels: Channels = None):
         with_paths, treedef = jax.tree.flatten_with_path(specs)
@@ -73,11 +73,11 @@ class SpaceLayout:
         self.names = [name + jax.tree_util.keystr(path) for path, _ in with_paths]
         self.dtypes = [stored_dtype(spec.dtype) for spec in self.specs]
         self._tree, self._name = specs, name
-        self._moves = [
+        self._channel_moves = [
             _channel_move(spec, channels, leaf)
             for spec, leaf in zip(self.specs, self.names, strict=True)
         ]
-        self._plain = isinstance(specs, Spec) and not self._moves[0]
+        self._is_one_array = isinstance(specs, Spec) and not self._channel_moves[0]
         if channels and not any(map(_is_image, self.specs)):
             raise ValueError(
                 f"Collector: channels={channels!r} needs an image, with three axes or more, but "
@@ -85,27 +85,27 @@ class SpaceLayout:
             )
 
     def parts(self, value: Any) -> list[Any]:
-        """The leaves of `value`, unchecked. A list may stand for a tuple, as envs often do."""
+        """Returns the leaves of `value`, unchecked. A list is accepted in place of a tuple."""
         return _parts(self._tree, value, self._name)
 
     def read(self, value: Any, batch: tuple[int, ...] = ()) -> Leaves:
-        """Checked copies of an env's `value`, whose leaves have the leading axes `batch`."""
-        if self._plain and type(value) is np.ndarray:  # The commonest case, at every step.
+        """Returns checked copies of the leaves of `value`, whose leading axes are `batch`."""
+        if self._is_one_array and type(value) is np.ndarray:  # The fast path.
             spec = self.specs[0]
             if value.dtype is self.dtypes[0] and value.shape == batch + spec.shape:
                 return [_copy(value)]
         leaves = []
         for i, part in enumerate(_parts(self._tree, value, self._name)):
             leaf = convert(part, batch + self.specs[i].shape, self.dtypes[i], self.names[i])
-            if move := self._moves[i]:
+            if move := self._channel_moves[i]:
                 leaf = np.ascontiguousarray(np.moveaxis(leaf, *move))
             leaves.append(leaf)
         return leaves
 
     def for_env(self, leaves: Leaves) -> PyTree:
-        """Actions as envs take them: writable NumPy arrays of the declared dtypes."""
+        """Converts actions to what envs take: writable NumPy arrays of the declared dtypes."""
         specs = self.specs
-        if self._plain:
+        if self._is_one_array:
             return leaves[0].astype(specs[0].dtype)
         return self.treedef.unflatten([x.astype(specs[i].dtype) for i, x in enumerate(leaves)])
 
@@ -133,7 +133,7 @@ def _is_image(spec: Spec) -> bool:
 
 
 def _channel_move(spec: Spec, channels: Channels, name: str) -> tuple[int, int] | None:
-    """The `moveaxis` that puts an image's channels, the shorter of its outer axes, in place."""
+    """Returns the `moveaxis` arguments for an image's channels: the shorter of its outer axes."""
     if channels is None or not _is_image(spec):
         return None
     if spec.shape[-3] == spec.shape[-1]:

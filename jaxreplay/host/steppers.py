@@ -1,4 +1,4 @@
-"""The loops that step envs and fill a block of rows, all on the host."""
+"""The loops that step envs on the host, and write their steps into a block of rows."""
 
 from __future__ import annotations
 
@@ -32,9 +32,9 @@ class Episode(NamedTuple):
     """An episode that has ended, as `Collector.episodes` lists them.
 
     Attributes:
-        return_: The plain sum of its rewards: a float, or an array shaped like one reward.
+        return_: The undiscounted sum of its rewards: a float, or an array shaped like one reward.
         length: Its number of steps.
-        env: The env that it ran in, counted within the collector.
+        env: The index of its env in the collector.
         info: The info of its last step.
 
     Example:
@@ -50,13 +50,13 @@ class Episode(NamedTuple):
 
 
 class EpisodeTally:
-    """The running sums of each env's open episode. Unless `fresh`, those began earlier."""
+    """Sums each env's rewards and steps. Unless `fresh`, its first episode is not reported."""
 
     def __init__(self, num_envs: int, reward_shape: tuple[int, ...], fresh: bool):
         self.num_steps = 0
         self._returns = np.zeros((num_envs, *reward_shape))
         self._lengths = np.zeros(num_envs, np.int64)
-        self._partial = set() if fresh else set(range(num_envs))
+        self._began_earlier = set() if fresh else set(range(num_envs))
 
     def add(self, step: StepResult, ended: list[Episode]) -> None:
         """Counts one step of a batch of envs, and appends the episodes that it ends."""
@@ -68,23 +68,23 @@ class EpisodeTally:
             returns[ids] += step.reward
             lengths[ids] += 1
         self.num_steps += len(step.valid)
-        # Undoing the few steps that are not valid is quicker than masking all the others.
+        # Undoing the few steps that are not valid is faster than masking every step.
         for row in step.restarts.nonzero()[0].tolist():
             env = row if ids is None else ids.item(row)
             if not step.valid[row]:
                 self.num_steps -= 1
-            elif env not in self._partial:
+            elif env not in self._began_earlier:
                 total = returns.item(env) if returns.ndim == 1 else returns[env].copy()
                 if (info := step.final_infos.get(row)) is None:
                     info = env_info(step.info, row, len(step.valid)) if step.info else {}
                 ended.append(Episode(total, lengths.item(env), env, info))
-            if self._partial and (step.terminated[row] or step.truncated[row]):
-                self._partial.discard(env)
+            if self._began_earlier and (step.terminated[row] or step.truncated[row]):
+                self._began_earlier.discard(env)
             returns[env] = lengths[env] = 0
 
 
 class StepperSettings(NamedTuple):
-    """What to compute at each step, and how."""
+    """The policy, the critic and the other settings of a `Stepper`."""
 
     policy: Any
     critic: Any = None
@@ -95,7 +95,7 @@ class StepperSettings(NamedTuple):
     inline: bool = True
     """Without `jit`: whether to inline the functions that the user has jitted."""
     sender: ObsSender | None = None
-    """For large observations, if the steps go to one device."""
+    """Transfers large observations, if the steps go to one device."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -115,19 +115,19 @@ class Collected:
 
 
 class Cancelled(Exception):
-    """Ends the call under way, once another thread has set `Stepper.cancelled`."""
+    """Raised in the running call after another thread has set `Stepper.cancelled`."""
 
 
 class Stepper(abc.ABC):
     """Steps envs with a policy, and fills a block of rows.
 
     A row lists what is known before the envs step (`obs`, `first`, what the policy stores, the
-    critic's carry), then their answer, then the critic's `value` and `next_value`.
+    critic's carry), then the step's result, then the critic's `value` and `next_value`.
 
     Attributes:
         seed: The latest seed that the envs and the keys were given.
-        sender: If there is one, it has the observations, and a row leaves them out.
-        cancelled: Set by another thread, to have no further step taken.
+        sender: If there is one, it holds the observations, and the rows omit them.
+        cancelled: Set by another thread, to stop the loop after its current step.
     """
 
     def __init__(
@@ -169,11 +169,11 @@ class Stepper(abc.ABC):
             seed = check_int("Collector", "seed", seed, minimum=0)
         if not self.source.can_reset():
             raise RuntimeError(
-                "Collector: this asynchronous pool has steps under way, so it cannot be reset "
+                "Collector: this asynchronous pool has steps in progress, so it cannot be reset "
                 "again. Build a new pool, or one whose batch_size equals its num_envs."
             )
         self.claim.take()
-        self._broken = True
+        self._needs_recovery = True
         start = self.source.reset(None if seed is None else seed + self._first_env)
         if seed is not None:
             self.seed, self._keys = seed, KeyStream(seed, self._first_env)
@@ -181,12 +181,12 @@ class Stepper(abc.ABC):
         return start
 
     def resume(self, seed: int) -> None:
-        """Like `reset`, but a pool that cannot be reset plays on, with its episodes cut."""
+        """Like `reset`, but a pool that cannot be reset continues, with its episodes cut off."""
         if self.source.can_reset():
             self.reset(seed)
         else:
             self.seed, self._keys = seed, KeyStream(seed, self._first_env)
-            self._broken |= self._tally.num_steps > 0
+            self._needs_recovery |= self._tally.num_steps > 0
 
     def _begin(self, start: ResetResult, fresh: bool) -> None:
         self._obs, self._ids = start.obs, start.ids
@@ -194,49 +194,49 @@ class Stepper(abc.ABC):
         self._tally = EpisodeTally(self.source.num_envs, self.source.reward_shape, fresh)
         for carry in self._carries:
             carry.restart(self._first)
-        self._broken = False
+        self._needs_recovery = False
 
     def recover(self) -> None:
-        """Cuts every env's episode after an error, or if someone else has stepped the envs."""
+        """Starts new episodes after an error, or if someone else has stepped the envs."""
         if self.claim.lost:
-            # They may have been seeded as well, each time with the same seed.
+            # The other user may have seeded the envs too, with the same seed each time.
             self.reset(following_seed(self.seed))
-        elif self._broken:
+        elif self._needs_recovery:
             start = self.source.recover()
             self._begin(start, fresh=start.ids is None)
 
     def may_hang(self) -> bool:
-        """Whether the step under way may be in the user's Python, and not in XLA."""
+        """Returns whether the current step may be in the user's Python, and not in XLA."""
         critic = self._critic
         is_compiled = self.policy.main.is_compiled and (not critic or critic.runner.is_compiled)
         return self._in_env or not is_compiled
 
     def env_seeds(self) -> range:
-        """The seeds that the envs were given, if those are known."""
+        """Returns the seeds that the envs were given, if those are known."""
         first = self.source.fixed_seed()
         if first is None and self.seed is not None:
             first = self.seed + self._first_env
         return range(0) if first is None else range(first, first + self.source.num_envs)
 
     def abandon(self) -> None:
-        """Says that the last result was lost."""
-        self._broken = True
+        """Records that the last steps were lost, so that the next call starts new episodes."""
+        self._needs_recovery = True
 
     def rows(self, params: PyTree) -> BlockLayout:
-        """The layout of a block. The first call checks the policy and the critic."""
+        """Returns the layout of a block. The first call checks the policy and the critic."""
         if self._rows is None:
             self.recover()
-            self._rows = self._lay_out(params)
+            self._rows = self._build_layout(params)
         return self._rows
 
     def example(self, params: PyTree) -> Transition:
-        """Zeros for one step of one env."""
+        """Returns zeros like one step of one env."""
         return self.rows(params).example().replace(obs=self._zero_obs(), next_obs=self._zero_obs())
 
     def _zero_obs(self) -> PyTree:
         return self.source.obs.treedef.unflatten([np.zeros_like(x[0, ...]) for x in self._obs])
 
-    def _lay_out(self, params: PyTree) -> BlockLayout:
+    def _build_layout(self, params: PyTree) -> BlockLayout:
         source, rows, flag = self.source, BlockLayout(self.source.num_envs), np.zeros((), bool)
         obs = None if self.sender else self._zero_obs()
         action, extras = self.policy.examples(params, self._next_inputs)
@@ -260,20 +260,21 @@ class Stepper(abc.ABC):
         return self._obs, self._ids, self._keys.peek()
 
     def bind(self, params: PyTree, policy: Any = None) -> None:
-        """Says what `run` acts with: `params`, and the collector's policy unless one is given."""
+        """Sets the `params` for `run`, which uses the collector's policy unless one is given."""
         if self._rows is None:
             try:
                 self.rows(params)
             except Exception as error:
                 if policy is not None:
                     error.add_note(
-                        "The collector's own policy decides what a step holds, so it was given "
-                        "these params too. Call collector.example(params) with its own first."
+                        "The collector's own policy defines the fields of a step, so it was also "
+                        "called with these params. First call collector.example(params), with the "
+                        "params of that policy."
                     )
                 raise
         self.policy.bind(params, self._next_inputs, policy)
         if self._critic is not None:
-            # If either is called as it is, the other must see what it does to `params`.
+            # A plain call may change `params` in place, and the other function must see that.
             self._critic.bind(params, self._next_inputs, params_may_change=self.policy.is_plain)
             if self._critic.runner.is_plain:
                 self.policy.bind(params, self._next_inputs, policy, params_may_change=True)
@@ -281,7 +282,7 @@ class Stepper(abc.ABC):
     def begin(
         self, num_steps: int, between_steps: Callable[[Collected], None] | None = None
     ) -> Collected:
-        """A new block of `num_steps` rows, for `run`."""
+        """Allocates a block of `num_steps` rows, for `run`."""
         assert self._rows is not None
         if self.sender is not None:
             self.sender.begin()
@@ -289,25 +290,25 @@ class Stepper(abc.ABC):
 
     def run(self, collected: Collected) -> Collected:
         """Fills the block. If it raises, the rows that are `complete` still hold whole steps."""
-        if self._broken or self.claim.lost:
+        if self._needs_recovery or self.claim.lost:
             self.recover()
-        self._broken = True
+        self._needs_recovery = True
         self._fill(collected)
-        self._broken = False
+        self._needs_recovery = False
         return collected
 
     def count_valid(self, block: np.ndarray) -> int:
-        """The valid steps in some rows."""
+        """Counts the valid steps in some rows."""
         assert self._rows is not None
         return int(np.count_nonzero(block[self._rows.valid]))
 
     @abc.abstractmethod
     def latest_obs(self) -> Leaves:
-        """Each env's newest observation, `[N, ...]`. Nobody writes these arrays again."""
+        """Returns each env's newest observation, `[N, ...]`, in arrays that never change."""
 
     @abc.abstractmethod
     def _fill(self, collected: Collected) -> None:
-        """Writes the rows, and appends the episodes that end and the infos that come."""
+        """Writes the rows, and appends the finished episodes and each step's info."""
 
     def _step_envs(self, action: Leaves) -> StepResult:
         self._in_env = True
@@ -332,7 +333,7 @@ class Stepper(abc.ABC):
 
 
 class LockstepStepper(Stepper):
-    """All envs step together, so each step is one row."""
+    """Steps all envs together, so that each step is one row."""
 
     def latest_obs(self) -> Leaves:
         return self._obs
@@ -351,18 +352,18 @@ class LockstepStepper(Stepper):
     def _step(self, collected: Collected, t: int) -> None:
         policy, critic, sender = self.policy, self._critic, self.sender
         carry, critic_carry = self._carries
-        obs, bits = self._obs, self._keys.take()
+        obs, key_data = self._obs, self._keys.take()
         sent = None if sender is None else sender.send(obs)
         shares = sender is not None and sender.serves_policy
-        started = policy.start(obs, None, bits, sent if shares else None)
-        self._write_last_step(collected)  # The books are kept while the policy runs.
+        started = policy.start(obs, None, key_data, sent if shares else None)
+        self._write_last_step(collected)  # This overlaps with the policy's program.
         action, stored = policy.finish(started)
         if collected.between_steps is not None:
             self._complete_rows(collected)
         values: list[Any] = []
         if critic is not None:  # It runs while the envs step.
             stored += critic_carry.leaves
-            values, advanced = critic(obs, None, bits, sent if shares else None)
+            values, next_carry = critic(obs, None, key_data, sent if shares else None)
             self._next_values.setdefault(t - 1, values)
         if collected.between_steps is not None:
             collected.between_steps(collected)
@@ -372,10 +373,10 @@ class LockstepStepper(Stepper):
         collected.infos.append(step.info)
         self._obs = step.obs
         if critic is not None:
-            critic_carry.set(None, advanced)
-            # Otherwise the next step's value is the same number, and comes for free.
-            cut = step.obs is not step.next_obs or (advanced and step.restarts.any())
-            if cut or t == len(collected.block) - 1:
+            critic_carry.set(None, next_carry)
+            # `next_value` needs a call of its own only where it is not the next step's `value`.
+            differs = step.obs is not step.next_obs or (next_carry and step.restarts.any())
+            if differs or t == len(collected.block) - 1:
                 shared = next_sent if shares else None
                 self._next_values[t] = critic(step.next_obs, None, self._keys.peek(), shared)[0]
         if carry.leaves or critic_carry.leaves:
@@ -387,7 +388,7 @@ class LockstepStepper(Stepper):
             return
         step: StepResult
         (obs, stored, step, values, sent), self._unwritten = self._unwritten, None
-        # The values stand in for the next values too, until those are known.
+        # `values` also fills the `next_value` columns, until `_complete_rows` replaces it.
         row = (
             *(obs if self.sender is None else ()),
             self._first & step.valid,
@@ -405,7 +406,7 @@ class LockstepStepper(Stepper):
         self._tally.add(step, collected.episodes)
 
     def _complete_rows(self, collected: Collected) -> None:
-        """Gives the rows that are written their next values, as far as those are known."""
+        """Fills in `next_value` for the written rows, as far as it is known."""
         if self._critic is None:
             collected.complete = self._written
             return
@@ -417,22 +418,25 @@ class LockstepStepper(Stepper):
 
 
 class StaggeredStepper(Stepper):
-    """A different few envs answer each time. Each fills its own column, until one is full."""
+    """Steps an asynchronous pool, which returns a different subset of its envs each time.
+
+    Each env fills its own column of the block, until one column is full.
+    """
 
     def _begin(self, start: ResetResult, fresh: bool) -> None:
         num_envs = self.source.num_envs
         if fresh:
             self._latest = [np.zeros((num_envs, *x.shape[1:]), x.dtype) for x in start.obs]
-            self._note_obs(start.obs, start.ids)
-        self._waiting = np.zeros(num_envs, bool)
-        self._asked: Leaves = []
-        self._sure = fresh  # After an error, even the observations in hand may be stale.
+            self._update_latest(start.obs, start.ids)
+        self._has_pending = np.zeros(num_envs, bool)
+        self._pending: Leaves = []
+        self._obs_is_current = fresh  # After an error, the latest observations may be stale.
         super()._begin(start, fresh)
 
     def latest_obs(self) -> Leaves:
         return [leaf.copy() for leaf in self._latest]
 
-    def _note_obs(self, obs: Leaves, ids: Any) -> None:
+    def _update_latest(self, obs: Leaves, ids: Any) -> None:
         for latest, leaf in zip(self._latest, obs, strict=True):
             latest[ids] = leaf
 
@@ -454,14 +458,14 @@ class StaggeredStepper(Stepper):
         while filled.max() < len(block):
             if collected.between_steps is not None:
                 collected.between_steps(collected)
-            step = self._exchange()
+            step = self._act_and_step()
             ids: Any = step.ids
-            # An answer with no question is an env's first observation, or follows an error.
-            valid = step.valid & self._waiting[ids]
+            # A result with no pending action is an env's first observation, or follows an error.
+            valid = step.valid & self._has_pending[ids]
             step = step._replace(valid=valid, restarts=step.restarts | ~valid)
-            asked = [leaf[ids] for leaf in self._asked]
-            split = len(asked) - len(self._value_columns[0])
-            row = [*asked[:split], *self._result_columns(step), *asked[split:]]
+            pending = [leaf[ids] for leaf in self._pending]
+            split = len(pending) - len(self._value_columns[0])
+            row = [*pending[:split], *self._result_columns(step), *pending[split:]]
             if self._critic is not None:
                 row += self._critic(step.next_obs, ids, self._keys.peek())[0]
             envs = ids[step.valid]
@@ -471,29 +475,29 @@ class StaggeredStepper(Stepper):
             self._tally.add(step, collected.episodes)
             collected.infos.append(step.info)
             self._obs, self._ids = step.obs, ids
-            self._note_obs(step.obs, ids)
+            self._update_latest(step.obs, ids)
             starting = np.zeros_like(self._first)
             self._first[ids] = starting[ids] = step.restarts
             for carry in self._carries:
                 carry.restart(starting)
 
-    def _exchange(self) -> StepResult:
-        """Acts in the envs that answered last, and keeps each obs and action until its result."""
-        obs, ids, bits = self._obs, self._ids, self._keys.take()
-        action, stored = self.policy.finish(self.policy.start(obs, ids, bits))
-        asked: list[Any] = [*obs, self._first[ids], *stored]
+    def _act_and_step(self) -> StepResult:
+        """Acts in the envs of the latest result, and keeps their obs and action until the next."""
+        obs, ids, key_data = self._obs, self._ids, self._keys.take()
+        action, stored = self.policy.finish(self.policy.start(obs, ids, key_data))
+        pending: list[Any] = [*obs, self._first[ids], *stored]
         if self._critic is not None:
-            values, carry = self._critic(obs, ids, bits)
-            asked += [*self._critic.carry.get(ids), *values]
+            values, carry = self._critic(obs, ids, key_data)
+            pending += [*self._critic.carry.get(ids), *values]
         step = self._step_envs(action)
         if self._critic is not None:
             self._critic.carry.set(ids, carry)
-        if not self._asked:
-            self._asked = [np.zeros((len(self._first), *x.shape[1:]), x.dtype) for x in asked]
-        for kept, leaf in zip(self._asked, asked, strict=True):
+        if not self._pending:
+            self._pending = [np.zeros((len(self._first), *x.shape[1:]), x.dtype) for x in pending]
+        for kept, leaf in zip(self._pending, pending, strict=True):
             kept[ids] = leaf
-        self._waiting[ids] = self._sure
-        self._sure = True
+        self._has_pending[ids] = self._obs_is_current
+        self._obs_is_current = True
         return step
 
 

@@ -1,6 +1,7 @@
-"""The envs of gymnax, Jumanji, Craftax, Navix, XLand-MiniGrid and Pgx as parts of a `JaxEnv`."""
+"""Adapters from gymnax, Jumanji, Craftax, Navix, XLand-MiniGrid, Pgx and JaxMARL to `JaxEnv`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,42 +12,43 @@ from jax import Array
 
 from jaxreplay.backend.bits import zero_unless
 from jaxreplay.jaxenvs.libraries import (
-    Parts,
-    ResetKeeping,
+    JaxEnvArgs,
+    ResetAndMerge,
+    gymnasium_spaces,
     is_exactly,
-    layers,
-    spaces,
     step_is_from,
-    unknown_wrapper,
+    unknown_wrapper_error,
     unwrap,
     with_later_limit,
+    wrapper_layers,
 )
 from jaxreplay.policies.spaces import stack_agents
 from jaxreplay.validation.settings import require
 
 _NO_LIMIT = np.iinfo(np.int32).max
+_FROM_JAXMARL = "JaxEnv.from_jaxmarl"
 
 
-def gymnax(env: Any, params: Any) -> Parts:
+def gymnax(env: Any, params: Any) -> JaxEnvArgs:
     where = "JaxEnv.from_gymnax"
     base = require("gymnax.environments.environment", package="gymnax", where=where).Environment
     if not hasattr(base, "is_truncated"):
         raise ImportError(
-            f"{where}: this gymnax does not tell a time limit from a termination. "
+            f"{where}: this gymnax does not separate truncation from termination. "
             'Run: pip install "gymnax>=1.1"'
         )
-    *wrappers, bare = layers(where, env, base, "gymnax.make")
+    *wrappers, bare = wrapper_layers(where, env, base, "gymnax.make")
     # An env that was written for an older gymnax counts its time limit in `is_terminal`.
     is_older = type(bare).is_terminal is not base.is_terminal
     for layer in wrappers:
         if is_older or not step_is_from(layer, "gymnax.wrappers.purerl"):
-            raise unknown_wrapper(where, layer)
+            raise unknown_wrapper_error(where, layer)
     if not step_is_from(bare, "gymnax"):
-        raise unknown_wrapper(where, bare)
+        raise unknown_wrapper_error(where, bare)
     params = env.default_params if params is None else params
 
     def step_bare(state: Any, action: Any, key: Array) -> tuple[Any, ...]:
-        # This is `env.step` and its key, without the reset that it would draw.
+        # This is `env.step` and its key, without the reset that it would compute.
         obs, state, reward, ended, _ = env.step_env(jax.random.split(key)[0], state, action, params)
         terminated, truncated = ended != 0, env.is_truncated(state, params)
         if is_older:
@@ -66,24 +68,24 @@ def gymnax(env: Any, params: Any) -> Parts:
     purerl = require("gymnax.wrappers.purerl", package="gymnax", where=where)
 
     def keep(old: Any, fresh: Any) -> Any:
-        """A wrapper's own state lasts, since gymnax resets the env inside it."""
+        """Keeps each wrapper's own state, since gymnax resets only the env inside it."""
         if type(old).__module__ != purerl.__name__:
             return fresh
         return old.replace(env_state=keep(old.env_state, fresh.env_state))
 
-    reset_from = ResetKeeping(reset, lambda old, fresh, obs: (keep(old, fresh), obs))
+    reset_from = ResetAndMerge(reset, lambda old, fresh, obs: (keep(old, fresh), obs))
     return reset, step_wrapped, env.action_space(params), reset_from
 
 
-def jumanji(env: Any, trust: bool) -> Parts:
+def jumanji(env: Any, trust: bool) -> JaxEnvArgs:
     where = "JaxEnv.from_jumanji"
-    own = require("jumanji.wrappers", package="jumanji dm-tree", where=where)
-    needless = own.AutoResetWrapper, own.VmapAutoResetWrapper, own.VmapWrapper
-    chain = layers(where, env, own.Environment, "jumanji.make")
-    chain = unwrap(where, chain, needless, [own.__name__], trust)
-    _refuse_host_wrappers(where, chain, own.Environment)
+    module = require("jumanji.wrappers", package="jumanji dm-tree", where=where)
+    redundant = module.AutoResetWrapper, module.VmapAutoResetWrapper, module.VmapWrapper
+    chain = wrapper_layers(where, env, module.Environment, "jumanji.make")
+    chain = unwrap(where, chain, redundant, [module.__name__], trust)
+    _refuse_host_wrappers(where, chain, module.Environment)
     env, later = chain[0], with_later_limit(where, chain, "time_limit")
-    is_stock = all(step_is_from(layer, "jumanji.environments") for layer in chain)
+    is_builtin = all(step_is_from(layer, "jumanji.environments") for layer in chain)
 
     def reset(key: Array) -> tuple[Any, Any]:
         state, timestep = env.reset(key)
@@ -97,19 +99,19 @@ def jumanji(env: Any, trust: bool) -> Parts:
             true_discount = later.step(copy, action)[1].discount
             discount = jnp.where(timestep.last(), true_discount, timestep.discount)
             timestep = timestep.replace(discount=discount)
-        return state, *_like_dm_env(timestep, is_stock)
+        return state, *_from_timestep(timestep, is_builtin)
 
     return reset, step, env.action_spec
 
 
-def craftax(env: Any, params: Any) -> Parts:
+def craftax(env: Any, params: Any) -> JaxEnvArgs:
     where = "JaxEnv.from_craftax"
     bases = require("craftax.environment_base.environment_bases", package="craftax", where=where)
     base = bases.EnvironmentAutoReset | bases.EnvironmentNoAutoReset
-    if len(layers(where, env, base, "make_craftax_env_from_name")) > 1:
-        raise unknown_wrapper(where, env)
+    if len(wrapper_layers(where, env, base, "make_craftax_env_from_name")) > 1:
+        raise unknown_wrapper_error(where, env)
     if not step_is_from(env, "craftax"):
-        raise unknown_wrapper(where, env, "Put your change in its step_env.")
+        raise unknown_wrapper_error(where, env, "Put your change in its step_env.")
     params = env.default_params if params is None else params
     endless = params.replace(max_timesteps=_NO_LIMIT)
 
@@ -119,14 +121,18 @@ def craftax(env: Any, params: Any) -> Parts:
         terminated = jnp.where(truncated, env.is_terminal(state, endless), ended)
         return state, obs, reward, terminated, truncated
 
-    return lambda key: env.reset(key, params)[::-1], step, spaces().Discrete(env.num_actions)
+    return (
+        lambda key: env.reset(key, params)[::-1],
+        step,
+        gymnasium_spaces().Discrete(env.num_actions),
+    )
 
 
-def navix(env: Any) -> Parts:
+def navix(env: Any) -> JaxEnvArgs:
     where = "JaxEnv.from_navix"
     base = require("navix.environments", package="navix", where=where).Environment
-    if len(layers(where, env, base, "navix.make")) > 1:
-        raise unknown_wrapper(where, env)
+    if len(wrapper_layers(where, env, base, "navix.make")) > 1:
+        raise unknown_wrapper_error(where, env)
 
     def reset(key: Array) -> tuple[Any, Any]:
         timestep = env.reset(key)
@@ -138,16 +144,16 @@ def navix(env: Any) -> Parts:
         ends = timestep.is_termination(), timestep.is_truncation()
         return timestep, timestep.observation, timestep.reward, *ends
 
-    return reset, step, spaces().Discrete(len(env.action_set))
+    return reset, step, gymnasium_spaces().Discrete(len(env.action_set))
 
 
-def xminigrid(env: Any, params: Any, trust: bool) -> Parts:
+def xminigrid(env: Any, params: Any, trust: bool) -> JaxEnvArgs:
     where = "JaxEnv.from_xminigrid"
-    own = require("xminigrid.wrappers", package="xminigrid", where=where)
-    needless = own.GymAutoResetWrapper, own.DmEnvAutoResetWrapper
-    chain = layers(where, env, own.Environment, "xminigrid.make")
-    chain = unwrap(where, chain, needless, ["xminigrid"], trust)
-    env, is_stock = chain[0], all(step_is_from(layer, "xminigrid") for layer in chain)
+    module = require("xminigrid.wrappers", package="xminigrid", where=where)
+    redundant = module.GymAutoResetWrapper, module.DmEnvAutoResetWrapper
+    chain = wrapper_layers(where, env, module.Environment, "xminigrid.make")
+    chain = unwrap(where, chain, redundant, ["xminigrid"], trust)
+    env, is_builtin = chain[0], all(step_is_from(layer, "xminigrid") for layer in chain)
 
     def reset(key: Array) -> tuple[Any, Any]:
         timestep = env.reset(params, key)
@@ -155,16 +161,16 @@ def xminigrid(env: Any, params: Any, trust: bool) -> Parts:
 
     def step(timestep: Any, action: Array, key: Array) -> tuple[Any, ...]:
         timestep = env.step(params, timestep, action)
-        return timestep, *_like_dm_env(timestep, is_stock)
+        return timestep, *_from_timestep(timestep, is_builtin)
 
-    return reset, step, spaces().Discrete(env.num_actions(params))
+    return reset, step, gymnasium_spaces().Discrete(env.num_actions(params))
 
 
-def pgx(env: Any) -> Parts:
+def pgx(env: Any) -> JaxEnvArgs:
     where = "JaxEnv.from_pgx"
     base = require("pgx", package="pgx", where=where).Env
-    if len(layers(where, env, base, "pgx.make")) > 1:
-        raise unknown_wrapper(where, env)
+    if len(wrapper_layers(where, env, base, "pgx.make")) > 1:
+        raise unknown_wrapper_error(where, env)
 
     def observe(state: Any) -> dict[str, Array]:
         mask, player = state.legal_action_mask, state.current_player
@@ -183,37 +189,32 @@ def pgx(env: Any) -> Parts:
 
     # `env.num_actions` would run a reset.
     (actions,) = jax.eval_shape(env.init, jax.random.key(0)).legal_action_mask.shape
-    return reset, step, spaces().Discrete(actions)
+    return reset, step, gymnasium_spaces().Discrete(actions)
 
 
 def _refuse_host_wrappers(where: str, chain: list[Any], functional: type) -> None:
-    """Jumanji's wrappers for Gymnasium and dm_env keep their state on the host."""
+    """Raises for Jumanji's Gymnasium and dm_env wrappers, which keep their state on the host."""
     for layer in chain:
         if step_is_from(layer, "jumanji") and not isinstance(layer, functional):
-            raise unknown_wrapper(where, layer)
+            raise unknown_wrapper_error(where, layer)
 
 
-def _like_dm_env(timestep: Any, is_stock: bool) -> tuple[Any, ...]:
-    """What `step` returns after the state. A last step with no discount left terminates.
+def _from_timestep(timestep: Any, is_builtin: bool) -> tuple[Any, ...]:
+    """Converts a dm_env-style timestep to what `step` returns after the state.
 
-    The flags tell all of a stock env's one discount, so that is not stored.
+    A last step with a discount of zero terminates. The scalar discount of one of the library's own
+    envs follows from the flags, so it is not stored.
     """
-    last, goes_on = timestep.last(), jnp.any(timestep.discount != 0)
-    results = timestep.observation, timestep.reward, last & ~goes_on, last & goes_on
-    if is_stock and jnp.ndim(timestep.discount) == 0:
+    last, continues = timestep.last(), jnp.any(timestep.discount != 0)
+    results = timestep.observation, timestep.reward, last & ~continues, last & continues
+    if is_builtin and jnp.ndim(timestep.discount) == 0:
         return results
     return *results, {"env_discount": timestep.discount}
 
 
-# A JaxMARL env as parts of a `JaxEnv`, with its dicts of agents as one axis.
-
-
-_WHERE = "JaxEnv.from_jaxmarl"
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
-class Agents:
-    """The agents' spaces, in the form in which `random_policy` takes PettingZoo's."""
+class AgentSpaces:
+    """A JaxMARL env's action spaces, in the PettingZoo form that `random_policy` takes."""
 
     possible_agents: list[str]
     spaces: dict[str, Any]
@@ -222,25 +223,26 @@ class Agents:
         return self.spaces[agent]
 
 
-def jaxmarl(env: Any) -> Parts:
+def jaxmarl(env: Any) -> JaxEnvArgs:
     chain = _without_logging(env)
-    env, later = chain[0], with_later_limit(_WHERE, chain, "max_steps")
+    env, later = chain[0], with_later_limit(_FROM_JAXMARL, chain, "max_steps")
     names = list(env.agents)
-    agents = Agents(names, {name: env.action_space(name) for name in names})
+    agents = AgentSpaces(names, {name: env.action_space(name) for name in names})
     legal_actions = _legal_actions(env, agents)
+    padded = functools.partial(stack_agents, _FROM_JAXMARL, xp=jnp)
 
     def stacked(each: dict[str, Any]) -> Array:
         return jnp.stack([jnp.reshape(each[name], ()) for name in names])
 
     def observe(obs: dict[str, Array], state: Any, present: Array, active: Array) -> Any:
-        own = [zero_unless(present[i], obs[name]) for i, name in enumerate(names)]
-        seen = {"observation": _padded(own), "active": active}
-        if len({x.shape for x in own}) > 1:
-            seen["observation_mask"] = _padded([np.ones(x.shape, bool) for x in own])
+        each = [zero_unless(present[i], obs[name]) for i, name in enumerate(names)]
+        seen = {"observation": padded(each), "active": active}
+        if len({x.shape for x in each}) > 1:
+            seen["observation_mask"] = padded([np.ones(x.shape, bool) for x in each])
         if "world_state" in obs:
             seen["state"] = obs["world_state"]
         if legal_actions is not None:
-            seen["action_mask"] = _padded(legal_actions(state))
+            seen["action_mask"] = padded(legal_actions(state))
         return seen
 
     def reset(key: Array) -> tuple[Any, Any]:
@@ -253,46 +255,54 @@ def jaxmarl(env: Any) -> Parts:
                 name: action[i, *map(slice, agents.spaces[name].shape)]
                 for i, name in enumerate(names)
             }
-            # This is `env.step` and its key, without the reset that it would draw.
+            # This is `env.step` and its key, without the reset that it would compute.
             return env.step_env(step_key, jax.tree.map(lambda x: x, both[0]), actions)
 
         active, step_key = both[1], jax.random.split(key)[0]
         obs, state, rewards, dones, info = step_env(env)
         true_dones = dones if later is None else step_env(later)[3]
         terminated = true_dones["__all__"] & dones["__all__"]
-        goes_on = active & ~stacked(true_dones).astype(bool) & ~terminated
-        more = {"active": active, "env_discount": goes_on}
+        continues = active & ~stacked(true_dones).astype(bool) & ~terminated
+        more = {"active": active, "env_discount": continues}
         if "shaped_reward" in info:
             more["extras"] = {"shaped_reward": stacked(info["shaped_reward"])}
-        obs = observe(obs, state, active, goes_on)
+        obs = observe(obs, state, active, continues)
         ends = terminated, dones["__all__"] & ~terminated
-        return (state, goes_on), obs, stacked(rewards), *ends, more
+        return (state, continues), obs, stacked(rewards), *ends, more
 
     return reset, step, agents.action_space
 
 
 def _without_logging(env: Any) -> list[Any]:
-    """The layers of `env` inside JaxMARL's wrappers that only log. SMAX's enemies are a layer."""
-    own = require("jaxmarl.wrappers.baselines", package="jaxmarl", where=_WHERE)
-    logging = own.LogWrapper, own.MPELogWrapper, own.SMAXLogWrapper, own.OvercookedV2LogWrapper
+    """Lists the layers of `env` inside JaxMARL's logging wrappers. SMAX's enemies are a layer."""
+    module = require("jaxmarl.wrappers.baselines", package="jaxmarl", where=_FROM_JAXMARL)
+    logging = (
+        module.LogWrapper,
+        module.MPELogWrapper,
+        module.SMAXLogWrapper,
+        module.OvercookedV2LogWrapper,
+    )
     while is_exactly(env, logging):
         env = env._env  # noqa: SLF001
-    if isinstance(env, own.JaxMARLWrapper):
-        raise unknown_wrapper(_WHERE, env)
+    if isinstance(env, module.JaxMARLWrapper):
+        raise unknown_wrapper_error(_FROM_JAXMARL, env)
     resets_inside = [f"jaxmarl.environments.{name}" for name in ("coin_game", "storm", "mabrax")]
     if any(kind.__module__.startswith(tuple(resets_inside)) for kind in type(env).__mro__):
         raise ValueError(
-            f"{_WHERE}: {type(env).__name__} resets itself inside step_env, so its final "
+            f"{_FROM_JAXMARL}: {type(env).__name__} resets itself inside step_env, so its final "
             "observations are lost. Write a JaxEnv(reset, step) that says how its episodes end."
         )
-    chain = layers(_WHERE, env, own.MultiAgentEnv, "jaxmarl.make")
+    chain = wrapper_layers(_FROM_JAXMARL, env, module.MultiAgentEnv, "jaxmarl.make")
     if not step_is_from(env, "jaxmarl.environments"):
-        raise unknown_wrapper(_WHERE, env, "Put your change in the env's step_env.")
+        raise unknown_wrapper_error(_FROM_JAXMARL, env, "Put your change in the env's step_env.")
     return chain
 
 
-def _legal_actions(env: Any, agents: Agents) -> Callable[[Any], list[Any]] | None:
-    """Gives each agent's available discrete actions, or else the real entries of its action."""
+def _legal_actions(env: Any, agents: AgentSpaces) -> Callable[[Any], list[Any]] | None:
+    """Returns a function from a state to each agent's action mask, or None if none is needed.
+
+    For continuous actions, the mask marks the entries that are not padding.
+    """
     spaces = agents.spaces
     if not all(hasattr(space, "n") for space in spaces.values()):
         real = [np.ones(space.shape, bool) for space in spaces.values()]
@@ -303,14 +313,10 @@ def _legal_actions(env: Any, agents: Agents) -> Callable[[Any], list[Any]] | Non
             masks = getattr(env, "get_legal_moves", env.get_avail_actions)(state)
         except NotImplementedError:
             masks = {}
-        # JaxNav gives two ones, whatever its actions are.
+        # JaxNav returns a mask of two ones, whatever its action space is.
         return [
             masks[name] != 0 if np.shape(masks.get(name)) == (x.n,) else np.ones(x.n, bool)
             for name, x in spaces.items()
         ]
 
     return legal
-
-
-def _padded(arrays: list[Any]) -> Array:
-    return stack_agents(_WHERE, arrays, jnp)

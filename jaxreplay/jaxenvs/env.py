@@ -1,4 +1,4 @@
-"""`JaxEnv`: one env as two pure functions."""
+"""`JaxEnv`: one env as two pure functions. `EnvBatch` runs and checks many copies of it."""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from jax.tree_util import keystr
 
 from jaxreplay.backend.tracing import strongly_typed
 from jaxreplay.jaxenvs import adapters, physics
-from jaxreplay.jaxenvs.libraries import ENV_AXIS, ResetKeeping
+from jaxreplay.jaxenvs.libraries import ENV_AXIS, ResetAndMerge
 from jaxreplay.records import PyTree
 from jaxreplay.validation.settings import describe
 
@@ -28,7 +28,7 @@ class JaxEnv:
         action_space: Any space that `random_policy` takes. If it is given, the policy's actions
             are checked against its shapes. Every adapter sets it.
         reset_from: `reset_from(state, key) -> (state, obs)` begins each episode after an env's
-            first, from the state in which the last one ended. So a curriculum can last.
+            first, from the state in which the last one ended. A curriculum needs this.
         with_state: The policy and the critic also see the env's state, as `obs["state"]`, for a
             search. It is not stored. `obs` must be a dict.
 
@@ -64,7 +64,7 @@ class JaxEnv:
     def from_brax(
         cls, env: Any, *, episode_length: int | None = None, trust_wrappers: bool = False
     ) -> Self:
-        """Adapts a Brax env, and takes off the wrappers that batch it and reset it.
+        """Adapts a Brax env, and removes the wrappers that batch it and reset it.
 
         Episodes are truncated at `episode_length`: by default the wrapped env's, or else 1,000.
         With a `randomization_fn`, env `i` keeps model `i`. A wrapper with a `step` of your own is
@@ -97,7 +97,7 @@ class JaxEnv:
 
     @classmethod
     def from_xminigrid(cls, env: Any, params: Any, *, trust_wrappers: bool = False) -> Self:
-        """Adapts an XLand-MiniGrid env, and takes off the wrappers that reset it."""
+        """Adapts an XLand-MiniGrid env, and removes the wrappers that reset it."""
         return cls(*adapters.xminigrid(env, params, trust_wrappers))
 
     @classmethod
@@ -119,20 +119,17 @@ class JaxEnv:
         return cls(*adapters.jaxmarl(env))
 
 
-# Many copies of one env, and the checks of what its two functions return.
-
-
-class Situation(NamedTuple):
-    """An env's state, and what the policy sees of it."""
+class StateAndObs(NamedTuple):
+    """An env's state and its observation."""
 
     state: PyTree
     obs: PyTree
 
 
-class Outcome(NamedTuple):
-    """What a step led to, before any reset."""
+class JaxStepResult(NamedTuple):
+    """The result of a step, before any reset."""
 
-    situation: Situation
+    state_and_obs: StateAndObs
     reward: Array
     terminated: Array
     truncated: Array
@@ -142,56 +139,58 @@ class Outcome(NamedTuple):
 
 
 class EnvBatch:
-    """The env's functions over a first axis of envs. Each is traced once for a size of batch."""
+    """The env's functions, mapped over a first axis of envs. Each is traced once per batch size."""
 
     def __init__(self, env: JaxEnv):
         self._env = env
         self.reset = jax.jit(jax.vmap(self._reset, axis_name=ENV_AXIS))
         self.step = jax.jit(jax.vmap(self._step))
 
-    def pool(self, keys: Array) -> Situation:
-        """Starts that belong to no env yet."""
+    def pool(self, keys: Array) -> StateAndObs:
+        """Computes the initial states of a reset pool, which belong to no env yet."""
         try:
             return jax.vmap(self._reset)(keys)
         except Exception as error:
             error.add_note(
-                "With reset_pool, reset gets a typed key, so that the keys in its state can be "
-                "found and made to differ. Use jax.random.key_data on it, or leave out reset_pool."
+                "With reset_pool, reset gets a typed key, so that Rollout can find the keys in the "
+                "state and reseed them. Use jax.random.key_data on it, or leave out reset_pool."
             )
             raise
 
-    def restart(self, before: Situation, keys: Array) -> Situation:
-        """The start of each env's next episode."""
+    def restart(self, before: StateAndObs, keys: Array) -> StateAndObs:
+        """Returns the start of each env's next episode."""
         reset_from = self._env.reset_from
-        if reset_from is None or isinstance(reset_from, ResetKeeping):
-            return self.resume(before, self.reset(keys))
+        if reset_from is None or isinstance(reset_from, ResetAndMerge):
+            return self.merge_reset(before, self.reset(keys))
 
-        def one(before: Situation, key: Array) -> Situation:
-            start = _returned("reset_from", reset_from(_copied(before.state), key), "state, obs")
-            return _like_reset("reset_from", before, Situation(*start))
+        def one(before: StateAndObs, key: Array) -> StateAndObs:
+            start = _check_returned(
+                "reset_from", reset_from(_copied(before.state), key), "state, obs"
+            )
+            return _match_reset("reset_from", before, StateAndObs(*start))
 
         return jax.vmap(one)(before, keys)
 
-    def resume(self, before: Situation, start: Situation) -> Situation:
-        """`start`, which `reset` gave, with what lasts from `before` and in its dtypes."""
-        if isinstance(reset_from := self._env.reset_from, ResetKeeping):
-            start = Situation(*jax.vmap(reset_from.keep)(before.state, *start))
-        return _like_reset("reset_from", before, start)
+    def merge_reset(self, before: StateAndObs, start: StateAndObs) -> StateAndObs:
+        """Merges what persists from `before` into a reset's `start`, in the dtypes of `before`."""
+        if isinstance(reset_from := self._env.reset_from, ResetAndMerge):
+            start = StateAndObs(*jax.vmap(reset_from.keep)(before.state, *start))
+        return _match_reset("reset_from", before, start)
 
-    def settled(self, start: Situation, action: PyTree, keys: Array) -> Situation:
-        """`start`, with each Python int in the dtype that `step` makes of it, as in a `scan`."""
+    def promote_dtypes(self, start: StateAndObs, action: PyTree, keys: Array) -> StateAndObs:
+        """Casts each Python int in `start` to the dtype that `step` gives it, as `scan` would."""
         while any(map(_is_python_int, leaves := jax.tree.leaves(start))):
-            later = jax.eval_shape(self.step, start, action, keys).situation
+            later = jax.eval_shape(self.step, start, action, keys).state_and_obs
             if [x.dtype for x in leaves] == [x.dtype for x in jax.tree.leaves(later)]:
                 break
             start = jax.tree.map(lambda x, like: _cast(x, like.dtype), start, later)
         return strongly_typed(start)
 
-    def _reset(self, key: Array) -> Situation:
-        start = Situation(*_returned("reset", self._env.reset(key), "state, obs"))
+    def _reset(self, key: Array) -> StateAndObs:
+        start = StateAndObs(*_check_returned("reset", self._env.reset(key), "state, obs"))
         return jax.tree.map(lambda x: x if _is_python_int(x) else strongly_typed(x), start)
 
-    def _step(self, before: Situation, action: PyTree, key: Array) -> Outcome:
+    def _step(self, before: StateAndObs, action: PyTree, key: Array) -> JaxStepResult:
         shapes = jax.tree.map(_type_of, action)
         try:
             result = self._env.step(_copied(before.state), action, key)
@@ -200,28 +199,30 @@ class EnvBatch:
             raise
         if isinstance(result, tuple | list) and len(result) == 5:
             result = *result, {}
-        state, obs, reward, *flags, more = _returned(
+        state, obs, reward, *flags, more = _check_returned(
             "step", result, "state, obs, reward, terminated, truncated, an optional dict"
         )
         hint = "" if self._env.action_space is not None else f" The action was {shapes}."
-        after = _like_reset("step", before, Situation(state, obs), hint)
-        terminated, truncated = map(_flag, ("terminated", "truncated"), flags)
+        after = _match_reset("step", before, StateAndObs(state, obs), hint)
+        terminated, truncated = map(_check_flag, ("terminated", "truncated"), flags)
         if not jax.tree_util.all_leaves([reward]):
             raise TypeError(
                 f"Rollout: the env's reward is {describe(reward)}, but must be one array. "
                 "Stack the rewards of several agents or objectives."
             )
         reward = jnp.asarray(reward, float)
-        return strongly_typed(Outcome(after, reward, terminated, truncated, *_more(more, reward)))
+        return strongly_typed(
+            JaxStepResult(after, reward, terminated, truncated, *_optional_fields(more, reward))
+        )
 
 
 def _copied(state: PyTree) -> PyTree:
-    """A copy of the containers, since some envs change the dicts in their state."""
+    """Copies the containers of `state`, since some envs change its dicts in place."""
     return jax.tree.map(lambda x: x, state)
 
 
-def _returned(name: str, result: Any, expected: str) -> tuple[Any, ...]:
-    """The values that one of the env's functions returned, with arrays as their leaves."""
+def _check_returned(name: str, result: Any, expected: str) -> tuple[Any, ...]:
+    """Checks the values that one of the env's functions returned, and makes their leaves arrays."""
     parts = expected.split(", ")
     if not isinstance(result, tuple | list) or len(result) != len(parts):
         raise TypeError(
@@ -239,9 +240,11 @@ def _returned(name: str, result: Any, expected: str) -> tuple[Any, ...]:
     return jax.tree.map(jnp.asarray, tuple(result))
 
 
-def _like_reset(source: str, first: Situation, later: Situation, hint: str = "") -> Situation:
-    """`later`, which `source` returned, if it has the structure, shapes and dtypes of `first`."""
-    for name, old, new in zip(Situation._fields, first, later, strict=True):
+def _match_reset(
+    source: str, first: StateAndObs, later: StateAndObs, hint: str = ""
+) -> StateAndObs:
+    """Checks that `later`, from `source`, has the structure, shapes and dtypes of `first`."""
+    for name, old, new in zip(StateAndObs._fields, first, later, strict=True):
         came: Any = jax.tree.structure(new)
         if came != (expected := jax.tree.structure(old)):
             raise TypeError(
@@ -270,8 +273,10 @@ def _cast(x: Array, dtype: Any) -> Array:
     return x if x.dtype == dtype else x.astype(dtype)
 
 
-def _more(more: Any, reward: Array) -> tuple[dict[str, PyTree], Array | None, Array | None]:
-    """The `extras`, `env_discount` and `active` in the sixth result of `step`."""
+def _optional_fields(
+    more: Any, reward: Array
+) -> tuple[dict[str, PyTree], Array | None, Array | None]:
+    """Checks the sixth result of `step`, and returns its `extras`, `env_discount`, `active`."""
     if not isinstance(more, dict) or not more.keys() <= {"extras", "env_discount", "active"}:
         came = f"a dict of {list(more)}" if isinstance(more, dict) else describe(more)
         raise TypeError(
@@ -299,7 +304,7 @@ def _more(more: Any, reward: Array) -> tuple[dict[str, PyTree], Array | None, Ar
     return extras, None if discount is None else discount.astype(float), active
 
 
-def _flag(name: str, value: Any) -> Array:
+def _check_flag(name: str, value: Any) -> Array:
     if getattr(value, "shape", None) != ():
         raise ValueError(
             f"Rollout: the env's {name} is {describe(value)}, but must be one bool. step returns "

@@ -1,4 +1,4 @@
-"""Recognising a library's env, and taking off the wrappers whose work `Rollout` does."""
+"""What the env adapters share: removing a library's wrappers, and resetting finished episodes."""
 
 import dataclasses
 import importlib
@@ -14,16 +14,16 @@ from jaxreplay.backend.random import folded_in
 from jaxreplay.records import PyTree
 from jaxreplay.validation.settings import describe
 
-Parts: TypeAlias = tuple[Any, ...]
-"""The arguments of a `JaxEnv`."""
+JaxEnvArgs: TypeAlias = tuple[Any, ...]
+"""The positional arguments of `JaxEnv`."""
 
 _WRITE_YOUR_OWN = (
     "To keep what it does, write a JaxEnv(reset, step) around the adapted env's two functions."
 )
 
 
-def layers(where: str, env: Any, kind: Any, maker: str) -> list[Any]:
-    """The wrappers of `env` from the outside in, and last the bare env, which must be a `kind`."""
+def wrapper_layers(where: str, env: Any, kind: Any, maker: str) -> list[Any]:
+    """Lists the wrappers of `env`, outermost first, then the bare env, which must be a `kind`."""
     found = [env]
     # Not `getattr`, which wrappers pass on to what they wrap.
     while inner := [x for x in map(_fields(found[-1]).get, ("env", "_env")) if hasattr(x, "step")]:
@@ -35,51 +35,56 @@ def layers(where: str, env: Any, kind: Any, maker: str) -> list[Any]:
 
 
 def unwrap(
-    where: str, chain: list[Any], needless: Collection[type], packages: Collection[str], trust: bool
+    where: str,
+    chain: list[Any],
+    redundant: Collection[type],
+    packages: Collection[str],
+    trust: bool,
 ) -> list[Any]:
-    """These layers, without the outer ones that are exactly one of the wrappers `needless`.
+    """Removes the outer wrappers of the classes `redundant`, whose work `Rollout` does itself.
 
-    One of those further in cannot be taken off, since the wrapper around it may rely on it.
-    Without `trust`, those that stay must be wrappers whose `step` is from `packages`.
+    It raises for such a wrapper further in, since the one around it may rely on it. Without
+    `trust`, it also raises for a remaining wrapper whose `step` is not from `packages`.
     """
-    while is_exactly(chain[0], needless):
+    while is_exactly(chain[0], redundant):
         chain = chain[1:]
     for layer in chain[:-1]:
-        if is_exactly(layer, needless):
+        if is_exactly(layer, redundant):
             name, why = type(layer).__name__, f"{type(chain[0]).__name__} is around it"
-        elif isinstance(layer, tuple(needless)):
+        elif isinstance(layer, tuple(redundant)):
             name, why = type(layer).__name__, "it is not exactly the library's own"
         else:
             continue
         raise ValueError(
-            f"{where}: {name} cannot be taken off, because {why}. Rollout batches, ends and "
+            f"{where}: {name} cannot be removed, because {why}. Rollout batches, ends and "
             f"resets envs itself, to keep each final observation. Build the env without {name}, "
             "and put any change of yours in a plain wrapper next to the bare env."
         )
     for layer in chain[:-1]:
         if not (trust or step_is_from(layer, *packages)):
-            raise unknown_wrapper(
+            raise unknown_wrapper_error(
                 where, layer, "If it never resets the env, pass trust_wrappers=True."
             )
     return chain
 
 
 def is_exactly(layer: Any, kinds: Collection[type]) -> bool:
-    """Whether `layer` is of one of these classes, not a subclass, and has its class's methods."""
+    """Returns whether `layer` is of one of these classes, with no subclass or patched method."""
     return type(layer) in kinds and not _fields(layer).keys() & {"reset", "step"}
 
 
 def step_is_from(layer: Any, *packages: str) -> bool:
-    """Whether one of these packages or modules defines the `step` of `layer`."""
+    """Returns whether one of these packages or modules defines the `step` of `layer`."""
     owner = next((kind for kind in type(layer).__mro__ if "step" in vars(kind)), type(layer))
     is_theirs = f"{owner.__module__}.".startswith(tuple(f"{name}." for name in packages))
     return is_theirs and "step" not in _fields(layer)
 
 
 def with_later_limit(where: str, chain: list[Any], name: str) -> Any:
-    """A copy of the outermost layer, whose bare env has the time limit `name` one step later.
+    """Copies the wrapped env, with its time limit, the attribute `name`, one step later.
 
-    At the time limit, only a true ending ends that copy's episode. Gives `None` if it has no limit.
+    At the original limit, the copy ends an episode only if it truly terminates. An env with no such
+    limit gives `None`.
     """
     if _fields(chain[-1]).get(name) is None:
         return None
@@ -88,7 +93,7 @@ def with_later_limit(where: str, chain: list[Any], name: str) -> Any:
         if "step" in vars(layer):
             raise ValueError(
                 f"{where}: the step of this {type(layer).__name__} was replaced, so its time limit "
-                "cannot be told from a termination. Pass the env as it was made: Rollout jits it."
+                "cannot be told from a termination. Pass the original env: Rollout jits it."
             )
         # Not `copy.copy`, on which a wrapper's `__getattr__` may recurse.
         copy = object.__new__(type(layer))
@@ -97,15 +102,16 @@ def with_later_limit(where: str, chain: list[Any], name: str) -> Any:
     return copy
 
 
-def unknown_wrapper(where: str, wrapper: Any, or_else: str = _WRITE_YOUR_OWN) -> ValueError:
+def unknown_wrapper_error(where: str, wrapper: Any, or_else: str = _WRITE_YOUR_OWN) -> ValueError:
+    """Returns the error for a wrapper that overrides `step`."""
     return ValueError(
         f"{where}: {type(wrapper).__name__} has a step of its own, which may lose an episode's "
         f"final observation or its time limit. Pass the env without it. {or_else}"
     )
 
 
-def spaces() -> Any:
-    """Gymnasium's spaces, which `import jaxreplay` does not load."""
+def gymnasium_spaces() -> Any:
+    """Imports Gymnasium's spaces, which `import jaxreplay` does not load."""
     return importlib.import_module("gymnasium.spaces")
 
 
@@ -113,7 +119,7 @@ def _fields(env: Any) -> dict[str, Any]:
     return getattr(env, "__dict__", {})
 
 
-# Putting the start of a new episode in the place of each one that ended.
+# Resetting the envs whose episodes have ended.
 
 
 ENV_AXIS = "jaxreplay_envs"
@@ -121,10 +127,11 @@ ENV_AXIS = "jaxreplay_envs"
 
 
 @dataclasses.dataclass(frozen=True)
-class ResetKeeping:
-    """A `reset_from` whose costly part is a plain `reset`, so that a pool can serve it.
+class ResetAndMerge:
+    """A `reset_from` made of a plain `reset` and a cheap merge, so that it supports `reset_pool`.
 
-    `keep(old, state, obs)` gives a reset's `(state, obs)`, with what lasts from the state `old`.
+    `keep(old, state, obs)` returns a reset's `(state, obs)`, with whatever must persist from the
+    state `old`.
     """
 
     reset: Callable[[Array], tuple[PyTree, PyTree]]
@@ -135,7 +142,7 @@ class ResetKeeping:
 
 
 def where_ended(ended: Array, fresh: PyTree, current: PyTree) -> PyTree:
-    """`fresh` for the envs of the mask `ended`, and `current` for the others."""
+    """Selects `fresh` for the envs of the mask `ended`, and `current` for the others."""
 
     def choose(new: Array, old: Array) -> Array:
         if old.shape[:1] != ended.shape:  # Scratch space that all envs share, as MuJoCo Warp has.
@@ -145,21 +152,21 @@ def where_ended(ended: Array, fresh: PyTree, current: PyTree) -> PyTree:
     return jax.tree.map(choose, fresh, current)
 
 
-def from_pool(pool: PyTree, size: int, turn: Array, ended: Array) -> tuple[PyTree, Array]:
-    """Deals the rows of `pool` in order, from `turn`, to the envs that ended. Gives the next turn.
+def from_pool(pool: PyTree, size: int, cursor: Array, ended: Array) -> tuple[PyTree, Array]:
+    """Assigns rows of `pool` to the envs that ended, in order from the row `cursor`.
 
-    So no row serves twice until all have served once.
+    No row is used twice until all have been used. It also returns the next cursor.
     """
     taken = jnp.cumsum(ended, dtype=jnp.int32)
-    rows = (turn + taken - 1) % size
-    dealt = jax.tree.map(lambda x: x[rows] if x.ndim and len(x) else x, pool)
-    return dealt, (turn + taken[-1]) % size
+    rows = (cursor + taken - 1) % size
+    starts = jax.tree.map(lambda x: x[rows] if x.ndim and len(x) else x, pool)
+    return starts, (cursor + taken[-1]) % size
 
 
-def with_own_keys(dealt: PyTree, keys: Array, like: PyTree) -> PyTree:
-    """Mixes each env's key into the keys in its start, so that two copies draw different noise.
+def with_own_keys(starts: PyTree, keys: Array, like: PyTree) -> PyTree:
+    """Mixes each env's key into the keys in its start, so that two copies get different noise.
 
-    The keys of `dealt` are typed, which is how they are found. They become raw where `like`'s are.
+    The keys in `starts` are found by their dtype. They become raw where those of `like` are.
     """
     words = jax.random.key_data(keys)[:, 0]
 
@@ -171,7 +178,7 @@ def with_own_keys(dealt: PyTree, keys: Array, like: PyTree) -> PyTree:
         own = folded_in(data, numbers, jax.random.key_impl(leaf))
         return own if is_typed_key(old) else jax.random.key_data(own)
 
-    return jax.tree.map(renewed, dealt, like)
+    return jax.tree.map(renewed, starts, like)
 
 
 def is_typed_key(x: Any) -> bool:

@@ -14,7 +14,7 @@ from jaxreplay.backend.bits import zero_unless
 from jaxreplay.backend.devices import in_auto_mode
 from jaxreplay.backend.random import folded_in
 from jaxreplay.backend.tracing import strongly_typed, vary_like, varying_zero
-from jaxreplay.jaxenvs.env import EnvBatch, JaxEnv, Situation
+from jaxreplay.jaxenvs.env import EnvBatch, JaxEnv, StateAndObs
 from jaxreplay.jaxenvs.libraries import from_pool, is_typed_key, where_ended, with_own_keys
 from jaxreplay.policies.calling import (
     PolicyIdentity,
@@ -31,17 +31,15 @@ from jaxreplay.policies.params import StaticParams, explain_tracing_errors, with
 from jaxreplay.policies.spaces import action_specs
 from jaxreplay.records import PyTree, Trajectory
 
-# The policy and the critic at one step of a rollout, and the extras that they give it.
 
-
-class Params(NamedTuple):
+class SplitParams(NamedTuple):
     """The user's `params`, as `split_params` returns them."""
 
     traced: list[Any]
     static: StaticParams
 
 
-class Choice(NamedTuple):
+class PolicyOutput(NamedTuple):
     """What a policy returned."""
 
     action: PyTree
@@ -49,8 +47,10 @@ class Choice(NamedTuple):
     carry: PyTree
 
 
-def act(policy: Any, params: Params, carry: PyTree, obs: PyTree, key: Array) -> Choice:
-    """Calls the policy. If it takes no carry, the carry stands still."""
+def run_policy(
+    policy: Any, params: SplitParams, carry: PyTree, obs: PyTree, key: Array
+) -> PolicyOutput:
+    """Calls the policy. If it takes no carry, the carry stays unchanged."""
     given = carry if takes_carry("Rollout", policy, carry is not None) else None
 
     def call(merged: PyTree, carry: PyTree, obs: PyTree, key: Array) -> Any:
@@ -58,13 +58,13 @@ def act(policy: Any, params: Params, carry: PyTree, obs: PyTree, key: Array) -> 
 
     action, extras, new = _checked_call("policy", params, call, given, obs, key)
     check_carry("Rollout", "carry", given, new)
-    return Choice(action, extras, carry if given is None else new)
+    return PolicyOutput(action, extras, carry if given is None else new)
 
 
-def criticize(
-    critic: Any, params: Params, carry: PyTree, obs: PyTree, next_obs: PyTree, key: Array
+def run_critic(
+    critic: Any, params: SplitParams, carry: PyTree, obs: PyTree, next_obs: PyTree, key: Array
 ) -> tuple[dict[str, PyTree], PyTree]:
-    """The values of both observations, as extras, and the carry that follows `obs`."""
+    """Returns the values of both observations, as extras, and the carry that follows `obs`."""
 
     def call(merged: PyTree, carry: PyTree, both: PyTree, key: Array) -> Any:
         value, new = strongly_typed(call_critic("Rollout", critic, merged, carry, both[0]))
@@ -75,14 +75,14 @@ def criticize(
     return _checked_call("critic", params, call, carry, (obs, next_obs), key)
 
 
-def _checked_call(who: str, params: Params, call: Callable[..., Any], *args: Any) -> Any:
-    """`call(params, carry, obs, key)`, with advice if the function cannot be traced."""
+def _checked_call(role: str, params: SplitParams, call: Callable[..., Any], *args: Any) -> Any:
+    """Runs `call(params, carry, obs, key)`, and explains the error if it cannot be traced."""
 
     def body(traced: list[Any], carry: PyTree, obs: PyTree, key: Array) -> Any:
         merged = with_fresh_rngs(params.static.merge(traced), key)
         return strongly_typed(call(merged, carry, obs, key))
 
-    with explain_tracing_errors("Rollout", who):
+    with explain_tracing_errors("Rollout", role):
         return jax.jit(body)(params.traced, *args)
 
 
@@ -107,7 +107,7 @@ def action_for_env(policy: Any, space: Any, action: PyTree, num_envs: int) -> Py
 
 
 def action_shapes(space: Any, *batch: int) -> PyTree:
-    """The shape and dtype of each array of an action. The space's bounds may be traced."""
+    """Returns the shape and dtype of each array of an action, with leading axes `batch`."""
 
     def of(part: Any) -> jax.ShapeDtypeStruct:
         dtype = jax.dtypes.canonicalize_dtype(part.dtype)
@@ -116,8 +116,8 @@ def action_shapes(space: Any, *batch: int) -> PyTree:
     return jax.tree.map(of, action_specs("Rollout", space))
 
 
-def like_own_policy(own: Choice, other: Choice, num_envs: int) -> Choice:
-    """Another policy's choice, with the leaves and dtypes of the rollout's own policy."""
+def match_own_policy(own: PolicyOutput, other: PolicyOutput, num_envs: int) -> PolicyOutput:
+    """Gives another policy's output the leaves and dtypes of the rollout's own policy."""
 
     def fitted(name: str, example: PyTree, tree: PyTree) -> PyTree:
         def cast(path: Any, zero: np.ndarray, leaf: Any) -> Array:
@@ -140,14 +140,11 @@ def like_own_policy(own: Choice, other: Choice, num_envs: int) -> Choice:
             f"{expected}. Return the same structure."
         )
     action = fitted("action", own.action, other.action)
-    return Choice(action, fitted("extras", own.extras, other.extras), other.carry)
+    return PolicyOutput(action, fitted("extras", own.extras, other.extras), other.carry)
 
 
-# What a `Rollout` keeps between calls, and what it tells of episodes.
-
-
-class Keys(NamedTuple):
-    """A key, or its data, for each use. A step's has the step's number folded in."""
+class RolloutKeys(NamedTuple):
+    """A base key, or its data, for each use. A step folds its own number into them."""
 
     policy: Array
     step: Array
@@ -155,14 +152,14 @@ class Keys(NamedTuple):
 
 
 class RolloutState(struct.PyTreeNode):
-    """Where the envs of a `Rollout` stand. Every leaf is `[N, ...]`, so it shards by envs.
+    """The state of a `Rollout` between calls. Every leaf is `[N, ...]`, so it shards by env.
 
     Attributes:
         env_state: The states that the env's `step` gets next.
         obs: The observations that the policy sees next.
         carry: The policy's, or `None`.
         critic_carry: The critic's, or `None`.
-        return_: The sum of the open episode's rewards.
+        return_: The sum of the current episode's rewards.
         length: int32. Its steps so far.
         num_steps: uint32. Each env's steps since `init`.
     """
@@ -174,7 +171,7 @@ class RolloutState(struct.PyTreeNode):
     return_: Array
     length: Array
     num_steps: Array
-    key_data: Keys
+    key_data: RolloutKeys
     key_impl: Any = struct.field(pytree_node=False)
     has_raw_keys: bool = struct.field(pytree_node=False, default=False)
 
@@ -183,8 +180,8 @@ class EpisodeEnds(NamedTuple):
     """The episodes that ended in one call of `Rollout.collect`, each at its last step.
 
     Attributes:
-        ended: `[T, N]` bool. The step is an episode's last. Elsewhere the others are zero.
-        return_: Like the steps' `reward`. The plain sum over the episode, earlier calls included.
+        ended: `[T, N]` bool. The step is an episode's last. Elsewhere the other fields are 0.
+        return_: Like the steps' `reward`. The undiscounted return, earlier calls included.
         length: `[T, N]` int32. Its number of steps.
     """
 
@@ -193,11 +190,11 @@ class EpisodeEnds(NamedTuple):
     length: Array
 
 
-# The compiled functions behind a `Rollout`: the first reset, and the loop over steps.
+class RolloutLoop:
+    """The jitted `init` and `collect` of one `Rollout`.
 
-
-class Loop:
-    """Nothing is shared between two loops, since what their functions close over may differ."""
+    Loops share no compiled program, since what their functions close over may differ.
+    """
 
     def __init__(
         self,
@@ -224,22 +221,22 @@ class Loop:
             start = strongly_typed(start)
         else:
             action = action_shapes(self._space, self._num_envs)
-            start = self._envs.settled(start, action, first)
+            start = self._envs.promote_dtypes(start, action, first)
             reward_shape = jax.eval_shape(self._envs.step, start, action, first).reward.shape
         state = RolloutState(
             start.state,
             start.obs,
-            *self._first_carries(),
+            *self._initial_carries(),
             return_=jnp.zeros(reward_shape, float),
             length=jnp.zeros(self._num_envs, jnp.int32),
             num_steps=jnp.zeros(self._num_envs, jnp.uint32),
-            key_data=Keys(*map(jax.random.key_data, keys)),
+            key_data=RolloutKeys(*map(jax.random.key_data, keys)),
             key_impl=jax.random.key_impl(key),
             has_raw_keys=is_raw,
         )
         return vary_like(varying_zero(key), state)
 
-    def _first_carries(self) -> tuple[PyTree, PyTree]:
+    def _initial_carries(self) -> tuple[PyTree, PyTree]:
         carries = strongly_typed(self._carries)
         return jax.tree.map(lambda x: jnp.broadcast_to(x, (self._num_envs, *x.shape[1:])), carries)
 
@@ -253,14 +250,14 @@ class Loop:
         episodes: bool,
     ) -> tuple[Any, ...]:
         def run(state: RolloutState, traced: list[Any]) -> tuple[Any, ...]:
-            return self._run(state, Params(traced, static), num_steps, other, episodes)
+            return self._run(state, SplitParams(traced, static), num_steps, other, episodes)
 
         return in_auto_mode(run, state.length, (0, 1, 1) if episodes else (0, 1))(state, traced)
 
     def _run(
         self,
         state: RolloutState,
-        params: Params,
+        params: SplitParams,
         num_steps: int,
         other: PolicyIdentity | None,
         episodes: bool,
@@ -271,23 +268,23 @@ class Loop:
             first = jax.random.clone(keys.reset[0, 0])
             pool = self._envs.pool(jax.random.split(first, self._pool_size))
         if state.has_raw_keys:
-            keys = Keys(*map(jax.random.key_data, keys))
+            keys = RolloutKeys(*map(jax.random.key_data, keys))
 
-        def once(carried: tuple[RolloutState, Array], keys: Keys) -> tuple[Any, Any]:
-            state, turn = carried
+        def scan_step(carried: tuple[RolloutState, Array], keys: RolloutKeys) -> tuple[Any, Any]:
+            state, cursor = carried
             state, step = self._step(state, params, other, keys)
             ended = step.terminated | step.truncated
-            final = Situation(state.env_state, state.obs)
+            final = StateAndObs(state.env_state, state.obs)
             if self._pool_size is None:
                 start = self._envs.restart(final, keys.reset)
             else:
-                start, turn = from_pool(pool, self._pool_size, turn, ended)
-                start = self._envs.resume(final, with_own_keys(start, keys.reset, final))
+                start, cursor = from_pool(pool, self._pool_size, cursor, ended)
+                start = self._envs.merge_reset(final, with_own_keys(start, keys.reset, final))
             ends = _episode_ends(state, step, ended) if episodes else None
-            return (self._restart(state, ended, start), turn), (step, ends)
+            return (self._restart(state, ended, start), cursor), (step, ends)
 
         carried = vary_like(varying_zero((state, params.traced)), (state, jnp.int32(0)))
-        (last, _), (steps, ends) = jax.lax.scan(once, carried, keys)
+        (last, _), (steps, ends) = jax.lax.scan(scan_step, carried, keys)
         ended = steps.terminated | steps.truncated
         first = jnp.concatenate([state.length[None] == 0, ended[:-1]])
         steps = steps.replace(valid=jnp.ones_like(ended), first=first)
@@ -295,17 +292,24 @@ class Loop:
         return (state, steps, ends) if episodes else (state, steps)
 
     def _step(
-        self, state: RolloutState, params: Params, other: PolicyIdentity | None, keys: Keys
+        self,
+        state: RolloutState,
+        params: SplitParams,
+        other: PolicyIdentity | None,
+        keys: RolloutKeys,
     ) -> tuple[RolloutState, Trajectory]:
-        """One step of every env. The state is that before any reset."""
-        action, choice = self._choose(state, params, other, keys.policy)
-        after = self._envs.step(Situation(state.env_state, state.obs), action, keys.step)
-        env_state, next_obs = after.situation
+        """Steps every env once, and returns the state before any reset."""
+        action, output = self._act(state, params, other, keys.policy)
+        after = self._envs.step(StateAndObs(state.env_state, state.obs), action, keys.step)
+        env_state, next_obs = after.state_and_obs
         values: dict[str, PyTree] = {}
         critic_carry = None
         if self._critic is not None:
-            seen = self._seen(state.env_state, state.obs), self._seen(env_state, next_obs)
-            values, critic_carry = criticize(
+            seen = (
+                self._policy_obs(state.env_state, state.obs),
+                self._policy_obs(env_state, next_obs),
+            )
+            values, critic_carry = run_critic(
                 self._critic, params, state.critic_carry, *seen, keys.policy
             )
             one_env_zeros("Rollout", "the critic's value", values["value"], self._num_envs)
@@ -313,45 +317,47 @@ class Loop:
         carries = {name: carry for name, carry in carries.items() if carry is not None}
         step = Trajectory(
             state.obs,
-            choice.action,
+            output.action,
             after.reward,
             after.terminated,
             after.truncated,
             next_obs,
-            merge_extras("Rollout", choice.extras, [carries, values, after.extras]),
+            merge_extras("Rollout", output.extras, [carries, values, after.extras]),
             after.env_discount,
             after.active,
         )
-        is_tallied = state.return_.shape == after.reward.shape
+        tracks_return = state.return_.shape == after.reward.shape
         return state.replace(
             env_state=env_state,
             obs=next_obs,
-            carry=choice.carry,
+            carry=output.carry,
             critic_carry=critic_carry,
-            return_=state.return_ + after.reward if is_tallied else state.return_,
+            return_=state.return_ + after.reward if tracks_return else state.return_,
             length=state.length + 1,
         ), step
 
-    def _choose(
-        self, state: RolloutState, params: Params, other: PolicyIdentity | None, key: Array
-    ) -> tuple[PyTree, Choice]:
-        """The action to send to the envs, and the choice to store."""
+    def _act(
+        self, state: RolloutState, params: SplitParams, other: PolicyIdentity | None, key: Array
+    ) -> tuple[PyTree, PolicyOutput]:
+        """Returns the action to send to the envs, and the policy's output to store."""
 
-        def checked(policy: Any) -> tuple[PyTree, Choice]:
-            choice = act(policy, params, state.carry, self._seen(state.env_state, state.obs), key)
-            one_env_zeros("Rollout", "extras", choice.extras, self._num_envs)
-            return action_for_env(policy, self._space, choice.action, self._num_envs), choice
+        def checked(policy: Any) -> tuple[PyTree, PolicyOutput]:
+            output = run_policy(
+                policy, params, state.carry, self._policy_obs(state.env_state, state.obs), key
+            )
+            one_env_zeros("Rollout", "extras", output.extras, self._num_envs)
+            return action_for_env(policy, self._space, output.action, self._num_envs), output
 
         if other is None:
-            action, choice = checked(self._policy)
+            action, output = checked(self._policy)
         else:
             _, own = jax.eval_shape(lambda: checked(self._policy))
-            choice = like_own_policy(own, checked(other.policy)[1], self._num_envs)
-            action = action_for_env(other.policy, self._space, choice.action, self._num_envs)
-        return action, choice
+            output = match_own_policy(own, checked(other.policy)[1], self._num_envs)
+            action = action_for_env(other.policy, self._space, output.action, self._num_envs)
+        return action, output
 
-    def _seen(self, env_state: PyTree, obs: PyTree) -> PyTree:
-        """What the policy and the critic are given."""
+    def _policy_obs(self, env_state: PyTree, obs: PyTree) -> PyTree:
+        """Returns the observation that the policy and the critic get."""
         if not self._with_state:
             return obs
         if not isinstance(obs, dict) or "state" in obs:
@@ -361,8 +367,8 @@ class Loop:
             )
         return obs | {"state": env_state}
 
-    def _restart(self, state: RolloutState, ended: Array, start: Situation) -> RolloutState:
-        carry, critic_carry = self._first_carries()
+    def _restart(self, state: RolloutState, ended: Array, start: StateAndObs) -> RolloutState:
+        carry, critic_carry = self._initial_carries()
         fresh = {
             "env_state": start.state,
             "obs": start.obs,
@@ -375,27 +381,30 @@ class Loop:
         return state.replace(**where_ended(ended, fresh, current))
 
 
-def _keys_of_steps(state: RolloutState, num_steps: int) -> Keys:
-    """`[T]` for the policy and `[T, N]` for the envs. How steps are cut into calls changes none."""
+def _keys_of_steps(state: RolloutState, num_steps: int) -> RolloutKeys:
+    """Returns keys `[T]` for the policy and `[T, N]` for the envs.
+
+    A step's keys depend only on its number, and not on how the steps are split into calls.
+    """
     data, impl = state.key_data, state.key_impl
     numbers = state.num_steps[None] + jnp.arange(num_steps, dtype=jnp.uint32)[:, None]
 
-    def keys(numbers: Array) -> Keys:
-        return Keys(
+    def keys(numbers: Array) -> RolloutKeys:
+        return RolloutKeys(
             folded_in(data.policy[0], numbers[..., 0], impl),
             folded_in(data.step, numbers, impl),
             folded_in(data.reset, numbers, impl),
         )
 
-    # `unsafe_rbg` makes a whole batch of keys from the first, so each step's are made apart.
+    # `unsafe_rbg` makes a whole batch of keys from the first, so each step's are made alone.
     return jax.lax.map(keys, numbers) if impl == "unsafe_rbg" else keys(numbers)
 
 
 def _episode_ends(state: RolloutState, step: Trajectory, ended: Array) -> EpisodeEnds:
     if state.return_.shape != step.reward.shape:
         raise ValueError(
-            f"collect: one env's reward has shape {step.reward.shape[1:]}, but init() had no "
-            "action with which to find that out, and made room for a scalar return. For "
+            f"collect: one env's reward has shape {step.reward.shape[1:]}, but init() assumed a "
+            "scalar, because it cannot trace a step without knowing the action's shape. For "
             "episodes=True, give the JaxEnv its action_space."
         )
     return EpisodeEnds(ended, zero_unless(ended, state.return_), zero_unless(ended, state.length))

@@ -1,4 +1,4 @@
-"""`Rollout`: a policy in pure-JAX envs, as a function from a state to the next."""
+"""`Rollout`: runs a policy in pure-JAX envs, as a function from one state to the next."""
 
 import dataclasses
 import functools
@@ -11,8 +11,8 @@ from jax import Array
 
 from jaxreplay.backend.random import key_of_device
 from jaxreplay.jaxenvs.env import JaxEnv
-from jaxreplay.jaxenvs.libraries import ResetKeeping
-from jaxreplay.jaxenvs.loop import Loop, RolloutState
+from jaxreplay.jaxenvs.libraries import ResetAndMerge
+from jaxreplay.jaxenvs.loop import RolloutLoop, RolloutState
 from jaxreplay.policies.calling import PolicyIdentity, check_initial_carry, check_signature
 from jaxreplay.policies.params import split_params
 from jaxreplay.records import PyTree, Transition
@@ -37,9 +37,9 @@ class Rollout:
         carry: The policy's state at an episode's start: leaves `[N, ...]`, or `[1, ...]` for all
             envs. The one that went into each step is stored as `extras["carry"]`.
         critic_carry: The same for the critic, stored as `extras["critic_carry"]`.
-        reset_pool: For costly resets: each `collect` draws this many, and deals them to the envs
-            that end. If more episodes end in the call, some start alike, but with keys of their
-            own. By default every env draws one at every step.
+        reset_pool: For costly resets: each `collect` computes this many initial states, and assigns
+            them to the envs that end. If more episodes end in the call, some share an initial
+            state, but with different keys. By default every env computes a reset at every step.
 
     Example:
         >>> def step(count, action, key):
@@ -70,10 +70,10 @@ class Rollout:
         set_frozen_fields(self, num_envs=check_int("Rollout", "num_envs", self.num_envs))
         if self.reset_pool is not None:
             set_frozen_fields(self, reset_pool=check_int("Rollout", "reset_pool", self.reset_pool))
-            if not isinstance(self.env.reset_from, ResetKeeping | None):
+            if not isinstance(self.env.reset_from, ResetAndMerge | None):
                 raise ValueError(
-                    "Rollout: reset_pool deals any start to any env, but this env's starts depend "
-                    "on its own state, through reset_from or a randomised model. Leave out "
+                    "Rollout: reset_pool gives any initial state to any env, but this env's resets "
+                    "depend on its own state, through reset_from or a randomised model. Leave out "
                     "reset_pool."
                 )
         check_signature("Rollout", "policy", self.policy, self.carry is not None)
@@ -88,13 +88,13 @@ class Rollout:
         """Resets every env. All later randomness, the policy's too, follows from `key`.
 
         The env and the policy get raw keys if `key` is a raw `PRNGKey`, and otherwise typed ones.
-        In your own `pmap` or `shard_map`, `axis_name` gives each device other envs from one key.
+        In your own `pmap` or `shard_map`, `axis_name` derives a different key for each device.
         """
         check_key("init", key)
         return self._loop.init(key if axis_name is None else key_of_device(key, axis_name))
 
     def example(self, params: PyTree) -> Transition:
-        """Zeros like one step of one env, for `Buffer.init`. No env is stepped."""
+        """Returns zeros like one step of one env, for `Buffer.init`. No env is stepped."""
         traced, static = split_params("Rollout", params)
 
         def one_step(key: Array) -> Any:
@@ -123,7 +123,7 @@ class Rollout:
             params: The parameters of the policy and the critic.
             num_steps: `T`. Static.
             policy: Another policy for this call, as for a warm-up. Extras that it lacks are zeros.
-                If it takes no carry, the carry stands still.
+                If it takes no carry, the carry stays unchanged.
             episodes: Also return the returns and lengths of the episodes that end.
 
         Returns:
@@ -136,9 +136,11 @@ class Rollout:
         return self._loop.collect(state, traced, static, num_steps, other, bool(episodes))
 
     @functools.cached_property
-    def _loop(self) -> Loop:
+    def _loop(self) -> RolloutLoop:
         carries = self.carry, self.critic_carry
-        return Loop(self.env, self.policy, self.critic, carries, self.num_envs, self.reset_pool)
+        return RolloutLoop(
+            self.env, self.policy, self.critic, carries, self.num_envs, self.reset_pool
+        )
 
     def _check_state(self, state: Any) -> None:
         if not isinstance(state, RolloutState):

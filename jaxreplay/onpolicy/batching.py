@@ -1,4 +1,4 @@
-"""Merging a rollout's leading axes, in order or as a shuffled epoch."""
+"""`flatten` and `minibatches`: merge a rollout's leading axes, in order or shuffled."""
 
 import math
 from typing import Any
@@ -26,7 +26,7 @@ def flatten(tree: PyTree, *, batch_axes: int = 2) -> PyTree:
         >>> rp.flatten({"obs": jnp.zeros((5, 2, 3))})["obs"].shape
         (10, 3)
     """
-    tree, shape = _aligned("flatten", tree, batch_axes)
+    tree, shape = _align_batch_axes("flatten", tree, batch_axes)
 
     def merge(x: jax.Array) -> jax.Array:
         item = x.shape[batch_axes:]
@@ -44,9 +44,9 @@ def minibatches(
     batch_axes: int | None = None,
     chunk_length: int | None = None,
 ) -> PyTree:
-    """One shuffled epoch, as leaves `[M, B, ...]` that are ready for `jax.lax.scan`.
+    """Shuffles `tree` into one epoch of minibatches `[M, B, ...]`, ready for `jax.lax.scan`.
 
-    No item comes twice, and those that do not fill a minibatch are dropped. Rows that are not
+    No item appears twice, and those that do not fill a minibatch are dropped. Rows that are not
     `valid` stay in, so mask the loss by it.
 
     Args:
@@ -82,7 +82,7 @@ def minibatches(
             "minibatches: batch_axes=1 would shuffle slices of time, since tree holds a time-major "
             "Trajectory. Leave it out to shuffle steps, or pass chunk_length= for sequences."
         )
-    tree, shape = _aligned(
+    tree, shape = _align_batch_axes(
         "minibatches", tree, 1 + time_leads if batch_axes is None else batch_axes
     )
     grid = list(shape)
@@ -99,7 +99,7 @@ def minibatches(
         index[time] = index[time] * chunk_length + jnp.arange(chunk_length)[None, :, None]
         tree = jax.tree.map(_marked_time_major, tree, is_leaf=_is_trajectory)
 
-    # Indexing each axis apart never builds the broadcast copy of a shared leaf.
+    # Indexing each axis separately never builds the broadcast copy of a shared leaf.
     def gather(x: jax.Array) -> jax.Array:
         return x[tuple(i if n > 1 else 0 * i for i, n in zip(index, x.shape, strict=False))]
 
@@ -115,7 +115,7 @@ def _marked_time_major(node: Any) -> Any:
 
 
 def _time_axis(nodes: list[Any], shape: tuple[int, ...], chunk_length: int) -> int:
-    """The batch axis to cut into chunks."""
+    """Returns the batch axis to cut into chunks."""
     check_int("minibatches", "chunk_length", chunk_length)
     axes = {0 if node.time_major else 1 for node in nodes if _is_trajectory(node)} or {0}
     if len(axes) > 1:
@@ -138,7 +138,7 @@ def _time_axis(nodes: list[Any], shape: tuple[int, ...], chunk_length: int) -> i
 
 
 def _epoch_shape(items: int, count: int | None, size: int | None, what: str) -> tuple[int, int]:
-    """The number of minibatches and their size, from whichever of the two was given."""
+    """Returns the number of minibatches and their size, from whichever of the two was given."""
     sizes = {"num_minibatches": count, "batch_size": size}
     given = [(name, value) for name, value in sizes.items() if value is not None]
     if len(given) != 1:
@@ -156,15 +156,15 @@ def _epoch_shape(items: int, count: int | None, size: int | None, what: str) -> 
     return (items // value, value) if count is None else (value, items // value)
 
 
-def _aligned(place: str, tree: PyTree, batch_axes: int) -> tuple[PyTree, tuple[int, ...]]:
-    """`tree` with at least `batch_axes` axes on each leaf, and the shape they broadcast to."""
-    check_int(place, "batch_axes", batch_axes)
+def _align_batch_axes(where: str, tree: PyTree, batch_axes: int) -> tuple[PyTree, tuple[int, ...]]:
+    """Gives each leaf at least `batch_axes` axes. Also returns the shape they broadcast to."""
+    check_int(where, "batch_axes", batch_axes)
     tree = _with_agent_axes(jax.tree.map(jnp.asarray, tree), batch_axes)
     shapes = {jax.tree_util.keystr(path): x.shape for path, x in jax.tree.leaves_with_path(tree)}
     most = max(map(len, shapes.values()), default=0)
     if most < batch_axes:
         raise ValueError(
-            f"{place}: batch_axes is {batch_axes}, but no leaf of tree has more than {most} axes. "
+            f"{where}: batch_axes is {batch_axes}, but no leaf of tree has more than {most} axes. "
             "Pass a tree of arrays that start with the axes to merge."
         )
     shape = []
@@ -176,7 +176,7 @@ def _aligned(place: str, tree: PyTree, batch_axes: int) -> tuple[PyTree, tuple[i
         for path, other in others:
             if other != size:
                 raise ValueError(
-                    f"{place}: tree{path} has shape {shapes[path]} and tree{first} has "
+                    f"{where}: tree{path} has shape {shapes[path]} and tree{first} has "
                     f"{shapes[first]}, but with batch_axes={batch_axes} they must agree on axis "
                     f"{axis}. Lower batch_axes, or give a shared leaf an axis of size 1 there, "
                     "as in state[:, :, None]."

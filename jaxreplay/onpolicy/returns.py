@@ -1,4 +1,4 @@
-"""Advantages and n-step targets of a `Trajectory`."""
+"""`gae` and `nstep_returns`: the advantages and n-step targets of a `Trajectory`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,9 +22,9 @@ def gae(
     gamma: ArrayLike,
     lam: ArrayLike,
 ) -> tuple[jax.Array, jax.Array]:
-    """Generalized advantage estimates, and the value targets that go with them.
+    """Computes generalized advantage estimates, and their value targets.
 
-    Nothing follows a termination. A step bootstraps from its own `next_value` if it is
+    A terminated step does not bootstrap. A step bootstraps from its own `next_value` if it is
     truncated, is its env's last, or comes before a step that is `first` or not `active`.
     Steps that are not `valid` are skipped over, whatever they hold.
 
@@ -60,7 +60,7 @@ def gae(
 def nstep_returns(
     trajectory: Trajectory, next_value: ArrayLike, *, n: int, gamma: ArrayLike
 ) -> jax.Array:
-    """The n-step target of every step: up to `n` rewards, then a bootstrap.
+    """Computes the n-step target of every step: up to `n` rewards, then a bootstrap.
 
     A window stops early wherever `gae` does. Steps that are not `valid` do not count towards `n`.
 
@@ -85,7 +85,7 @@ def nstep_returns(
 
 
 class _ReturnInputs(NamedTuple):
-    """What the recursions need: time first, shaped like the reward, and zero where not live."""
+    """The inputs of the recursions: time first, shaped like the reward, zero where not `live`."""
 
     reward: jax.Array
     discount: jax.Array
@@ -94,8 +94,8 @@ class _ReturnInputs(NamedTuple):
     lam: jax.Array
     valid: jax.Array
     live: jax.Array  # Valid and active.
-    joins_earlier: jax.Array
-    joins_later: jax.Array
+    joins_earlier: jax.Array  # It continues the episode of the step before it.
+    joins_later: jax.Array  # Its return may include the step after it.
 
 
 @jax.jit
@@ -104,7 +104,7 @@ def _gae(
 ) -> tuple[jax.Array, jax.Array]:
     steps = _prepare(trajectory, value, next_value, gamma, lam)
 
-    # Row 0 of a step's result is what it hands to the step before it, row 1 its advantage.
+    # Row 0 of a step's result is what it passes to the step before it, row 1 its advantage.
     def recur(step: _ReturnInputs, later: jax.Array, joined: jax.Array) -> jax.Array:
         ahead = step.next_value + jnp.where(joined, later[0], 0)
         advantage = step.reward + step.discount * ahead - step.value
@@ -163,53 +163,53 @@ def _prepare(
     is_double = any(x.dtype == jnp.float64 for x in (trajectory.reward, value, next_value))
     real = jnp.float64 if is_double else jnp.float32
 
-    def spread(x: Any, dtype: Any, default: bool = True) -> jax.Array:
+    def broadcast(x: Any, dtype: Any, default: bool = True) -> jax.Array:
         x = jnp.asarray(default if x is None else x).astype(dtype)
         # Adding zeros gives it the reward's shape and, on a mesh, its sharding.
         x = x.reshape(x.shape + (1,) * (len(shape) - x.ndim))
         x = x + jnp.zeros_like(trajectory.reward, dtype)
         return x.swapaxes(0, _time_axis(trajectory))
 
-    valid = spread(trajectory.valid, bool)
-    live = valid & spread(trajectory.active, bool)
-    gamma, env_discount = jnp.asarray(gamma, real), spread(trajectory.env_discount, real)
-    bootstraps = live & ~spread(trajectory.terminated, bool) & (gamma * env_discount != 0)
-    # Selected rather than multiplied by zero: what does not count may be NaN.
+    valid = broadcast(trajectory.valid, bool)
+    live = valid & broadcast(trajectory.active, bool)
+    gamma, env_discount = jnp.asarray(gamma, real), broadcast(trajectory.env_discount, real)
+    bootstraps = live & ~broadcast(trajectory.terminated, bool) & (gamma * env_discount != 0)
+    # Selected rather than multiplied by zero: a masked value may be NaN.
     return _ReturnInputs(
-        reward=jnp.where(live, spread(trajectory.reward, real), 0),
+        reward=jnp.where(live, broadcast(trajectory.reward, real), 0),
         discount=gamma * jnp.where(bootstraps, env_discount, 0),
-        value=jnp.where(live, spread(value, real), 0),
-        next_value=jnp.where(bootstraps, spread(next_value, real), 0),
-        lam=jnp.where(live, spread(lam, real), 0),
+        value=jnp.where(live, broadcast(value, real), 0),
+        next_value=jnp.where(bootstraps, broadcast(next_value, real), 0),
+        lam=jnp.where(live, broadcast(lam, real), 0),
         valid=valid,
         live=live,
-        joins_earlier=live & ~spread(trajectory.first, bool, default=False),
-        joins_later=bootstraps & ~spread(trajectory.truncated, bool),
+        joins_earlier=live & ~broadcast(trajectory.first, bool, default=False),
+        joins_later=bootstraps & ~broadcast(trajectory.truncated, bool),
     )
 
 
-def _check_fraction(place: str, name: str, value: Any) -> None:
+def _check_fraction(where: str, name: str, value: Any) -> None:
     if not isinstance(value, jax.Array | np.ndarray):
-        check_float(place, name, value, high=1)
+        check_float(where, name, value, high=1)
     elif value.ndim:
         raise TypeError(
-            f"{place}: {name} must be one number, but has shape {value.shape}. "
+            f"{where}: {name} must be one number, but has shape {value.shape}. "
             "A discount that differs by step goes in trajectory.env_discount."
         )
-    check_range(place, name, value, 0.0, 1)
+    check_range(where, name, value, 0.0, 1)
 
 
-def _checked(place: str, trajectory: Trajectory, **values: ArrayLike) -> tuple[Any, ...]:
-    """The fields of `trajectory` that returns depend on, then `values`, with shapes checked."""
+def _checked(where: str, trajectory: Trajectory, **values: ArrayLike) -> tuple[Any, ...]:
+    """Checks the shapes. Returns the fields of `trajectory` that returns need, then `values`."""
     if not isinstance(trajectory, Trajectory):
         raise TypeError(
-            f"{place}: expected a Trajectory, but got a {type(trajectory).__name__}. Pass what "
+            f"{where}: expected a Trajectory, but got a {type(trajectory).__name__}. Pass what "
             "Collector.collect returns, or batch.data of a sampled sequence."
         )
     required = ("reward", "terminated", "truncated")
     for name, x in {**{name: getattr(trajectory, name) for name in required}, **values}.items():
         if x is None or isinstance(x, dict):
-            raise TypeError(f"{place}: {name} must be an array, but is a {type(x).__name__}.")
+            raise TypeError(f"{where}: {name} must be an array, but is a {type(x).__name__}.")
     fields = {
         name: jnp.asarray(getattr(trajectory, name))
         for name in (*required, "valid", "first", "active", "env_discount")
@@ -218,7 +218,7 @@ def _checked(place: str, trajectory: Trajectory, **values: ArrayLike) -> tuple[A
     flags, reward = fields["terminated"].shape, fields["reward"].shape
     if not flags or reward[: len(flags)] != flags:
         raise ValueError(
-            f"{place}: trajectory.reward has shape {reward} and trajectory.terminated {flags}, "
+            f"{where}: trajectory.reward has shape {reward} and trajectory.terminated {flags}, "
             "but both must start with the same time and env axes. Only reward may have more."
         )
     allowed = {"reward": [reward], "active": [flags, reward], "env_discount": [(), flags, reward]}
@@ -226,14 +226,14 @@ def _checked(place: str, trajectory: Trajectory, **values: ArrayLike) -> tuple[A
         shapes = dict.fromkeys(allowed.get(name, [flags]))
         if x.shape not in shapes:
             raise ValueError(
-                f"{place}: trajectory.{name} has shape {x.shape}, but must be "
+                f"{where}: trajectory.{name} has shape {x.shape}, but must be "
                 f"{' or '.join(map(str, shapes))}, to go with terminated and reward. Reshape it."
             )
     arrays = {name: jnp.asarray(x) for name, x in values.items()}
     for name, x in arrays.items():
         if x.shape != reward:
             raise ValueError(
-                f"{place}: {name} has shape {x.shape}, but must be shaped like trajectory.reward, "
+                f"{where}: {name} has shape {x.shape}, but must be shaped like trajectory.reward, "
                 f"{reward}: one value per step, in the same layout. Drop a critic's last axis "
                 "with [..., 0]; share a team's value among its agents with jnp.broadcast_to."
             )

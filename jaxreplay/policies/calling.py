@@ -1,4 +1,4 @@
-"""The signatures of a policy and a critic, with and without a carry."""
+"""Calls a policy or a critic, with or without a carry, and checks what it returns."""
 
 import inspect
 import types
@@ -14,16 +14,16 @@ from jaxreplay.policies.uniform import RandomPolicy
 from jaxreplay.records import PyTree
 from jaxreplay.validation.settings import describe
 
-_MANY = 99
-"""Only `*args` takes so many, and says nothing of a carry."""
+_MANY_ARGUMENTS = 99
+"""Only `*args` accepts this many arguments, and it does not show whether a carry is expected."""
 
 
 class PolicyIdentity:
-    """Equal for two policies that may share a compilation. Any policy hashes this way."""
+    """Makes any policy hashable. Two are equal if they may share a compiled program."""
 
     def __init__(self, policy: Any):
         self.policy = policy
-        # These are built anew for each call, as in `policy=agent.explore`.
+        # These are new objects at each call, as in `policy=agent.explore`.
         by_value = isinstance(policy, types.MethodType | RandomPolicy)
         self._key = policy if by_value else id(policy)
 
@@ -34,35 +34,40 @@ class PolicyIdentity:
         return isinstance(other, PolicyIdentity) and self._key == other._key
 
 
-def _check_callable(where: str, who: str, function: Any) -> None:
+def _check_callable(where: str, role: str, function: Any) -> None:
     if not callable(function):
-        raise TypeError(f"{where}: the {who} is {describe(function)}, but must be a function.")
+        raise TypeError(f"{where}: the {role} is {describe(function)}, but must be a function.")
 
 
 def takes_carry(where: str, policy: Any, has_carry: bool) -> bool:
-    """Whether to pass the carry: there is one, and the policy is not `(params, obs, key)`."""
+    """Returns whether there is a carry and the policy takes more than `(params, obs, key)`."""
     _check_callable(where, "policy", policy)
     if has_carry:
-        return not _accepts(policy, 3, unwrap=True) or _accepts(policy, _MANY, unwrap=True)
+        return not _accepts(policy, 3, unwrap=True) or _accepts(
+            policy, _MANY_ARGUMENTS, unwrap=True
+        )
     check_signature(where, "policy", policy, has_carry=False)
     return False
 
 
-def check_signature(where: str, who: str, function: Any, has_carry: bool) -> None:
-    """Raises unless the policy or critic that `who` names takes the arguments that it will get."""
-    _check_callable(where, who, function)
-    names = ["params", *["carry"] * has_carry, "obs", *["key"] * (who == "policy")]
+def check_signature(where: str, role: str, function: Any, has_carry: bool) -> None:
+    """Raises unless the policy or critic takes the arguments that it will be called with."""
+    _check_callable(where, role, function)
+    names = ["params", *["carry"] * has_carry, "obs", *["key"] * (role == "policy")]
     if not _accepts(function, len(names)):
-        option = "carry=" if who == "policy" else "critic_carry="
+        option = "carry=" if role == "policy" else "critic_carry="
         raise TypeError(
-            f"{where}: the {who} takes {inspect.signature(function)}, but with"
-            f"{'' if has_carry else 'out'} {option} it is called as {who}({', '.join(names)}). "
+            f"{where}: the {role} takes {inspect.signature(function)}, but with"
+            f"{'' if has_carry else 'out'} {option} it is called as {role}({', '.join(names)}). "
             f"Give it those arguments, or {'leave out' if has_carry else 'pass'} {option}."
         )
 
 
 def _accepts(function: Any, num_arguments: int, unwrap: bool = False) -> bool:
-    """`unwrap` looks through decorators, which is a guess: they may add arguments."""
+    """Returns whether `function` can be called with that many positional arguments.
+
+    `unwrap` looks through decorators, which is a guess: they may add arguments.
+    """
     try:
         inspect.signature(function, follow_wrapped=unwrap).bind(*[None] * num_arguments)
     except TypeError:
@@ -90,21 +95,18 @@ def call_critic(
     return _unpack(where, "critic", critic(params, carry, obs), ("value", "carry"))
 
 
-def _unpack(where: str, who: str, result: Any, names: tuple[str, ...]) -> tuple[Any, ...]:
+def _unpack(where: str, role: str, result: Any, names: tuple[str, ...]) -> tuple[Any, ...]:
     if not isinstance(result, tuple | list) or len(result) != len(names):
         hint = " With no extras, return None for them." if "extras" in names else ""
         raise TypeError(
-            f"{where}: the {who} returned {describe(result)}, but must return "
+            f"{where}: the {role} returned {describe(result)}, but must return "
             f"({', '.join(names)}).{hint}"
         )
     return tuple(result)
 
 
-# Checks of the extras, values and carries that a policy or a critic returns.
-
-
 def one_env_zeros(where: str, name: str, tree: PyTree, batch_size: int) -> PyTree:
-    """Zeros for one env, like the leaves `[batch_size, ...]` of `tree`."""
+    """Checks that the leaves of `tree` are `[batch_size, ...]`, and returns zeros for one env."""
 
     def example(path: Any, leaf: Any) -> np.ndarray:
         place = name + keystr(path)
@@ -125,7 +127,7 @@ def one_env_zeros(where: str, name: str, tree: PyTree, batch_size: int) -> PyTre
 
 
 def leaves_like(where: str, name: str, example: PyTree, tree: PyTree, batch_size: int) -> list[Any]:
-    """The leaves of `tree` in the order of one env's `example`, with zeros for those it lacks."""
+    """Returns the leaves of `tree` in the order of one env's `example`, with zeros if missing."""
     treedef: Any
     leaves, treedef = jax.tree.flatten(tree)
     zeros, expected = jax.tree.flatten(example)
@@ -136,7 +138,7 @@ def leaves_like(where: str, name: str, example: PyTree, tree: PyTree, batch_size
     for path, leaf in given.items():
         if path not in stored:
             raise ValueError(
-                f"{where}: {name}{path} is new, but the steps have room only for "
+                f"{where}: {name}{path} is new, but the steps store only "
                 f"{[name + path for path in stored]}, which the first policy returned. Leave it "
                 "out, or have that policy return it too."
             )
@@ -175,29 +177,30 @@ def check_initial_carry(where: str, name: str, carry: PyTree, num_envs: int) -> 
         if np.shape(leaf)[:1] not in ((num_envs,), (1,)):
             raise ValueError(
                 f"{where}: {name}{keystr(path)} has shape {np.shape(leaf)}, but needs a first axis "
-                f"of {num_envs} envs, or of 1 to serve them all. Pass {name}{keystr(path)}[None]."
+                f"of {num_envs} envs, or of 1 if they share it. Pass {name}{keystr(path)}[None]."
             )
 
 
 def check_carry(where: str, name: str, given: PyTree, returned: PyTree) -> None:
-    """Raises unless a network returns a state like the one that it was given."""
+    """Raises unless the returned carry has the structure, shapes and dtypes of the given one."""
     came: Any
     (olds, expected), (news, came) = jax.tree.flatten_with_path(given), jax.tree.flatten(returned)
     if came != expected:
         raise TypeError(
-            f"{where}: the {name} came back as {came}, but went in as {expected}. "
+            f"{where}: the {name} was returned as {came}, but passed in as {expected}. "
             "Return the same structure."
         )
     for (path, old), new in zip(olds, news, strict=True):
         if (old.shape, old.dtype) != (new.shape, canonicalize_dtype(new.dtype)):
             raise ValueError(
-                f"{where}: {name}{keystr(path)} came back as {new.dtype}{list(new.shape)}, but "
-                f"went in as {old.dtype}{list(old.shape)}. Make {name}= match what is returned."
+                f"{where}: {name}{keystr(path)} was returned as {new.dtype}{list(new.shape)}, "
+                f"but passed in as {old.dtype}{list(old.shape)}. Make {name}= match what is "
+                "returned."
             )
 
 
 def merge_extras(where: str, extras: PyTree, added: list[dict[str, Any]]) -> PyTree:
-    """The policy's extras, with the entries of each dict in `added`."""
+    """Returns the policy's extras, with the entries of each dict in `added`."""
     additions = [item for part in added for item in part.items()]
     if not additions:
         return extras

@@ -1,4 +1,4 @@
-"""Passing any library's network through `jit` as `params`.
+"""Passes any library's network through `jit` as `params`, and explains tracing errors.
 
 Neither Equinox nor NNX is imported: if `params` holds one of their modules, the user has done so.
 """
@@ -20,8 +20,8 @@ from jaxreplay.records import PyTree
 _ARRAYS = (Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
-def or_unjitted(where: str) -> str:
-    """The end of the advice for a policy that cannot be jitted. A `Rollout` has no other way."""
+def _or_disable_jit(where: str) -> str:
+    """Returns the advice to turn `jit` off, except for a `Rollout`, which is always jitted."""
     return "" if where == "Rollout" else ", or pass jit=False to Collector or evaluate"
 
 
@@ -30,13 +30,13 @@ class StaticParams(NamedTuple):
 
     treedef: Any
     leaves: tuple[tuple[int, type, Any], ...] = ()
-    """The place, type and value of each leaf that is not traced. The type tells 1 from True."""
+    """The index, type and value of each leaf that is not traced. The type tells 1 from True."""
 
     def merge(self, traced: list[Any]) -> PyTree:
-        """The whole of `params` again."""
+        """Rebuilds `params` from the traced leaves and these."""
         leaves = list(traced)
-        for place, _, leaf in self.leaves:
-            leaves.insert(place, leaf)
+        for index, _, leaf in self.leaves:
+            leaves.insert(index, leaf)
         return self.treedef.unflatten(leaves)
 
 
@@ -46,37 +46,37 @@ def split_params(
     """Separates the leaves to trace from the rest.
 
     Arrays are traced, and so are Python numbers. An Equinox module's layers may branch on theirs,
-    so its ints and floats are traced only with `trace_fields`, and its bools never. An object
-    that could change unseen after it was compiled in is refused.
+    so its ints and floats are traced only with `trace_fields`, and its bools never. A mutable
+    object is refused, because the compiled program would miss any later change to it.
     """
     leaves, treedef = jax.tree.flatten(params)
     if all(isinstance(leaf, _ARRAYS) for leaf in leaves):
         return leaves, StaticParams(treedef)
     traced, static = [], []
-    for place, (leaf, in_module) in enumerate(zip(leaves, _in_equinox_module(params), strict=True)):
-        is_fixed = in_module and not (trace_fields and type(leaf) in (int, float))
-        if isinstance(leaf, _ARRAYS) or (isinstance(leaf, int | float | complex) and not is_fixed):
+    for index, (leaf, in_module) in enumerate(zip(leaves, _in_equinox_module(params), strict=True)):
+        is_static = in_module and not (trace_fields and type(leaf) in (int, float))
+        if isinstance(leaf, _ARRAYS) or (isinstance(leaf, int | float | complex) and not is_static):
             traced.append(leaf)
         elif isinstance(leaf, Hashable) and (in_module or _is_constant(leaf)):
-            static.append((place, type(leaf), leaf))
+            static.append((index, type(leaf), leaf))
         else:
-            path, _ = jax.tree.leaves_with_path(params)[place]
+            path, _ = jax.tree.leaves_with_path(params)[index]
             raise TypeError(
                 f"{where}: params{jax.tree_util.keystr(path)} is a {type(leaf).__name__}, but a "
                 "jitted policy takes a pytree of arrays, or an NNX or Equinox module. Pass its "
-                f"arrays{or_unjitted(where)}."
+                f"arrays{_or_disable_jit(where)}."
             )
     return traced, StaticParams(treedef, tuple(static))
 
 
 def _is_constant(leaf: Any) -> bool:
-    """A string or a function, of which JAX has several kinds."""
+    """Returns whether `leaf` is a string or a function, of which JAX has several kinds."""
     is_function = inspect.isroutine(leaf) or type(leaf).__module__.startswith("jax")
     return is_function or isinstance(leaf, str)
 
 
 def _in_equinox_module(params: PyTree) -> list[bool]:
-    """A flag for each leaf."""
+    """Returns, for each leaf, whether it is inside an Equinox module."""
     if "equinox" not in sys.modules:
         return [False] * len(jax.tree.leaves(params))
     module = sys.modules["equinox"].Module
@@ -87,7 +87,7 @@ def _in_equinox_module(params: PyTree) -> list[bool]:
 def with_fresh_rngs(params: PyTree, key: Array) -> PyTree:
     """Mixes `key` into each NNX random stream in `params`.
 
-    A stream counts its draws, but that count is lost with the copy of the module that `jit` makes.
+    A stream counts its calls, but `jit` works on a copy of the module, so the count never advances.
     """
     if "flax.nnx" not in sys.modules:
         return params
@@ -96,7 +96,7 @@ def with_fresh_rngs(params: PyTree, key: Array) -> PyTree:
     def mix(own: Array) -> Array:
         if own.ndim:
             return jax.vmap(mix)(own)
-        # The number parts two layers that shared one stream, and now have a copy each.
+        # The number separates two layers that shared one stream, and now have a copy each.
         for word in (*jax.random.key_data(key), next(numbers)):
             own = jax.random.fold_in(own, word)
         return own
@@ -108,26 +108,24 @@ def with_fresh_rngs(params: PyTree, key: Array) -> PyTree:
     )
 
 
-# Saying what to do when a user's function cannot be traced.
-
-
 @contextlib.contextmanager
-def explain_tracing_errors(where: str, who: str) -> Iterator[None]:
+def explain_tracing_errors(where: str, role: str) -> Iterator[None]:
     """Replaces the errors of code that cannot be traced with one that gives the fix."""
     try:
         yield
     except Exception as error:
         if type(error).__name__ == "TraceContextError":
             raise TypeError(
-                f"{where}: the {who} is jitted, but changes an NNX module that it closes over, as "
-                f"Rngs and Dropout do. Pass the module as params{or_unjitted(where)}."
+                f"{where}: the {role} is jitted, but changes an NNX module that it closes over, as "
+                f"Rngs and Dropout do. Pass the module as params{_or_disable_jit(where)}."
             ) from error
         from_jax = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
         cause = str(error).partition("\n")[0]
         # An operation between a traced array and None is an ordinary mistake.
         if from_jax or (re.search("Tracer|traced array", cause) and "NoneType" not in cause):
             raise TypeError(
-                f"{where}: the {who} is jitted, but fails on traced arrays, as NumPy, PyTorch and "
-                f"a Python `if` do. Write it with jax.numpy{or_unjitted(where)}. It raised: {cause}"
+                f"{where}: the {role} is jitted, but fails on traced arrays, as NumPy, PyTorch and "
+                f"a Python `if` do. Write it with jax.numpy{_or_disable_jit(where)}. "
+                f"It raised: {cause}"
             ) from error
         raise

@@ -17,16 +17,16 @@ from jaxreplay.records import PyTree
 
 
 def random_policy(action_space: Any) -> Callable[[PyTree, PyTree, Array], tuple[PyTree, None]]:
-    """Returns a jittable policy that draws each action uniformly, and ignores its `params`.
+    """Returns a jittable policy that samples each action uniformly, and ignores its `params`.
 
     Where the observation has an `action_mask`, as a key or a field, a `Discrete` action is one of
-    those available. As in Gymnasium, a float with no bounds is drawn from a normal distribution,
-    and a float with one bound from an exponential one.
+    those available. As in Gymnasium, a float with no bounds is sampled from a normal
+    distribution, and a float with one bound from an exponential one.
 
     Args:
-        action_space: One env's: a Gymnasium space, such as `envs.single_action_space`, or a
-            dm_env `action_spec()`. For PettingZoo, the method `env.action_space` itself, or the
-            one space that all agents have.
+        action_space: One env's Gymnasium space, such as `envs.single_action_space`, or a dm_env
+            `action_spec()`. For PettingZoo, the method `env.action_space` itself, or the one space
+            that all agents have.
 
     Example:
         >>> import gymnasium
@@ -42,7 +42,7 @@ def random_policy(action_space: Any) -> Callable[[PyTree, PyTree, Array], tuple[
 
 @dataclasses.dataclass(frozen=True)
 class RandomPolicy:
-    """Those of equal spaces are equal, so building one for each call compiles nothing new."""
+    """A uniform policy. Those of equal spaces compare equal, and so share a compiled program."""
 
     bounds: tuple[Bounds, ...]
     treedef: Any
@@ -51,14 +51,14 @@ class RandomPolicy:
     def __call__(self, params: PyTree, obs: PyTree, key: Array) -> tuple[PyTree, None]:
         batch = jax.tree.leaves(obs)[0].shape[:1]
         if not isinstance(obs, Mapping):
-            return _draw_action(self, batch, getattr(obs, "action_mask", None), key), None
+            return _sample_action(self, batch, getattr(obs, "action_mask", None), key), None
         if {"observation", "active"} <= obs.keys() and not self.has_agent_axis:
             batch = obs["active"].shape
-        return _draw_action(self, batch, obs.get("action_mask"), key), None
+        return _sample_action(self, batch, obs.get("action_mask"), key), None
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _draw_action(policy: RandomPolicy, batch: tuple[int, ...], mask: Any, key: Array) -> PyTree:
+def _sample_action(policy: RandomPolicy, batch: tuple[int, ...], mask: Any, key: Array) -> PyTree:
     first = policy.bounds[0]
     is_discrete = len(first.shape) == policy.has_agent_axis and first.dtype.kind in "iu"
     if is_discrete and isinstance(mask, Array) and jax.tree_util.treedef_is_leaf(policy.treedef):
@@ -73,7 +73,7 @@ def _draw_action(policy: RandomPolicy, batch: tuple[int, ...], mask: Any, key: A
         return (choice + first.low.astype(choice.dtype)).astype(_device_dtype(first))
     keys = jax.random.split(key, len(policy.bounds))
     return policy.treedef.unflatten(
-        (_draw_floats if bounds.dtype.kind == "f" else _draw_integers)(bounds, batch, key)
+        (_sample_floats if bounds.dtype.kind == "f" else _sample_integers)(bounds, batch, key)
         for bounds, key in zip(policy.bounds, keys, strict=True)
     )
 
@@ -82,7 +82,7 @@ def _device_dtype(bounds: Bounds) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(bounds.dtype))
 
 
-def _draw_integers(bounds: Bounds, batch: tuple[int, ...], key: Array) -> Array:
+def _sample_integers(bounds: Bounds, batch: tuple[int, ...], key: Array) -> Array:
     dtype = _device_dtype(bounds)
     least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     # `randint` leaves out its upper bound, which must itself fit 32 bits.
@@ -93,7 +93,7 @@ def _draw_integers(bounds: Bounds, batch: tuple[int, ...], key: Array) -> Array:
     return jax.random.randint(key, shape, low, high, np.int32).astype(dtype)
 
 
-def _draw_floats(bounds: Bounds, batch: tuple[int, ...], key: Array) -> Array:
+def _sample_floats(bounds: Bounds, batch: tuple[int, ...], key: Array) -> Array:
     shape, dtype = batch + bounds.shape, _device_dtype(bounds)
     bounded = [abs(x) <= np.finfo(dtype).max for x in (bounds.low, bounds.high)]
     low, high = (

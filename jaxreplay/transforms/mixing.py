@@ -26,7 +26,7 @@ def mix(
         *batches: With data of one structure, shape and dtype.
         fraction: Instead, make one batch of `[B]` out of two of `[B]`. This share of its rows,
             rounded to a whole number, comes from the first, at random. It may be traced.
-        time_major: The data are plain records of `[L, B_i]`. A `Trajectory` says so itself.
+        time_major: The data are plain records of `[L, B_i]`. A `Trajectory` needs no flag.
 
     Returns:
         The batch, and each row's `source`. A call that changes buffer i through this batch or its
@@ -62,13 +62,13 @@ def mix(
 
 
 def _rows_of(batch: Batch) -> Batch:
-    """What a batch has for each row besides its data, in a structure that all batches share."""
+    """Returns a batch without its data, in a structure that all batches share."""
     index = MixedIndex(batch.index.env, batch.index.position)
     return Batch(None, index, batch.probability, batch.weight, batch.valid)
 
 
 def _shared_span(batches: tuple[Batch, ...]) -> Span | None:
-    """The `Span` that is true of all their rows, if there is one."""
+    """Returns the `Span` that describes the rows of all the batches, if there is one."""
     spans = [span for span in map(span_of, batches) if span is not None]
     stored_rewards = all(span.stored_rewards for span in spans)
     shared = {span._replace(stored_rewards=stored_rewards) for span in spans}

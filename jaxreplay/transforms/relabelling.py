@@ -35,15 +35,12 @@ from jaxreplay.views.nstep import NStep, finite_where_unused, fold
 from jaxreplay.views.sequences import Sequences
 from jaxreplay.views.windows import window_of
 
-# Calls a user's goal functions on one step, and checks what they return.
-
-
 ACHIEVED_KEY, DESIRED_KEY = "achieved_goal", "desired_goal"
 
 
 @dataclasses.dataclass(frozen=True)
 class GoalFunctions:
-    """Gets and sets an observation's goal, by a key or a function, as `hindsight` was told to."""
+    """Gets and sets an observation's goal, by the keys or functions passed to `hindsight`."""
 
     achieved_key: str
     desired_key: str
@@ -86,7 +83,7 @@ class GoalFunctions:
     def recompute(
         self, field: str, fn: Callable[..., Any], step: Transition, goal: PyTree
     ) -> Array:
-        """Returns what `fn` makes the step's `reward` or `terminated`, had its goal been `goal`."""
+        """Recomputes the step's `reward` or `terminated` with `fn`, as if its goal were `goal`."""
         name, arguments = f"{field}_fn", {"achieved": self.achieved(step.next_obs), "goal": goal}
         if self.with_step:
             arguments["step"] = step
@@ -105,7 +102,7 @@ def _entry(obs: PyTree, key: str, key_option: str, function: str) -> PyTree:
 
 
 def _call(name: str, fn: Callable[..., Any], advice: str = "", /, **arguments: PyTree) -> PyTree:
-    """Calls `fn` with `arguments` by position, and names the cause if it cannot take them."""
+    """Calls `fn` with `arguments` by position, and explains the error if it cannot take them."""
     try:
         return fn(*arguments.values())
     except jax.errors.JAXTypeError as error:
@@ -122,7 +119,7 @@ def _call(name: str, fn: Callable[..., Any], advice: str = "", /, **arguments: P
 
 
 def _takes(fn: Callable[..., Any], count: int) -> bool:
-    """Whether `fn` can be called with that many arguments, as far as its signature tells."""
+    """Returns whether the signature of `fn`, if it has one, accepts that many arguments."""
     try:
         inspect.signature(fn).bind(*range(count))
     except TypeError:
@@ -157,9 +154,6 @@ def _shapes(tree: PyTree) -> PyTree:
     return jax.tree.map(jnp.shape, tree)
 
 
-# `hindsight`: relabels a batch with goals that its episodes achieved.
-
-
 def hindsight(
     buffer: Buffer,
     state: State,
@@ -179,7 +173,7 @@ def hindsight(
     view: View | None = None,
     local: bool = False,
 ) -> Batch:
-    """Gives rows a goal that their episode achieved, and recomputes rewards and endings.
+    """Relabels rows with goals that their episodes achieved (HER), and recomputes the rewards.
 
     Each function that you pass sees one step or one observation, and must be JAX code.
 
@@ -190,8 +184,8 @@ def hindsight(
         batch: `[B]` rows of any built-in view. In a sequence, the steps of the start's episode
             are relabelled, and those after a new termination become zeros that are not `valid`.
         reward_fn: `reward_fn(achieved, goal)` for one step, with what its `next_obs` achieved.
-        terminated_fn: Likewise, whether that ends the episode. A stored termination that it
-            denies becomes a truncation. By default, the stored flags stand.
+        terminated_fn: Likewise, whether that ends the episode. A stored termination that no
+            longer holds becomes a truncation. By default, the stored flags are kept.
         with_step: Both functions get a third argument: the stored `Transition`, with its old
             goal and reward.
         strategy: The new goal is what the `next_obs` of one stored step of the episode achieved.
@@ -227,7 +221,7 @@ def hindsight(
         batch = batch.replace(_span=span._replace(stored_rewards=False))
 
     def read(index: Index, view: View) -> Batch:
-        """Sharded like the batch."""
+        """Reads `index` through `view`, sharded like the batch."""
         rows = buffer.read(state, index, view=view, local=local)
         return devices.reshard_on_mesh_of(rows, batch.valid, *devices.spec_of(batch.valid))
 
@@ -243,7 +237,7 @@ def hindsight(
     chosen &= batch.valid & reached.valid
 
     def relabelled(window: Trajectory, mask: Array) -> Trajectory:
-        """`window`, `[B, L]`, with the new goal at the steps in `mask`."""
+        """Returns `window`, `[B, L]`, with the new goal at the steps in `mask`."""
 
         def replaced(old: PyTree, fn: Callable[[PyTree, PyTree], PyTree], inputs: PyTree) -> PyTree:
             new = jax.vmap(jax.vmap(fn, (0, None)))(inputs, goal)
@@ -269,15 +263,15 @@ def hindsight(
         steps = relabelled(window, chosen[:, None]).transitions()
         return batch.replace(data=jax.tree.map(lambda x: x[:, 0], steps))
     if isinstance(data, Trajectory):
-        window = _sequences(data.with_time_major(False), chosen, -offsets.start, relabelled)
+        window = _relabel_sequences(data.with_time_major(False), chosen, -offsets.start, relabelled)
         return batch.replace(data=window.with_time_major(data.time_major))
     view = NStep(len(offsets), sarsa=bool(jax.tree.leaves((data.next_action, data.next_extras))))
     padded = Sequences(view.n + view.sarsa, episodes="pad")
     window = read(index, padded).data
-    new = finite_where_unused(_folded(view, relabelled(window, window.valid), data))
+    new = finite_where_unused(_fold_nstep(view, relabelled(window, window.valid), data))
     valid = batch.valid & (~chosen | (new.steps > 0))
     data = jax.tree.map(lambda a, b: zero_unless(valid, _where(chosen, a, b)), new, data)
-    index = stale_unless(valid | ~batch.valid, index, index.position)  # The rows that it voided.
+    index = stale_unless(valid | ~batch.valid, index, index.position)  # For newly invalid rows.
     return batch.replace(
         data=data, index=index, valid=valid, weight=zero_unless(valid, batch.weight)
     )
@@ -285,7 +279,7 @@ def hindsight(
 
 @dataclasses.dataclass(frozen=True)
 class _HeldEarlier(View):
-    """Reads how many earlier steps of the episode are still held."""
+    """Reads how many earlier steps of the episode are still stored."""
 
     def read(self, steps: Steps) -> tuple[Array, Array]:
         return held_earlier_in_episode(steps), steps.held
@@ -301,7 +295,7 @@ def _check_strategy(strategy: str, max_offset: ArrayLike | None) -> None:
 
 
 def _checked_window(batch: Batch, view: View | None) -> range:
-    """The offsets from `batch.index` that its rows cover."""
+    """Checks the batch, and returns the offsets from `batch.index` that its rows cover."""
     data = batch.data
     if not isinstance(data, Transition | Trajectory | NStepTransition) or batch.valid.ndim != 1:
         raise TypeError("hindsight: batch must be [B] rows of transitions, as sample() gives.")
@@ -328,21 +322,23 @@ def _where(mask: Array, a: Array, b: Array) -> Array:
     return jnp.where(expand(mask, b), a, b)
 
 
-def _sequences(
+def _relabel_sequences(
     window: Trajectory, chosen: Array, start: int, relabelled: Callable[..., Trajectory]
 ) -> Trajectory:
+    """Relabels the episode of each sequence's start, and zeros the steps after it terminates."""
     episode = jnp.cumsum(window.first.astype(jnp.int32), axis=1)
     mask = chosen[:, None] & window.valid & (episode == episode[:, start : start + 1])
     new = relabelled(window, mask)
-    # The start was drawn as a real step, so its burn-in cannot have ended the episode.
-    played = (jnp.arange(mask.shape[1]) >= start)[None]
-    new = new.replace(terminated=jnp.where(played, new.terminated, window.terminated))
+    # The start was sampled as a real step, so its burn-in cannot have ended the episode.
+    after_burn_in = (jnp.arange(mask.shape[1]) >= start)[None]
+    new = new.replace(terminated=jnp.where(after_burn_in, new.terminated, window.terminated))
     ends = (mask & new.terminated).astype(jnp.int32)
     over = mask & (jnp.cumsum(ends, axis=1) > ends)
     return jax.tree.map(lambda x: zero_unless(~over, x), new)
 
 
-def _folded(view: NStep, window: Trajectory, old: NStepTransition) -> NStepTransition:
+def _fold_nstep(view: NStep, window: Trajectory, old: NStepTransition) -> NStepTransition:
+    """Recomputes n-step transitions from their relabelled windows."""
     folded = fold(view, window.valid, vars(window).__getitem__, old.gamma, old.steps)
 
     def at(time: Array, tree: PyTree) -> PyTree:

@@ -216,7 +216,7 @@ def test_an_envpools_own_seed_counts():
         pools = [envpool.make_gymnasium("CartPole-v1", num_envs=2, seed=s) for s in pool_seeds]
         return [Collector(x, first_action, seed=s) for x, s in zip(pools, seeds, strict=True)]
 
-    with pytest.raises(ValueError, match="would begin alike"):
+    with pytest.raises(ValueError, match="the same seed"):
         Actors(collectors([42, 42], [0, 2]), None, 4)
     with pytest.raises(ValueError, match="the same keys"):
         Actors(collectors([0, 2], [7, 7]), None, 4)

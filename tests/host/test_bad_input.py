@@ -39,7 +39,7 @@ GOOD = np.zeros(2, np.int32)
         ((GOOD, {"value": GOOD}), {"critic": weigh}, r"extras\['value'\] would be filled twice"),
         ((GOOD, None), {"critic": lambda p, obs: obs.sum()}, r"critic's value has shape \(\)"),
         ((GOOD, None), {"carry": GOOD}, r"must return \(action, extras, carry\)"),
-        ((GOOD, None, np.float32(GOOD + 0.5)), {"carry": GOOD}, r"carry came back as float32\[2\]"),
+        ((GOOD, None, np.float32(GOOD + 0.5)), {"carry": GOOD}, r"carry was .* float32\[2\]"),
         ((GOOD, None, (GOOD,)), {"carry": GOOD}, "Return the same structure"),
     ],
 )

@@ -132,7 +132,7 @@ def test_a_running_pool_refuses_a_reset_and_loses_nothing():
     before = collector.collect(None, 5)
     assert vars(pool).keys() == vars(Shuffled()).keys() | {"ready", "ended"}
     for call in collector.reset, lambda: evaluate(pool, coin, None, 1):
-        with pytest.raises(RuntimeError, match="under way"):
+        with pytest.raises(RuntimeError, match="in progress"):
             call()
     steps = joined(before, *(collector.collect(None, 5) for _ in range(2)))
     assert_replays(of_env(steps, 0), Counter(0, 2))

@@ -124,7 +124,7 @@ def test_a_wrong_action_where_the_env_has_no_space():
         ({"policy": lambda p, c, o, k: (), "carry": np.zeros(3)}, r"carry has shape \(3,\)"),
         (
             {"policy": lambda p, c, o, k: (*zeros(p, o, k), o), "carry": np.zeros(1)},
-            r"carry came back as float32\[4, 2\]",
+            r"carry was returned as float32\[4, 2\]",
         ),
         ({"other": lambda p, o, k: (zeros(p, o, k)[0], {"q": o})}, r"extras\['q'\] is new"),
         (

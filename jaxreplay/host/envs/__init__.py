@@ -1,4 +1,4 @@
-"""Adapters that make each env library an `EnvSource`."""
+"""Adapters that turn each env library's envs into an `EnvSource`."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ from typing import Any
 
 from jaxreplay.host.envs.base import EnvSource, InfoKeys, InfoObservations, wrapper_chain
 from jaxreplay.host.envs.pool import AsyncPool
-from jaxreplay.host.envs.single import DmEnv, GymnasiumEnv, ParallelEnv, SingleEnv, SingleEnvs
+from jaxreplay.host.envs.single import DmEnv, GymnasiumEnv, ParallelEnv, SingleEnv, SingleEnvList
 from jaxreplay.host.envs.vector import VectorEnvs
 from jaxreplay.host.spaces import Channels
 from jaxreplay.validation.settings import check_choice
 
 
 def adapt(envs: Any, channels: Channels, obs_info_keys: InfoKeys, autoreset_mode: Any) -> EnvSource:
-    """Recognises `envs` by its methods, so that no optional library has to be imported."""
+    """Wraps `envs` in its adapter. Libraries are recognised by attribute, so none is imported."""
     check_choice("Collector", "channels", channels, ("first", "last", None))
     source = _adapt_batch(envs, channels, autoreset_mode)
     return InfoObservations(source, obs_info_keys) if obs_info_keys else source
@@ -37,7 +37,7 @@ def _adapt_batch(envs: Any, channels: Channels, autoreset_mode: Any) -> EnvSourc
             "Collector: envs holds the same env more than once, but each needs its own state. "
             "Build them one by one: [make_env() for _ in range(n)]."
         )
-    return SingleEnvs([_adapt_single(env) for env in members], channels)
+    return SingleEnvList([_adapt_single(env) for env in members], channels)
 
 
 def _is_pool(envs: Any) -> bool:
@@ -62,10 +62,10 @@ def _adapt_single(env: Any) -> SingleEnv:
     if hasattr(env, "step_async") and hasattr(env, "num_envs"):
         raise TypeError(
             f"Collector: envs is a {type(env).__name__}, a VecEnv as in Stable-Baselines3, which "
-            "has other conventions than Gymnasium. Pass gymnasium.make_vec(env_id, num_envs), or "
+            "does not follow Gymnasium's API. Pass gymnasium.make_vec(env_id, num_envs), or "
             "the list of single envs, which a DummyVecEnv has as .envs."
         )
-    _refuse_turns(env)
+    _refuse_turn_based(env)
     if hasattr(env, "possible_agents"):
         return ParallelEnv(env)
     # Shimmy's Gymnasium envs pass on the attributes of the dm_env inside them.
@@ -79,8 +79,8 @@ def _adapt_single(env: Any) -> SingleEnv:
     )
 
 
-def _refuse_turns(env: Any) -> None:
-    """A step here is one move of every active agent, and only those agents' rewards count."""
+def _refuse_turn_based(env: Any) -> None:
+    """Raises for a turn-based env. In a step, all active agents must act and get rewards."""
     names = [type(layer).__name__ for layer in wrapper_chain(env)]
     if not (hasattr(env, "agent_iter") or "turn_based_aec_to_parallel_wrapper" in names):
         return
@@ -91,8 +91,8 @@ def _refuse_turns(env: Any) -> None:
             "pettingzoo.utils.aec_to_parallel."
         )
     raise TypeError(
-        "Collector: this is a turn-based PettingZoo game, in which a player's reward comes on "
-        "another's move, so no step would hold both. Make it a Gymnasium env in which a step is "
-        "your move and the replies: copy OnePlayer from the manual, under 'Multi-agent envs: "
-        "Turn-based games'."
+        "Collector: this is a turn-based PettingZoo game. A player's reward can come on another "
+        "player's move, so one step cannot hold both an action and its reward. Make it a Gymnasium "
+        "env whose step is your move and the opponents' replies: copy OnePlayer from the manual, "
+        "under 'Multi-agent envs: Turn-based games'."
     )

@@ -1,4 +1,4 @@
-"""Batches of envs that reset themselves, in each of Gymnasium's autoreset modes."""
+"""Reads the steps of vector envs that reset themselves, in each of Gymnasium's autoreset modes."""
 
 from __future__ import annotations
 
@@ -21,34 +21,31 @@ from jaxreplay.host.envs.base import (
 )
 from jaxreplay.host.spaces import Leaves, SpaceLayout
 
-# The autoreset mode of a batch of envs, as the envs or the user declare it.
-
-
-MODES = (
+_MODES_HELP = (
     "'NextStep' if the step after an episode's last only resets the env; 'SameStep' if the last "
     "step returns the next episode's first observation, and the final one in info['final_obs']; "
     "or 'Disabled' if the env waits for reset(options={'reset_mask': m})"
 )
 
 
-def declared_mode(envs: Any, given: Any, of_library: str | None = None) -> str:
-    """The name of the `AutoresetMode`. Raises unless there is exactly one.
+def declared_mode(envs: Any, given: Any, library_mode: str | None = None) -> str:
+    """Returns the name of the envs' `AutoresetMode`. Raises if it is missing or ambiguous.
 
     Args:
         given: The user's `autoreset_mode=`.
-        of_library: The one mode that these envs' library has.
+        library_mode: The mode that the envs' library always uses, if there is one.
     """
     kind = type(envs).__name__
-    own, given = _name(_own_mode(envs) or of_library), _name(given)
+    own, given = _mode_name(_own_mode(envs) or library_mode), _mode_name(given)
     if own and given and own != given:
         raise ValueError(
             f"Collector: autoreset_mode is {given}, but this {kind} declares {own}. The argument "
-            "changes no env: leave it out, and choose the mode when you build the envs."
+            "does not change the envs: leave it out, and set the mode when you build them."
         )
     if not (mode := own or given):
         raise ValueError(
-            f"Collector: this {kind} declares no autoreset mode, so its steps could be read in "
-            f"several ways. Pass autoreset_mode={MODES}."
+            f"Collector: this {kind} declares no autoreset mode, so it is unknown where its "
+            f"episodes begin. Pass autoreset_mode={_MODES_HELP}."
         )
     if mode == "SAME_STEP":
         _refuse_observation_wrappers(envs)
@@ -57,18 +54,18 @@ def declared_mode(envs: Any, given: Any, of_library: str | None = None) -> str:
     return mode
 
 
-def _name(mode: Any) -> str | None:
+def _mode_name(mode: Any) -> str | None:
     from gymnasium.vector import AutoresetMode
 
     if mode is None:
         return None
     if not any(mode in (known, known.value) for known in AutoresetMode):
-        raise ValueError(f"Collector: the autoreset_mode is {mode!r}, but must be {MODES}.")
+        raise ValueError(f"Collector: the autoreset_mode is {mode!r}, but must be {_MODES_HELP}.")
     return AutoresetMode(mode).name
 
 
 def _own_mode(envs: Any) -> Any:
-    """That of the outermost wrapper that declares another than what it wraps, or else the env's."""
+    """Returns the mode of the outermost wrapper that changes it, or else that of the env."""
     from gymnasium.vector import VectorWrapper
 
     while isinstance(envs, VectorWrapper):
@@ -88,14 +85,14 @@ def _in_metadata(envs: Any) -> Any:
 
 
 def _refuse_unknown_resets(envs: Any) -> None:
-    """A wrapper's `reset` may clear what it keeps for every env, whatever the mask."""
+    """Raises for a wrapper whose `reset` may ignore the mask and clear every env's state."""
     from gymnasium.vector import VectorWrapper
 
     for layer in wrapper_chain(envs):
         if isinstance(layer, VectorWrapper) and not layer.reset.__module__.startswith("gymnasium."):
             raise ValueError(
                 f"Collector: {type(layer).__name__} has a reset of its own, which in DISABLED mode "
-                "is called whenever one env ends, and may clear what it keeps for the others. "
+                "is called whenever one env ends, and may clear its state for the other envs. "
                 "Build the envs with autoreset_mode='NextStep'. Or, if it resets only the envs of "
                 "options['reset_mask'], pass autoreset_mode='Disabled' to the Collector."
             )
@@ -105,7 +102,7 @@ def _refuse_observation_wrappers(envs: Any) -> None:
     from gymnasium.vector import VectorObservationWrapper
 
     for layer in wrapper_chain(envs):
-        resets_at_once = _name(_own_mode(layer)) in (None, "SAME_STEP")
+        resets_at_once = _mode_name(_own_mode(layer)) in (None, "SAME_STEP")
         if resets_at_once and isinstance(layer, VectorObservationWrapper):
             raise ValueError(
                 f"Collector: {type(layer).__name__} changes the observations of envs in SAME_STEP "
@@ -114,11 +111,8 @@ def _refuse_observation_wrappers(envs: Any) -> None:
             )
 
 
-# Reading the steps of a batch of envs that reset themselves, in each of Gymnasium's modes.
-
-
 class Autoreset:
-    """Turns what a vector env returns into `StepResult`s, whenever it is that its envs reset."""
+    """Converts what a vector env returns to `StepResult`s, in any autoreset mode."""
 
     def __init__(
         self,
@@ -136,7 +130,7 @@ class Autoreset:
         self._reset_keys: set[Any] = set()
 
     def start(self, obs: Any, info: Any, ids: np.ndarray | None = None) -> ResetResult:
-        """Takes what `reset` returned. A pool's other envs will answer with a reset later."""
+        """Reads what `reset` returned. A pool's other envs will return their resets later."""
         rows = slice(None) if ids is None else ids
         self._ended = np.ones_like(self._ended)
         self._ended[rows] = False
@@ -148,7 +142,7 @@ class Autoreset:
         return ResetResult(self._obs.read(obs, self._ended[rows].shape), info, ids)
 
     def step(self, result: Any, ids: np.ndarray | None = None) -> StepResult:
-        """Takes what `step` or `recv` returned, for all envs or for those of `ids`."""
+        """Reads what `step` or `recv` returned, for all envs or for those of `ids`."""
         raw_obs, reward, terminated, truncated, info = check_step_result(result)
         batch = self._ended.shape if ids is None else ids.shape
         obs = next_obs = self._obs.read(raw_obs, batch)
@@ -163,7 +157,7 @@ class Autoreset:
 
         ended = done
         if self._game is not None:
-            # With `life_loss_info`, ALE sets `terminated` yet plays on. Its counters tell.
+            # With `life_loss_info`, ALE sets `terminated` mid-game. Its frame counters show that.
             rows, game = slice(None) if ids is None else ids, _game_start(info)
             new_game = game != self._game[rows]
             self._game[rows] = game
@@ -178,17 +172,17 @@ class Autoreset:
                 next_obs = self._with_final_obs(obs, ended, info)
                 finals = self._final_infos(info, ended)
             else:
-                # The reset may clear the very arrays that the step returned.
+                # The reset may overwrite the arrays that the step returned.
                 reward, terminated, truncated = map(np.copy, (reward, terminated, truncated))
                 finals = _split_infos(info, ended)
-                obs, firsts = self._reset_some(next_obs, ended)
+                obs, firsts = self._reset_ended(next_obs, ended)
         flags = terminated, truncated, done | resetting, ~resetting
         if self._mode == "NEXT_STEP" and "final_obs" in info:
             self._check_no_reset_yet(obs, done, info)
         return StepResult(obs, next_obs, reward, *flags, info, (), ids, finals, firsts)
 
     def _final_obs(self, info: Any, batch_size: int) -> Any:
-        """Each env's entry of `info["final_obs"]`, or `None` where it has none."""
+        """Returns each env's entry of `info["final_obs"]`, or `None` where it has none."""
         if isinstance(info, list):  # As `DictInfoToList` makes it.
             return [own.get("final_obs") for own in info]
         finals, layout = info.get("final_obs"), self._obs
@@ -202,8 +196,8 @@ class Autoreset:
             pairs = () if finals[i] is None else zip(obs, self._obs.read(finals[i]), strict=True)
             if any(leaf[i].tobytes() != final.tobytes() for leaf, final in pairs):
                 raise ValueError(
-                    "Collector: the autoreset mode is declared as NEXT_STEP, but an episode ended "
-                    f"on another observation than its info['final_obs']. Declare {MODES}."
+                    "Collector: the autoreset mode is declared as NEXT_STEP, but an episode's last "
+                    f"observation differs from its info['final_obs']. Declare {_MODES_HELP}."
                 )
 
     def _with_final_obs(self, obs: Leaves, ended: np.ndarray, info: Any) -> Leaves:
@@ -213,19 +207,20 @@ class Autoreset:
             if finals[i] is None:
                 raise ValueError(
                     "Collector: the env's autoreset mode is SAME_STEP and an episode ended, but "
-                    "its info has no 'final_obs', so that step's outcome is lost. Have the env put "
-                    "a copy of its observations in info['final_obs'] before it resets, or remove "
-                    "the wrapper that drops them."
+                    "its info has no 'final_obs', so the final observation is lost. Have the env "
+                    "put a copy of its observations in info['final_obs'] before it resets, or "
+                    "remove the wrapper that drops them."
                 )
             for leaf, final in zip(next_obs, self._obs.read(finals[i]), strict=True):
                 leaf[i] = final
         return next_obs
 
     def _final_infos(self, info: Any, ended: np.ndarray) -> EnvInfos:
-        """The info of each ended env's last step, in SAME_STEP mode.
+        """Returns the info of each ended env's last step, in SAME_STEP mode.
 
-        It is under `"final_info"`. Beside it lie the reset's entries, which come with a mask of
-        envs. A wrapper may mask its own too, so under one they are those that `reset` also gives.
+        That is `info["final_info"]`, plus the entries that vector wrappers added beside it. The
+        reset's entries lie there too, and are recognised by their mask of envs. A wrapper may mask
+        its own entries too, so under a wrapper only keys that `reset` also returns are left out.
         """
 
         def is_of_reset(key: Any) -> bool:
@@ -240,19 +235,19 @@ class Autoreset:
                 found[row] = added | own
         return found
 
-    def _reset_some(self, next_obs: Leaves, ended: np.ndarray) -> tuple[Leaves, EnvInfos]:
-        with _keeping_sums(self._envs, ~ended):
+    def _reset_ended(self, next_obs: Leaves, ended: np.ndarray) -> tuple[Leaves, EnvInfos]:
+        with _preserving_statistics(self._envs, ~ended):
             raw_obs, info = self._envs.reset(options={"reset_mask": ended.copy()})
         obs = self._obs.read(raw_obs, ended.shape)
-        # A wrapper that keeps statistics or adds noise may show the other envs differently now.
+        # A wrapper that keeps statistics or adds noise may have changed the other envs' obs.
         for leaf, before in zip(obs, next_obs, strict=True):
             leaf[~ended] = before[~ended]
         return obs, _split_infos(info, ended)
 
 
 @contextlib.contextmanager
-def _keeping_sums(envs: Any, running: np.ndarray) -> Iterator[None]:
-    """Gymnasium's wrappers clear every env's sums at a partial reset. This restores the others'."""
+def _preserving_statistics(envs: Any, running: np.ndarray) -> Iterator[None]:
+    """Restores the running envs' statistics, which Gymnasium's wrappers clear at any reset."""
     from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
 
     sums = {
@@ -280,5 +275,5 @@ def _is_ale(envs: Any) -> bool:
 
 
 def _game_start(info: Any) -> np.ndarray:
-    """The emulator frame at which each env's present game began."""
+    """Returns the emulator frame at which each env's current game began."""
     return np.asarray(info["frame_number"] - info["episode_frame_number"])

@@ -1,4 +1,4 @@
-"""The one interface behind which every env library sits."""
+"""`EnvSource`, the interface over every host env library, and what its adapters share."""
 
 from __future__ import annotations
 
@@ -19,16 +19,13 @@ from jaxreplay.host.spaces import Leaves, SpaceLayout, as_stored, convert
 from jaxreplay.policies.spaces import Spec
 from jaxreplay.validation.settings import describe
 
-# Reading infos, which are a vector env's dict of arrays or a list of one dict per env.
-
-
 InfoKeys: TypeAlias = Sequence[str] | Mapping[str, Any]
 EnvInfos: TypeAlias = Mapping[int, dict[Any, Any]]
 """The infos of a few envs, by their rows in a batch."""
 
 
 def env_info(info: Any, row: int, batch_size: int) -> dict[Any, Any]:
-    """One env's part of a batch's info."""
+    """Extracts one env's info from a batch's: a dict of arrays, or a list of one dict per env."""
     if isinstance(info, list):
         return dict(info[row])
     picked = {}
@@ -48,7 +45,7 @@ def env_info(info: Any, row: int, batch_size: int) -> dict[Any, Any]:
 
 
 def copied_info(info: Any) -> Any:
-    """One env's info with its own dicts, lists and arrays. Other objects may allow no copy."""
+    """Copies the dicts, lists and arrays of an info. Other objects may not be copyable."""
     if type(info) is dict:
         return {key: copied_info(value) for key, value in info.items()}
     if type(info) is list:
@@ -57,11 +54,11 @@ def copied_info(info: Any) -> Any:
 
 
 class InfoColumns:
-    """Some keys of the infos, each as an array `[B, ...]` or `[B, agents, ...]`.
+    """Reads some keys of the infos, each as an array `[B, ...]` or `[B, agents, ...]`.
 
     Args:
-        argument: The argument of `Collector` that gave `keys`.
-        info: A reset's, which shows the shape and dtype of keys that come with no default.
+        argument: The name of the `Collector` argument that gave `keys`, for errors.
+        info: The info of a reset. It gives the shape and dtype of keys that have no default.
     """
 
     def __init__(
@@ -87,72 +84,69 @@ class InfoColumns:
             self._defaults[key] = as_stored(f"{argument}[{key!r}]", array).copy()
 
     def examples(self) -> dict[str, np.ndarray]:
-        """One env's default for each key, in the order of `read`."""
+        """Returns one env's default for each key, in the order of `read`."""
         agents = () if self._agents is None else (len(self._agents),)
         return {key: np.broadcast_to(x, agents + x.shape) for key, x in self._defaults.items()}
 
-    def read(self, info: Any, instead: EnvInfos, needed: np.ndarray | None = None) -> Leaves:
-        """One step's values, with the default where an env did not give the key.
+    def read(self, info: Any, overrides: EnvInfos, required: np.ndarray | None = None) -> Leaves:
+        """Returns one step's values, with the default where an env did not give the key.
 
         Args:
-            instead: Infos that replace some envs' parts of `info`.
-            needed: The envs that must give every key.
+            overrides: Infos that replace some envs' parts of `info`.
+            required: The envs that must give every key.
         """
         if isinstance(info, list):
-            info, instead = {}, {**dict(enumerate(info)), **instead}
-        return [self._column(key, info, instead, needed) for key in self._defaults]
+            info, overrides = {}, {**dict(enumerate(info)), **overrides}
+        return [self._column(key, info, overrides, required) for key in self._defaults]
 
     def _column(
-        self, key: str, info: Mapping[Any, Any], instead: EnvInfos, needed: np.ndarray | None
+        self, key: str, info: Mapping[Any, Any], overrides: EnvInfos, required: np.ndarray | None
     ) -> np.ndarray:
         default, name = self._defaults[key], f"info[{key!r}]"
         agents = () if self._agents is None else (len(self._agents),)
         column = np.full((self._batch_size, *agents, *default.shape), default)
         given = np.full(self._batch_size, key in info) & np.asarray(info.get(f"_{key}", True))
-        given[list(instead)] = False
+        given[list(overrides)] = False
         if given.any():
             values = np.asarray(info[key])[given]
             # Gymnasium keeps values of types that it does not know in object arrays.
             values = values.tolist() if values.dtype == object else values
             column[given] = convert(values, (len(values), *default.shape), default.dtype, name)
-        for row, own in instead.items():
-            for agent, part in enumerate(self._parts(own)):
+        for row, own in overrides.items():
+            for agent, part in enumerate(self._per_agent(own)):
                 if key in part:
                     given[row] = True
                     place = (row, agent) if agents else (row,)
                     column[place] = convert(part[key], default.shape, default.dtype, name)
-        if needed is not None and (needed & ~given).any():
+        if required is not None and (required & ~given).any():
             raise ValueError(
-                f"Collector: {self._argument} names {key!r}, but a step's info lacks it. Give its "
-                f"value for such steps: {self._argument}={{{key!r}: default}}."
+                f"Collector: {self._argument} names {key!r}, but a step's info lacks it. Give a "
+                f"default for such steps: {self._argument}={{{key!r}: default}}."
             )
         return column
 
-    def _parts(self, info: Mapping[Any, Any]) -> list[Mapping[Any, Any]]:
+    def _per_agent(self, info: Mapping[Any, Any]) -> list[Mapping[Any, Any]]:
         return [info] if self._agents is None else [info.get(a, {}) for a in self._agents]
 
     def _infer_default(self, key: str, info: Any) -> Any:
         rows = range(self._batch_size)
-        parts = [part for i in rows for part in self._parts(env_info(info, i, len(rows)))]
+        parts = [part for i in rows for part in self._per_agent(env_info(info, i, len(rows)))]
         for part in parts:
             if key in part:
                 value = np.asarray(part[key])
                 return np.zeros_like(value) if value.dtype.kind in "biuf" else part[key]
         raise ValueError(
             f"Collector: {self._argument} names {key!r}, but the info of a reset has only "
-            f"{list(parts[0])}, so its shape is unknown. Give its value for steps that lack it: "
+            f"{list(parts[0])}, so its shape is unknown. Give a default for steps that lack it: "
             f"{self._argument}={{{key!r}: 0.0}}."
         )
-
-
-# The one interface behind which every env library sits.
 
 
 NO_INFOS: EnvInfos = types.MappingProxyType({})
 
 
 class ResetResult(NamedTuple):
-    """First observations `[B, ...]`. `ids` names their envs, unless they are all, in order."""
+    """The first observations `[B, ...]`. `ids` lists their envs; None means all, in order."""
 
     obs: Leaves
     info: Any
@@ -160,16 +154,17 @@ class ResetResult(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    """What a batch of envs answered. Arrays are `[B, ...]`.
+    """The result of one step of a batch of envs. Arrays are `[B, ...]`.
 
     Attributes:
-        obs: What to act on next. It is the very list `next_obs` unless an env was reset.
-        next_obs: What the action led to. Nobody writes either list's arrays again.
-        restarts: The env's next step cannot continue this one, which ended or is not valid.
+        obs: The observations to act on next. Unless an env was reset, `obs is next_obs`.
+        next_obs: The observations that the actions led to. Neither list's arrays change later.
+        restarts: The env's next step starts an episode, because this one ended it or is not valid.
         valid: False where the env ignored the action and reset itself.
         info: A vector env's dict of arrays, or a list of one dict per env.
         optional: The values of the source's `optional_fields`.
-        final_infos: The infos that go with `next_obs`, for envs whose part of `info` does not.
+        ids: The envs in this batch. None means all, in order.
+        final_infos: The infos that belong to `next_obs`, for envs where `info` holds another.
         reset_infos: The same for `obs`.
     """
 
@@ -191,8 +186,8 @@ class EnvSource(abc.ABC):
     """A batch of envs that reset themselves. Their shapes are known after the first `reset`.
 
     Attributes:
-        batch_size: How many envs answer each step: fewer than `num_envs` in an asynchronous pool.
-        optional_fields: One env's example of each further `Transition` field that it fills.
+        batch_size: The envs in each step's result: fewer than `num_envs` in an asynchronous pool.
+        optional_fields: One env's example of each optional `Transition` field that it fills.
         agents: The names along the agent axis, if there is one.
     """
 
@@ -210,25 +205,25 @@ class EnvSource(abc.ABC):
 
     @abc.abstractmethod
     def step(self, action: Leaves) -> StepResult:
-        """Acts in the envs that answered last."""
+        """Steps the envs of the latest result."""
 
     @abc.abstractmethod
     def close(self) -> None:
         """Releases the envs."""
 
     def abort(self) -> None:  # noqa: B027
-        """Ends a step that hangs on another thread, if that can be done."""
+        """Interrupts a step that hangs on another thread, if possible."""
 
     def can_reset(self) -> bool:
-        """Whether `reset` may be called now."""
+        """Returns whether `reset` may be called now."""
         return True
 
     def fixed_seed(self) -> int | None:
-        """The first env's seed, if it is known and `reset` cannot change it."""
+        """Returns the first env's seed, if it is known and `reset` cannot change it."""
         return None
 
     def recover(self) -> ResetResult:
-        """Something to act on after an error, which may have left a step half done."""
+        """Returns observations to act on after an error, which may have interrupted a step."""
         return self.reset(None)
 
 
@@ -303,13 +298,13 @@ _OLD_GYM = "An env of the old `gym` package needs Shimmy's GymV21CompatibilityV0
 
 
 def wrapper_chain(env: Any) -> Iterator[Any]:
-    """The env, and then each one that it wraps."""
+    """Yields `env`, and then each env that it wraps."""
     while env is not None:
         yield env
         env = getattr(env, "__dict__", {}).get("env")
 
 
-def reset_result(env: Any, seed: int | None) -> tuple[Any, Any]:
+def checked_reset(env: Any, seed: int | None) -> tuple[Any, Any]:
     """Resets a Gymnasium env, and returns `(obs, info)`."""
     if not inspect.signature(env.reset).parameters:
         raise TypeError(
@@ -327,7 +322,7 @@ def reset_result(env: Any, seed: int | None) -> tuple[Any, Any]:
 
 
 def check_step_result(result: Any) -> tuple[Any, ...]:
-    """Returns what a Gymnasium `step` returned, if that is its five values."""
+    """Checks that a Gymnasium `step` returned five values, and returns them."""
     if not isinstance(result, tuple | list) or len(result) != 5:
         raise TypeError(
             f"Collector: the env's step returned {describe(result)}, but must return (obs, reward, "
@@ -339,7 +334,7 @@ def check_step_result(result: Any) -> tuple[Any, ...]:
 
 
 def read_flags(value: Any, batch: tuple[int, ...], name: str) -> np.ndarray:
-    """`terminated` or `truncated` as bools. It refuses a NaN, which Python would take for true."""
+    """Converts `terminated` or `truncated` to bools. It refuses NaN, which would count as true."""
     if type(value) is np.ndarray and value.dtype.kind == "b" and value.shape == batch:
         return value
     array = np.asarray(value)
@@ -352,12 +347,12 @@ def read_flags(value: Any, batch: tuple[int, ...], name: str) -> np.ndarray:
 
 
 def read_flag(value: Any, name: str) -> bool:
-    """The same for one env or agent."""
+    """Converts one env's or agent's flag to a bool."""
     return bool(value if isinstance(value, bool | np.bool_) else read_flags(value, (), name))
 
 
 def read_reward(value: Any, batch: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
-    """The rewards of `batch` envs, each of `shape`."""
+    """Checks and returns the rewards of `batch` envs, each of `shape`."""
     if type(value) is np.ndarray and value.dtype.kind == "f" and value.shape == batch + shape:
         return value
     if (came := np.shape(value)) != batch + shape:
@@ -370,11 +365,11 @@ def read_reward(value: Any, batch: tuple[int, ...], shape: tuple[int, ...]) -> n
 
 
 def reward_shape(env: Any, batch: tuple[int, ...], seed: int | None) -> tuple[int, ...]:
-    """The shape of one env's reward: that of its `reward_space`, as MO-Gymnasium has, or `()`.
+    """Returns the shape of one env's reward: that of its `reward_space` (MO-Gymnasium), or `()`.
 
-    A wrapper such as `LinearReward` may change the shape without saying so. Then one trial step
-    settles it, before the reset that begins the first episode. It is seeded, as wrappers that
-    keep statistics remember it.
+    A wrapper such as `LinearReward` may change the shape without updating the space, so a wrapped
+    env takes one trial step before its first episode. That step is seeded, because wrappers that
+    keep statistics will remember it.
     """
     wrapped = False
     for layer in wrapper_chain(env):
@@ -382,7 +377,7 @@ def reward_shape(env: Any, batch: tuple[int, ...], seed: int | None) -> tuple[in
         if shape := getattr(space, "shape", None):
             if not wrapped:
                 return tuple(shape)
-            reset_result(env, seed)
+            checked_reset(env, seed)
             actions = copy.deepcopy(env.action_space)
             actions.seed(0)
             return np.shape(check_step_result(env.step(actions.sample()))[1])[len(batch) :]
@@ -390,9 +385,6 @@ def reward_shape(env: Any, batch: tuple[int, ...], seed: int | None) -> tuple[in
             break
         wrapped |= type(layer).__module__ != "gymnasium.wrappers.common"
     return ()
-
-
-# Observations that include keys of the info, such as an action mask.
 
 
 class InfoObservations(EnvSource):
@@ -408,18 +400,18 @@ class InfoObservations(EnvSource):
         self._columns: InfoColumns | None = None
 
     def reset(self, seed: int | None) -> ResetResult:
-        return self._observed(self._source.reset(seed))
+        return self._with_info_keys(self._source.reset(seed))
 
     def recover(self) -> ResetResult:
-        return self._observed(self._source.recover())
+        return self._with_info_keys(self._source.recover())
 
     def step(self, action: Leaves) -> StepResult:
         step = self._source.step(action)
-        # Nothing is read after a termination, and many envs give no mask there.
+        # No action follows a termination, so many envs give no action mask there.
         ended = step.terminated
-        obs = next_obs = self._joined(step.next_obs, step.info, step.final_infos, ~ended)
+        obs = next_obs = self._join(step.next_obs, step.info, step.final_infos, ~ended)
         if step.obs is not step.next_obs:
-            obs = self._joined(step.obs, step.info, step.reset_infos, np.ones_like(ended))
+            obs = self._join(step.obs, step.info, step.reset_infos, np.ones_like(ended))
         return step._replace(obs=obs, next_obs=next_obs)
 
     def can_reset(self) -> bool:
@@ -434,35 +426,35 @@ class InfoObservations(EnvSource):
     def abort(self) -> None:
         self._source.abort()
 
-    def _observed(self, start: ResetResult) -> ResetResult:
+    def _with_info_keys(self, start: ResetResult) -> ResetResult:
         if self._columns is None:
-            self._lay_out(start.info)
-        # A pool that plays on after an error may have just ended an episode.
-        needed = np.full(self.batch_size, start.ids is None)
-        return start._replace(obs=self._joined(start.obs, start.info, {}, needed))
+            self._build_layout(start.info)
+        # A pool that continues after an error may have just ended an episode.
+        required = np.full(self.batch_size, start.ids is None)
+        return start._replace(obs=self._join(start.obs, start.info, {}, required))
 
-    def _lay_out(self, info: Any) -> None:
+    def _build_layout(self, info: Any) -> None:
         inner, keys = self._source.obs, self._keys
         self.action, self.reward_shape = self._source.action, self._source.reward_shape
-        places = inner.treedef.unflatten(range(len(inner.specs)))
-        places = {"observation": places} if self.agents is None else places
-        if self.agents is not None and "action_mask" in places and "action_mask" in keys:
+        leaf_numbers = inner.treedef.unflatten(range(len(inner.specs)))
+        leaf_numbers = {"observation": leaf_numbers} if self.agents is None else leaf_numbers
+        if self.agents is not None and "action_mask" in leaf_numbers and "action_mask" in keys:
             kept = [key for key in keys if key != "action_mask"]  # It is read from the info too.
             keys = {key: keys[key] for key in kept} if isinstance(keys, Mapping) else kept
-        if taken := [key for key in keys if key in places]:
+        if taken := [key for key in keys if key in leaf_numbers]:
             raise ValueError(
                 f"Collector: obs_info_keys names {taken[0]!r}, but the observation has that key "
                 "already. Rename it in the info, with a wrapper."
             )
         self._columns = InfoColumns("obs_info_keys", keys, info, self.batch_size, self.agents)
         examples = self._columns.examples()
-        places |= {key: len(inner.specs) + i for i, key in enumerate(examples)}
+        leaf_numbers |= {key: len(inner.specs) + i for i, key in enumerate(examples)}
         specs = [*inner.specs, *(Spec(x.shape, x.dtype) for x in examples.values())]
-        self._order = jax.tree.leaves(places)
-        self.obs = SpaceLayout(jax.tree.map(specs.__getitem__, places), "obs")
+        self._order = jax.tree.leaves(leaf_numbers)
+        self.obs = SpaceLayout(jax.tree.map(specs.__getitem__, leaf_numbers), "obs")
 
-    def _joined(self, obs: Leaves, info: Any, instead: Any, needed: np.ndarray) -> Leaves:
+    def _join(self, obs: Leaves, info: Any, overrides: Any, required: np.ndarray) -> Leaves:
         assert self._columns is not None
         has_defaults = isinstance(self._keys, Mapping)
-        leaves = obs + self._columns.read(info, instead, None if has_defaults else needed)
+        leaves = obs + self._columns.read(info, overrides, None if has_defaults else required)
         return [leaves[i] for i in self._order]

@@ -1,4 +1,4 @@
-"""Pools with `send` and `recv`, such as ALE's and envpool's."""
+"""The adapter for env pools with `send` and `recv`, such as ALE's and envpool's."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from jaxreplay.policies.spaces import action_bounds, gymnasium_specs
 
 
 class AsyncPool(EnvSource):
-    """Envs on threads, of which the first `batch_size` to finish answer each step."""
+    """Envs that step on threads. Each step returns the first `batch_size` envs to finish."""
 
     def __init__(self, envs: Any, channels: Channels, autoreset_mode: Any):
         base = getattr(envs, "unwrapped", envs)
         if not hasattr(envs, "observation_space"):
             raise TypeError(
-                "Collector: this pool has no observation_space, but pools must speak Gymnasium. "
+                "Collector: this pool has no observation_space, but it needs Gymnasium's API. "
                 "With envpool, build it with env_type='gymnasium'."
             )
         self._envs, self._base, self._usage = envs, base, usage_of(base)
@@ -31,29 +31,36 @@ class AsyncPool(EnvSource):
         sizes = base.config if self._is_envpool else {}
         self.num_envs = sizes.get("num_envs") or base.num_envs
         self.batch_size = sizes.get("batch_size") or getattr(base, "batch_size", 0) or self.num_envs
-        obs_space, action_space = _single(envs, "observation_space"), _single(envs, "action_space")
+        obs_space, action_space = (
+            _single_space(envs, "observation_space"),
+            _single_space(envs, "action_space"),
+        )
         self.obs = SpaceLayout(gymnasium_specs(obs_space, "obs"), "obs", channels)
         self.action = SpaceLayout(gymnasium_specs(action_space, "action"), "action")
         self.optional_fields = {}
         bounds = jax.tree.leaves(action_bounds("Collector", action_space))
-        self._choices = [(i, x.low, x.high) for i, x in enumerate(bounds) if x.dtype.kind in "iu"]
+        self._discrete_bounds = [
+            (i, x.low, x.high) for i, x in enumerate(bounds) if x.dtype.kind in "iu"
+        ]
         mode = declared_mode(envs, autoreset_mode, "NextStep" if self._is_envpool else None)
         self._autoreset = Autoreset(envs, mode, self.obs, self.num_envs, reward_shape=())
-        # A wrapper that only forwards `send` would be passed by.
-        self._wrapped = envs is not base and not hasattr(type(envs), "send")
-        if self._wrapped and self._is_envpool and self.batch_size < self.num_envs:
+        # If a wrapper only forwards `send`, calling that would skip the wrapper's `step`.
+        self._steps_through_wrapper = envs is not base and not hasattr(type(envs), "send")
+        if self._steps_through_wrapper and self._is_envpool and self.batch_size < self.num_envs:
             raise TypeError(
                 f"Collector: this asynchronous envpool is wrapped in {type(envs).__name__}, whose "
                 "step cannot say which envs its actions are for. Pass envs.unwrapped, or build "
                 "the pool with batch_size equal to num_envs."
             )
         self._fixed_seed = sizes.get("seed")
-        self._takes_ids = not self._wrapped and len(inspect.signature(envs.send).parameters) > 1
+        self._takes_ids = (
+            not self._steps_through_wrapper and len(inspect.signature(envs.send).parameters) > 1
+        )
         self._ids = np.arange(self.num_envs, dtype=np.int32)
-        self._sent = False
+        self._awaiting_recv = False
 
     def can_reset(self) -> bool:
-        # ALE would mix the steps under way into the new episodes, and then crash the process.
+        # ALE would mix the pending steps into the new episodes, and then crash the process.
         return not self._usage.has_pending_steps
 
     def fixed_seed(self) -> int | None:
@@ -67,37 +74,38 @@ class AsyncPool(EnvSource):
         if not (self._is_envpool or self.can_reset()):
             self._fixed_seed = seed
         with SignalsHeld():
-            if self._sent:
+            if self._awaiting_recv:
                 self._receive()
-            # envpool is seeded when it is built, and by nothing later.
+            # envpool can be seeded only when it is built.
             obs, info = self._envs.reset() if self._is_envpool else self._envs.reset(seed=seed)
-            self._latest = self._autoreset.start(obs, info, self._note_ids(info))
+            self._latest = self._autoreset.start(obs, info, self._read_ids(info))
         return self._latest
 
     def step(self, action: Leaves) -> StepResult:
-        for i, low, high in self._choices:  # Native code would hang on it, or read out of bounds.
+        # On an action outside the space, native code may hang or read out of bounds.
+        for i, low, high in self._discrete_bounds:
             if (outside := (action[i] < low) | (action[i] > high)).any():
                 raise ValueError(
                     f"Collector: the policy's {self.action.names[i]} is {action[i][outside][0]}, "
-                    f"but the envs take {low} to {high}. Give the policy as many choices as "
-                    "envs.single_action_space has."
+                    f"but the envs take {low} to {high}. Make the policy choose from "
+                    "envs.single_action_space."
                 )
         actions = self.action.for_env(action)
-        with SignalsHeld():  # A pool cannot repeat an answer that is lost.
-            if self._wrapped:
+        with SignalsHeld():  # A result lost to an interrupt cannot be received again.
+            if self._steps_through_wrapper:
                 return self._read(self._envs.step(actions))
             self._envs.send(*((actions, self._ids) if self._takes_ids else (actions,)))
-            self._sent = True
+            self._awaiting_recv = True
             return self._receive()
 
     def recover(self) -> ResetResult:
         if self.batch_size == self.num_envs:
             return self.reset(None)
         with SignalsHeld():
-            if self._sent:
+            if self._awaiting_recv:
                 self._receive()
-        # If the last answer was refused, its envs act once on other observations. That step is
-        # dropped with all the others under way.
+        # If the last result failed its checks, its envs act once on stale observations. That step
+        # is dropped, like all the other pending ones.
         return self._latest._replace(ids=self._ids)
 
     def close(self) -> None:
@@ -106,31 +114,31 @@ class AsyncPool(EnvSource):
 
     def _receive(self) -> StepResult:
         result = self._envs.recv()
-        self._sent = False
+        self._awaiting_recv = False
         return self._read(result)
 
     def _read(self, result: tuple[Any, ...]) -> StepResult:
-        step = self._autoreset.step(result, self._note_ids(result[-1]))
+        step = self._autoreset.step(result, self._read_ids(result[-1]))
         self._latest = ResetResult(step.obs, step.info, step.ids)
         return step
 
-    def _note_ids(self, info: Any) -> np.ndarray | None:
+    def _read_ids(self, info: Any) -> np.ndarray | None:
         if self.batch_size == self.num_envs:
             if "env_id" in info and (info["env_id"] != self._ids).any():
                 raise ValueError(
-                    f"Collector: the pool's envs answered in the order {info['env_id']}, but a "
+                    f"Collector: the pool returned its envs in the order {info['env_id']}, but a "
                     "batch of all envs must be in order. Sort it by env_id in recv."
                 )
             return None
         if "env_id" not in info:
             raise ValueError(
                 f"Collector: the pool's info has keys {list(info)}, but needs 'env_id' to say "
-                "which envs answered. Remove the wrapper that drops it."
+                "which envs each result is from. Remove the wrapper that drops it."
             )
         self._ids = np.array(info["env_id"], np.int32)
         return self._ids
 
 
-def _single(envs: Any, space: str) -> Any:
-    """One env's space. Older envpools give it without the prefix."""
+def _single_space(envs: Any, space: str) -> Any:
+    """Returns one env's space. Older envpools give it without the `single_` prefix."""
     return getattr(envs, f"single_{space}" if hasattr(envs, f"single_{space}") else space)

@@ -1,4 +1,4 @@
-"""Envs that come one at a time: Gymnasium's single envs and dm_env's, and lists of them."""
+"""Adapters for single Gymnasium, dm_env and PettingZoo envs, and for lists of them."""
 
 from __future__ import annotations
 
@@ -14,19 +14,21 @@ from jaxreplay.host.envs.base import (
     ResetResult,
     StepResult,
     check_step_result,
+    checked_reset,
     copied_info,
     read_flag,
     read_reward,
-    reset_result,
     reward_shape,
 )
 from jaxreplay.host.spaces import Channels, Leaves, SpaceLayout, convert
 from jaxreplay.policies.spaces import Spec, dm_env_specs, gymnasium_specs, stack_agents
 from jaxreplay.records import PyTree
 
+_MASK = "action_mask"
 
-class Outcome(NamedTuple):
-    """One env's answer to an action."""
+
+class SingleStepResult(NamedTuple):
+    """The result of one step of one env."""
 
     obs: PyTree
     reward: Any
@@ -50,15 +52,15 @@ class SingleEnv(abc.ABC):
 
     @abc.abstractmethod
     def reset(self, seed: int | None) -> tuple[PyTree, dict[Any, Any]]:
-        """The first observation and the info of a new episode."""
+        """Starts a new episode, and returns its first observation and its info."""
 
     @abc.abstractmethod
-    def step(self, action: PyTree) -> Outcome:
+    def step(self, action: PyTree) -> SingleStepResult:
         """Takes one action."""
 
 
 class GymnasiumEnv(SingleEnv):
-    """A `gymnasium.Env`."""
+    """Adapts a `gymnasium.Env`."""
 
     def __init__(self, env: Any):
         super().__init__(env)
@@ -70,18 +72,18 @@ class GymnasiumEnv(SingleEnv):
         if self._is_new:
             self.reward_shape = tuple(n for n in reward_shape(self.env, (), seed) if n != 1)
             self._is_new = False
-        obs, info = reset_result(self.env, seed)
+        obs, info = checked_reset(self.env, seed)
         return obs, dict(info)
 
-    def step(self, action: PyTree) -> Outcome:
+    def step(self, action: PyTree) -> SingleStepResult:
         obs, reward, terminated, truncated, info = check_step_result(self.env.step(action))
         flags = read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
         # Continuous-control envs often compute a reward of shape (1,) from their action.
-        return Outcome(obs, np.squeeze(reward), *flags, dict(info))
+        return SingleStepResult(obs, np.squeeze(reward), *flags, dict(info))
 
 
 class DmEnv(SingleEnv):
-    """A `dm_env.Environment`. It has no infos, and takes its seed when it is built."""
+    """Adapts a `dm_env.Environment`, which has no infos, and is seeded only when it is built."""
 
     def __init__(self, env: Any):
         super().__init__(env)
@@ -101,15 +103,17 @@ class DmEnv(SingleEnv):
     def reset(self, seed: int | None) -> tuple[PyTree, dict[Any, Any]]:
         return self.env.reset().observation, {}
 
-    def step(self, action: PyTree) -> Outcome:
+    def step(self, action: PyTree) -> SingleStepResult:
         step = self.env.step(action)
         terminated = step.last() and not np.any(step.discount)
         truncated = step.last() and not terminated
         discount = np.array(step.discount)
-        return Outcome(step.observation, step.reward, terminated, truncated, {}, (discount,))
+        return SingleStepResult(
+            step.observation, step.reward, terminated, truncated, {}, (discount,)
+        )
 
 
-class SingleEnvs(EnvSource):
+class SingleEnvList(EnvSource):
     """Steps envs one after another, and resets each as soon as its episode ends."""
 
     def __init__(self, envs: list[SingleEnv], channels: Channels):
@@ -135,21 +139,21 @@ class SingleEnvs(EnvSource):
 
     def step(self, action: Leaves) -> StepResult:
         actions = jax.tree.leaves(self.action.for_env(action))
-        outcomes, rewards, next_obs, obs = [], [], [], []
+        results, rewards, next_obs, obs = [], [], [], []
         reset_infos = {}
         for i, env in enumerate(self._envs):
-            outcome = env.step(self.action.treedef.unflatten([leaf[i] for leaf in actions]))
-            outcomes.append(outcome)
+            result = env.step(self.action.treedef.unflatten([leaf[i] for leaf in actions]))
+            results.append(result)
             # Copy first: the reset may write into the same arrays.
-            rewards.append(read_reward(outcome.reward, (), self.reward_shape).copy())
-            next_obs.append(self.obs.read(outcome.obs))
+            rewards.append(read_reward(result.reward, (), self.reward_shape).copy())
+            next_obs.append(self.obs.read(result.obs))
             obs.append(next_obs[-1])
-            if outcome.terminated or outcome.truncated:
-                outcomes[-1] = outcome._replace(info=copied_info(outcome.info))
+            if result.terminated or result.truncated:
+                results[-1] = result._replace(info=copied_info(result.info))
                 first, reset_infos[i] = env.reset(None)
                 obs[-1] = self.obs.read(first)
-        terminated = np.array([outcome.terminated for outcome in outcomes])
-        truncated = np.array([outcome.truncated for outcome in outcomes])
+        terminated = np.array([result.terminated for result in results])
+        truncated = np.array([result.truncated for result in results])
         done = terminated | truncated
         stacked = _stack(next_obs)
         return StepResult(
@@ -160,8 +164,8 @@ class SingleEnvs(EnvSource):
             truncated,
             done,
             np.ones(self.num_envs, bool),
-            [outcome.info for outcome in outcomes],
-            tuple(_stack([outcome.optional for outcome in outcomes])),
+            [result.info for result in results],
+            tuple(_stack([result.optional for result in results])),
             reset_infos=reset_infos,
         )
 
@@ -174,14 +178,8 @@ def _stack(rows: list[Any]) -> Leaves:
     return [np.array(column) for column in zip(*rows, strict=True)]
 
 
-# PettingZoo parallel envs, whose dicts of agents become an axis.
-
-
-_MASK = "action_mask"
-
-
-class _Padding:
-    """Stacks the values of agents whose arrays differ in size, with zeros at the ends."""
+class _AgentStacker:
+    """Stacks the values of agents, padding with zeros where their arrays differ in size."""
 
     def __init__(self, specs: dict[Any, PyTree], name: str):
         self.layouts = [SpaceLayout(tree, f"{name}[{agent!r}]") for agent, tree in specs.items()]
@@ -211,7 +209,7 @@ class _Padding:
         self.mask = None if all(mask.all() for mask in masks) else self.treedef.unflatten(masks)
 
     def stack(self, values: dict[int, Any]) -> PyTree:
-        """Leaves `[A, ...]` from the values of some of the agents."""
+        """Stacks the values of some agents into leaves `[A, ...]`. The other agents get zeros."""
         leaves = [np.zeros(spec.shape, spec.dtype) for spec in self.specs]
         for i, value in values.items():
             for j, part in enumerate(self.layouts[i].read(value)):
@@ -219,13 +217,16 @@ class _Padding:
         return self.treedef.unflatten(leaves)
 
     def pick(self, leaves: list[np.ndarray], i: int) -> PyTree:
-        """Agent `i`'s own part of leaves `[A, ...]`."""
+        """Extracts agent `i`'s value, without padding, from leaves `[A, ...]`."""
         parts = zip(leaves, self._regions[i], self.layouts[i].specs, strict=True)
         return self.treedef.unflatten([x[region].astype(spec.dtype) for x, region, spec in parts])
 
 
 class ParallelEnv(SingleEnv):
-    """A `pettingzoo.ParallelEnv`. Its episode lasts until no agent is left."""
+    """Adapts a `pettingzoo.ParallelEnv`, whose dicts of agents become an axis.
+
+    An episode lasts until no agent is left.
+    """
 
     agents: tuple[Any, ...]
 
@@ -241,18 +242,20 @@ class ParallelEnv(SingleEnv):
             "active": np.zeros(self.reward_shape, bool),
         }
         spaces = {agent: env.action_space(agent) for agent in self.agents}
-        self._actions = _Padding(
+        self._actions = _AgentStacker(
             {a: gymnasium_specs(space, f"action[{a!r}]") for a, space in spaces.items()}, "action"
         )
         self.action_specs = self._actions.treedef.unflatten(self._actions.specs)
-        self._choices: list[Any] = []
+        self._discrete_spaces: list[Any] = []
         self._action_mask: Any = self._actions.mask
         if all(isinstance(space, Discrete) for space in spaces.values()):
-            self._choices = list(spaces.values())
-            counts = np.array([space.n for space in self._choices])
+            self._discrete_spaces = list(spaces.values())
+            counts = np.array([space.n for space in self._discrete_spaces])
             self._action_mask = np.arange(counts.max()) < counts[:, None]
         specs = {a: gymnasium_specs(env.observation_space(a), f"obs[{a!r}]") for a in self.agents}
-        self._observations = _Padding({a: self._split(x)[0] for a, x in specs.items()}, "obs")
+        self._observations = _AgentStacker(
+            {a: self._split_mask(x)[0] for a, x in specs.items()}, "obs"
+        )
         self._has_state = callable(getattr(env, "state", None))
         self.obs_specs = None
 
@@ -262,35 +265,35 @@ class ParallelEnv(SingleEnv):
         if self.obs_specs is None:
             # Many envs have a state but no state_space, so the specs come from a value.
             self.obs_specs = {key: _specs_of(x, int(key != "state")) for key, x in obs.items()}
-        return obs, _copy(infos)
+        return obs, _copy_infos(infos)
 
-    def step(self, action: PyTree) -> Outcome:
+    def step(self, action: PyTree) -> SingleStepResult:
         leaves, active = jax.tree.leaves(action), self._active
         actions = {agent: self._actions.pick(leaves, self._row[agent]) for agent in self.env.agents}
-        if self._choices:
-            self._check_choices(actions)
+        if self._discrete_spaces:
+            self._check_actions(actions)
         result = check_step_result(self.env.step(actions))
         observations, rewards, terminations, truncations, infos = result
         died = active & self._flags(terminations, "terminations")
         cut = active & ~died & self._flags(truncations, "truncations")
         ended = not self.env.agents
-        # While any agent was only cut short, the episode's last observation keeps its value.
+        # If any agent was only truncated, the learner must bootstrap from the last observation.
         truncated = ended and bool(cut.any())
-        return Outcome(
+        return SingleStepResult(
             self._observe(observations, infos),
             np.array([np.squeeze(rewards.get(agent, 0)) for agent in self.agents], float),
             ended and not truncated,
             truncated,
-            _copy(infos),
+            _copy_infos(infos),
             (active & ~died, active),
         )
 
     def _flags(self, values: Mapping[Any, Any], name: str) -> np.ndarray:
         return np.array([read_flag(values.get(agent, False), name) for agent in self.agents])
 
-    def _split(self, obs: Any) -> tuple[Any, Any]:
-        """An agent's observation, or its specs, apart from the action mask in it."""
-        if not (self._choices and isinstance(obs, Mapping) and _MASK in obs):
+    def _split_mask(self, obs: Any) -> tuple[Any, Any]:
+        """Returns an agent's observation, or its specs, without the action mask; and the mask."""
+        if not (self._discrete_spaces and isinstance(obs, Mapping) and _MASK in obs):
             return obs, None
         rest = {key: value for key, value in obs.items() if key != _MASK}
         return rest["observation"] if list(rest) == ["observation"] else rest, obs[_MASK]
@@ -305,16 +308,16 @@ class ParallelEnv(SingleEnv):
                     f"{list(observations)}. Correct the env."
                 )
             self._active[self._row[agent]] = True
-        action_mask = self._action_mask.copy() if self._choices else self._action_mask
+        action_mask = self._action_mask.copy() if self._discrete_spaces else self._action_mask
         seen = {}
         for agent, i in self._row.items():
             if agent not in observations:
                 continue
-            seen[i], mask = self._split(observations[agent])
+            seen[i], mask = self._split_mask(observations[agent])
             mask = infos.get(agent, {}).get(_MASK) if mask is None else mask
-            # An absent agent keeps all its choices, so that a masked softmax stays finite.
-            if self._choices and mask is not None and self._active[i]:
-                count = int(self._choices[i].n)
+            # An absent agent keeps all its actions, so that a masked softmax stays finite.
+            if self._discrete_spaces and mask is not None and self._active[i]:
+                count = int(self._discrete_spaces[i].n)
                 name = f"{_MASK} of {agent!r}"
                 action_mask[i, :count] = convert(mask, (count,), np.dtype(bool), name)
         obs = {
@@ -333,15 +336,15 @@ class ParallelEnv(SingleEnv):
             except NotImplementedError:
                 self._has_state = False
             except TypeError:
-                # Rock-paper-scissors hides the method behind data of the same name.
+                # PettingZoo's rock-paper-scissors shadows the method with an attribute.
                 self._has_state = callable(getattr(self.env, "unwrapped", self.env).state)
                 if self._has_state:
                     raise
         return None
 
-    def _check_choices(self, actions: dict[Any, Any]) -> None:
+    def _check_actions(self, actions: dict[Any, Any]) -> None:
         for agent, action in actions.items():
-            space = self._choices[self._row[agent]]
+            space = self._discrete_spaces[self._row[agent]]
             if not space.start <= action < space.start + space.n:
                 raise ValueError(
                     f"Collector: the policy chose action {action} for {agent!r}, whose space is "
@@ -358,6 +361,6 @@ def _specs_of(value: PyTree, agent_axes: int) -> PyTree:
     return Spec(array.shape, array.dtype, agent_axes)
 
 
-def _copy(infos: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Envs tend to keep one dict per agent and update it."""
+def _copy_infos(infos: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Copies each agent's info, because envs tend to keep one dict per agent and update it."""
     return {key: dict(info) if isinstance(info, dict) else info for key, info in infos.items()}

@@ -350,9 +350,9 @@ def test_a_wrapper_that_could_lose_the_final_observation_is_refused():
         ("pgx", [Mine(pgx.make("tic_tac_toe"))], "Mine has a step of its own"),
         ("craftax", [Mine(craftax)], "Mine has a step of its own"),
         ("navix", [ToGymnax(navix.make("Navix-Empty-5x5-v0"))], "ToGymnax has a step of its own"),
-        ("brax", [envs.Wrapper(envs.create("fast"))], "AutoResetWrapper cannot be taken off"),
+        ("brax", [envs.Wrapper(envs.create("fast"))], "AutoResetWrapper cannot be removed"),
         ("craftax", [Stepping()], "Stepping has a step of its own"),
-        ("xminigrid", [grid, params], "GymAutoResetWrapper cannot be taken off"),
+        ("xminigrid", [grid, params], "GymAutoResetWrapper cannot be removed"),
     ]:
         with pytest.raises(ValueError, match=message):
             getattr(rp.JaxEnv, f"from_{adapter}")(*args)
