@@ -1,6 +1,6 @@
-"""Large observations cross to the device once, and the steps are those that a block would hold."""
+"""Large observations are transferred once, and the steps are those that a block would hold."""
 
-import collections
+import json
 
 import chex
 import gymnasium as gym
@@ -12,12 +12,16 @@ from gymnasium.vector import SyncVectorEnv
 import jaxreplay as rp
 from jaxreplay.backend.memory import default_device
 from jaxreplay.backend.versions import set_mesh
-from jaxreplay.host import blocks, filling
+from jaxreplay.host import blocks
 from tests.host.envs import MODES, Counter, assert_untorn, counters, joined
 from tests.host.test_pools import breakout, joystick
+from tests.processes import run_together
 
 LENGTHS, SHAPE = (9, 9, 9, 17, 23), (4, 84, 84)
 STEP_BYTES = len(LENGTHS) * np.prod(SHAPE)
+NUM_STEPS = 48
+KINDS = [*((kind, False) for kind in [*MODES, "list"]), ("list", True)]
+"""Each kind of envs, and whether the collector is given its device."""
 
 
 def screens(kind):
@@ -80,50 +84,24 @@ def test_ales_steps_equal_those_of_a_block(large_from):
     chex.assert_trees_all_equal(steps, run(2**30))
 
 
+@pytest.fixture(scope="module")
+def transfers():
+    (output,) = run_together(["-m", "tests.host.count_transfers"])
+    return next(json.loads(line) for line in output.splitlines() if line.startswith("{"))
+
+
 @pytest.mark.parametrize("steps_per_call", [1, 24])
 @pytest.mark.parametrize("fill", [False, True])
-@pytest.mark.parametrize("kind, named", [*((x, False) for x in [*MODES, "list"]), ("list", True)])
-@pytest.mark.usefixtures("as_on_an_accelerator")
-def test_each_observation_crosses_once_and_each_step_waits_once(
-    kind, named, fill, steps_per_call, monkeypatch
+@pytest.mark.parametrize("kind, named", KINDS)
+def test_each_observation_is_sent_once_and_each_step_runs_the_policy_once(
+    kind, named, fill, steps_per_call, transfers
 ):
-    device, counts = default_device() if named else None, collections.Counter()
-    collector = rp.Collector(screens(kind), jax.jit(glance), seed=0, device=device)
-    buffer = rp.Buffer(64, len(LENGTHS))
-    state = buffer.init(collector.example(None))
-    collector.collect(None, 1)
-
-    def counted(function):
-        def call(*args, **options):
-            leaves = [x for x in jax.tree.leaves(args) if isinstance(x, np.ndarray)]
-            counts["bytes"] += sum(x.nbytes for x in leaves)
-            return function(*args, **options)
-
-        return call
-
-    # These are all the ways in which NumPy arrays reach the device, and results the host.
-    policy = collector._stepper.policy
-    bind, finish = policy.main.bind, policy.finish
-    monkeypatch.setattr(jax, "device_put", counted(jax.device_put))
-    for name in "_with_rows", "_stacked", "_joined":
-        monkeypatch.setattr(blocks, name, counted(getattr(blocks, name)))
-    if fill:
-        monkeypatch.setattr(filling, "_add_block", counted(filling._add_block))
-        monkeypatch.setattr(blocks, "_stacked", None)  # No stack is built.
-    else:
-        unpackers = collector._stepper.rows(None)._unpackers
-        unpackers[device] = counted(unpackers[device])
-    policy.main.bind = lambda *args: counted(bind(*args))
-    policy.finish = lambda started: counts.update(["waits"]) or finish(started)
-    for _ in range(48 // steps_per_call):
-        if fill:
-            state = collector.fill(buffer, state, None, steps_per_call)
-        else:
-            collector.collect(None, steps_per_call)
-    assert counts["waits"] == 48
+    counts = transfers[str((kind, named, fill, steps_per_call))]
+    assert counts["policy_runs"] == NUM_STEPS
+    assert counts["stacked"] == (not fill)
     # An env that resets within a step shows two observations in it.
-    finals = 0 if kind == MODES[0] else sum(48 // length for length in LENGTHS) / len(LENGTHS)
-    assert 1 <= counts["bytes"] / ((48 + finals) * STEP_BYTES) < 1.03
+    finals = 0 if kind == MODES[0] else sum(NUM_STEPS // n for n in LENGTHS) / len(LENGTHS)
+    assert 1 <= counts["bytes"] / ((NUM_STEPS + finals) * STEP_BYTES) < 1.03
 
 
 def test_a_step_may_be_donated_and_one_that_is_held_never_changes():
