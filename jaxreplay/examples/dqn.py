@@ -121,7 +121,7 @@ def make_buffer(
 
 def main(argv: common.Argv = None) -> common.TrainingResult:
     options = common.parser(__doc__, "CartPole-v1", None)
-    options.add_argument("--prioritized", action="store_true", help="draw by TD error")
+    options.add_argument("--prioritized", action="store_true", help="sample by TD error")
     options.add_argument("--checkpoint", type=Path, metavar="DIR", help="save to and resume from")
     options.add_argument(
         "--compress", type=float, nargs="?", const=6, metavar="RATIO", help="shrink Atari frames"
@@ -172,13 +172,13 @@ def main(argv: common.Argv = None) -> common.TrainingResult:
                 state, learner = learn(settings, buffer, state, learner, round_key, beta)
                 continue
             # The next round's batches are sampled and sent while the learner works on these.
-            drawn = batches
-            if drawn is not None:
-                learner, errors = learn_from(learner, drawn)
+            current = batches
+            if current is not None:
+                learner, errors = learn_from(learner, current)
             shape = settings.updates, settings.batch_size
             batches = buffer.sample(state, round_key, shape, beta=beta)
-            if drawn is not None and args.prioritized:
-                state = buffer.update_priorities(state, drawn.index, errors)
+            if current is not None and args.prioritized:
+                state = buffer.update_priorities(state, current.index, errors)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ GAMMA, RATE, ENTROPY, REWARD_SCALE = 0.99, 1e-3, 0.01, 0.02
 def loss(net: ActorCritic, batch: rp.Batch) -> jax.Array:
     steps = batch.data
     choice, value = net.actor(steps.obs), net.value(steps.obs)
-    log_prob = choice.log_prob(steps.extras["draw"])
+    log_prob = choice.log_prob(steps.extras["raw_action"])
 
     # V-trace is GAE with each step's clipped ratio as its lambda, times that ratio once more.
     ratio = jnp.exp(log_prob - steps.extras["log_prob"]).clip(max=1)

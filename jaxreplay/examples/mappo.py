@@ -26,8 +26,8 @@ class TeamActor(nnx.Module):
         logits = self.network(obs["observation"])
         return Categorical(nnx.log_softmax(jnp.where(obs["action_mask"], logits, -1e9)))
 
-    def action(self, draw: jax.Array) -> jax.Array:
-        return draw
+    def action(self, raw_action: jax.Array) -> jax.Array:
+        return raw_action
 
 
 class Team(nnx.Module):

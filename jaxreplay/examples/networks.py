@@ -112,8 +112,8 @@ class Categorical(NamedTuple):
     def mode(self) -> jax.Array:
         return self.log_probs.argmax(-1)
 
-    def log_prob(self, draw: jax.Array) -> jax.Array:
-        return pick(self.log_probs, draw)
+    def log_prob(self, raw_action: jax.Array) -> jax.Array:
+        return pick(self.log_probs, raw_action)
 
     def entropy(self) -> jax.Array:
         return -(jnp.exp(self.log_probs) * self.log_probs).sum(-1)
@@ -131,8 +131,8 @@ class Gaussian(NamedTuple):
     def mode(self) -> jax.Array:
         return self.mean
 
-    def log_prob(self, draw: jax.Array) -> jax.Array:
-        return jax.scipy.stats.norm.logpdf(draw, self.mean, jnp.exp(self.log_std)).sum(-1)
+    def log_prob(self, raw_action: jax.Array) -> jax.Array:
+        return jax.scipy.stats.norm.logpdf(raw_action, self.mean, jnp.exp(self.log_std)).sum(-1)
 
     def entropy(self) -> jax.Array:
         return (self.log_std + math.log(2 * math.pi * math.e) / 2).sum(-1)
@@ -156,12 +156,12 @@ class Actor(nnx.Module):
         mean, log_std = jnp.split(self.network(obs), 2, axis=-1)
         return Gaussian(mean, log_std.clip(-4, 1))
 
-    def action(self, draw: jax.Array) -> jax.Array:
+    def action(self, raw_action: jax.Array) -> jax.Array:
         """Converts a sample of the distribution to the action that the env takes."""
         if self.discrete:
-            return draw
+            return raw_action
         low, high = map(jnp.array, self.bounds)
-        return low + (high - low) * (jnp.tanh(draw) + 1) / 2
+        return low + (high - low) * (jnp.tanh(raw_action) + 1) / 2
 
 
 class ActorCritic(nnx.Module):
@@ -181,8 +181,11 @@ class ActorCritic(nnx.Module):
 def explore(net: Any, obs: jax.Array, key: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
     """The collector's policy for any network with an `actor`: it samples."""
     choice = net.actor(obs)
-    draw = choice.sample(key)
-    return net.actor.action(draw), {"draw": draw, "log_prob": choice.log_prob(draw)}
+    raw_action = choice.sample(key)
+    return net.actor.action(raw_action), {
+        "raw_action": raw_action,
+        "log_prob": choice.log_prob(raw_action),
+    }
 
 
 @jax.jit

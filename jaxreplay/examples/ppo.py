@@ -27,7 +27,7 @@ def loss(net: Any, steps: rp.Trajectory, advantage: jax.Array, target: jax.Array
     live = steps.valid if steps.active is None else steps.valid[:, None] & steps.active
     advantage = standardize(advantage, live)
     choice = net.actor(steps.obs)
-    ratio = jnp.exp(choice.log_prob(steps.extras["draw"]) - steps.extras["log_prob"])
+    ratio = jnp.exp(choice.log_prob(steps.extras["raw_action"]) - steps.extras["log_prob"])
     gain = jnp.minimum(ratio * advantage, ratio.clip(1 - CLIP, 1 + CLIP) * advantage)
     error = net.value(steps.obs) - target
     return masked_mean(error**2 - gain - ENTROPY * choice.entropy(), live)

@@ -30,9 +30,9 @@ class Agent(nnx.Module):
     def act(self, obs: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         """An action, and its log-density after the tanh that bounds it."""
         choice = self.actor(obs)
-        draw = choice.sample(key)
-        log_slope = 2 * (jnp.log(2) - draw - nnx.softplus(-2 * draw))
-        return self.actor.action(draw), choice.log_prob(draw) - log_slope.sum(-1)
+        raw_action = choice.sample(key)
+        log_slope = 2 * (jnp.log(2) - raw_action - nnx.softplus(-2 * raw_action))
+        return self.actor.action(raw_action), choice.log_prob(raw_action) - log_slope.sum(-1)
 
 
 def loss(net: Agent, slow: Agent, batch: rp.Batch, key: jax.Array) -> jax.Array:

@@ -1,1 +1,1 @@
-"""Stepping envs on the host, and handing their steps to the device."""
+"""Steps envs on the host, and transfers their steps to the device."""

@@ -290,7 +290,7 @@ class KeyStream:
 
     def __init__(self, seed: int | None, stream: int):
         self._shape = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0))).shape
-        # The spawn key keeps this stream apart from those of an env that has the same seed.
+        # The spawn key separates this stream from that of an env with the same seed.
         self._rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream,)))
         self._upcoming: list[np.ndarray] = []
 

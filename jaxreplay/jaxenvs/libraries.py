@@ -93,7 +93,7 @@ def with_later_limit(where: str, chain: list[Any], name: str) -> Any:
         if "step" in vars(layer):
             raise ValueError(
                 f"{where}: the step of this {type(layer).__name__} was replaced, so its time limit "
-                "cannot be told from a termination. Pass the original env: Rollout jits it."
+                "would look like a termination. Pass the original env: Rollout jits it."
             )
         # Not `copy.copy`, on which a wrapper's `__getattr__` may recurse.
         copy = object.__new__(type(layer))

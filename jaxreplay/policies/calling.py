@@ -43,7 +43,7 @@ def takes_carry(where: str, policy: Any, has_carry: bool) -> bool:
     """Returns whether there is a carry and the policy takes more than `(params, obs, key)`."""
     _check_callable(where, "policy", policy)
     if has_carry:
-        return not _accepts(policy, 3, unwrap=True) or _accepts(
+        return not accepts_arguments(policy, 3, unwrap=True) or accepts_arguments(
             policy, _MANY_ARGUMENTS, unwrap=True
         )
     check_signature(where, "policy", policy, has_carry=False)
@@ -54,7 +54,7 @@ def check_signature(where: str, role: str, function: Any, has_carry: bool) -> No
     """Raises unless the policy or critic takes the arguments that it will be called with."""
     _check_callable(where, role, function)
     names = ["params", *["carry"] * has_carry, "obs", *["key"] * (role == "policy")]
-    if not _accepts(function, len(names)):
+    if not accepts_arguments(function, len(names)):
         option = "carry=" if role == "policy" else "critic_carry="
         raise TypeError(
             f"{where}: the {role} takes {inspect.signature(function)}, but with"
@@ -63,7 +63,7 @@ def check_signature(where: str, role: str, function: Any, has_carry: bool) -> No
         )
 
 
-def _accepts(function: Any, num_arguments: int, unwrap: bool = False) -> bool:
+def accepts_arguments(function: Any, num_arguments: int, unwrap: bool = False) -> bool:
     """Returns whether `function` can be called with that many positional arguments.
 
     `unwrap` looks through decorators, which is a guess: they may add arguments.

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -17,6 +16,7 @@ from jaxreplay.backend.random import fraction_from_bits
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import setup_of
 from jaxreplay.core.state import State
+from jaxreplay.policies.calling import accepts_arguments
 from jaxreplay.records import (
     Batch,
     Index,
@@ -73,7 +73,7 @@ class GoalFunctions:
         if _shapes(goal) != _shapes(old):
             raise ValueError(
                 f"hindsight: an achieved goal has shape {_shapes(goal)}, but "
-                f"obs[{self.desired_key!r}] has shape {_shapes(old)}. Make them alike with "
+                f"obs[{self.desired_key!r}] has shape {_shapes(old)}. Make them match with "
                 "achieved_fn=, or set the goal with with_goal_fn=."
             )
         new = jax.tree.map(lambda a, b: a.astype(b.dtype), goal, old)
@@ -111,22 +111,11 @@ def _call(name: str, fn: Callable[..., Any], advice: str = "", /, **arguments: P
             "`if` and an env's own compute_reward do. Write it with jax.numpy and jnp.where."
         ) from error
     except TypeError as error:
-        if _takes(fn, len(arguments)):
+        if accepts_arguments(fn, len(arguments), unwrap=True):
             raise
         raise TypeError(
             f"hindsight: {name} must take ({', '.join(arguments)}), but {error}.{advice}"
         ) from error
-
-
-def _takes(fn: Callable[..., Any], count: int) -> bool:
-    """Returns whether the signature of `fn`, if it has one, accepts that many arguments."""
-    try:
-        inspect.signature(fn).bind(*range(count))
-    except TypeError:
-        return False
-    except ValueError:  # It has no signature.
-        pass
-    return True
 
 
 def _cast_like(name: str, new: PyTree, old: PyTree, what: str) -> PyTree:

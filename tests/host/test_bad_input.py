@@ -213,3 +213,15 @@ def test_a_float_that_would_become_infinite_is_refused(name, as_vector):
     huge = 1e40
     with pytest.raises(ValueError, match=rf"{name}.* holds 1e\+40, .*float32.*jax_enable_x64"):
         collected()
+
+
+def test_a_carry_or_an_info_default_that_does_not_fit_32_bits_is_refused():
+    def policy(params, carry, obs, key):
+        return np.zeros(2, int), None, np.full(2, 2**40)
+
+    with pytest.raises(ValueError, match=r"carry holds 1099511627776"):
+        Collector(counters(), policy, carry=np.full(1, 2**40))
+    with pytest.raises(ValueError, match=r"carry holds 1099511627776"):
+        Collector(counters(), policy, carry=np.zeros(1, int)).collect(None, 1)
+    with pytest.raises(ValueError, match=r"info_keys\['id'\] holds 1099511627776"):
+        Collector(counters(), first_action, info_keys={"id": 2**40})

@@ -1,6 +1,8 @@
 """Pools with `send` and `recv`: a model of one, ALE's, and envpool's if it is installed."""
 
+import gc
 import signal
+import weakref
 
 import jax
 import numpy as np
@@ -124,6 +126,18 @@ def test_an_error_or_interrupt_tears_no_step_and_miscounts_no_episode(hook, faul
         chunks.append(collector.collect(None, 5))
         assert all(episode.length == 2 + episode.env % 3 for episode in collector.episodes)
     assert_untorn(joined(*chunks))
+
+
+def test_a_running_pool_is_remembered_after_its_collector_and_then_freed():
+    pool = Shuffled()
+    Collector(pool, coin).collect(None, 2)
+    gc.collect()
+    with pytest.raises(RuntimeError, match="in progress"):
+        Collector(pool, coin)
+    reference = weakref.ref(pool)
+    del pool
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_running_pool_refuses_a_reset_and_loses_nothing():

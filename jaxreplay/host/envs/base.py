@@ -291,7 +291,7 @@ def _unwrapped_envs(envs: Any) -> list[Any]:
     return [base, *(_unwrapped_envs(members) if isinstance(members, list | tuple) else ())]
 
 
-# Checks of what an env's `reset` and `step` return, apart from the observation.
+# Checks of the rewards, flags and tuples that an env's `reset` and `step` return.
 
 
 _OLD_GYM = "An env of the old `gym` package needs Shimmy's GymV21CompatibilityV0."
