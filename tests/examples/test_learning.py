@@ -123,7 +123,7 @@ def test_impala_learns_and_leaves_no_thread():
 def test_impalas_policy_gradient_ignores_an_offset_in_the_advantages_of_an_older_policy():
     rng, ends = np.random.default_rng(0), np.ones((8, 4), bool)
     obs, draw = rng.normal(size=(8, 4, 3)), (rng.random((8, 4)) < 0.8).astype(int)
-    extras = {"draw": draw, "log_prob": np.log(np.where(draw, 0.8, 0.2))}
+    extras = {"raw_action": draw, "log_prob": np.log(np.where(draw, 0.8, 0.2))}
     net = ActorCritic((3,), gym.spaces.Discrete(2), nnx.Rngs(0))
 
     @jax.jit
@@ -160,7 +160,7 @@ def test_a_convolutions_gradient_is_jaxs_own_and_keeps_the_fast_layout_in_a_loop
 def test_rows_of_no_weight_add_nothing_to_the_gradient():
     rng, flags = np.random.default_rng(0), np.zeros((2, 2), bool)
     obs, action = rng.normal(size=(2, 2, 3)), np.zeros((2, 2), int)
-    extras = {"draw": action, "log_prob": action - 1.0, "logits": np.full((2, 2, 2), -0.7)}
+    extras = {"raw_action": action, "log_prob": action - 1.0, "logits": np.full((2, 2, 2), -0.7)}
     steps = rp.Trajectory(obs, action, obs[..., 0], flags, flags, obs, extras, valid=~flags)
     rows = types.SimpleNamespace(
         obs=obs[0], action=obs[0, :, :1], reward=1.0, discount=0.9, next_obs=obs[1]
