@@ -182,10 +182,8 @@ def explore(net: Any, obs: jax.Array, key: jax.Array) -> tuple[jax.Array, dict[s
     """The collector's policy for any network with an `actor`: it samples."""
     choice = net.actor(obs)
     raw_action = choice.sample(key)
-    return net.actor.action(raw_action), {
-        "raw_action": raw_action,
-        "log_prob": choice.log_prob(raw_action),
-    }
+    extras = {"raw_action": raw_action, "log_prob": choice.log_prob(raw_action)}
+    return net.actor.action(raw_action), extras
 
 
 @jax.jit
