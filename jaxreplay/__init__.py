@@ -22,7 +22,7 @@ _LAZY = {
     "Actors": "host.actors",
     "Delivery": "host.actors",
     "Collector": "host.collector",
-    "Episode": "host.episodes",
+    "Episode": "host.steppers",
     "Evaluation": "host.evaluation",
     "evaluate": "host.evaluation",
     "assert_in_place": "inspection.in_place",
@@ -48,8 +48,8 @@ if TYPE_CHECKING:
     from jaxreplay.archive.archive import Archive
     from jaxreplay.host.actors import Actors, Delivery
     from jaxreplay.host.collector import Collector
-    from jaxreplay.host.episodes import Episode
     from jaxreplay.host.evaluation import Evaluation, evaluate
+    from jaxreplay.host.steppers import Episode
     from jaxreplay.inspection.in_place import assert_in_place
     from jaxreplay.io.checkpoints.loading import load
     from jaxreplay.io.checkpoints.saving import save

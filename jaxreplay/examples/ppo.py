@@ -27,7 +27,7 @@ def loss(net: Any, steps: rp.Trajectory, advantage: jax.Array, target: jax.Array
     live = steps.valid if steps.active is None else steps.valid[:, None] & steps.active
     advantage = standardize(advantage, live)
     choice = net.actor(steps.obs)
-    ratio = jnp.exp(choice.log_prob(steps.extras["draw"]) - steps.extras["log_prob"])
+    ratio = jnp.exp(choice.log_prob(steps.extras["raw_action"]) - steps.extras["log_prob"])
     gain = jnp.minimum(ratio * advantage, ratio.clip(1 - CLIP, 1 + CLIP) * advantage)
     error = net.value(steps.obs) - target
     return masked_mean(error**2 - gain - ENTROPY * choice.entropy(), live)
@@ -62,7 +62,7 @@ def train(envs: Any, build: Any, progress: common.Progress) -> None:
             learner = learn(learner, collector.collect(learner.net, ROLLOUT), learn_key)
 
 
-def main(argv: common.Argv = None) -> common.Result:
+def main(argv: common.Argv = None) -> common.TrainingResult:
     args = common.parser(__doc__, "CartPole-v1", 200_000).parse_args(argv)
     envs = common.make_envs(args.env, NUM_ENVS)
     build = partial(ActorCritic, envs.single_observation_space.shape, envs.single_action_space)

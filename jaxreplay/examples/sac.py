@@ -30,9 +30,9 @@ class Agent(nnx.Module):
     def act(self, obs: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         """An action, and its log-density after the tanh that bounds it."""
         choice = self.actor(obs)
-        draw = choice.sample(key)
-        log_slope = 2 * (jnp.log(2) - draw - nnx.softplus(-2 * draw))
-        return self.actor.action(draw), choice.log_prob(draw) - log_slope.sum(-1)
+        raw_action = choice.sample(key)
+        log_slope = 2 * (jnp.log(2) - raw_action - nnx.softplus(-2 * raw_action))
+        return self.actor.action(raw_action), choice.log_prob(raw_action) - log_slope.sum(-1)
 
 
 def loss(net: Agent, slow: Agent, batch: rp.Batch, key: jax.Array) -> jax.Array:
@@ -60,7 +60,7 @@ def learn(buffer: rp.Buffer, state: Any, learner: Learner, key: jax.Array) -> Le
     return jax.lax.scan(update, learner, jax.random.split(key, (UPDATES, 2)))[0]
 
 
-def main(argv: common.Argv = None) -> common.Result:
+def main(argv: common.Argv = None) -> common.TrainingResult:
     args = common.parser(__doc__, "Pendulum-v1", 20_000).parse_args(argv)
     envs = common.make_envs(args.env, NUM_ENVS, gym.spaces.Box)
     build = partial(Agent, envs.single_observation_space.shape[0], envs.single_action_space)

@@ -1,4 +1,4 @@
-"""Running a policy for a number of whole episodes."""
+"""`evaluate`: runs a policy for a number of whole episodes."""
 
 from __future__ import annotations
 
@@ -8,22 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreplay.backend.devices import allowing_transfers
-from jaxreplay.host.claims import Claim
 from jaxreplay.host.envs import adapt
-from jaxreplay.host.envs.base import InfoKeys
-from jaxreplay.host.episodes import Episode
-from jaxreplay.host.runners import Unjitted
+from jaxreplay.host.envs.base import Claim, InfoKeys
 from jaxreplay.host.spaces import Channels
-from jaxreplay.host.steppers import StepperSettings, make_stepper
+from jaxreplay.host.steppers import Episode, StepperSettings, make_stepper
 from jaxreplay.records import PyTree
 from jaxreplay.validation.settings import check_int
 
 
 class Evaluation(NamedTuple):
-    """The `E` episodes that `evaluate` ran, env by env.
+    """The `E` episodes that `evaluate` ran, sorted by env.
 
     Attributes:
-        returns: `[E]`, or `[E, ...]` for agents or objectives. The plain sum of each one's rewards.
+        returns: `[E]`, or `[E, ...]` for agents or objectives. Their undiscounted returns.
         lengths: `[E]`. Their numbers of steps.
         infos: The info of each one's last step.
 
@@ -54,12 +51,12 @@ def evaluate(
     """Resets `envs` and runs a policy in them for `num_episodes` episodes. *Host.*
 
     Each env's share of the episodes is fixed beforehand, since taking the first to end would
-    favour short ones. So every env needs episodes that end. The envs are left open. With
-    `jit=True` each call compiles the policy anew; one in `jax.jit` is compiled once.
+    favour short ones. So the episodes of every env must end. The envs are left open. With
+    `jit=True` each call compiles the policy again; a policy in `jax.jit` is compiled only once.
 
     Args:
-        envs: Anything that `Collector` takes. If one is using them, it loses its open episodes.
-        policy: As for `Collector`, and so are `seed`, `carry`, `channels`, `obs_info_keys`,
+        envs: Anything that `Collector` takes. A collector that shares them starts new episodes.
+        policy: As for `Collector`, as are `seed`, `carry`, `channels`, `obs_info_keys`,
             `jit` and `autoreset_mode`.
         params: The policy's parameters.
         num_episodes: How many episodes to run, over all envs.
@@ -74,7 +71,7 @@ def evaluate(
     check_int("evaluate", "num_episodes", num_episodes)
     source = adapt(envs, channels, obs_info_keys, autoreset_mode)
     # Inlining a jitted policy would compile it again at each call.
-    settings = StepperSettings(policy, carry=carry, jit=jit, unjitted_runner=Unjitted)
+    settings = StepperSettings(policy, carry=carry, jit=jit, inline=False)
     shares = [len(range(env, num_episodes, source.num_envs)) for env in range(source.num_envs)]
     episodes: list[Episode] = []
     with allowing_transfers():

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -17,6 +16,7 @@ from jaxreplay.backend.random import fraction_from_bits
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import setup_of
 from jaxreplay.core.state import State
+from jaxreplay.policies.calling import accepts_arguments
 from jaxreplay.records import (
     Batch,
     Index,
@@ -34,15 +34,12 @@ from jaxreplay.views.nstep import NStep, finite_where_unused, fold
 from jaxreplay.views.sequences import Sequences
 from jaxreplay.views.windows import window_of
 
-# Calls a user's goal functions on one step, and checks what they return.
-
-
 ACHIEVED_KEY, DESIRED_KEY = "achieved_goal", "desired_goal"
 
 
 @dataclasses.dataclass(frozen=True)
 class GoalFunctions:
-    """Gets and sets an observation's goal, by a key or a function, as `hindsight` was told to."""
+    """Gets and sets an observation's goal, by the keys or functions passed to `hindsight`."""
 
     achieved_key: str
     desired_key: str
@@ -75,7 +72,7 @@ class GoalFunctions:
         if _shapes(goal) != _shapes(old):
             raise ValueError(
                 f"hindsight: an achieved goal has shape {_shapes(goal)}, but "
-                f"obs[{self.desired_key!r}] has shape {_shapes(old)}. Make them alike with "
+                f"obs[{self.desired_key!r}] has shape {_shapes(old)}. Make them match with "
                 "achieved_fn=, or set the goal with with_goal_fn=."
             )
         new = jax.tree.map(lambda a, b: a.astype(b.dtype), goal, old)
@@ -85,7 +82,7 @@ class GoalFunctions:
     def recompute(
         self, field: str, fn: Callable[..., Any], step: Transition, goal: PyTree
     ) -> Array:
-        """Returns what `fn` makes the step's `reward` or `terminated`, had its goal been `goal`."""
+        """Recomputes the step's `reward` or `terminated` with `fn`, as if its goal were `goal`."""
         name, arguments = f"{field}_fn", {"achieved": self.achieved(step.next_obs), "goal": goal}
         if self.with_step:
             arguments["step"] = step
@@ -104,7 +101,7 @@ def _entry(obs: PyTree, key: str, key_option: str, function: str) -> PyTree:
 
 
 def _call(name: str, fn: Callable[..., Any], advice: str = "", /, **arguments: PyTree) -> PyTree:
-    """Calls `fn` with `arguments` by position, and names the cause if it cannot take them."""
+    """Calls `fn` with `arguments` by position, and explains the error if it cannot take them."""
     try:
         return fn(*arguments.values())
     except jax.errors.JAXTypeError as error:
@@ -113,22 +110,11 @@ def _call(name: str, fn: Callable[..., Any], advice: str = "", /, **arguments: P
             "`if` and an env's own compute_reward do. Write it with jax.numpy and jnp.where."
         ) from error
     except TypeError as error:
-        if _takes(fn, len(arguments)):
+        if accepts_arguments(fn, len(arguments), unwrap=True):
             raise
         raise TypeError(
             f"hindsight: {name} must take ({', '.join(arguments)}), but {error}.{advice}"
         ) from error
-
-
-def _takes(fn: Callable[..., Any], count: int) -> bool:
-    """Whether `fn` can be called with that many arguments, as far as its signature tells."""
-    try:
-        inspect.signature(fn).bind(*range(count))
-    except TypeError:
-        return False
-    except ValueError:  # It has no signature.
-        pass
-    return True
 
 
 def _cast_like(name: str, new: PyTree, old: PyTree, what: str) -> PyTree:
@@ -156,9 +142,6 @@ def _shapes(tree: PyTree) -> PyTree:
     return jax.tree.map(jnp.shape, tree)
 
 
-# `hindsight`: relabels a batch with goals that its episodes achieved.
-
-
 def hindsight(
     buffer: Buffer,
     state: State,
@@ -178,7 +161,7 @@ def hindsight(
     view: View | None = None,
     local: bool = False,
 ) -> Batch:
-    """Gives rows a goal that their episode achieved, and recomputes rewards and endings.
+    """Relabels rows with goals that their episodes achieved (HER), and recomputes the rewards.
 
     Each function that you pass sees one step or one observation, and must be JAX code.
 
@@ -189,8 +172,8 @@ def hindsight(
         batch: `[B]` rows of any built-in view. In a sequence, the steps of the start's episode
             are relabelled, and those after a new termination become zeros that are not `valid`.
         reward_fn: `reward_fn(achieved, goal)` for one step, with what its `next_obs` achieved.
-        terminated_fn: Likewise, whether that ends the episode. A stored termination that it
-            denies becomes a truncation. By default, the stored flags stand.
+        terminated_fn: Likewise, whether that ends the episode. A stored termination that no
+            longer holds becomes a truncation. By default, the stored flags are kept.
         with_step: Both functions get a third argument: the stored `Transition`, with its old
             goal and reward.
         strategy: The new goal is what the `next_obs` of one stored step of the episode achieved.
@@ -224,7 +207,7 @@ def hindsight(
     functions = GoalFunctions(achieved_key, desired_key, achieved_fn, with_goal_fn, with_step)
 
     def read(index: Index, view: View) -> Batch:
-        """Sharded like the batch."""
+        """Reads `index` through `view`, sharded like the batch."""
         rows = buffer.read(state, index, view=view, local=local)
         return devices.reshard_on_mesh_of(rows, batch.valid, *devices.spec_of(batch.valid))
 
@@ -240,7 +223,7 @@ def hindsight(
     chosen &= batch.valid & reached.valid
 
     def relabelled(window: Trajectory, mask: Array) -> Trajectory:
-        """`window`, `[B, L]`, with the new goal at the steps in `mask`."""
+        """Returns `window`, `[B, L]`, with the new goal at the steps in `mask`."""
 
         def replaced(old: PyTree, fn: Callable[[PyTree, PyTree], PyTree], inputs: PyTree) -> PyTree:
             new = jax.vmap(jax.vmap(fn, (0, None)))(inputs, goal)
@@ -266,15 +249,15 @@ def hindsight(
         steps = relabelled(window, chosen[:, None]).transitions()
         return batch.replace(data=jax.tree.map(lambda x: x[:, 0], steps))
     if isinstance(data, Trajectory):
-        window = _sequences(data.with_time_major(False), chosen, -offsets.start, relabelled)
+        window = _relabel_sequences(data.with_time_major(False), chosen, -offsets.start, relabelled)
         return batch.replace(data=window.with_time_major(data.time_major))
     view = NStep(len(offsets), sarsa=bool(jax.tree.leaves((data.next_action, data.next_extras))))
     padded = Sequences(view.n + view.sarsa, episodes="pad")
     window = read(index, padded).data
-    new = finite_where_unused(_folded(view, relabelled(window, window.valid), data))
+    new = finite_where_unused(_fold_nstep(view, relabelled(window, window.valid), data))
     valid = batch.valid & (~chosen | (new.steps > 0))
     data = jax.tree.map(lambda a, b: zero_unless(valid, _where(chosen, a, b)), new, data)
-    index = stale_unless(valid | ~batch.valid, index, index.position)  # The rows that it voided.
+    index = stale_unless(valid | ~batch.valid, index, index.position)  # For newly invalid rows.
     return batch.replace(
         data=data, index=index, valid=valid, weight=zero_unless(valid, batch.weight)
     )
@@ -282,7 +265,7 @@ def hindsight(
 
 @dataclasses.dataclass(frozen=True)
 class _HeldEarlier(View):
-    """Reads how many earlier steps of the episode are still held."""
+    """Reads how many earlier steps of the episode are still stored."""
 
     def read(self, steps: Steps) -> tuple[Array, Array]:
         return held_earlier_in_episode(steps), steps.held
@@ -298,7 +281,7 @@ def _check_strategy(strategy: str, max_offset: ArrayLike | None) -> None:
 
 
 def _checked_window(batch: Batch, view: View | None) -> range:
-    """The offsets from `batch.index` that its rows cover."""
+    """Checks the batch, and returns the offsets from `batch.index` that its rows cover."""
     data = batch.data
     if not isinstance(data, Transition | Trajectory | NStepTransition) or batch.valid.ndim != 1:
         raise TypeError("hindsight: batch must be [B] rows of transitions, as sample() gives.")
@@ -325,21 +308,23 @@ def _where(mask: Array, a: Array, b: Array) -> Array:
     return jnp.where(expand(mask, b), a, b)
 
 
-def _sequences(
+def _relabel_sequences(
     window: Trajectory, chosen: Array, start: int, relabelled: Callable[..., Trajectory]
 ) -> Trajectory:
+    """Relabels the episode of each sequence's start, and zeros the steps after it terminates."""
     episode = jnp.cumsum(window.first.astype(jnp.int32), axis=1)
     mask = chosen[:, None] & window.valid & (episode == episode[:, start : start + 1])
     new = relabelled(window, mask)
-    # The start was drawn as a real step, so its burn-in cannot have ended the episode.
-    played = (jnp.arange(mask.shape[1]) >= start)[None]
-    new = new.replace(terminated=jnp.where(played, new.terminated, window.terminated))
+    # The start was sampled as a real step, so its burn-in cannot have ended the episode.
+    after_burn_in = (jnp.arange(mask.shape[1]) >= start)[None]
+    new = new.replace(terminated=jnp.where(after_burn_in, new.terminated, window.terminated))
     ends = (mask & new.terminated).astype(jnp.int32)
     over = mask & (jnp.cumsum(ends, axis=1) > ends)
     return jax.tree.map(lambda x: zero_unless(~over, x), new)
 
 
-def _folded(view: NStep, window: Trajectory, old: NStepTransition) -> NStepTransition:
+def _fold_nstep(view: NStep, window: Trajectory, old: NStepTransition) -> NStepTransition:
+    """Recomputes n-step transitions from their relabelled windows."""
     folded = fold(view, window.valid, vars(window).__getitem__, old.gamma, old.steps)
 
     def at(time: Array, tree: PyTree) -> PyTree:

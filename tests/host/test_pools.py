@@ -1,6 +1,8 @@
 """Pools with `send` and `recv`: a model of one, ALE's, and envpool's if it is installed."""
 
+import gc
 import signal
+import weakref
 
 import jax
 import numpy as np
@@ -126,13 +128,25 @@ def test_an_error_or_interrupt_tears_no_step_and_miscounts_no_episode(hook, faul
     assert_untorn(joined(*chunks))
 
 
+def test_a_running_pool_is_remembered_after_its_collector_and_then_freed():
+    pool = Shuffled()
+    Collector(pool, coin).collect(None, 2)
+    gc.collect()
+    with pytest.raises(RuntimeError, match="in progress"):
+        Collector(pool, coin)
+    reference = weakref.ref(pool)
+    del pool
+    gc.collect()
+    assert reference() is None
+
+
 def test_a_running_pool_refuses_a_reset_and_loses_nothing():
     pool = Shuffled()
     collector = Collector(pool, coin, seed=0, info_keys=["env_id"])
     before = collector.collect(None, 5)
     assert vars(pool).keys() == vars(Shuffled()).keys() | {"ready", "ended"}
     for call in collector.reset, lambda: evaluate(pool, coin, None, 1):
-        with pytest.raises(RuntimeError, match="under way"):
+        with pytest.raises(RuntimeError, match="in progress"):
             call()
     steps = joined(before, *(collector.collect(None, 5) for _ in range(2)))
     assert_replays(of_env(steps, 0), Counter(0, 2))
