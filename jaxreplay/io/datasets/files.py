@@ -53,7 +53,7 @@ def open_vault(folder: Path) -> Iterator[tuple[dict[str, Any], int]]:
             if isinstance(node, list):  # flashbax names no index
                 return tuple(columns(x, f"{name}.") for x in node)
             with _reading(label):
-                return node and _Leaf(label, _open(folder, name)[:, :length], files)
+                return node and _VaultColumn(label, _open(folder, name)[:, :length], files)
 
         yield columns(structure, ""), length
 
@@ -68,7 +68,7 @@ def _reading(label: str) -> contextlib.AbstractContextManager[None]:
     return reading(label, "the Vault is damaged", ValueError, IndexError)
 
 
-class _Leaf:
+class _VaultColumn:
     """One leaf, as rows. A chunk of it spans many envs, so it is unpacked once, to a file."""
 
     def __init__(self, label: str, store: Any, files: contextlib.ExitStack) -> None:
@@ -233,7 +233,7 @@ def open_parquet(path: Path) -> Iterator[dict[str, Any]]:
         def node(kind: Any, keys: tuple[str, ...]) -> Any:
             if require("pyarrow", "lerobot").types.is_struct(kind):
                 return {x.name: node(x.type, (*keys, x.name)) for x in kind}
-            return _Leaf(f"'{path}'", file, keys)
+            return _ParquetColumn(f"'{path}'", file, keys)
 
         yield {x.name: node(x.type, (x.name,)) for x in file.schema_arrow}
 
@@ -250,7 +250,7 @@ def _values(array: Any) -> np.ndarray:
     return np.fromiter(array.to_pylist(), object)
 
 
-class _Leaf:
+class _ParquetColumn:
     """One column. Reading on from the last rows that were read is fast."""
 
     def __init__(self, label: str, file: Any, keys: tuple[str, ...]) -> None:
