@@ -1,4 +1,4 @@
-"""The structure of a pytree as JSON. Reading it back runs no code that a file could choose."""
+"""Encodes a pytree's structure as JSON. Decoding it runs no code that a file could choose."""
 
 import dataclasses
 from collections import OrderedDict
@@ -27,11 +27,11 @@ _SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list}
 
 
 class UnknownClass(Exception):
-    """The tree has a node of the user's own, whose name is the argument."""
+    """The tree has a node of a user's class. The argument is the class's name."""
 
 
 def encode(tree: PyTree, leaf: Callable[[Any], Any] = lambda _: True) -> Any:
-    """`tree` as JSON, with `leaf(x)` for each leaf."""
+    """Returns `tree` as JSON, with `leaf(x)` for each leaf."""
     kind = type(tree)
     if tree is None:
         return None
@@ -76,8 +76,8 @@ def decode(node: Any, leaf: Callable[[Any], Any] = lambda x: x) -> PyTree:
     raise UnknownClass(content)
 
 
-def filled(node: Any, leaves: Iterable[Any]) -> PyTree:
-    """The encoded tree, with `leaves` in the order in which JAX flattens it."""
+def decode_with_leaves(node: Any, leaves: Iterable[Any]) -> PyTree:
+    """Decodes a tree, and gives it `leaves`, in the order in which JAX flattens it."""
     return jax.tree.unflatten(jax.tree.structure(decode(node)), leaves)
 
 

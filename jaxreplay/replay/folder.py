@@ -28,7 +28,7 @@ from jaxreplay.records import PyTree
 from jaxreplay.replay import folder_programs as programs
 from jaxreplay.replay.flusher import Commit, Flusher
 from jaxreplay.replay.folder_disk import FolderDisk, Plan, local_path
-from jaxreplay.replay.folder_files import Run
+from jaxreplay.replay.folder_files import FileBytes
 from jaxreplay.replay.folder_programs import Arrays, Resident
 from jaxreplay.replay.keeper import Donations, Keeper
 from jaxreplay.replay.state_files import PIECE_BYTES
@@ -86,7 +86,7 @@ class Folder(Keeper):
         self._state: State | None = None
         self._mapped: Arrays = {}
         self._changed: Arrays = {}
-        self._unwritten: list[Run] = []
+        self._unwritten: list[FileBytes] = []
         """What the files lack of the newest state."""
         self._functions = weakref.WeakKeyDictionary[Any, _KnownFunction]()
         self._disk = FolderDisk(local_path(path))
@@ -171,12 +171,12 @@ class Folder(Keeper):
             given = call, setup, static, self._resident(state), self._mapped, args
             writes = jax.block_until_ready(programs.writes_of_call(*given))
             runs = [
-                Run(file, *run)
+                FileBytes(file, *run)
                 for file, (place, ring) in enumerate(disk.plan.files.items())
                 if writes[place]
                 for run in external.runs_of_bytes(ring, writes[place])
             ]
-            with disk.explaining("Nothing was changed"):
+            with disk.explain_write_errors("Nothing was changed"):
                 disk.keep_room_for_a_flush(state)
                 disk.files.prepare(runs)
             program = programs.resident_after_call
@@ -197,14 +197,14 @@ class Folder(Keeper):
         with no_mesh(), contextlib.ExitStack() as locked:
             args = moved_to(self._device, args)
             if (known := self._functions.get(function)) is None:
-                lent = programs.lent_state(self._resident(state), self._mapped)
+                lent = programs.state_for_user_function(self._resident(state), self._mapped)
                 traced = function.trace(lent, *args).args_info[0][0]
                 donates = any(x.donated for x in jax.tree.leaves(traced))
                 known = self._functions[function] = _KnownFunction(donates)
             with flusher.lock:
                 # No snapshot can be taken of a donated state, so one that falls due is taken now.
                 flusher.before_change(seconds=known.seconds if known.donates else 0)
-                with self._disk.explaining("Nothing was changed"):
+                with self._disk.explain_write_errors("Nothing was changed"):
                     self._disk.keep_room_for_a_flush(state)
             if known.donates:
                 locked.enter_context(flusher.lock)
@@ -242,7 +242,7 @@ class Folder(Keeper):
                 return
             if flusher.has_changes:
                 self._finish_writing()
-                with disk.explaining("The folder keeps its last flush"):
+                with disk.explain_write_errors("The folder keeps its last flush"):
                     self._flush_into_spare_room()
                 flusher.note_flushed()
             elif disk.saved["notes"] != self._notes():
@@ -311,7 +311,7 @@ class Folder(Keeper):
     def _finish_writing(self) -> None:
         if self._unwritten:
             jax.block_until_ready(self._state)  # The call that made it reads the old rows.
-            with self._disk.explaining("The newest change waits in memory"):
+            with self._disk.explain_write_errors("The newest change waits in memory"):
                 self._disk.files.write(self._unwritten)
             self._unwritten = []
 

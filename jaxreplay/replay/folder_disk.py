@@ -1,4 +1,7 @@
-"""`FolderDisk`: a locked folder's files. It opens a state from them, and flushes one to them."""
+"""`FolderDisk`: locks a replay's folder, opens a state from its files, and flushes one to them.
+
+The format is specified in the manual.
+"""
 
 import contextlib
 import dataclasses
@@ -19,33 +22,34 @@ from jaxreplay.core.base import layout_of, require_room, setup_of
 from jaxreplay.core.state import State
 from jaxreplay.io import trees
 from jaxreplay.io.checkpoints import settings
-from jaxreplay.io.syncing import sync
+from jaxreplay.io.persistence import Header, as_json, export_sampler_state, exported_shapes, sync
 from jaxreplay.records import PyTree
 from jaxreplay.replay import folder_files, folder_programs
-from jaxreplay.replay.folder_files import Damaged, MappedFiles, create_sparse, write_at, write_zeros
+from jaxreplay.replay.folder_files import (
+    FORMAT,
+    MappedFiles,
+    create_sparse,
+    damaged,
+    write_at,
+    write_zeros,
+)
 from jaxreplay.replay.folder_programs import Arrays
-from jaxreplay.replay.state_files import PIECE_BYTES, Header, StateFiles
+from jaxreplay.replay.state_files import PIECE_BYTES, StateFiles
 from jaxreplay.storage import external
 from jaxreplay.storage.frames import TiledFrames
 from jaxreplay.storage.layout import Layout, capped_frames
 from jaxreplay.storage.ring import Ring
 from jaxreplay.storage.store import Cursor, Store
 
-# A folder's marker and lock, and the names and settings in its header. The manual has the format.
-#
-# The arrays are a `Store`'s own, so the format pins how `storage/` lays them out. A change to that
-# needs a new `VERSION`, and code that converts the older ones.
-
-
-FORMAT = "jaxreplay folder"
-VERSION = 2
+_SAMPLER_PREFIX = "sampler"
 MARKER, SPARE, SUFFIX = "jaxreplay.json", "spare", ".bin"
-_MARKER_TEXT = json.dumps({"format": FORMAT, "version": VERSION}).encode() + b"\n"
-_MOST_MARKER_BYTES = 2**16
+_MARKER_TEXT = json.dumps(FORMAT.header()).encode() + b"\n"
+_MAX_MARKER_BYTES = 2**16
+_MIN_SPARE_BYTES = 2**20
 
 
-def claim(root: Path) -> BinaryIO:
-    """Returns the locked marker of a folder that is ours, or that was new or empty."""
+def _lock_folder(root: Path) -> BinaryIO:
+    """Locks a replay's folder, or a new or empty one, and returns its open marker file."""
     import fcntl  # Windows has none, and can do without folders.
 
     root.mkdir(parents=True, exist_ok=True)
@@ -65,37 +69,40 @@ def claim(root: Path) -> BinaryIO:
                 f"Replay: the folder '{root}' is open in another Replay, of this process or "
                 "another. close() that one, or pass another folder.",
             ) from None
-        text = os.pread(marker.fileno(), _MOST_MARKER_BYTES, 0)
+        text = os.pread(marker.fileno(), _MAX_MARKER_BYTES, 0)
         if text or len(names) > 1:
             _require_known_format(root, text)
         else:
-            mark_version(root)
+            _write_marker(root)
         stack.pop_all()
     return marker
 
 
-def mark_version(root: Path) -> None:
-    """Makes earlier releases refuse the folder. Their markers are of the same length."""
+def _write_marker(root: Path) -> None:
+    """Writes the current version, so that earlier releases refuse the folder.
+
+    Their markers have the same length.
+    """
     if (root / MARKER).read_bytes() != _MARKER_TEXT:
         with open(root / MARKER, "r+b", buffering=0) as file:
             file.truncate(write_at(file, 0, _MARKER_TEXT))
             sync(file.fileno())
 
 
-def is_in_place(root: Path, marker: BinaryIO) -> bool:
+def _is_marker_of(root: Path, marker: BinaryIO) -> bool:
     """Whether `marker` is open, and is that of the folder at `root`."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
         return os.path.samestat(os.fstat(marker.fileno()), os.stat(root / MARKER))
     return False
 
 
-def require_in_place(root: Path, marker: BinaryIO) -> None:
-    """Raises if the folder that was claimed has gone, since another may have taken its path."""
-    if not is_in_place(root, marker):
+def _require_not_moved(root: Path, marker: BinaryIO) -> None:
+    """Raises if the locked folder has been moved or deleted, since another may be at its path."""
+    if not _is_marker_of(root, marker):
         raise FileNotFoundError(errno.ENOENT, "it was deleted or moved while it was open")
 
 
-def release(marker: BinaryIO) -> None:
+def _unlock(marker: BinaryIO) -> None:
     """Unlocks a folder, even if a forked process has the marker open too."""
     import fcntl
 
@@ -107,7 +114,7 @@ def release(marker: BinaryIO) -> None:
 def _require_known_format(root: Path, text: bytes) -> None:
     try:
         found = json.loads(text)
-        is_ours, version = found["format"] == FORMAT, int(found["version"])
+        is_ours, version = found["format"] == FORMAT.name, int(found["version"])
     except (ValueError, TypeError, KeyError):
         is_ours = False
     if not is_ours:
@@ -115,15 +122,11 @@ def _require_known_format(root: Path, text: bytes) -> None:
             f"Replay: '{root}' is not a replay's folder: its {MARKER} is something else. Pass a "
             "new or empty folder."
         )
-    if version > VERSION:
-        raise ValueError(
-            f"Replay: the folder '{root}' has format version {version}, but this release knows "
-            f"versions up to {VERSION}. Upgrade to a newer jaxreplay."
-        )
+    FORMAT.require_known_version("Replay", root, version)
 
 
-def array_names(store: Store) -> list[str]:
-    """The name of each of a store's leaves. They outlast the names of its fields."""
+def _array_names(store: Store) -> list[str]:
+    """Returns the name on disk of each of a store's leaves. Renaming a field must not change it."""
 
     def named(ring: Ring, name: str) -> Ring:
         return ring.replace(array=name)
@@ -149,32 +152,27 @@ def array_names(store: Store) -> list[str]:
     return jax.tree.leaves(names)
 
 
-def describe(buffer: Buffer, layout: Layout) -> Header:
-    """The header's entries for the buffer and its records."""
-    record = _as_read_back(settings.describe_record(layout))
-    return {"settings": _describe_settings(buffer, layout), "record": record}
-
-
-def describe_arrays(layout: Layout, shapes: dict[str, Any], files: set[str]) -> Header:
-    """The header's entries for the arrays, of which some have `files`."""
+def _describe_arrays(layout: Layout, shapes: dict[str, Any], files: set[str]) -> Header:
+    """Returns the header's entries for the arrays. Those in `files` have a file of their own."""
     arrays = {
         name: {"shape": x.shape, "dtype": x.dtype.name, "file": name in files}
         for name, x in shapes.items()
     }
-    return _as_read_back({"frames": layout.frames, "arrays": arrays})
+    return as_json({"frames": layout.frames, "arrays": arrays})
 
 
 def _describe_settings(buffer: Any, layout: Layout) -> Header:
     described = settings.describe(buffer, layout) | {"donate": True}
-    return _as_read_back({name: x for name, x in described.items() if name != "given"})
+    return as_json({name: x for name, x in described.items() if name != "given"})
 
 
-def _as_read_back(content: Header) -> Header:
-    return json.loads(json.dumps(content, default=lambda x: x.item()))  # For NumPy's scalars.
+def _with_sampler_names(exported: dict[str, Any]) -> dict[str, Any]:
+    """Returns the sampler's arrays by their names in the folder, in the folder's order."""
+    return {f"{_SAMPLER_PREFIX}{path}": exported[path] for path in sorted(exported)}
 
 
-def require_same(root: Path, saved: Header, own: Header, layout: Layout) -> None:
-    """Raises unless a saved header is of the buffer and the records that `own` describes."""
+def _require_same_settings(root: Path, saved: Header, own: Header, layout: Layout) -> None:
+    """Raises unless the `saved` header has the same settings and records as `own`."""
     where = f"Replay: in the folder '{root}',"
     if mismatch := settings.record_mismatch(saved["record"], layout.schema):
         raise ValueError(f"{where} {mismatch}. Add records like those, or pass a new folder.")
@@ -188,7 +186,7 @@ def require_same(root: Path, saved: Header, own: Header, layout: Layout) -> None
     _require_equal(root, "frame_stack", saved["record"]["stacks"], own["record"]["stacks"])
 
 
-def require_same_arrays(root: Path, saved: Header, own: Header) -> None:
+def _require_same_arrays(root: Path, saved: Header, own: Header) -> None:
     for name in saved["arrays"] | own["arrays"]:
         old, new = saved["arrays"].get(name), own["arrays"].get(name)
         _require_equal(root, f"the array {name!r}", old, new)
@@ -202,27 +200,24 @@ def _require_equal(root: Path, name: str, old: Any, new: Any) -> None:
         )
 
 
-# `FolderDisk`: a locked folder's files. It opens a state from them, and flushes one to them.
-
-
-_LEAST_SPARE_BYTES = 2**20
-
-
 class Plan:
-    """Which arrays a folder has. It raises if they do not fit in memory, or are not those `saved`.
+    """Lists a folder's arrays. Raises if they do not fit in memory, or differ from those `saved`.
 
     Attributes:
         header: The part of each flush's header that never changes.
-        shapes: Of the store's arrays and of those that the sampler exports, by name.
-        files: The rings that have a file, by their place in the store.
-        tracked: The rings that are in memory.
+        shapes: The shapes of the store's arrays and of those that the sampler exports, by name.
+        files: The rings that have a file, by their number among the store's leaves.
+        tracked: The rings that are in memory, whose changes are tracked.
     """
 
     def __init__(self, root: Path, buffer: Buffer, example: PyTree, saved: Header | None) -> None:
         setup, layout = setup_of("Replay", buffer), layout_of(buffer, example)
-        self.header = describe(buffer, layout)
+        self.header = {
+            "settings": _describe_settings(buffer, layout),
+            "record": as_json(settings.describe_record(layout)),
+        }
         if saved:
-            require_same(root, saved, self.header, layout)
+            _require_same_settings(root, saved, self.header, layout)
             frames = saved.get("frames", capped_frames(layout, setup.num_envs))
             layout = dataclasses.replace(layout, frames=frames)
         assert setup.home is not None
@@ -232,16 +227,16 @@ class Plan:
 
         self.empty = jax.eval_shape(lambda: calls.empty_state(setup, layout, setup.num_envs))
         store = self.empty.store
-        self.names = array_names(store)
-        exported = folder_programs.exported.eval_shape(setup, self.empty)
+        self.names = _array_names(store)
+        exported = _with_sampler_names(exported_shapes(setup, self.empty))
         self.shapes = dict(zip(self.names, jax.tree.leaves(store), strict=True)) | exported
         self.files, self.tracked = external.large_rings(store), external.small_rings(store)
         self.paths = [root / f"{self.names[place]}{SUFFIX}" for place in self.files]
         self.bytes_in_memory = total_bytes(self.shapes) - total_bytes(self.files)
         self.bytes_of_sampler = total_bytes(exported)
-        self.header |= describe_arrays(layout, self.shapes, {x.stem for x in self.paths})
+        self.header |= _describe_arrays(layout, self.shapes, {x.stem for x in self.paths})
         if saved:
-            require_same_arrays(root, saved, self.header)
+            _require_same_arrays(root, saved, self.header)
 
 
 class FolderDisk:
@@ -253,11 +248,11 @@ class FolderDisk:
     def __init__(self, root: Path) -> None:
         self.root, self._spare_bytes = root, 0
         with contextlib.ExitStack() as stack:
-            self._marker = claim(root)
-            stack.callback(release, self._marker)
+            self._marker = _lock_folder(root)
+            stack.callback(_unlock, self._marker)
             self._state_files = StateFiles(root)
             if not self.saved and any(root.glob(f"*{SUFFIX}")):
-                raise Damaged(root, "its state files are missing")
+                raise damaged(root, "its state files are missing")
             self._closing = stack.pop_all()
 
     @property
@@ -267,7 +262,7 @@ class FolderDisk:
 
     def is_at(self, root: Path) -> bool:
         """Whether it is open, and is the folder at `root`."""
-        return is_in_place(root, self._marker)
+        return _is_marker_of(root, self._marker)
 
     def open(self, buffer: Buffer, example: PyTree, notes: Any) -> tuple[State, Arrays]:
         """Returns the state at the last flush, or an empty one, and its arrays that are files."""
@@ -276,12 +271,12 @@ class FolderDisk:
         assert setup.home is not None
         device, flush = setup.home.device, self._state_files.flush
         stored = self._read_and_verify() if flush else {}
-        with self.explaining("The folder keeps its last flush"):
-            mark_version(self.root)
+        with self.explain_write_errors("The folder keeps its last flush"):
+            _write_marker(self.root)
             if not flush:
                 self._create(notes)
-            way_back = folder_files.way_back(self.root, flush) if flush else ()
-            self.files = MappedFiles(self.root, plan.paths, flush, way_back)
+            rollback = folder_files.rollback_writes(self.root, flush) if flush else ()
+            self.files = MappedFiles(self.root, plan.paths, flush, rollback)
         self._closing.callback(self._close_files, self.files)
         views = {
             place: self.files.array(file, ring.array.shape, ring.array.dtype)
@@ -294,51 +289,53 @@ class FolderDisk:
         structure = jax.tree.structure(plan.empty.store)
         store = jax.tree.unflatten(structure, [stored.pop(name, None) for name in plan.names])
         store = external.with_arrays(jax.device_put(store, device), mapped)
-        return folder_programs.state_of(setup, store, stored), mapped
+        exported = {name.removeprefix(_SAMPLER_PREFIX): x for name, x in stored.items()}
+        return folder_programs.rebuild_state(setup, store, exported), mapped
 
     def snapshot(self, state: State, changed: Arrays, notes: Any, copy: bool) -> Callable[[], None]:
         """Begins a flush, and returns the function that completes it.
 
         With `copy`, the state and the files may change before that has run.
         """
-        require_in_place(self.root, self._marker)
+        _require_not_moved(self.root, self._marker)
         plan, files, state_files = self.plan, self.files, self._state_files
-        others, tracked = dict(folder_programs.exported(self._setup, state)), {}
+        others, tracked = _with_sampler_names(export_sampler_state(self._setup, state)), {}
         jax.block_until_ready((state, changed, others))
         for place, (name, x) in enumerate(
             zip(plan.names, jax.tree.leaves(state.store), strict=True)
         ):
             if place in plan.tracked:
-                state_files.note_changes(name, _view(changed[place]))
-                tracked[name] = _view(x).view(np.uint8).reshape(len(changed[place]), -1)
+                state_files.note_changes(name, _numpy_view(changed[place]))
+                tracked[name] = _numpy_view(x).view(np.uint8).reshape(len(changed[place]), -1)
             elif place not in plan.files:
-                others[name] = _view(x).copy() if x.size else np.zeros(x.shape, x.dtype)
+                others[name] = _numpy_view(x).copy() if x.size else np.zeros(x.shape, x.dtype)
         flush = files.begin_flush(state_files.flush)
         header = plan.header | {"flush": flush, "notes": notes}
         write = state_files.snapshot(header, tracked, others, copy)
 
         def commit() -> None:
             files.sync()
-            require_in_place(self.root, self._marker)
+            _require_not_moved(self.root, self._marker)
             write()
-            folder_files.remove_earlier(self.root, flush)
+            folder_files.remove_logs_before(self.root, flush)
             state_files.remove_unused()
 
         return commit
 
     def keep_room_for_a_flush(self, state: State) -> None:
-        """Holds the disk that a state file may need, so that steps that fill it can be flushed."""
-        plan, cursor = self.plan, Cursor.unpack(_view(state.store.cursors))  # type: ignore[arg-type]
+        """Allocates the space that a state file may need, so that a flush works on a full disk."""
+        plan, cursor = self.plan, Cursor.unpack(_numpy_view(state.store.cursors))  # type: ignore[arg-type]
         capacity = plan.empty.store.layout.capacity
         filled = np.clip(cursor.head, cursor.size, capacity).mean() / capacity
         edges = 2 * PIECE_BYTES * len(plan.shapes) * len(cursor.size) + plan.bytes_in_memory // 64
         size = min(int(2 * filled * plan.bytes_in_memory) + edges, plan.bytes_in_memory * 65 // 64)
-        size += _LEAST_SPARE_BYTES
-        if size > self._spare_bytes + _LEAST_SPARE_BYTES // 2:
+        size += _MIN_SPARE_BYTES
+        if size > self._spare_bytes + _MIN_SPARE_BYTES // 2:
             write_zeros(self.root / SPARE, self._spare_bytes, size)
             self._spare_bytes = size
 
     def give_up_spare_room(self) -> None:
+        """Frees the space that `keep_room_for_a_flush` allocated."""
         self._spare_bytes = 0
         if self.is_at(self.root):
             (self.root / SPARE).unlink(missing_ok=True)
@@ -347,7 +344,8 @@ class FolderDisk:
         self._closing.close()
 
     @contextlib.contextmanager
-    def explaining(self, outcome: str) -> Iterator[None]:
+    def explain_write_errors(self, outcome: str) -> Iterator[None]:
+        """Adds the folder's path, the `outcome` and advice to an `OSError` in the block."""
         try:
             yield
         except OSError as error:
@@ -358,13 +356,13 @@ class FolderDisk:
             ) from error
 
     def _read_and_verify(self) -> dict[str, np.ndarray]:
-        """The arrays that have no file. It changes nothing, so a damaged folder stays as it is."""
+        """Checks the files, and returns the arrays that are kept in memory. It writes nothing."""
         plan = self.plan
         for path, ring in zip(plan.paths, plan.files.values(), strict=True):
             # A read past the end of a map would kill the process.
             if not path.is_file() or path.stat().st_size != total_bytes(ring):
-                raise Damaged(self.root, f"{path.name} is missing, or of another length")
-        for _ in folder_files.way_back(self.root, self._state_files.flush):
+                raise damaged(self.root, f"{path.name} is missing, or of another length")
+        for _ in folder_files.rollback_writes(self.root, self._state_files.flush):
             pass
         have_files = {path.stem for path in plan.paths}
         shapes = {name: x for name, x in plan.shapes.items() if name not in have_files}
@@ -385,7 +383,7 @@ class FolderDisk:
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
-    """With links resolved, since they may be pointed elsewhere while the folder is open."""
+    """Checks a folder's path. Resolves links, which may be redirected while the folder is open."""
     if os.name != "posix":
         raise NotImplementedError(
             "Replay: folder= does not work on Windows, since it needs POSIX file locks and sparse "
@@ -398,6 +396,6 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().resolve()
 
 
-def _view(array: jax.Array) -> np.ndarray:
-    """Unlike `np.asarray`'s on some versions of jax, it stops donation only while it lives."""
+def _numpy_view(array: jax.Array) -> np.ndarray:
+    """Returns a view that blocks donation only while it lives, unlike `np.asarray` on some jax."""
     return np.from_dlpack(array.block_until_ready())

@@ -1,8 +1,9 @@
 """A folder's state files, which hold the arrays that an open replay keeps in memory.
 
 Each flush writes one, with only the pieces of those arrays that have changed. Opening applies the
-files in order. So that they do not pile up, each also has the next stretch of a *sweep* over the
-unchanged pieces. Once a sweep is complete, the files from before it are deleted.
+files in order. So that they do not pile up, each also rewrites the next part of the
+unchanged pieces, in a *sweep* over all of them. Once a sweep is complete, the files from before it
+are deleted.
 """
 
 import json
@@ -15,21 +16,19 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from jaxreplay.backend.memory import empty_aligned, total_bytes
-from jaxreplay.io.syncing import sync, sync_path
-from jaxreplay.replay.folder_files import Damaged, numbered, write_at
+from jaxreplay.io.persistence import Header, sync, sync_path
+from jaxreplay.replay.folder_files import damaged, numbered, write_at
 
 PIECE_BYTES = 256
 _PREFIX, _UNFINISHED, _FORMAT_1_NAME = "state-", "state.new", "state"
-_MOST_HEADER_BYTES = 2**24
-_STRETCHES = 256
-_LEAST_SWEPT_BYTES = 2**20
-_BYTES_AT_ONCE = 2**24
-
-Header = dict[str, Any]
+_MAX_HEADER_BYTES = 2**24
+_SWEEP_SEGMENTS = 256
+_MIN_SWEPT_BYTES = 2**20
+_CHUNK_BYTES = 2**24
 
 
-class _Content(NamedTuple):
-    """What a file has of one array."""
+class _ArrayPieces(NamedTuple):
+    """The pieces of one array that go into a state file."""
 
     piece_bytes: int
     included: np.ndarray
@@ -40,7 +39,7 @@ class StateFiles:
     """Writes a folder's state files, one at a time.
 
     Attributes:
-        header: That of the last flush, or None if the folder is new.
+        header: The header of the last flush, or None if the folder is new.
     """
 
     def __init__(self, root: Path) -> None:
@@ -48,7 +47,7 @@ class StateFiles:
         self._unsaved: dict[str, np.ndarray] = {}
         """For each array, which pieces have changed since the last flush."""
         self._compared: dict[str, np.ndarray] = {}
-        """The arrays whose changes nobody tracks, in pieces, as they last were."""
+        """The arrays whose changes are not tracked, in pieces, as of the last snapshot."""
         self._compared_changes = 0
         self.header: Header | None = None
         if (newest := self._path(max(numbered(root, _PREFIX), default=0))).exists():
@@ -62,25 +61,25 @@ class StateFiles:
         return self.header["flush"] if self.header else 0
 
     def read(self, shapes: dict[str, Any], tracked: Iterable[str]) -> dict[str, np.ndarray]:
-        """The arrays at the last flush, given their shapes and dtypes."""
+        """Returns the arrays as of the last flush, given their shapes and dtypes."""
         assert self.header is not None
         memory = {name: _zeros(total_bytes(x)) for name, x in shapes.items()}
         for number in self.header["files"]:
             if not (path := self._path(number)).is_file():
-                raise Damaged(self._root, f"its file '{_PREFIX}{number}' is missing")
+                raise damaged(self._root, f"its file '{_PREFIX}{number}' is missing")
             with open(path, "rb") as file:
                 header = self._read_header(file)
                 if header["flush"] != number:
-                    raise Damaged(self._root, f"its file '{_PREFIX}{number}' is missing")
+                    raise damaged(self._root, f"its file '{_PREFIX}{number}' is missing")
                 for name, *described in header["contents"]:
                     if "files" in header:
-                        is_whole = _read_pieces(file, memory[name], *described)
+                        is_intact = _read_pieces(file, memory[name], *described)
                     else:
                         size = total_bytes(shapes[name])
-                        is_whole = _read_format_1(file, memory[name][:size], *described)
-                    if not is_whole:
+                        is_intact = _read_format_1(file, memory[name][:size], *described)
+                    if not is_intact:
                         problem = f"the array {name!r} in {path.name} does not match its checksum"
-                        raise Damaged(self._root, problem)
+                        raise damaged(self._root, problem)
         self._compared = {name: _in_pieces(x) for name, x in memory.items() if name not in tracked}
         return {
             name: memory[name][: total_bytes(x)].view(x.dtype).reshape(x.shape)
@@ -88,6 +87,7 @@ class StateFiles:
         }
 
     def note_changes(self, name: str, changed: np.ndarray) -> None:
+        """Marks some pieces of an array for the next flush to write."""
         self._unsaved[name] = changed | self._unsaved.get(name, False)
 
     def snapshot(
@@ -97,21 +97,26 @@ class StateFiles:
 
         Args:
             header: It has the number of the `flush`.
-            tracked: `[pieces, bytes]` for each array whose changes have been noted. Unless they
-                are to be `copy`ed, they must not change before the function has run.
-            others: Arrays that never change. They are compared with those of the last snapshot.
+            tracked: `[pieces, bytes]` for each array whose changes have been noted. Without
+                `copy`, they must not change before the function has run.
+            others: Immutable arrays. Their changes are found by comparing with the last snapshot.
         """
         changed = sum(np.count_nonzero(self._unsaved[k]) * x.shape[1] for k, x in tracked.items())
         total = total_bytes([tracked, others])
-        stretch, place = self._next_stretch(
+        sweep_range, sweep_entries = self._next_sweep_range(
             header["flush"], changed + self._compared_changes, total
         )
-        contents = {name: self._content(name, x, stretch, copy) for name, x in tracked.items()}
+        contents = {
+            name: self._pieces_to_write(name, x, sweep_range, copy) for name, x in tracked.items()
+        }
 
         def write() -> None:
             self._compare(others)
-            rest = {k: self._content(k, x, stretch, False) for k, x in self._compared.items()}
-            self._write(header | place, contents | rest)
+            rest = {
+                k: self._pieces_to_write(k, x, sweep_range, False)
+                for k, x in self._compared.items()
+            }
+            self._write(header | sweep_entries, contents | rest)
 
         return write
 
@@ -121,16 +126,16 @@ class StateFiles:
         for path in {self._root / _FORMAT_1_NAME, *numbered(self._root, _PREFIX).values()} - needed:
             path.unlink(missing_ok=True)
 
-    def _next_stretch(self, flush: int, changed: int, total: int) -> tuple[range, Header]:
-        """The part of the sweep for this flush, and its header's entries about the sweep.
+    def _next_sweep_range(self, flush: int, changed: int, total: int) -> tuple[range, Header]:
+        """Returns the segments that this flush sweeps, and its header's entries about the sweep.
 
         It sweeps twice what has changed, so that a sweep's files take little more than the arrays.
         """
         last = self.header or {"files": [], "sweep": [flush, 0]}
-        length = -(-_STRETCHES * max(2 * changed, _LEAST_SWEPT_BYTES) // max(total, 1))
-        began, start = (flush, 0) if length >= _STRETCHES else last["sweep"]
-        stop, files = min(start + int(length), _STRETCHES), [*last["files"], flush]
-        if stop < _STRETCHES:
+        length = -(-_SWEEP_SEGMENTS * max(2 * changed, _MIN_SWEPT_BYTES) // max(total, 1))
+        began, start = (flush, 0) if length >= _SWEEP_SEGMENTS else last["sweep"]
+        stop, files = min(start + int(length), _SWEEP_SEGMENTS), [*last["files"], flush]
+        if stop < _SWEEP_SEGMENTS:
             return range(start, stop), {"files": files, "sweep": [began, stop]}
         files = [number for number in files if number >= began]
         return range(start, stop), {"files": files, "sweep": [flush + 1, 0]}
@@ -144,14 +149,18 @@ class StateFiles:
             self._compared[name] = new
             self._compared_changes += int(np.count_nonzero(changed)) * PIECE_BYTES
 
-    def _content(self, name: str, pieces: np.ndarray, stretch: range, copy: bool) -> _Content:
+    def _pieces_to_write(
+        self, name: str, pieces: np.ndarray, sweep_range: range, copy: bool
+    ) -> _ArrayPieces:
         included = self._unsaved[name].copy()
-        swept = slice(*(len(pieces) * x // _STRETCHES for x in (stretch.start, stretch.stop)))
+        swept = slice(
+            *(len(pieces) * x // _SWEEP_SEGMENTS for x in (sweep_range.start, sweep_range.stop))
+        )
         included[swept] |= pieces[swept].max(axis=1, initial=0) != 0  # Opening starts from zeros.
         chunks = (pieces[x] for x in _in_chunks(included, pieces.shape[1]))
-        return _Content(pieces.shape[1], included, list(chunks) if copy else chunks)
+        return _ArrayPieces(pieces.shape[1], included, list(chunks) if copy else chunks)
 
-    def _write(self, header: Header, contents: dict[str, _Content]) -> None:
+    def _write(self, header: Header, contents: dict[str, _ArrayPieces]) -> None:
         listed = [[name, x.piece_bytes, len(x.included)] for name, x in contents.items()]
         line = json.dumps(header | {"contents": listed}).encode() + b"\n"
         unfinished = self._root / _UNFINISHED
@@ -173,13 +182,13 @@ class StateFiles:
         return old if old.exists() and not path.exists() else path
 
     def _read_header(self, file: BinaryIO) -> Header:
-        line, name = file.readline(_MOST_HEADER_BYTES), Path(file.name).name
-        if file.readline(_MOST_HEADER_BYTES) != _checksum_line(line) or not line:
-            raise Damaged(self._root, f"the header of {name} does not match its checksum")
+        line, name = file.readline(_MAX_HEADER_BYTES), Path(file.name).name
+        if file.readline(_MAX_HEADER_BYTES) != _checksum_line(line) or not line:
+            raise damaged(self._root, f"the header of {name} does not match its checksum")
         return json.loads(line)
 
 
-def _write_pieces(file: BinaryIO, end: int, content: _Content) -> int:
+def _write_pieces(file: BinaryIO, end: int, content: _ArrayPieces) -> int:
     bitmap = np.packbits(content.included)
     end, checksum = write_at(file, end, bitmap), zlib.crc32(bitmap.data)
     for chunk in content.chunks:
@@ -206,20 +215,20 @@ def _read_format_1(file: Any, memory: np.ndarray, checksum: int) -> bool:
 
 
 def _in_chunks(included: np.ndarray, piece_bytes: int) -> Iterator[np.ndarray]:
-    """The numbers of the included pieces, a few megabytes of them at a time."""
-    numbers, most = np.flatnonzero(included), _BYTES_AT_ONCE // piece_bytes
+    """Yields the numbers of the included pieces, a few megabytes of pieces at a time."""
+    numbers, most = np.flatnonzero(included), _CHUNK_BYTES // piece_bytes
     return (numbers[start : start + most] for start in range(0, len(numbers), most))
 
 
 def _zeros(size: int) -> np.ndarray:
-    """Whole pieces of zeros, for at least `size` bytes."""
+    """Returns at least `size` zero bytes, rounded up to whole pieces."""
     memory = empty_aligned((size + -size % PIECE_BYTES,), np.uint8)
     memory.fill(0)
     return memory
 
 
 def _in_pieces(array: np.ndarray) -> np.ndarray:
-    """A copy of an array's bytes, as `[pieces, PIECE_BYTES]`."""
+    """Returns a copy of an array's bytes, as `[pieces, PIECE_BYTES]`."""
     memory = _zeros(array.nbytes)
     memory[: array.nbytes] = array.reshape(-1).view(np.uint8)
     return memory.reshape(-1, PIECE_BYTES)

@@ -210,7 +210,7 @@ def test_writes_that_the_system_refuses(folder, limit, name):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    refuses(folder.parent, OSError, "could not write.* too large.* whole one still is", save)
+    refuses(folder.parent, OSError, "could not write.* too large.* intact one still is", save)
 
 
 def fill_the_disk(monkeypatch):

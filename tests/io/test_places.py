@@ -59,7 +59,7 @@ def test_a_url_is_never_taken_for_a_local_folder(tmp_path, monkeypatch, url):
 
 @pytest.mark.parametrize("scheme", ["gs", "s3", "gcs_grpc", "memory", "made_up"])
 def test_a_url_goes_to_tensorstore_unless_a_path_has_spoilt_it(monkeypatch, scheme):
-    monkeypatch.setattr(folders, "Folder", lambda name, url: url)  # Nothing is opened.
+    monkeypatch.setattr(folders, "CheckpointFolder", lambda name, url: url)  # Nothing is opened.
     assert open_folder("save", f"{scheme}://bucket/run") == f"{scheme}://bucket/run/"
     with pytest.raises(ValueError, match="lost a slash"):
         open_folder("save", Path(f"{scheme}://bucket/run"))

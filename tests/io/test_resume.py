@@ -66,7 +66,7 @@ def test_the_same_samples_now_and_after_more_adds_and_updates(tmp_path, view, sa
 
 def test_any_moment_can_be_saved_in_any_number_of_parts(tmp_path, monkeypatch):
     monkeypatch.setattr(parts, "PART_BYTES", 300)
-    monkeypatch.setattr(streams, "_MOST_STEPS", 5)
+    monkeypatch.setattr(streams, "_MAX_CHUNK_STEPS", 5)
     buffer, oldest_firsts = make(), set()
     for counts in [(0, 0), (0, 1), (12, 12), (5, 22), (19, 30)]:
         state = played(buffer, counts)
@@ -294,9 +294,9 @@ def test_case_25_inside_a_running_event_loop(tmp_path, background):
 
 @pytest.mark.parametrize("background", [False, True])
 def test_the_state_can_be_donated_as_soon_as_save_returns(tmp_path, monkeypatch, background):
-    buffer, go, pack = make(), threading.Event(), parts.pack
+    buffer, go, pack = make(), threading.Event(), parts.read_parts
     if background:
-        monkeypatch.setattr(parts, "pack", lambda *x: go.wait(60) and pack(*x))
+        monkeypatch.setattr(parts, "read_parts", lambda *x: go.wait(60) and pack(*x))
     state = played(buffer)
     addresses = {x.unsafe_buffer_pointer() for x in jax.tree.leaves(state)}
     saving = rp.save(tmp_path, buffer, state, background=background)

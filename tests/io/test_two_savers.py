@@ -18,7 +18,7 @@ import pytest
 
 import jaxreplay as rp
 from jaxreplay.io.checkpoints import arrays
-from jaxreplay.io.checkpoints.folder import Folder, LocalFolder, open_folder
+from jaxreplay.io.checkpoints.folder import CheckpointFolder, LocalCheckpointFolder, open_folder
 from tests import helpers
 
 BUFFER = rp.Buffer(1)
@@ -107,8 +107,8 @@ def new_path(request, tmp_path, monkeypatch):
 
         return stopped
 
-    requests = [(Folder, "_result"), (Folder, "remove"), (arrays, "_results")]
-    requests += [(LocalFolder, "names"), (shutil, "rmtree"), (os, "replace")]
+    requests = [(CheckpointFolder, "_result"), (CheckpointFolder, "remove"), (arrays, "_results")]
+    requests += [(LocalCheckpointFolder, "names"), (shutil, "rmtree"), (os, "replace")]
     for owner, name in [*requests, (Path, "touch"), (Path, "open"), (Path, "unlink")]:
         monkeypatch.setattr(owner, name, stopping(getattr(owner, name)))
     for owner, name in [(fcntl, "flock"), (fcntl, "lockf"), (os, "fsync")]:

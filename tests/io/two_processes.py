@@ -43,7 +43,7 @@ def main(process, folder):
     # If a save replaces the checkpoint under one process, both read it again.
     def replaced_once(*_):
         arrays.start_reading = read
-        raise reading.Replaced
+        raise reading.ReplacedError
 
     arrays.start_reading = replaced_once if process else read
     assert buffer.size(rp.load(folder, buffer)[1]) == 16
@@ -60,7 +60,7 @@ def main(process, folder):
     for unlucky in range(2):
         both = (broken, broken) if process == unlucky else (read, write)
         arrays.start_reading, arrays.Writer.write = both
-        with pytest.raises(OSError, match="whole one still is"):
+        with pytest.raises(OSError, match="intact one still is"):
             rp.save(folder, buffer, state)
         with pytest.raises(OSError if process == unlucky else RuntimeError):
             rp.load(folder, buffer)

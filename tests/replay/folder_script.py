@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 import jaxreplay as rp
-from jaxreplay.replay import flusher, folder_disk
+from jaxreplay.replay import flusher, folder_files
 from jaxreplay.replay.folder import Folder
 
 ENVS, LENGTH = 2, 5
@@ -131,7 +131,7 @@ def write_fixture():
             folder.flush()
             play(kind, folder.buffer, folder.state, FIXTURE_CALLS, FIXTURE_CALLS + 4)
             folder.close()
-        name = Path(__file__).with_name(f"folder-format-{folder_disk.VERSION}")
+        name = Path(__file__).with_name(f"folder-format-{folder_files.FORMAT.version}")
         shutil.make_archive(str(name), "zip", root)
 
 

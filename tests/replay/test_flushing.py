@@ -158,8 +158,8 @@ def test_a_flush_writes_what_changed_and_old_flushes_are_deleted(
     path, monkeypatch, only_asked_flushes
 ):
     """The priorities and small leaves take 13 MB, and a `run` changes them too."""
-    monkeypatch.setattr(state_files, "_STRETCHES", 16)
-    monkeypatch.setattr(state_files, "_LEAST_SWEPT_BYTES", 1)
+    monkeypatch.setattr(state_files, "_SWEEP_SEGMENTS", 16)
+    monkeypatch.setattr(state_files, "_MIN_SWEPT_BYTES", 1)
     buffer, rng = (
         rp.Buffer(100_002, 3, sampler=rp.Prioritized(1.0, 1.0, 0.0)),
         np.random.default_rng(0),

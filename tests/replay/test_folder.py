@@ -17,9 +17,9 @@ import numpy as np
 import pytest
 
 import jaxreplay as rp
-from jaxreplay.io import syncing
+from jaxreplay.io import persistence
 from jaxreplay.replay import folder as folders
-from jaxreplay.replay import folder_disk, folder_programs
+from jaxreplay.replay import folder_files, folder_programs
 from tests.helpers import KEY, quick_for, starting_at
 from tests.replay import folder_script as script
 from tests.replay.folder_script import BUFFERS, assert_same, in_memory
@@ -80,7 +80,7 @@ def test_it_follows_a_buffer_in_memory_and_reopens_at_its_last_flush(kind, tmp_p
 @pytest.mark.thorough
 @pytest.mark.parametrize("view", quick_for([VIEWS[k] for k in (8, 3, 5, 6)], 0), ids=str)
 def test_reopening_finds_the_starts_and_the_priorities_again(view, tmp_path, monkeypatch):
-    monkeypatch.setattr(folder_programs, "_MOST_STEPS", 3 * 4)
+    monkeypatch.setattr(folder_programs, "_MAX_BLOCK_STEPS", 3 * 4)
     sampler, stacks = rp.Prioritized(0.7, 0.6, 0.1), {"pixels": rp.FrameStack(3, -1), "state": None}
     settings = {"frame_stack": stacks, "mean_episode_length": 21, "skip_oldest": 2}
     buffer = rp.Buffer(3 * 21, 3, view=view, sampler=sampler, **settings)
@@ -396,7 +396,7 @@ def test_a_mac_syncs_through_the_drives_cache(monkeypatch):
     monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
     monkeypatch.setattr(fcntl, "fcntl", lambda *args: calls.append(args))
     monkeypatch.setattr(os, "fsync", int)
-    syncing.sync(7)
+    persistence.sync(7)
     assert calls == [(7, 51)]
 
 
@@ -471,7 +471,7 @@ def flip(path, at):
     path.write_bytes(data)
 
 
-NEWER = json.dumps({"format": folder_disk.FORMAT, "version": folder_disk.VERSION + 1})
+NEWER = json.dumps({"format": folder_files.FORMAT.name, "version": folder_files.FORMAT.version + 1})
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay.io.checkpoints.folder import Folder, context, tensorstore
+from jaxreplay.io.checkpoints.folder import CheckpointFolder, context, tensorstore
 
 Arrays = dict[str, np.ndarray]
 
@@ -15,19 +15,21 @@ _CHUNK_BYTES = 4 * 2**20
 
 
 class Writer:
-    """Writes each set of arrays while the caller prepares the next. Leaving waits for the last."""
+    """Writes each set of arrays while the caller prepares the next. Exiting waits for the last."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: CheckpointFolder) -> None:
         self._folder = folder
         self._writes: list[Any] = []
 
     def write(self, path: str, arrays: Arrays) -> dict[str, int]:
         """Starts to write arrays, which are not empty and will not change, each under its name.
 
-        Returns their checksums, by which the manifest tells them from any other save's.
+        Returns their checksums, by which `load` can tell them from any other save's.
         """
         self._finish()
-        opening = [_open(self._folder, f"{path}/{name}", _new(x)) for name, x in arrays.items()]
+        opening = [
+            _open(self._folder, f"{path}/{name}", _creation_spec(x)) for name, x in arrays.items()
+        ]
         for store, value in zip(_results(opening), arrays.values(), strict=True):
             self._writes.append(store.write(value, can_reference_source_data_indefinitely=True))
         return {name: _checksum(x) for name, x in arrays.items()}
@@ -44,17 +46,20 @@ class Writer:
 
 
 def start_reading(
-    folder: Folder,
+    folder: CheckpointFolder,
     path: str,
     names: Iterable[str],
-    vet: Callable[[dict[str, Any]], None],
+    check_headers: Callable[[dict[str, Any]], None],
     checksums: dict[str, int] | None,
 ) -> Callable[[], Arrays]:
-    """Returns a function that waits for the arrays. `vet` first sees their shapes and dtypes."""
+    """Starts to read arrays, and returns a function that waits for them.
+
+    `check_headers` first gets their shapes and dtypes, so that it can refuse a damaged size.
+    """
     strictly = {"open": True, "fill_missing_data_reads": False}
     opening = {name: _open(folder, f"{path}/{name}", strictly) for name in names}
     stores = {name: x.result() for name, x in opening.items()}
-    vet({name: (x.shape, x.dtype.numpy_dtype) for name, x in stores.items()})
+    check_headers({name: (x.shape, x.dtype.numpy_dtype) for name, x in stores.items()})
     reads = {name: x.read() for name, x in stores.items()}
 
     @functools.cache
@@ -73,18 +78,18 @@ def _checksum(value: np.ndarray) -> int:
 
 
 def _results(futures: list[Any]) -> list[Any]:
-    """Raises only once all have ended, so that none writes to a folder that has been removed."""
+    """Waits for all futures before raising, so that none writes to a folder after its removal."""
     for future in futures:
         future.exception()
     return [future.result() for future in futures]
 
 
-def _open(folder: Folder, path: str, spec: dict[str, Any]) -> Any:
+def _open(folder: CheckpointFolder, path: str, spec: dict[str, Any]) -> Any:
     spec = spec | {"driver": "zarr3"}
     return tensorstore().open(spec, kvstore=folder.store / f"{path}/", context=context())
 
 
-def _new(value: np.ndarray) -> dict[str, Any]:
+def _creation_spec(value: np.ndarray) -> dict[str, Any]:
     chunks = -(-value.nbytes // _CHUNK_BYTES)
     shape = [-(-len(value) // chunks), *value.shape[1:]]
     return {

@@ -1,4 +1,4 @@
-"""The place that a checkpoint is in, as a TensorStore key-value store: a URL or a local folder."""
+"""A checkpoint's local folder or URL, as a TensorStore key-value store."""
 
 import contextlib
 import errno
@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from jaxreplay.io.syncing import sync_path
+from jaxreplay.io.persistence import sync_path
 from jaxreplay.validation.settings import require
 
 MANIFEST = "manifest.json"
@@ -26,18 +26,19 @@ def tensorstore() -> Any:
 
 @functools.cache
 def context() -> Any:
-    """One for the process, since it holds what is saved to `memory://`."""
-    # Some file systems have no locks, and cannot sync a folder. `LocalFolder` syncs what they can.
+    """Returns the process's one TensorStore context, which holds what is saved to `memory://`."""
+    # Some file systems have no locks, and cannot sync a folder. `LocalCheckpointFolder` syncs what
+    # they can.
     return tensorstore().Context({"file_io_locking": {"mode": "none"}, "file_io_sync": False})
 
 
 def cause_of(error: Exception) -> str:
-    """An error's message, without TensorStore's notes for its own developers."""
+    """Returns an error's message, without TensorStore's notes for its own developers."""
     return str(error).split(" [source locations")[0].split(" [tensorstore_spec")[0].rstrip(".")
 
 
-class Folder:
-    """The files under a URL, and the claim that a save needs to replace the manifest.
+class CheckpointFolder:
+    """The files under a URL, and a save's claim: its right to replace the manifest.
 
     A claim is a version of the manifest that nobody else has written. The commit is a write on
     condition of that version, so any other write ends the claim.
@@ -59,11 +60,11 @@ class Folder:
         self._result(self.store.write(key, value))
 
     def names(self) -> set[str]:
-        """The files and folders at the top."""
+        """Returns the names of the files and folders at the top level."""
         return {os.fsdecode(key).partition("/")[0] for key in self._result(self.store.list())}
 
     def remove(self, name: str) -> None:
-        """Deletes a folder at the top. What cannot be deleted is left for a later save."""
+        """Deletes a folder at the top level. What cannot be deleted is left for a later save."""
         with contextlib.suppress(ValueError):
             (self.store / f"{name}/").delete_range(tensorstore().KvStore.KeyRange()).result()
 
@@ -76,7 +77,7 @@ class Folder:
         self._write_new_version()
 
     def commit(self, data: str, manifest: str) -> bool:
-        """Spends the claim to replace the manifest, in one step. Returns False if it has ended."""
+        """Replaces the manifest atomically. Returns False if the claim had already ended."""
         return bool(self._write_manifest(manifest.encode(), self._claimed_version))
 
     def release(self, data: str) -> bool:
@@ -85,7 +86,7 @@ class Folder:
         return bool(self._write_manifest(content, self._claimed_version))
 
     def _write_new_version(self) -> bytes:
-        # S3 tells versions apart by their bytes, so each ends in blanks of its own.
+        # S3 tells versions apart by their bytes, so each ends in random whitespace.
         blanks = bytes(b" \t"[x % 2] for x in os.urandom(64))
         while True:
             found = self._result(self.store.read(MANIFEST))
@@ -104,7 +105,7 @@ class Folder:
             raise OSError(f"cannot access '{self}': {cause_of(error)}") from error
 
 
-class LocalFolder(Folder):
+class LocalCheckpointFolder(CheckpointFolder):
     """A folder on a disk or a network file system, which has no conditional write.
 
     A claim is a file beside the data folder. The commit renames it to the manifest, so deleting it
@@ -145,7 +146,7 @@ class LocalFolder(Folder):
             self._claim_file(name).unlink(missing_ok=True)
         # A commit that came first must last before older data is deleted.
         with contextlib.suppress(FileNotFoundError):
-            _sync(self._path)
+            _sync_if_supported(self._path)
 
     def commit(self, data: str, manifest: str) -> bool:
         claim = self._claim_file(data)
@@ -153,11 +154,11 @@ class LocalFolder(Folder):
             with claim.open("r+b") as file:  # This mode cannot make the file again.
                 file.write(manifest.encode())
             for path in (*(self._path / data).rglob("*"), self._path / data, claim, self._path):
-                _sync(path)
+                _sync_if_supported(path)
             os.replace(claim, self._path / MANIFEST)
         except FileNotFoundError:
             return False
-        _sync(self._path)
+        _sync_if_supported(self._path)
         return True
 
     def release(self, data: str) -> bool:
@@ -171,8 +172,8 @@ class LocalFolder(Folder):
         return self._path / f"{data}{CLAIM_SUFFIX}"
 
 
-def open_folder(where: str, path: Any) -> Folder:
-    """The folder at a path or a URL. It need not exist, and a later `chdir` does not move it."""
+def open_folder(where: str, path: Any) -> CheckpointFolder:
+    """Opens a path or a URL. It need not exist, and a later `chdir` does not affect it."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{where}: path is a {type(path).__name__}, but must be a str or a Path.")
     if not (text := os.fsdecode(path)):
@@ -182,23 +183,23 @@ def open_folder(where: str, path: Any) -> Folder:
             spec = tensorstore().KvStore.Spec(text)
             if spec.to_json()["driver"] != "file":
                 raise ValueError("a file URL must name a plain folder")
-            return LocalFolder(Path(spec.path).resolve())
+            return LocalCheckpointFolder(Path(spec.path).resolve())
         if "://" in text[2:]:  # One letter and a colon are a drive.
-            return Folder(text, text if text.endswith("/") else f"{text}/")
+            return CheckpointFolder(text, text if text.endswith("/") else f"{text}/")
         if re.match(r"[A-Za-z][\w+.-]+:/", text):
             raise ValueError(
                 "it looks like a URL that lost a slash in a Path. Pass a URL as a str, or a local "
                 "folder by its absolute path"
             )
-        return LocalFolder(Path(text).expanduser().resolve())
+        return LocalCheckpointFolder(Path(text).expanduser().resolve())
     except ValueError as error:
         raise ValueError(f"{where}: cannot use the path '{text}': {cause_of(error)}.") from error
 
 
-def _sync(path: Path) -> None:
+def _sync_if_supported(path: Path) -> None:
     if sys.platform != "win32":
         try:
             sync_path(path)
         except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # The file system cannot.
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Syncing is not supported.
                 raise

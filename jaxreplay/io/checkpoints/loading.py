@@ -1,4 +1,4 @@
-"""`load`: the saved steps are added again, to a buffer that starts where the saved one did."""
+"""`load`: restores a checkpoint by adding its steps to an empty state, at the saved positions."""
 
 import contextlib
 import dataclasses
@@ -17,16 +17,17 @@ from jaxreplay.buffer import Buffer
 from jaxreplay.core import calls
 from jaxreplay.core.base import init_with_layout, layout_of
 from jaxreplay.core.state import State, host_cursor
-from jaxreplay.io import streams, trees
-from jaxreplay.io.checkpoints import legacy, metadata, process_group, saving, settings
+from jaxreplay.io import splitting, streams, trees
+from jaxreplay.io.checkpoints import legacy, metadata, saving, settings
 from jaxreplay.io.checkpoints.folder import open_folder
+from jaxreplay.io.checkpoints.manifest import ReplacedError
 from jaxreplay.io.checkpoints.parts import Destination, PartFormat, Refiller
 from jaxreplay.io.checkpoints.process_group import ProcessGroup
-from jaxreplay.io.checkpoints.reading import Checkpoint, Replaced
+from jaxreplay.io.checkpoints.reading import Checkpoint
 from jaxreplay.io.streams import require_memory
 from jaxreplay.queue import Queue
 from jaxreplay.records import POSITION_MASK, PyTree
-from jaxreplay.storage.layout import Layout, capped_frames
+from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.stacks import splits_of
 from jaxreplay.validation.schema import Schema
 from jaxreplay.validation.settings import check_choice
@@ -35,7 +36,7 @@ _Given = TypeVar("_Given", Buffer, Queue, Archive)
 _SamplerState = Literal["restore", "reset"] | None
 
 _ATTEMPTS = 5
-"""How often a load starts again because a save has replaced the checkpoint under it."""
+"""How often a load starts again because a save has replaced the checkpoint meanwhile."""
 
 
 @overload
@@ -118,12 +119,12 @@ def load_with_manifest(
     processes = ProcessGroup(
         None if buffer is None else metadata.setup_of("load", buffer).mesh_axis
     )
-    saving.finish()
+    saving.wait_for_background_saves()
     with processes.fail_together("load"):
-        saving.require_no_unseen_failure(str(folder))
+        saving.raise_unnoticed_failure(str(folder))
     with no_mesh(), allowing_transfers():
         for _ in range(_ATTEMPTS):
-            with contextlib.suppress(Replaced):
+            with contextlib.suppress(ReplacedError):
                 with processes.fail_together("load"):
                     restorer = _Restorer(
                         Checkpoint(folder), buffer, example, drop_oldest, sampler_state, destination
@@ -138,7 +139,7 @@ def load_with_manifest(
 
 
 class _Restorer:
-    """A checkpoint that has been found to fit `buffer`."""
+    """Checks that a checkpoint fits `buffer`, and then restores it."""
 
     def __init__(
         self,
@@ -152,25 +153,26 @@ class _Restorer:
         self.destination = destination
         self.saved, self.drop_oldest, self.sampler_state = saved, drop_oldest, sampler_state
         self.where = f"load: in '{saved.folder}',"
-        self.buffer = buffer or self._rebuilt(
+        self.buffer = buffer or self._rebuild(
             settings.rebuild, saved.settings, "load(path, buffer)"
         )
-        with saved.reading():
+        with saved.reporting_damage():
             mismatch = metadata.kind_mismatch(saved.settings, self.buffer)
         if mismatch:
             raise ValueError(f"{self.where} {mismatch}")
         if example is None:
             call = "load(path, example=record)"
-            example = self._rebuilt(settings.rebuild_record, saved.record, call)
+            example = self._rebuild(settings.rebuild_record, saved.record, call)
         self.schema = Schema.of(example, plain=isinstance(self.buffer, Archive))
         self.setup = metadata.setup_of("load", self.buffer)
         self.sizes = saved.ranges.size - saved.ranges.consumed
-        self._require_fit()
-        self.form = PartFormat(self.schema, splits_of(self.schema, saved.stacks), saved.has_masses)
+        self._require_compatible()
+        splits = splits_of(self.schema, saved.stacks)
+        self.form = PartFormat(self.schema, splits, saved.priority_columns)
 
-    def _rebuilt(self, rebuild: Any, described: Any, call: str) -> Any:
+    def _rebuild(self, rebuild: Any, described: Any, call: str) -> Any:
         try:
-            with self.saved.reading():
+            with self.saved.reporting_damage():
                 return rebuild(described)
         except trees.UnknownClass as error:
             raise ValueError(
@@ -178,36 +180,40 @@ class _Restorer:
                 f"rebuilt from a file. Pass your own, as in {call}."
             ) from None
 
-    def _require_fit(self) -> None:
+    def _require_compatible(self) -> None:
         buffer, saved, where = self.buffer, self.saved, self.where
         if mismatch := settings.record_mismatch(saved.record, self.schema):
             raise ValueError(f"{where} {mismatch}. Load it with records like the saved ones.")
         if self.setup.num_envs != (envs := saved.settings["num_envs"]):
-            anew = ", or deal them out anew with load_dataset(export_episodes(...), num_envs=...)"
+            or_redistribute = (
+                ", or redistribute the episodes with "
+                "load_dataset(export_episodes(...), num_envs=...)"
+            )
             raise ValueError(
                 f"{where} the checkpoint has {envs} envs, but the buffer has "
-                f"{self.setup.num_envs}. Use num_envs={envs}{anew * self.schema.episodic}."
+                f"{self.setup.num_envs}. Use "
+                f"num_envs={envs}{or_redistribute * self.schema.episodic}."
             )
         if isinstance(buffer, Archive):
-            with saved.reading():
+            with saved.reporting_damage():
                 problem = metadata.capacity_mismatch(saved.manifest, buffer)
             if problem:
                 raise ValueError(f"{where} {problem}")
-        most, room = int(self.sizes.max()), self.setup.steps_per_env
-        if most > room and isinstance(buffer, Queue):
+        largest, capacity = int(self.sizes.max()), self.setup.steps_per_env
+        if largest > capacity and isinstance(buffer, Queue):
             raise ValueError(
-                f"{where} an env has {most} unread steps, which a queue never drops, but "
-                f"this one holds {room} per env. Raise its capacity."
+                f"{where} an env has {largest} unread steps, which a queue never drops, but this "
+                f"one holds {capacity} per env. Raise its capacity."
             )
-        if most > room and not self.drop_oldest:
+        if largest > capacity and not self.drop_oldest:
             raise ValueError(
-                f"{where} an env has {most:,} steps, but the buffer holds {room:,} per env. "
-                f"Use a capacity of {most * envs:,}, or pass drop_oldest=True."
+                f"{where} an env has {largest:,} steps, but the buffer holds {capacity:,} per env. "
+                f"Use a capacity of {largest * envs:,}, or pass drop_oldest=True."
             )
         if saved.batch and (self.setup.mesh_axis or self.setup.home):
             raise ValueError(
                 f"{where} the checkpoint has a batch of states, from vmap or pmap, but the buffer "
-                "is placed. Pass it as it was before shard() or on()."
+                "is tied to devices. Pass it as it was before shard() or on()."
             )
         if saved.batch and self.destination:
             raise ValueError(
@@ -219,67 +225,72 @@ class _Restorer:
             require_memory("load", f"the states in '{saved.folder}'", size, "Lower the capacity.")
 
     def _nbytes(self) -> int:
-        """The memory that one restored state takes."""
+        """Returns the memory that one restored state takes."""
         if isinstance(self.buffer, Archive):
             return self.buffer.nbytes(self.schema.example())
         layout, envs = self._layout(self.buffer), self.setup.num_envs
         return total_bytes(jax.eval_shape(lambda: calls.empty_state(self.setup, layout, envs)))
 
-    def _layout(self, laid_out_as: Buffer | Queue) -> Layout:
-        """With the saved settings, a state of release 0.2 or before keeps its smaller reserve."""
-        layout = layout_of(laid_out_as, self.schema.example())
-        is_as_saved = self._has_saved_room() and layout.capacity == self.saved.steps_per_env
-        if is_as_saved and self.saved.manifest.get("capped_reserve", True):
-            return dataclasses.replace(layout, frames=capped_frames(layout, self.setup.num_envs))
+    def _layout(self, layout_source: Buffer | Queue) -> Layout:
+        """Returns the layout to restore into."""
+        layout = layout_of(layout_source, self.schema.example())
+        if self._has_saved_frame_space() and layout.capacity == self.saved.steps_per_env:
+            return legacy.with_saved_reset_space(self.saved.manifest, layout, self.setup.num_envs)
         return layout
 
     def restore(self, processes: ProcessGroup) -> State:
         """Returns the state, or the batch of them.
 
-        The saved settings always get every step. They can give less room than the state had, if it
-        came of another release, view or buffer. Then it is restored again, with more.
+        With the saved settings, no step may be lost. But they can give less space for frames than
+        the state had, if another release, view or buffer made it. Then it is restored again, with
+        more space.
         """
-        laid_out_as, factor = self.buffer, 1.05
+        layout_source, factor = self.buffer, 1.05
         while True:
             with processes.fail_together("load"):
-                state = self._restore_as(laid_out_as)
+                state = self._restore_as(layout_source)
             layout, kept = state.store.layout, int(host_cursor(state).size.sum())
-            can_grow = layout.can_fall_short and self._has_saved_room() and not self.destination
+            can_grow = (
+                layout.can_fall_short and self._has_saved_frame_space() and not self.destination
+            )
             if kept == self.sizes.sum() or not can_grow:
                 break
             del state
-            assert isinstance(laid_out_as, Buffer)
-            laid_out_as, factor = settings.with_more_room(laid_out_as, layout, factor), factor**2
+            assert isinstance(layout_source, Buffer)
+            layout_source = legacy.with_more_frame_space(layout_source, layout, factor)
+            factor = factor**2
         if kept < self.sizes.sum() and not (self.drop_oldest and isinstance(self.buffer, Buffer)):
             raise ValueError(
                 f"{self.where} there are {self.sizes.sum():,} steps, but the buffer has room for "
                 f"the frames of only {kept:,}. Use a Buffer with the saved capacity, frame_stack, "
-                "mean_episode_length and compression, or one with drop_oldest=True."
+                "mean_episode_length and compression, or pass drop_oldest=True with a Buffer."
             )
         return state
 
-    def _has_saved_room(self) -> bool:
+    def _has_saved_frame_space(self) -> bool:
         return (
             isinstance(self.buffer, Buffer)
             and self.setup.steps_per_env >= self.saved.steps_per_env
             and settings.has_saved_storage(self.saved.settings, self.buffer)
         )
 
-    def _restore_as(self, laid_out_as: Buffer | Queue | Archive) -> State:
-        restore = functools.partial(self._restore_shard, laid_out_as)
+    def _restore_as(self, layout_source: Buffer | Queue | Archive) -> State:
+        restore = functools.partial(self._restore_shard, layout_source)
         if batch := self.saved.batch:
             envs, total = self.setup.num_envs, len(self.saved.ranges.size)
-            each = (streams.Shard(x, envs, [host_device()], True) for x in range(0, total, envs))
-            return process_group.stacked(batch, map(restore, each))
-        local = streams.local_shards(self.setup)
-        return streams.join_shards(self.setup, local, [restore(x) for x in local])
+            each = (splitting.Shard(x, envs, [host_device()], True) for x in range(0, total, envs))
+            return splitting.stack_states(batch, map(restore, each))
+        local = splitting.local_shards(self.setup)
+        return splitting.join_shards(self.setup, local, [restore(x) for x in local])
 
-    def _restore_shard(self, laid_out_as: Buffer | Queue | Archive, shard: streams.Shard) -> State:
+    def _restore_shard(
+        self, layout_source: Buffer | Queue | Archive, shard: splitting.Shard
+    ) -> State:
         buffer, envs = self.buffer, slice(shard.first_env, shard.first_env + shard.num_envs)
         ranges = streams.slice_leaves(self.saved.ranges, envs.start, envs.stop)
         skipped = np.zeros_like(ranges.consumed)
         if isinstance(buffer, Buffer):
-            # A buffer has no use for a step that a queue has given out.
+            # A buffer has no use for a step that a queue has popped.
             skipped, position = ranges.consumed, (ranges.position + ranges.consumed) & POSITION_MASK
             ranges = ranges._replace(position=position, consumed=np.zeros_like(skipped))
         if self.setup.steps_per_env != self.saved.steps_per_env:
@@ -289,11 +300,11 @@ class _Restorer:
         with jax.default_device(device := shard.devices[0] or jax.config.jax_default_device):
             if self.destination:
                 state = self.destination.empty_state(buffer, self.schema.example())
-            elif isinstance(buffer, Archive) or isinstance(laid_out_as, Archive):
+            elif isinstance(buffer, Archive) or isinstance(layout_source, Archive):
                 state = buffer.init(self.schema.example())
             else:
                 own = _with_envs_on_one_device(buffer, shard.num_envs)
-                state = init_with_layout(own, self._layout(laid_out_as))
+                state = init_with_layout(own, self._layout(layout_source))
         if shard.devices[0] is not None:
             state = jax.device_put(state, device)
         with_sampler_state = self._restores_sampler(state)
@@ -301,28 +312,25 @@ class _Restorer:
             self._require_none_hidden(envs)
         state = metadata.start_at(state, ranges)
         refiller = Refiller(self.setup, self.form, state, ranges.size, skipped, self.destination)
-        masses = [np.zeros(0, np.uint32)]
-        for part, offset, start, stop in self.saved.parts(self.form, envs):
-            refiller.add(part, offset, start, stop)
-            masses += [part["mass"][start - offset : stop - offset]] if "mass" in part else []
+        for steps in self.saved.parts(self.form, envs):
+            refiller.add(steps)
         counters = {k: x[envs] for k, x in self.saved.counters.items() if k in metadata.COUNTERS}
-        if not self._inherits_shortfall(refiller.state.store.layout):
+        if not self._keeps_early_eviction_count(refiller.state.store.layout):
             counters["left_early"] = np.zeros_like(counters["left_early"])
         state = metadata.restore_counters(refiller.state, ranges.consumed, counters)
         if state.ledger is not None:
             state = metadata.with_ledger(state, self.saved.ledger(shard.first_env))
-        if not with_sampler_state:
-            return state
-        return self._with_sampler_state(state, envs, np.concatenate(masses).view(np.float32))
+        return self._with_sampler_state(state, envs) if with_sampler_state else state
 
-    def _inherits_shortfall(self, layout: Layout) -> bool:
-        """Whether the count of steps that left early goes on.
+    def _keeps_early_eviction_count(self, layout: Layout) -> bool:
+        """Whether the restored state keeps the saved count of steps that were evicted early.
 
-        With default settings it is a fault, so it must be of this reserve. Before format 3, the
-        default reserve was smaller.
+        With default settings `check` raises for that count, so it is kept only if the space for
+        reset observations is what it was.
         """
-        has_saved_reserve = self.saved.manifest["version"] >= 3 and self._has_saved_room()
-        return layout.saves_memory or (layout.can_fall_short and has_saved_reserve)
+        is_current = legacy.has_current_default_space(self.saved.manifest)
+        has_same_space = is_current and self._has_saved_frame_space()
+        return layout.saves_memory or (layout.can_fall_short and has_same_space)
 
     def _restores_sampler(self, state: State) -> bool:
         """Whether the sampler gets a saved state. Raises if that is another class's."""
@@ -330,38 +338,36 @@ class _Restorer:
             return False
         if self.sampler_state is not None:
             return self.sampler_state == "restore"
-        with self.saved.reading():
+        with self.saved.reporting_damage():
             saved = settings.sampler_class(self.saved.settings)
         if saved not in (own := [trees.class_name(x) for x in type(self.setup.sampler).__mro__]):
             raise ValueError(
                 f"{self.where} the sampler's state is that of a {saved}, but the buffer has a "
                 f"{own[0]}. Pass sampler_state='restore' if that class can take it, as when it was "
-                "only moved or renamed, or sampler_state='reset' to start it anew."
+                "only moved or renamed, or sampler_state='reset' to discard its saved state."
             )
         return True
 
     def _require_none_hidden(self, envs: slice) -> None:
-        read = functools.partial(self.saved.exported_by_sampler, envs)
+        read = functools.partial(self.saved.sampler_arrays, self.form, envs)
         if metadata.count_hidden(self.saved.manifest["sampler_leaves"], read):
             raise ValueError(
-                f"{self.where} some steps are hidden, which {self.setup.sampler} would draw. Use "
-                "the saved sampler, or pass sampler_state='reset' to show them."
+                f"{self.where} some steps are hidden, which {self.setup.sampler} would sample. Use "
+                "the saved sampler, or pass sampler_state='reset' to unhide them."
             )
 
-    def _with_sampler_state(self, state: State, envs: slice, masses: np.ndarray) -> State:
+    def _with_sampler_state(self, state: State, envs: slice) -> State:
         saved = self.saved
         ranges = streams.slice_leaves(saved.ranges, envs.start, envs.stop)
-        exported = (
-            legacy.exported_priorities(saved.manifest, ranges, masses)
-            if saved.has_masses
-            else saved.exported_by_sampler(envs)
+        exported = saved.sampler_arrays(self.form, envs)
+        restored = metadata.restore_sampler(
+            self.setup, state, exported, ranges, saved.steps_per_env
         )
-        restored = metadata.restored(self.setup, state, exported, ranges, saved.steps_per_env)
         if restored is None:
             raise ValueError(
-                f"{self.where} the arrays of the sampler's state do not fit "
-                f"{self.setup.sampler}. Use the saved sampler and capacity, or pass "
-                "sampler_state='reset' to start it anew."
+                f"{self.where} the arrays of the sampler's state do not fit {self.setup.sampler}. "
+                "Use the saved sampler and capacity, or pass sampler_state='reset' to discard its "
+                "saved state."
             )
         return restored
 

@@ -1,4 +1,4 @@
-"""What a checkpoint holds beside the steps: cursors, sampler state and an archive's ledger."""
+"""Saves and restores all but the steps: cursors, the sampler's state and an archive's ledger."""
 
 import functools
 import math
@@ -16,33 +16,30 @@ from jaxreplay.backend.bits import bits_dtype
 from jaxreplay.core import base
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, host_cursor
+from jaxreplay.io import persistence
 from jaxreplay.io.checkpoints import arrays
-from jaxreplay.io.checkpoints.folder import Folder
+from jaxreplay.io.checkpoints.folder import CheckpointFolder
 from jaxreplay.io.streams import bits
-from jaxreplay.records import POSITION_MASK, Index, PyTree
+from jaxreplay.records import POSITION_MASK, Index
 from jaxreplay.storage.steps import locate
 from jaxreplay.storage.store import FAULTS, Store
-from jaxreplay.validation.arguments import Contract
 
-# Reads each env's place and counters out of a state for saving, and puts them back.
-
-
-_IN_CURSOR = ("cuts", "left_early")
-COUNTERS = (*_IN_CURSOR, *FAULTS)
+_CURSOR_COUNTERS = ("cuts", "left_early")
+COUNTERS = (*_CURSOR_COUNTERS, *FAULTS)
 
 
 class EnvRanges(NamedTuple):
     """The steps that are saved of each env, as `[N]` integers."""
 
     position: Any
-    """Of the oldest."""
+    """The position of the oldest step."""
     slot: Any
     """The steps ever added before the oldest, modulo the env's capacity."""
     episode: Any
     """The position at which the oldest step's episode began."""
     size: Any
     consumed: Any
-    """1 if the only step is one that a queue has given out, but the next step may continue."""
+    """1 if the only step is one that a queue has popped. It is saved as its episode may go on."""
 
 
 def read_cursors(state: State) -> tuple[State, EnvRanges, dict[str, np.ndarray]]:
@@ -63,11 +60,14 @@ def _read_cursors(store: Store) -> tuple[Array, tuple[EnvRanges, dict[str, Array
         episode = jnp.where(cursor.size > 0, oldest.episode, cursor.tail)
     slot = (cursor.slot - cursor.size) % store.layout.capacity
     ranges = EnvRanges(cursor.tail, slot, episode, cursor.size, consumed)
-    return store.cursors, (ranges, {x: getattr(cursor, x) for x in _IN_CURSOR} | store.fault_counts)
+    return store.cursors, (
+        ranges,
+        {x: getattr(cursor, x) for x in _CURSOR_COUNTERS} | store.fault_counts,
+    )
 
 
 def start_at(state: State, ranges: EnvRanges) -> State:
-    """Moves an empty state to where the oldest steps of `ranges` were added."""
+    """Moves an empty state's cursors to where the oldest steps of `ranges` were added."""
     columns = {"head": ranges.position, "slot": ranges.slot, "episode": ranges.episode}
     return state.replace(store=_donated_with_cursor(state.store, **columns))
 
@@ -75,7 +75,7 @@ def start_at(state: State, ranges: EnvRanges) -> State:
 @functools.partial(jax.jit, donate_argnums=0)
 def restore_counters(state: State, consumed: Array, counters: dict[str, Array]) -> State:
     """Sets the counters, and drops the steps that were `consumed`, once all have been added."""
-    columns = {name: counters[name] for name in _IN_CURSOR}
+    columns = {name: counters[name] for name in _CURSOR_COUNTERS}
     store = state.store.with_cursor(size=state.store.cursor.size - consumed, **columns)
     return state.replace(store=store.with_fault_counts(counters))
 
@@ -83,120 +83,98 @@ def restore_counters(state: State, consumed: Array, counters: dict[str, Array]) 
 _donated_with_cursor = jax.jit(Store.with_cursor, donate_argnums=0)
 
 
-# Saves what a sampler exports of its state, and fits it to the buffer that loads it.
-
-
-ByPath = dict[str, np.ndarray]
+SamplerArrays = dict[str, np.ndarray]
 """Each exported leaf as `[envs, ...]`, where the other axes are its shape for one env."""
 
 
-def describe_leaves(setup: Setup, state: State) -> list[dict[str, Any]]:
+def describe_sampler_leaves(setup: Setup, state: State) -> list[dict[str, Any]]:
     """Returns the manifest's `sampler_leaves`."""
-    exported, envs = _export.eval_shape(setup, state), state.store.num_envs
+    envs = state.store.num_envs
     leaves = []
-    for path, x in jax.tree.leaves_with_path(exported):
+    for path, x in persistence.exported_shapes(setup, state).items():
         if not x.ndim or len(x) % envs:
             raise ValueError(
                 f"save: {setup.sampler} exports an array of shape {x.shape}, but its first "
                 f"axis must run over the {envs} envs."
             )
         shape = [len(x) // envs, *x.shape[1:]]
-        leaves.append({"path": jax.tree_util.keystr(path), "shape": shape, "dtype": x.dtype.name})
+        leaves.append({"path": path, "shape": shape, "dtype": x.dtype.name})
     return leaves
 
 
-def exported_arrays(setup: Setup, state: State) -> arrays.Arrays:
-    """One shard's exported state, as the arrays of its part. A sampler without state has none."""
+def sampler_part_arrays(setup: Setup, state: State) -> arrays.Arrays:
+    """Returns the arrays to write for one shard's sampler. A sampler without state has none."""
     if state.sampler_state is None:
         return {}
-    leaves = jax.device_get(jax.tree.leaves(_export(setup, state)))
+    leaves = jax.device_get(list(persistence.export_sampler_state(setup, state).values()))
     return {f"leaf_{i}": bits(x.ravel()) for i, x in enumerate(leaves) if x.size}
 
 
-def read_part(
-    folder: Folder,
+def read_sampler_part(
+    folder: CheckpointFolder,
     path: str,
     envs: int,
     leaves: list[dict[str, Any]],
     checksums: dict[str, int] | None,
-) -> ByPath:
-    """Reads what `exported_arrays` gave for `envs` envs."""
+) -> SamplerArrays:
+    """Reads what `sampler_part_arrays` gave for `envs` envs."""
     named = {f"leaf_{i}": x for i, x in enumerate(leaves) if math.prod(x["shape"])}
 
-    def vet(found: dict[str, Any]) -> None:
+    def check_headers(found: dict[str, Any]) -> None:
         if found != {
             name: ((envs * math.prod(x["shape"]),), bits_dtype(jnp.dtype(x["dtype"])))
             for name, x in named.items()
         }:
             raise ValueError(f"the arrays of {path} are not those that it lists")
 
-    content = arrays.start_reading(folder, path, named, vet, checksums)()
+    content = arrays.start_reading(folder, path, named, check_headers, checksums)()
     return {
         x["path"]: content[name].view(jnp.dtype(x["dtype"])).reshape(envs, *x["shape"])
         for name, x in named.items()
     }
 
 
-def restored(
-    setup: Setup, state: State, saved: ByPath, ranges: EnvRanges, capacity: int
+def restore_sampler(
+    setup: Setup, state: State, saved: SamplerArrays, ranges: EnvRanges, capacity: int
 ) -> State | None:
     """Gives the sampler of `state`, to which the saved steps were added, its saved state.
 
     `ranges` and `capacity` are the saved ones. Returns None if the arrays are not the sampler's.
     """
     envs, own_capacity = state.store.num_envs, state.store.layout.capacity
-    pairs, structure = jax.tree.flatten_with_path(jax.device_get(_export(setup, state)))
-    own = {jax.tree_util.keystr(path): x for path, x in pairs}
-    if {name: x.dtype for name, x in own.items() if x.size} != {
-        name: x.dtype for name, x in saved.items()
-    }:
+    own = jax.device_get(persistence.export_sampler_state(setup, state))
+    own_dtypes = {name: x.dtype for name, x in own.items() if x.size}
+    if own_dtypes != {name: x.dtype for name, x in saved.items()}:
         return None
     for name, old in saved.items():
         new = own[name].reshape(envs, -1, *own[name].shape[1:]).copy()
+        was_per_slot = old.shape == (envs, 1, capacity, *new.shape[3:])
         if old.shape == new.shape:
             new = old
-        elif old.shape == (envs, 1, capacity, *new.shape[3:]) and new.shape[1:3] == (
-            1,
-            own_capacity,
-        ):
-            # A value per slot moves with its step.
+        elif was_per_slot and new.shape[1:3] == (1, own_capacity):
+            # The capacity has changed, so each value moves to its step's new slot.
             cursor: Any = host_cursor(state)
-            env, age = each_step(cursor.size)
+            env, age = env_and_rank_of_steps(cursor.size)
             rank = (cursor.head[env] - 1 - age - ranges.position[env]) & POSITION_MASK
             old_slot = (ranges.slot[env] + rank) % capacity
             new[env, 0, (cursor.slot[env] - 1 - age) % own_capacity] = old[env, 0, old_slot]
         else:
             return None
         own[name] = new.reshape(own[name].shape)
-    return _import(setup, state, jax.tree.unflatten(structure, own.values()))
+    return persistence.import_sampler_state("load", setup, state, own)
 
 
-def count_hidden(leaves: list[dict[str, Any]], read: Callable[[], ByPath]) -> int:
-    """How many steps a saved state with these `sampler_leaves` hides."""
+def count_hidden(leaves: list[dict[str, Any]], read: Callable[[], SamplerArrays]) -> int:
+    """Counts the hidden steps of a saved `Prioritized`. For any other sampler, returns 0."""
     if {x["path"] for x in leaves} != {f"[{x!r}]" for x in ("mass", "largest", "alpha", "epsilon")}:
         return 0
     return int(np.signbit(read()["['mass']"]).sum())
 
 
-def each_step(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The env of each step, env after env, and its number within the env."""
+def env_and_rank_of_steps(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the env of each step, env after env, and the step's number within its env."""
     env = np.repeat(np.arange(len(sizes)), sizes)
     return env, np.arange(len(env)) - (np.cumsum(sizes) - sizes)[env]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _export(setup: Setup, state: State) -> PyTree:
-    return setup.sampler.export_state(setup.pool(state))
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1, keep_unused=True)
-def _import(setup: Setup, state: State, saved: PyTree) -> State:
-    imported = setup.sampler.import_state(setup.pool(state), saved)
-    Contract("load", setup.sampler, "import_state").check_like(imported, state.sampler_state)
-    return state.replace(sampler_state=imported)
-
-
-# What an archive's checkpoint has beyond that of a buffer with one env: its ledger.
 
 
 class SavedLedger(NamedTuple):
@@ -208,7 +186,7 @@ class SavedLedger(NamedTuple):
 
 
 def setup_of(where: str, buffer: Any) -> Setup:
-    """Returns the `Setup` of anything that has checkpoints."""
+    """Returns the `Setup` of a buffer, queue or archive."""
     if not isinstance(buffer, base.BufferOrQueue | Archive):
         raise TypeError(
             f"{where}: buffer is a {type(buffer).__name__}, but must be an rp.Buffer, rp.Queue or "
@@ -218,9 +196,9 @@ def setup_of(where: str, buffer: Any) -> Setup:
 
 
 def write_ledger(writer: arrays.Writer, data: str, name: str, state: State) -> dict[str, Any]:
-    """Writes the positions and scores of the held records, and returns the manifest's entry."""
+    """Writes the positions and scores of the stored records, and returns the manifest's entry."""
     ledger, size = jax.device_get(state.ledger), int(host_cursor(state).size[0])
-    names = _array_names(size, ledger.scores is not None)
+    names = _ledger_array_names(size, ledger.scores is not None)
     content = {x: getattr(ledger, x).ravel()[:size] for x in names}
     return {
         "name": name,
@@ -231,18 +209,18 @@ def write_ledger(writer: arrays.Writer, data: str, name: str, state: State) -> d
 
 
 def read_ledger(
-    folder: Folder, path: str, entry: dict[str, Any], settings: dict[str, Any], size: int
+    folder: CheckpointFolder, path: str, entry: dict[str, Any], settings: dict[str, Any], size: int
 ) -> SavedLedger:
     """Undoes `write_ledger`, for a state of `size` records."""
-    names = _array_names(size, settings["keep"] == "best")
+    names = _ledger_array_names(size, settings["keep"] == "best")
     if size != min(entry["offered"], settings["capacity"]):
         raise ValueError(f"an archive that was offered {entry['offered']} records holds {size}")
 
-    def vet(found: dict[str, Any]) -> None:
+    def check_headers(found: dict[str, Any]) -> None:
         if found != dict.fromkeys(names, ((size,), np.dtype(np.uint32))):
-            raise ValueError(f"the arrays of {path} do not have a word for each record")
+            raise ValueError(f"the arrays of {path} do not have 32 bits for each record")
 
-    by_slot = arrays.start_reading(folder, path, names, vet, entry["arrays"])()
+    by_slot = arrays.start_reading(folder, path, names, check_headers, entry["arrays"])()
     return SavedLedger(np.uint64(entry["offered"]), np.int32(entry["nan_scores"]), by_slot)
 
 
@@ -263,7 +241,7 @@ def with_ledger(state: State, saved: SavedLedger) -> State:
 
 
 def kind_mismatch(settings: dict[str, Any], buffer: Any) -> str | None:
-    """Says why `buffer` cannot take the checkpoint, if either is an archive's."""
+    """Says why `buffer` cannot load the checkpoint, if only one is an archive or `keep` differs."""
     saved, given = settings.get("keep"), getattr(buffer, "keep", None)
     if saved == given:
         return None
@@ -272,19 +250,20 @@ def kind_mismatch(settings: dict[str, Any], buffer: Any) -> str | None:
         for keep, kind in ((saved, settings["kind"]), (given, type(buffer).__name__))
     )
     return (
-        f"the checkpoint is of {', not '.join(kinds)}. Load it as it was saved, and add what "
-        "read_all() gives to the other."
+        f"the checkpoint is of {', not '.join(kinds)}. Load it as it was saved, and add the result "
+        "of read_all() to the new one."
     )
 
 
 def capacity_mismatch(manifest: dict[str, Any], archive: Archive) -> str | None:
-    """Says why the saved records cannot go on in an archive of this capacity, if they cannot."""
+    """Says why the saved records cannot be loaded into an archive of this capacity, if so."""
     saved = manifest["settings"]["capacity"]
     offered = max(entry["offered"] for entry in manifest["ledgers"])
-    if (held := min(offered, saved)) > archive.capacity:
+    if (stored := min(offered, saved)) > archive.capacity:
         return (
-            f"there are {held:,} records, but the archive holds {archive.capacity:,}. Raise its "
-            "capacity, or load it as it was saved and add what read_all() gives to the smaller."
+            f"there are {stored:,} records, but the archive holds {archive.capacity:,}. Raise its "
+            "capacity, or load it as it was saved and add the result of read_all() to the smaller "
+            "one."
         )
     if offered > saved and archive.capacity > saved and archive.keep == "uniform":
         return (
@@ -294,5 +273,5 @@ def capacity_mismatch(manifest: dict[str, Any], archive: Archive) -> str | None:
     return None
 
 
-def _array_names(size: int, scored: bool) -> list[str]:
+def _ledger_array_names(size: int, scored: bool) -> list[str]:
     return ["positions", "scores"][: 1 + scored] if size else []

@@ -1,6 +1,7 @@
-"""A part: a few tens of megabytes of steps, as arrays that need no other part to be read.
+"""Converts a state's steps to the parts of a checkpoint, and adds parts to a state again.
 
-Observations are a stream of frames, in which each is the last `depth` frames so far. The counts,
+A part is a few tens of megabytes of steps, as arrays that can be read without any other part. Its
+observations are a stream of frames: each observation is the last `depth` frames so far. The counts,
 `[S, 2]`, say how many frames each step adds for its `obs`, and then for its `next_obs`.
 """
 
@@ -33,26 +34,26 @@ from jaxreplay.storage.steps import Steps, locate, read_frame, whole_observation
 from jaxreplay.storage.store import Store
 from jaxreplay.validation.schema import Schema
 
-Headers = dict[str, tuple[tuple[int, ...], np.dtype]]
+ArrayHeaders = dict[str, tuple[tuple[int, ...], np.dtype]]
 """Each array's shape and dtype, by its name."""
 
 
 @dataclass(frozen=True)
 class PartFormat:
-    """Which arrays a part has."""
+    """The names, shapes and dtypes of a part's arrays."""
 
     schema: Schema
     splits: tuple[FrameSplit, ...]
-    has_masses: bool = False
-    """In format 1, the parts held those of `Prioritized`."""
+    float_columns: tuple[str, ...] = ()
+    """The names of further float32 arrays with a value per step. Only format 1 has any."""
 
     @property
-    def observed(self) -> dict[int, FrameSplit]:
-        """The split of each leaf of `obs`, by its number."""
+    def obs_splits(self) -> dict[int, FrameSplit]:
+        """How each leaf of `obs` splits into frames, by the leaf's number."""
         return dict(zip(self.schema.under("obs"), self.splits, strict=True))
 
     @property
-    def others(self) -> list[int]:
+    def other_leaves(self) -> list[int]:
         """The numbers of the leaves outside `obs` and `next_obs`."""
         apart = {*self.schema.under("obs"), *self.schema.under("next_obs")}
         return [i for i in range(len(self.schema.leaves)) if i not in apart]
@@ -62,8 +63,8 @@ class PartFormat:
         """The arrays that are stored, which are those with elements."""
         return [name for name, (shape, _) in self._headers(1).items() if math.prod(shape)]
 
-    def vet(self, steps: int, size: int, found: Headers) -> None:
-        """Raises unless a part's headers say what the manifest implies."""
+    def check_headers(self, steps: int, size: int, found: ArrayHeaders) -> None:
+        """Raises unless the arrays' shapes and dtypes fit `steps` steps of `size` bytes in all."""
         implied = self._headers(steps)
         for name, header in found.items():
             shape, dtype = implied[name]
@@ -77,39 +78,46 @@ class PartFormat:
         if (claimed := sum(math.prod(x) * dtype.itemsize for x, dtype in found.values())) != size:
             raise ValueError(f"a part's arrays claim {claimed} bytes, not {size}")
 
-    def completed(self, steps: int, stored: Arrays) -> Arrays:
+    def with_empty_arrays(self, steps: int, stored: Arrays) -> Arrays:
         """Adds the arrays that have no elements. Raises if the frames contradict their counts."""
         empty = {k: np.zeros(*x) for k, x in self._headers(steps).items() if k not in stored}
         part = stored | empty
-        for i, split in self.observed.items():
+        for i, split in self.obs_splits.items():
             counts = part[f"counts_{i}"]
             possible = ((counts == split.depth) | (counts == (0, 1))).all() and counts[0, 0]
             if not possible or (split.frame_size and counts.sum() != len(part[f"frames_{i}"])):
                 raise ValueError("its frames do not match their counts")
         return part
 
-    def _headers(self, steps: int) -> Headers:
-        """For frames, the length is the most that there can be."""
+    def _headers(self, steps: int) -> ArrayHeaders:
+        """Returns each array's shape and dtype. For frames, the length is an upper bound."""
         leaves = self.schema.leaves
         found: dict[str, Any] = {
-            f"leaf_{i}": ((steps, *leaves[i].shape), leaves[i].dtype) for i in self.others
+            f"leaf_{i}": ((steps, *leaves[i].shape), leaves[i].dtype) for i in self.other_leaves
         }
-        for i, split in self.observed.items():
+        for i, split in self.obs_splits.items():
             found[f"frames_{i}"] = (2 * steps * split.depth, split.frame_size), leaves[i].dtype
             found[f"counts_{i}"] = (steps, 2), np.uint32
         if self.schema.episodic:
             found["first"] = (steps,), bool
-        if self.has_masses:
-            found["mass"] = (steps,), np.float32
+        for name in self.float_columns:
+            found[name] = (steps,), np.float32
         return {name: (shape, bits_dtype(dtype)) for name, (shape, dtype) in found.items()}
 
 
-def stream_ends(counts: np.ndarray) -> np.ndarray:
+class PartSlice(NamedTuple):
+    """Some of a part's steps. Steps are numbered env after env, across parts."""
+
+    arrays: Arrays
+    offset: int
+    """The number of the part's first step."""
+    start: int
+    stop: int
+
+
+def frame_ends(counts: np.ndarray) -> np.ndarray:
     """`[S, 2]`: the length of the stream of frames after each `obs` and each `next_obs`."""
     return np.cumsum(counts, dtype=np.int32).reshape(-1, 2)
-
-
-# Reads a state's steps out as parts. No stack is put together: each frame is read once.
 
 
 PART_BYTES = 32 * 2**20
@@ -125,12 +133,15 @@ class _Rows(NamedTuple):
     """`[S, 2]`: see `whole_observations`."""
 
 
-def pack(form: PartFormat, setup: Setup, state: State) -> Iterator[tuple[int, Arrays]]:
-    """Yields each part of an unsharded state: its number of steps, and its arrays."""
+def read_parts(form: PartFormat, setup: Setup, state: State) -> Iterator[tuple[int, Arrays]]:
+    """Yields each part of an unsharded state: its number of steps, and its arrays.
+
+    Frame stacks are never assembled, so each frame is read once.
+    """
     for rows in _rows_by_part(form, setup, state):
-        part = {f"leaf_{i}": x for i, x in zip(form.others, rows.leaves, strict=True)}
+        part = {f"leaf_{i}": x for i, x in zip(form.other_leaves, rows.leaves, strict=True)}
         part["first"] = rows.first
-        for leaf, (i, split) in enumerate(form.observed.items()):
+        for leaf, (i, split) in enumerate(form.obs_splits.items()):
             counts = _frame_counts(rows.whole, split.depth)
             counts[0, 0] = split.depth
             part[f"counts_{i}"] = counts
@@ -140,23 +151,23 @@ def pack(form: PartFormat, setup: Setup, state: State) -> Iterator[tuple[int, Ar
 
 def _rows_by_part(form: PartFormat, setup: Setup, state: State) -> Iterator[_Rows]:
     leaves = form.schema.leaves
-    row_bytes = total_bytes([leaves[i] for i in form.others])
+    row_bytes = total_bytes([leaves[i] for i in form.other_leaves])
     reader = _read_episodic if form.schema.episodic else _read_plain
-    gathered, room = [], PART_BYTES
+    gathered, free_bytes = [], PART_BYTES
     for rows in scan_steps("save", setup, state, reader, chunk_length(row_bytes)):
         # The rest is about what a step's counts, its index and the addresses of its frames take.
         sizes = np.full(len(rows.leaves[0]), row_bytes + 32 * form.schema.episodic)
-        for i, split in form.observed.items():
+        for i, split in form.obs_splits.items():
             frame_bytes = split.frame_size * leaves[i].dtype.itemsize
             sizes += _frame_counts(rows.whole, split.depth).sum(axis=1, dtype=int) * frame_bytes
         while len(sizes):
-            steps = int(np.searchsorted(np.cumsum(sizes), room)) + 1
+            steps = int(np.searchsorted(np.cumsum(sizes), free_bytes)) + 1
             gathered.append(slice_leaves(rows, 0, steps))
-            room -= sizes[:steps].sum()
+            free_bytes -= sizes[:steps].sum()
             rows, sizes = slice_leaves(rows, steps, None), sizes[steps:]
-            if room <= 0:
+            if free_bytes <= 0:
                 yield concatenated(gathered)
-                gathered, room = [], PART_BYTES
+                gathered, free_bytes = [], PART_BYTES
     if gathered:
         yield concatenated(gathered)
 
@@ -172,7 +183,7 @@ def _read_episodic(sampler: Sampler, pool: Pool, index: Index, steps: Steps) -> 
 
 
 def _leaf_bits(record: PyTree) -> list[Array]:
-    """As floats, they would be masked by a select, which can change a bfloat16 NaN's bits."""
+    """Returns the leaves as integers, since a select on floats can change a bfloat16 NaN's bits."""
     return [to_bits(x) for x in jax.tree.leaves(record)]
 
 
@@ -181,7 +192,7 @@ def _frame_counts(whole: np.ndarray, depth: int) -> np.ndarray:
 
 
 def _frame_stream(store: Store, leaf: int, index: Index, counts: np.ndarray) -> np.ndarray:
-    layout, ends = store.layout, stream_ends(counts).ravel()
+    layout, ends = store.layout, frame_ends(counts).ravel()
     dtype = bits_dtype(layout.schema.leaves[layout.schema.under("obs")[leaf]].dtype)
     frames = np.empty((ends[-1], layout.splits[leaf].frame_size), dtype)
     observation = np.repeat(np.arange(len(ends), dtype=np.int32), counts.ravel())
@@ -200,11 +211,8 @@ def _read_frames(store: Store, index: Index, of_next_obs: Array, age: Array, lea
     return read_frame(locate(store, index), leaf, of_next_obs, age)
 
 
-# Adds the steps of parts to a state again, many envs at a time, in blocks of one shape.
-
-
-class _Block(NamedTuple):
-    """Steps `[T, M]`, with their observations as windows on the part's streams of frames."""
+class _RefillBlock(NamedTuple):
+    """Steps `[T, M]`, with their observations as slices of the part's streams of frames."""
 
     env: Any
     valid: Any
@@ -218,16 +226,16 @@ class _Block(NamedTuple):
 
 
 class Destination(Protocol):
-    """Keeps the steps elsewhere than in a device's memory, as a replay's folder does."""
+    """Stores the loaded steps outside a device's memory, as a replay's folder does."""
 
     def empty_state(self, buffer: Any, example: Any) -> State: ...
     def add_block(self, setup: Setup, form: PartFormat, state: State, block: Any) -> State: ...
 
 
 class Refiller:
-    """Fills an empty, unsharded state, whose envs have `sizes` saved steps.
+    """Adds saved steps to an empty, unsharded state, many envs at a time, in blocks of one shape.
 
-    Steps are counted env after env. Those of the envs that are `skipped` are passed over.
+    `sizes` has each env's number of saved steps. Those of the `skipped` envs are not added.
     """
 
     def __init__(
@@ -247,15 +255,16 @@ class Refiller:
         self._last_stacks: dict[int, np.ndarray] = {}
         """The `next_obs` that the previous part ended with."""
 
-        most, longest = chunk_length(total_bytes(form.schema.leaves)), max(int(sizes.max()), 1)
-        length = -(-longest // -(-longest // most))
+        limit, longest = chunk_length(total_bytes(form.schema.leaves)), max(int(sizes.max()), 1)
+        length = -(-longest // -(-longest // limit))
         # Rounded up, so that similar checkpoints share a compilation.
-        self._length = min(length + -length % 16, most, max(length, state.store.layout.capacity))
-        self._width = 1 if longest > most else min(most // self._length, len(sizes))
+        self._length = min(length + -length % 16, limit, max(length, state.store.layout.capacity))
+        self._width = 1 if longest > limit else min(limit // self._length, len(sizes))
 
-    def add(self, part: Arrays, offset: int, start: int, stop: int) -> None:
-        """Adds the steps from `start` to `stop`, out of a part whose first step is `offset`."""
-        ends = {i: stream_ends(part[f"counts_{i}"]) for i in self._form.observed}
+    def add(self, steps: PartSlice) -> None:
+        """Adds some of a part's steps to the state."""
+        part, offset, start, stop = steps
+        ends = {i: frame_ends(part[f"counts_{i}"]) for i in self._form.obs_splits}
         columns = {name: x for name, x in part.items() if name.startswith(("leaf", "first"))}
         if ends:
             columns |= self._find_unshared(part, ends)._asdict()
@@ -267,7 +276,7 @@ class Refiller:
             column = np.minimum(column, len(self._envs) - 1)
             end = min(stop, start + self._length * self._width, int(self._ends[column[-1]]))
             frames, lows = [], []
-            for i, split in self._form.observed.items():
+            for i, split in self._form.obs_splits.items():
                 low, size = ends[i][start - offset, 0] - split.depth, self._window(split.depth)
                 window = part[f"frames_{i}"][low : low + size]
                 short = size - len(window)
@@ -282,27 +291,27 @@ class Refiller:
             chosen = {name: x.take(row, axis=0) for name, x in columns.items()}
             continues = None
             if ends:
-                opens = valid[0] & (oldest >= start)
-                chosen["new_obs"][0] |= opens
-                continues = opens & (chosen["first"][0] == 0)
+                is_oldest = valid[0] & (oldest >= start)
+                chosen["new_obs"][0] |= is_oldest
+                continues = is_oldest & (chosen["first"][0] == 0)
             places = [x.take(row, axis=0) - low for x, low in zip(ends.values(), lows, strict=True)]
-            block = _Block(env, valid, continues, chosen, frames, places)
+            block = _RefillBlock(env, valid, continues, chosen, frames, places)
             # Otherwise blocks would pile up behind a slower device.
             jax.block_until_ready(self.state.store.cursors)
             self.state = self._add_block(self._setup, self._form, self.state, block)
             start = end
 
     def _window(self, depth: int) -> int:
-        """The frames that go with a block. If its steps have more, it is cut short."""
+        """Returns the frames per block. A block whose steps need more ends early."""
         return self._length * self._width * 5 // 4 + depth * (self._width + 1)
 
     def _find_unshared(self, part: Arrays, ends: dict[int, np.ndarray]) -> UnsharedFrames:
-        """Finds what `add` found, so that the frames take the room that they took.
+        """Finds the observations that share no frames, so that they take the space they took.
 
-        A part may repeat an `obs` that the storage did not, as at its own start.
+        A part may repeat an `obs` that was stored only once, as it does for its first step.
         """
         new_obs, whole = np.zeros((2, len(part["first"])), bool)
-        for i, split in self._form.observed.items():
+        for i, split in self._form.obs_splits.items():
             frames, counts = part[f"frames_{i}"], part[f"counts_{i}"]
             (steps,) = np.nonzero(counts[:, 0])
             stack = ends[i][steps, :1] + np.arange(-split.depth, 0)
@@ -315,11 +324,12 @@ class Refiller:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def add_block(setup: Setup, form: PartFormat, state: State, block: _Block) -> State:
+def add_block(setup: Setup, form: PartFormat, state: State, block: _RefillBlock) -> State:
+    """Adds one block of saved steps to the state."""
     schema, store, columns = form.schema, state.store, block.columns
-    found = {i: columns[f"leaf_{i}"] for i in form.others}
-    observed = zip(schema.under("obs"), schema.under("next_obs"), strict=True)
-    for pair, split, frames, ends in zip(observed, form.splits, *block[-2:], strict=True):
+    found = {i: columns[f"leaf_{i}"] for i in form.other_leaves}
+    obs_splits = zip(schema.under("obs"), schema.under("next_obs"), strict=True)
+    for pair, split, frames, ends in zip(obs_splits, form.splits, *block[-2:], strict=True):
         back = jnp.arange(-split.depth, 0, dtype=jnp.int32)[None, None]
         for i, end in zip(pair, jnp.unstack(ends, axis=-1), strict=True):
             found[i] = split.join(take(frames, end[..., None] + back), schema.leaves[i].shape)

@@ -20,39 +20,37 @@ from jaxreplay.backend.versions import enable_x64, no_mesh
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, require_usable
-from jaxreplay.io import streams
-from jaxreplay.io.checkpoints import arrays, manifest, metadata, process_group, settings
-from jaxreplay.io.checkpoints.folder import Folder, cause_of, open_folder
-from jaxreplay.io.checkpoints.parts import PartFormat, pack
+from jaxreplay.io import splitting
+from jaxreplay.io.checkpoints import arrays, legacy, manifest, metadata, settings
+from jaxreplay.io.checkpoints.folder import CheckpointFolder, cause_of, open_folder
+from jaxreplay.io.checkpoints.parts import PartFormat, read_parts
 from jaxreplay.io.checkpoints.process_group import ProcessGroup
 from jaxreplay.queue import Queue
 from jaxreplay.validation.arguments import require_eager
 
-# Runs saves on threads, and keeps their failures until the program has heard of them.
-
 
 @dataclasses.dataclass
-class _Outcome:
+class _SaveOutcome:
     """How a save ended. It does not hold the error, whose traceback holds a copy of the state."""
 
     failure: str = ""
-    seen: bool = False
+    noticed: bool = False
 
     @property
-    def failed_unseen(self) -> bool:
-        return bool(self.failure) and not self.seen
+    def failed_unnoticed(self) -> bool:
+        return bool(self.failure) and not self.noticed
 
 
-class _Saving(Future[None]):
-    """A future that notes whether anyone has been told how it ended."""
+class _SaveFuture(Future[None]):
+    """A future that records whether anyone has asked for its result."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.outcome = _Outcome()
+        self.outcome = _SaveOutcome()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        self.outcome.seen = True
+        self.outcome.noticed = True
         return error
 
     def result(self, timeout: float | None = None) -> None:
@@ -60,15 +58,15 @@ class _Saving(Future[None]):
             raise error
 
 
-_running: set[_Saving] = set()
-_failed: dict[str, _Outcome] = {}
-"""By folder, if its latest save failed."""
-_latest = _Outcome()
-"""Of the latest save to any folder."""
+_running: set[_SaveFuture] = set()
+_failed: dict[str, _SaveOutcome] = {}
+"""The outcome for each folder whose latest save failed."""
+_latest = _SaveOutcome()
+"""The outcome of the latest save to any folder."""
 
 
-def start(folder: str, job: Callable[[], None]) -> Future[None]:
-    future, x64 = _Saving(), jax.config.jax_enable_x64
+def _run_in_background(folder: str, job: Callable[[], None]) -> Future[None]:
+    future, x64 = _SaveFuture(), jax.config.jax_enable_x64
     future.set_running_or_notify_cancel()
 
     def run() -> None:
@@ -84,7 +82,7 @@ def start(folder: str, job: Callable[[], None]) -> Future[None]:
             finally:
                 future.set_exception(error)
         else:
-            note_success(folder)
+            _record_success(folder)
             future.set_result(None)
 
     # Python waits for it before exiting.
@@ -94,32 +92,25 @@ def start(folder: str, job: Callable[[], None]) -> Future[None]:
     return future
 
 
-def finish() -> None:
-    """Waits for the saves that are running."""
+def wait_for_background_saves() -> None:
+    """Waits until no background save is running."""
     wait(list(_running))
 
 
-def latest_failed_unseen() -> bool:
-    return _latest.failed_unseen
-
-
-def note_success(folder: str) -> None:
+def _record_success(folder: str) -> None:
     global _latest
-    _latest = _Outcome()
+    _latest = _SaveOutcome()
     _failed.pop(folder, None)
 
 
-def require_no_unseen_failure(folder: str) -> None:
-    """Raises, once, if `folder` lacks a state that the program takes to be saved there."""
-    if (outcome := _failed.pop(folder, _Outcome())).failed_unseen:
-        outcome.seen = True
+def raise_unnoticed_failure(folder: str) -> None:
+    """Raises, once, if the latest background save to `folder` failed and nobody noticed."""
+    if (outcome := _failed.pop(folder, _SaveOutcome())).failed_unnoticed:
+        outcome.noticed = True
         raise OSError(
-            f"load: the latest background save to '{folder}' failed, with {outcome.failure}. "
-            "Call load again for the checkpoint from before it."
+            f"load: the latest background save to '{folder}' failed, with {outcome.failure}. Call "
+            "load again to get the previous checkpoint."
         )
-
-
-# `save`: writes a state's steps as a checkpoint, at once or from a thread.
 
 
 def save(
@@ -132,7 +123,7 @@ def save(
     """*Host.* Writes a checkpoint of a buffer, queue or archive. It needs the `checkpoint` extra.
 
     A checkpoint that is already at `path` is replaced atomically: whatever happens, the old or the
-    new one is left whole. Of two saves to one path at once, the later takes over. If the buffer's
+    new one is left intact. Of two saves to one path at once, the later takes over. If the buffer's
     mesh spans processes, all of them must call.
 
     Args:
@@ -166,64 +157,70 @@ def save(
 
 
 def save_with_entries(
-    path: str | os.PathLike[str], buffer: Any, state: State, background: bool, more: dict[str, Any]
+    path: str | os.PathLike[str],
+    buffer: Any,
+    state: State,
+    background: bool,
+    extra_entries: dict[str, Any],
 ) -> Future[None]:
-    """Does `save`, with `more` entries in the manifest."""
+    """Does `save`, with `extra_entries` entries in the manifest."""
     setup = metadata.setup_of("save", buffer)
     require_usable("save", state, batched=not (setup.mesh_axis or setup.home))
     require_eager("save")
-    batch = process_group.describe(state)
-    setup.check_state_on_host("save", process_group.one_shape(state) if batch else state)
+    batch = splitting.describe_batch(state)
+    setup.check_state_on_host("save", splitting.shapes_of_one_state(state) if batch else state)
     folder, processes = open_folder("save", path), ProcessGroup(setup.mesh_axis)
-    local = streams.local_shards(setup)
-    finish()
-    background = background and not latest_failed_unseen()
+    local = splitting.local_shards(setup)
+    wait_for_background_saves()
+    background = background and not _latest.failed_unnoticed
 
     with contextlib.ExitStack() as cleanup, no_mesh(), allowing_transfers():
-        setup, layout = streams.setup_of_shard(setup, local[0]), state.store.layout
-        one = process_group.one_shape(streams.state_of_shard(state, local[0]))
-        head = {
-            **more,
+        setup, layout = splitting.setup_of_shard(setup, local[0]), state.store.layout
+        one = splitting.shapes_of_one_state(splitting.state_of_shard(state, local[0]))
+        entries = {
+            **extra_entries,
             "settings": settings.describe(buffer, layout),
             "record": settings.describe_record(layout),
-            "capped_reserve": settings.has_capped_reserve(layout),
+            "capped_reserve": legacy.has_capped_reset_space(layout),
             "batch": batch,
-            "sampler_leaves": metadata.describe_leaves(setup, one),
+            "sampler_leaves": metadata.describe_sampler_leaves(setup, one),
         }
-        data, commit = manifest.data_name(processes.share_leaders_token(os.urandom(8))), None
+        data, commit = manifest.data_folder_name(processes.share_leaders_token(os.urandom(8))), None
         with processes.fail_together("save"):
             if processes.rank == 0:
-                commit = cleanup.enter_context(manifest.staged(folder, data))
+                commit = cleanup.enter_context(manifest.staged_save(folder, data))
                 processes.announce_writing(folder, data)
         with processes.fail_together("save"):
             if processes.rank:
                 processes.announce_writing(folder, data)
             states = _states_to_write(state, local, batch is not None, background)
         form = PartFormat(layout.schema, layout.splits)
-        job = _Job(cleanup.pop_all(), processes, folder, data, commit, head, form, setup, states)
+        job = _SaveJob(
+            cleanup.pop_all(), processes, folder, data, commit, entries, form, setup, states
+        )
     if background:
-        return start(str(folder), job.run)
+        return _run_in_background(str(folder), job.run)
     job.run()
-    note_success(str(folder))
+    _record_success(str(folder))
     done: Future[None] = Future()
     done.set_result(None)
     return done
 
 
 def _states_to_write(
-    state: State, local: list[streams.Shard], is_batch: bool, copy: bool
+    state: State, local: list[splitting.Shard], is_batch: bool, copy: bool
 ) -> Iterable[tuple[int, State]]:
-    """The unsharded states that this process writes, each with the number of its first env."""
+    """Returns the unsharded states that this process writes, each with its first env's number."""
     if is_batch:
         # A state that was sliced out on an accelerator would need room there.
-        state = jax.device_put(_copied(state) if copy else state, host_device())
-        return zip(itertools.count(0, state.store.num_envs), process_group.each_state(state))
-    own = {x.first_env: streams.state_of_shard(state, x) for x in local if x.primary}
-    return [(env, _copied(x) if copy else x) for env, x in own.items()]
+        state = jax.device_put(_host_copy(state) if copy else state, host_device())
+        return zip(itertools.count(0, state.store.num_envs), splitting.unstack_states(state))
+    own = {x.first_env: splitting.state_of_shard(state, x) for x in local if x.primary}
+    return [(env, _host_copy(x) if copy else x) for env, x in own.items()]
 
 
-def _copied(state: State) -> State:
-    """A copy that no donation reaches, on the host so that it takes no accelerator memory."""
+def _host_copy(state: State) -> State:
+    """Copies a state so that it can be donated. The copy takes no accelerator memory."""
     host = host_device()
 
     def copy(x: Any) -> Any:
@@ -237,16 +234,16 @@ def _copied(state: State) -> State:
 
 
 @dataclasses.dataclass
-class _Job:
+class _SaveJob:
     """The part of a save that may run on another thread."""
 
     cleanup: contextlib.ExitStack
     processes: ProcessGroup
-    folder: Folder
+    folder: CheckpointFolder
     data: str
     commit: manifest.Commit | None
     """Only the leader has it."""
-    head: dict[str, Any]
+    entries: dict[str, Any]
     form: PartFormat
     setup: Setup
     states: Iterable[tuple[int, State]]
@@ -257,16 +254,16 @@ class _Job:
             with self.cleanup, no_mesh(), allowing_transfers():
                 reports = self.processes.gather_reports(folder, data, self._write_shards)
                 if reports is not None and self.commit is not None:
-                    self.commit({**self.head, "data": data, **_merged(reports)})
+                    self.commit({**self.entries, "data": data, **_merge_reports(reports)})
                     self.processes.announce_commit(folder, data)
-                elif data not in manifest.named_data(folder):
+                elif data not in manifest.committed_data_folders(folder):
                     raise OSError("another process failed")
-        except manifest.Overtaken:
+        except manifest.OvertakenError:
             raise
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             raise OSError(
                 f"save: could not write to '{folder}': {cause_of(error)}. If a checkpoint was "
-                "there, a whole one still is. If the disk is full, make room for a second copy."
+                "there, an intact one still is. If the disk is full, make room for a second copy."
             ) from error
 
     def _write_shards(self) -> list[dict[str, Any]]:
@@ -277,13 +274,13 @@ class _Job:
     def _write_shard(self, writer: arrays.Writer, first_env: int, state: State) -> dict[str, Any]:
         state, ranges, counters = metadata.read_cursors(state)
         parts: list[dict[str, Any]] = []
-        for steps, content in pack(self.form, self.setup, state):
+        for steps, content in read_parts(self.form, self.setup, state):
             name = f"part-{first_env}-{len(parts)}"
             checksums = writer.write(f"{self.data}/{name}", content)
             size = sum(x.nbytes for x in content.values())
             parts.append({"name": name, "steps": steps, "bytes": size, "arrays": checksums})
         sampler_parts = []
-        if content := metadata.exported_arrays(self.setup, state):
+        if content := metadata.sampler_part_arrays(self.setup, state):
             name = f"sampler-{first_env}"
             checksums = writer.write(f"{self.data}/{name}", content)
             sampler_parts.append({"name": name, "envs": state.store.num_envs, "arrays": checksums})
@@ -300,7 +297,7 @@ class _Job:
         }
 
 
-def _merged(reports: list[dict[str, Any]]) -> dict[str, Any]:
+def _merge_reports(reports: list[dict[str, Any]]) -> dict[str, Any]:
     """Joins the shards' tables and lists, in env order."""
     reports = sorted(reports, key=lambda report: report["first_env"])
     tables = {

@@ -1,4 +1,4 @@
-"""A buffer's settings and its records' description, to and from the manifest."""
+"""Describes a buffer's settings and records as JSON, and rebuilds them. Folders use it too."""
 
 import dataclasses
 from typing import Any
@@ -21,13 +21,13 @@ from jaxreplay.views.base import Items
 from jaxreplay.views.nstep import NStep
 from jaxreplay.views.sequences import Episodes, Sequences
 
-_PARTS: dict[str, Any] = {
+_BUILT_IN: dict[str, Any] = {
     kind.__name__: kind for kind in (Items, NStep, Sequences, Episodes, Uniform, Prioritized)
 }
 
 
 def describe(buffer: Buffer | Queue | Archive, layout: Layout) -> dict[str, Any]:
-    """The manifest's `settings`, for a state of `layout`."""
+    """Returns the manifest's `settings`, for a state of `layout`."""
     if isinstance(buffer, Archive):
         return {
             "kind": "Archive",
@@ -35,7 +35,7 @@ def describe(buffer: Buffer | Queue | Archive, layout: Layout) -> dict[str, Any]
             "num_envs": 1,
             "donate": bool(buffer.donate),
             "keep": buffer.keep,
-            "sampler": _describe_part(buffer.sampler),
+            "sampler": _describe_component(buffer.sampler),
         }
     settings = {
         "kind": "Queue" if isinstance(buffer, Queue) else "Buffer",
@@ -45,17 +45,17 @@ def describe(buffer: Buffer | Queue | Archive, layout: Layout) -> dict[str, Any]
     }
     if isinstance(buffer, Queue):
         return settings
-    # A buffer also serves a state that keeps its frames in another way, and then that way counts.
-    storing = given = buffer.frame_stack, buffer.mean_episode_length, buffer.compression
-    if not _makes(buffer, layout):
+    # A buffer accepts a state that stores frames differently. Then the state's way is saved.
+    stored = given = buffer.frame_stack, buffer.mean_episode_length, buffer.compression
+    if not _produces_layout(buffer, layout):
         obs = layout.schema.example().obs if layout.schema.episodic else None
-        stacks, tiles = (_like(obs, x) for x in (layout.stacks, layout.compressions))
-        storing = stacks, layout.mean_episode_length, tiles
+        stacks, tiles = (_shaped_like(obs, x) for x in (layout.stacks, layout.compressions))
+        stored = stacks, layout.mean_episode_length, tiles
     return settings | {
-        "view": _describe_part(buffer.view),
-        "sampler": _describe_part(buffer.sampler),
+        "view": _describe_component(buffer.view),
+        "sampler": _describe_component(buffer.sampler),
         "skip_oldest": buffer.skip_oldest,
-        **_describe_storage(*storing),
+        **_describe_storage(*stored),
         "given": _describe_storage(*given),
     }
 
@@ -68,8 +68,8 @@ def _describe_storage(stack: PyTree, length: float | None, compression: PyTree) 
     }
 
 
-def _makes(buffer: Buffer, layout: Layout) -> bool:
-    """Whether the buffer's own settings keep frames as `layout` does."""
+def _produces_layout(buffer: Buffer, layout: Layout) -> bool:
+    """Whether the buffer's own settings store frames as `layout` does."""
     settings = buffer.frame_stack, buffer.mean_episode_length, buffer.compression
     try:
         own = Layout.of(
@@ -80,59 +80,43 @@ def _makes(buffer: Buffer, layout: Layout) -> bool:
     return own == layout
 
 
-def has_capped_reserve(layout: Layout) -> bool:
-    """Whether a state of default settings has the smaller reserve that release 0.2 gave it."""
-    return layout.can_fall_short_unasked and not any(layout.stacks)
-
-
-def _like(obs: PyTree, per_leaf: tuple[Any, ...]) -> PyTree:
+def _shaped_like(obs: PyTree, per_leaf: tuple[Any, ...]) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(obs), per_leaf) if any(per_leaf) else None
 
 
 def has_saved_storage(settings: dict[str, Any], buffer: Buffer) -> bool:
-    """Whether `buffer` keeps frames as the saved state did, or as the buffer given to `save`."""
+    """Whether `buffer` stores frames as the saved state did, or as the buffer given to `save`."""
     own = _describe_storage(buffer.frame_stack, buffer.mean_episode_length, buffer.compression)
     saved = {name: settings.get(name) for name in own}
     return settings["kind"] == "Buffer" and own in (saved, settings.get("given"))
 
 
-def with_more_room(buffer: Buffer, layout: Layout, factor: float) -> Buffer:
-    """`buffer`, with about `factor` times the frames, and the tiles for each, that `layout` has."""
-
-    def lowered(tiles: ChangedTiles) -> ChangedTiles | None:
-        return ChangedTiles(tiles.ratio / factor) if tiles.ratio >= factor else None
-
-    reserve = layout.frames * factor - layout.capacity
-    length = max(layout.depth * layout.capacity / reserve, 0.5)
-    compression = jax.tree.map(lowered, buffer.compression)
-    return dataclasses.replace(buffer, mean_episode_length=length, compression=compression)
-
-
-def _describe_part(part: Any) -> dict[str, Any]:
+def _describe_component(part: Any) -> dict[str, Any]:
+    """Describes a view or a sampler: by its fields if it is built in, or else by its class."""
     kind = type(part)
-    if kind in _PARTS.values():
+    if kind in _BUILT_IN.values():
         return {kind.__name__: dataclasses.asdict(part)}
     return {"class": trees.class_name(kind)}
 
 
 def sampler_class(settings: dict[str, Any]) -> str:
-    """The saved sampler's class, with its module."""
+    """Returns the name of the saved sampler's class, with its module."""
     ((name, content),) = settings["sampler"].items()
-    return content if name == "class" else trees.class_name(_PARTS[name])
+    return content if name == "class" else trees.class_name(_BUILT_IN[name])
 
 
 def rebuild(settings: dict[str, Any]) -> Buffer | Queue | Archive:
     """Undoes `describe`, or raises `UnknownClass`."""
     size = settings["capacity"], settings["num_envs"]
     if settings["kind"] == "Archive":
-        sampler = _rebuild_part(settings["sampler"])
+        sampler = _rebuild_component(settings["sampler"])
         return Archive(size[0], settings["keep"], sampler=sampler, donate=settings["donate"])
     if settings["kind"] == "Queue":
         return Queue(*size, donate=settings["donate"])
     return Buffer(
         *size,
-        view=_rebuild_part(settings["view"]),
-        sampler=_rebuild_part(settings["sampler"]),
+        view=_rebuild_component(settings["view"]),
+        sampler=_rebuild_component(settings["sampler"]),
         skip_oldest=settings["skip_oldest"],
         frame_stack=trees.decode(settings["frame_stack"], lambda x: FrameStack(**x)),
         compression=trees.decode(settings.get("compression"), lambda x: ChangedTiles(**x)),
@@ -141,15 +125,15 @@ def rebuild(settings: dict[str, Any]) -> Buffer | Queue | Archive:
     )
 
 
-def _rebuild_part(described: dict[str, Any]) -> Any:
+def _rebuild_component(described: dict[str, Any]) -> Any:
     ((name, fields),) = described.items()
-    if name not in _PARTS:
+    if name not in _BUILT_IN:
         raise trees.UnknownClass(fields)
-    return _PARTS[name](**fields)
+    return _BUILT_IN[name](**fields)
 
 
 def describe_record(layout: Layout) -> dict[str, Any]:
-    """The manifest's `record`."""
+    """Returns the manifest's `record`."""
     schema, stacks = layout.schema, layout.stacks
     return {
         "structure": trees.encode(schema.example()),
@@ -163,15 +147,15 @@ def _describe_leaves(schema: Schema) -> list[dict[str, Any]]:
 
 
 def rebuild_record(record: dict[str, Any]) -> PyTree:
-    """An example of the saved records. May raise `UnknownClass`."""
+    """Returns an example of the saved records, or raises `UnknownClass`."""
     leaves = [
         jax.ShapeDtypeStruct(tuple(x["shape"]), jnp.dtype(x["dtype"])) for x in record["leaves"]
     ]
-    return trees.filled(record["structure"], leaves)
+    return trees.decode_with_leaves(record["structure"], leaves)
 
 
 def record_mismatch(record: dict[str, Any], schema: Schema) -> str | None:
-    """How records of `schema` differ from the saved ones."""
+    """Says how records of `schema` differ from the saved ones, if they do."""
     saved, given = record["leaves"], _describe_leaves(schema)
     if (paths := [x["path"] for x in saved]) != (ours := [x["path"] for x in given]):
         found = [f"example{path} is missing" for path in paths if path not in ours]

@@ -13,7 +13,7 @@ from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import setup_of
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, host_cursor
-from jaxreplay.io import streams
+from jaxreplay.io import splitting, streams
 from jaxreplay.io.datasets import minari_format
 from jaxreplay.queue import Queue
 from jaxreplay.records import PyTree
@@ -39,14 +39,16 @@ def export_episodes(buffer: Buffer | Queue, state: State) -> Iterator[PyTree]:
 
 
 def _episodes(setup: Setup, state: State, schema: Schema) -> Iterator[PyTree]:
-    for shard in streams.local_shards(setup):
+    for shard in splitting.local_shards(setup):
         if not shard.primary:
             continue
-        part = streams.state_of_shard(state, shard)
+        part = splitting.state_of_shard(state, shard)
         with no_mesh():
             ends, done = np.cumsum(host_cursor(part).size), 0
         pending: list[list[np.ndarray]] = []
-        for run in streams.read_runs("export_episodes", streams.setup_of_shard(setup, shard), part):
+        for run in streams.read_chunks(
+            "export_episodes", splitting.setup_of_shard(setup, shard), part
+        ):
             steps = len(run.leaves[0])
             opens = np.zeros(steps, bool) if run.first is None else np.array(run.first)
             opens[ends[slice(*np.searchsorted(ends, [done, done + steps]))] - done] = True

@@ -151,7 +151,7 @@ def _our_names(infos: Mapping[str, Any]) -> list[str]:
 def _restored(infos: dict[str, np.ndarray], note: Any) -> dict[str, PyTree]:
     infos = {name: x.astype(jnp.dtype(note["infos"][name])) for name, x in infos.items()}
     with contextlib.suppress(trees.UnknownClass):
-        return dict(trees.filled(note["structure"], infos.values()))
+        return dict(trees.decode_with_leaves(note["structure"], infos.values()))
     others: dict[str, PyTree] = {name: infos.pop(name, None) for name in _OTHER_FIELDS}
     if infos:
         others["extras"] = {name.removeprefix("extras."): x for name, x in infos.items()}

@@ -27,7 +27,7 @@ def dealt(lengths, num_envs):
 @pytest.fixture
 def shapes(monkeypatch):
     """The `[T, M]` of each call of `extend`, with chunks of 64 steps."""
-    monkeypatch.setattr(streams, "_MOST_STEPS", 64)
+    monkeypatch.setattr(streams, "_MAX_CHUNK_STEPS", 64)
     monkeypatch.setattr(filling, "_CALLS_PER_COMPILATION", 4)
     seen, extend = [], rp.Buffer.extend
 
@@ -79,7 +79,7 @@ def test_short_episodes_are_joined_even_from_a_source_that_reuses_its_arrays():
 
 
 def test_a_state_that_is_donated_during_an_export_is_named(monkeypatch):
-    monkeypatch.setattr(streams, "_MOST_STEPS", 64)
+    monkeypatch.setattr(streams, "_MAX_CHUNK_STEPS", 64)
     buffer, state = rp.load_dataset(table_of([5] * 400), num_envs=8)
     episodes = rp.export_episodes(buffer, state)
     next(episodes)

@@ -106,7 +106,7 @@ def test_variants_give_the_same_steps(tmp_path, form, variant):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("chunk", [1, 3, 10])
 def test_a_missing_final_observation_drops_its_step(tmp_path, monkeypatch, form, chunk):
-    monkeypatch.setattr(streams, "_MOST_STEPS", chunk)
+    monkeypatch.setattr(streams, "_MAX_CHUNK_STEPS", chunk)
     absent = changed(next_observations=None)
     for table, options in [
         (absent, {}),
@@ -266,7 +266,7 @@ def test_large_arrays_go_straight_to_the_device_of_a_placed_buffer(monkeypatch):
 
 
 def test_exported_episodes_come_back_bit_for_bit(monkeypatch):
-    monkeypatch.setattr(streams, "_MOST_STEPS", 12)
+    monkeypatch.setattr(streams, "_MAX_CHUNK_STEPS", 12)
     buffer = scene.make()
     state = scene.played(buffer)
     episodes, batch = list(rp.export_episodes(buffer, state)), scene.contents(buffer, state)

@@ -66,7 +66,7 @@ def test_every_frame_is_that_of_lerobots_loader(folder, expected, capsys):
 
 @pytest.mark.parametrize("chunk", [1, 3])
 def test_each_frame_is_decoded_once_in_chunks_of_any_size(folder, expected, monkeypatch, chunk):
-    monkeypatch.setattr(streams, "_MOST_STEPS", chunk)
+    monkeypatch.setattr(streams, "_MAX_CHUNK_STEPS", chunk)
     frames_from, decoded = lerobot_format.Video._frames_from, []
     monkeypatch.setattr(
         lerobot_format.Video,
@@ -78,7 +78,7 @@ def test_each_frame_is_decoded_once_in_chunks_of_any_size(folder, expected, monk
 
 
 def test_pictures_reach_a_cpu_device_without_a_copy(folder, monkeypatch):
-    monkeypatch.setattr(streams, "_MOST_STEPS", 2)
+    monkeypatch.setattr(streams, "_MAX_CHUNK_STEPS", 2)
     monkeypatch.setattr(filling, "_LARGE_BYTES", 1000)
     extend, gaps = rp.Buffer.extend, []
 

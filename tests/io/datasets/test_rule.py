@@ -230,7 +230,7 @@ def test_several_columns_make_a_dict(tmp_path):
 
 
 def test_parquets_structs_tensors_text_and_nulls(tmp_path, monkeypatch):
-    monkeypatch.setattr(streams, "_MOST_STEPS", 2)
+    monkeypatch.setattr(streams, "_MAX_CHUNK_STEPS", 2)
     grids = np.arange(20, dtype=np.uint8).reshape(5, 2, 2)
     table = {
         "obs": [{"x": [t, t], "hand": {"open": t > 2}} for t in range(5)],
