@@ -24,7 +24,7 @@ from jaxreplay.validation.settings import require
 def export_episodes(buffer: Buffer | Queue, state: State) -> Iterator[PyTree]:
     """*Host.* Yields every episode as a `Transition` of NumPy arrays `[T, ...]`, bit for bit.
 
-    They come env after env, oldest first. An episode that is held only in part gives that part.
+    They come env after env, oldest first. An episode that is only partly stored gives that part.
     Plain records come as one run per env. Of a mesh that spans processes, each process gets its
     own envs. The state is read as you iterate, so do not donate it meanwhile.
 
@@ -46,27 +46,27 @@ def _episodes(setup: Setup, state: State, schema: Schema) -> Iterator[PyTree]:
         with no_mesh():
             ends, done = np.cumsum(host_cursor(part).size), 0
         pending: list[list[np.ndarray]] = []
-        for run in streams.read_chunks(
+        for chunk in streams.read_chunks(
             "export_episodes", splitting.setup_of_shard(setup, shard), part
         ):
-            steps = len(run.leaves[0])
-            opens = np.zeros(steps, bool) if run.first is None else np.array(run.first)
-            opens[ends[slice(*np.searchsorted(ends, [done, done + steps]))] - done] = True
+            steps = len(chunk.leaves[0])
+            starts_episode = np.zeros(steps, bool) if chunk.first is None else np.array(chunk.first)
+            starts_episode[ends[slice(*np.searchsorted(ends, [done, done + steps]))] - done] = True
             for start, stop in itertools.pairwise(
-                sorted({0, *np.flatnonzero(opens).tolist(), steps})
+                sorted({0, *np.flatnonzero(starts_episode).tolist(), steps})
             ):
-                if opens[start] and pending:
+                if starts_episode[start] and pending:
                     yield _joined(schema, pending)
                     pending = []
-                pending.append([x[start:stop] for x in run.leaves])
+                pending.append([x[start:stop] for x in chunk.leaves])
             done += steps
-            setup.check_state("export_episodes", state)  # not donated meanwhile
+            setup.check_state("export_episodes", state)  # Raises if it has been donated.
         if pending:
             yield _joined(schema, pending)
 
 
-def _joined(schema: Schema, runs: list[list[np.ndarray]]) -> PyTree:
-    return schema.structure.unflatten(map(np.concatenate, zip(*runs, strict=True)))
+def _joined(schema: Schema, chunks: list[list[np.ndarray]]) -> PyTree:
+    return schema.structure.unflatten(map(np.concatenate, zip(*chunks, strict=True)))
 
 
 def export_minari(
@@ -96,7 +96,7 @@ def export_minari(
         >>> rp.export_minari("counting/mine-v0", buffer, state).total_steps
         4
     """
-    minari = minari_format.library()
+    minari = minari_format.import_minari()
     setup = setup_of("export_minari", buffer)
     schema = setup.check_state_on_host("export_minari", state)
     schema.require_episodes("export_minari")

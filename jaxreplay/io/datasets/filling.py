@@ -1,4 +1,4 @@
-"""Plans where a dataset's episodes go, and adds them to a new state or a `Replay`."""
+"""Plans where a dataset's episodes go, and adds them to a new state or a `ReplayLike`."""
 
 import contextlib
 import dataclasses
@@ -14,50 +14,53 @@ import numpy as np
 from jaxreplay.backend.memory import total_bytes
 from jaxreplay.buffer import Buffer
 from jaxreplay.io import streams
-from jaxreplay.io.datasets.columns import Block, problem
+from jaxreplay.io.datasets.columns import StepBlock, dataset_error
 from jaxreplay.records import PyTree, Transition
 from jaxreplay.storage.layout import Layout
 from jaxreplay.validation.casting import to_stored
 from jaxreplay.validation.records import record_leaves
 from jaxreplay.validation.schema import Leaf, Schema
 
-# What the first pass over a dataset learns, and how its episodes are dealt to envs.
-
-
 _WHERE = "load_dataset"
 
 
-class Plan:
-    """The records' form, each episode's env, and the room that an env needs."""
+class FillPlan:
+    """What the first pass learns: the record's schema, each episode's env, and the space needed."""
 
-    def __init__(self, draft: Buffer, example: Transition | None) -> None:
-        self._draft, self._told = draft, example is not None
+    def __init__(self, settings: Buffer, example: Transition | None) -> None:
+        self._settings, self._has_example = settings, example is not None
         self._schema = None if example is None else Schema.of(example)
         self._splits: tuple[Any, ...] = ()
         self.total = 0
-        self._firsts: list[np.ndarray] = []
+        self._episode_starts: list[np.ndarray] = []
         """The number of each episode's first step."""
-        self._wholes: list[np.ndarray] = []
-        """For each episode, how many observations before it share no frames with the last."""
-        self._whole = 0
+        self._unshared_before: list[np.ndarray] = []
+        """For each episode, how many earlier observations share no frames with the one before."""
+        self._unshared_total = 0
 
-    def count(self, block: Block) -> None:
+    def count(self, block: StepBlock) -> None:
+        """Checks a block of the first pass, and counts its steps and episodes."""
         if self._schema is None:
             self._schema = Schema.of(jax.tree.map(lambda x: x[0], block.steps))
-        schema, leaves = self._schema, self.conformed(block)
-        whole = np.zeros_like(block.first)
-        self._splits = splits = self._splits or Layout.of(schema, 1, self._draft.frame_stack).splits
+        schema, leaves = self._schema, self.stored_leaves(block)
+        is_unshared = np.zeros_like(block.first)
+        self._splits = splits = (
+            self._splits or Layout.of(schema, 1, self._settings.frame_stack).splits
+        )
         for i, j, split in zip(schema.under("obs"), schema.under("next_obs"), splits, strict=True):
             if split.depth > 1:
-                stacks: Any = (split.frames(leaves[k], whole.shape) for k in (i, j))  # type: ignore[arg-type]
-                whole |= streams.rows_differ(*map(np.asarray, split.overlap(*stacks)))
-        firsts, counts = np.flatnonzero(block.first), block.first.astype(int) + whole
-        self._firsts.append(self.total + firsts)
-        self._wholes.append(self._whole + (np.cumsum(counts) - counts)[firsts])
-        self.total, self._whole = self.total + len(counts), self._whole + int(counts.sum())
+                stacks: Any = (split.frames(leaves[k], is_unshared.shape) for k in (i, j))  # type: ignore[arg-type]
+                is_unshared |= streams.rows_differ(*map(np.asarray, split.overlap(*stacks)))
+        firsts, counts = np.flatnonzero(block.first), block.first.astype(int) + is_unshared
+        self._episode_starts.append(self.total + firsts)
+        self._unshared_before.append(self._unshared_total + (np.cumsum(counts) - counts)[firsts])
+        self.total, self._unshared_total = (
+            self.total + len(counts),
+            self._unshared_total + int(counts.sum()),
+        )
 
-    def conformed(self, block: Block) -> list[np.ndarray]:
-        """The block's leaves, in the shapes and dtypes to be stored."""
+    def stored_leaves(self, block: StepBlock) -> list[np.ndarray]:
+        """Returns the block's leaves, in the shapes and dtypes to be stored."""
         assert self._schema is not None
         schema, steps = self._schema, block.steps
         if not schema.under("env_discount"):
@@ -66,23 +69,22 @@ class Plan:
         return [self._cast(block.label, *pair) for pair in zip(schema.leaves, values, strict=True)]
 
     def _cast(self, label: str, leaf: Leaf, x: PyTree) -> np.ndarray:
-        shape = x.shape[1:] if isinstance(x, np.ndarray) else type(x).__name__
-        if isinstance(shape, str) or [n for n in shape if n != 1] != [
-            n for n in leaf.shape if n != 1
-        ]:
-            other = "the example" if self._told else "the first episode"
-            raise problem(
+        shape: Any = x.shape[1:] if isinstance(x, np.ndarray) else type(x).__name__
+        if isinstance(shape, str) or _squeezed(shape) != _squeezed(leaf.shape):
+            other = "the example" if self._has_example else "the first episode"
+            raise dataset_error(
                 label, f"record{leaf.path} has shape {shape} per step, but {leaf.shape} in {other}."
             )
         x = x.reshape(len(x), *leaf.shape)
         if x.dtype == leaf.dtype:
             return x
         name = f"{_WHERE}: in {label}, record{leaf.path}"
-        rounds = self._told and jnp.issubdtype(x.dtype, jnp.floating)
+        rounds = self._has_example and jnp.issubdtype(x.dtype, jnp.floating)
         fix = "Pass an example= with a dtype that holds it."
         return to_stored(name, x, leaf.dtype, fix, exact=not rounds)
 
     def finish(self, has_discounts: bool) -> Schema:
+        """Ends the first pass, and returns the schema of the records to store."""
         if self._schema is None or not self.total:
             raise ValueError(f"{_WHERE}: the dataset has no complete steps. Check the source.")
         if has_discounts and not self._schema.under("env_discount"):
@@ -90,18 +92,18 @@ class Plan:
                 f"{_WHERE}: the dataset has discounts, but the example or first episode has no "
                 "env_discount. Add one, or ignore them with columns={'discount': None}."
             )
-        if not (has_discounts or self._told):
+        if not (has_discounts or self._has_example):
             self._schema = Schema.of(self._schema.example().replace(env_discount=None))
         return self._schema
 
     @functools.cached_property
     def _starts(self) -> np.ndarray:
-        return np.concatenate(self._firsts)
+        return np.concatenate(self._episode_starts)
 
     @functools.cached_property
     def _envs(self) -> np.ndarray:
         """The env of each episode: whichever has the fewest steps so far."""
-        lengths, count = np.diff(self._starts, append=self.total), self._draft.num_envs
+        lengths, count = np.diff(self._starts, append=self.total), self._settings.num_envs
         if count == 1:
             return np.zeros(len(lengths), np.int32)
         heap = list(range(count))  # Each entry is steps * count + env.
@@ -115,25 +117,32 @@ class Plan:
     @functools.cached_property
     def steps_per_env(self) -> np.ndarray:
         lengths = np.diff(self._starts, append=self.total)
-        return np.bincount(self._envs, lengths, self._draft.num_envs).astype(int)
+        return np.bincount(self._envs, lengths, self._settings.num_envs).astype(int)
 
-    def mean_episode_length(self, room: int) -> float:
-        """The setting with which each env holds its newest steps, up to `room`."""
+    def mean_episode_length(self, capacity_per_env: int) -> float:
+        """Returns the setting with which each env keeps its newest `capacity_per_env` steps."""
         order = np.argsort(self._envs, kind="stable")
         envs, lengths = self._envs[order], np.diff(self._starts, append=self.total)[order]
-        wholes = np.diff(np.concatenate(self._wholes), append=self._whole)[order]
+        unshared = np.diff(np.concatenate(self._unshared_before), append=self._unshared_total)[
+            order
+        ]
         later_steps = np.cumsum(self.steps_per_env)[envs] - np.cumsum(lengths)
-        most = np.bincount(envs, wholes * (later_steps < room)).max()
-        return max(100 * room // int(most) / 100, 0.5)
+        most = np.bincount(envs, unshared * (later_steps < capacity_per_env)).max()
+        return max(100 * capacity_per_env // int(most) / 100, 0.5)
 
     def buffer(self, capacity: int | None) -> Buffer:
-        """One that just holds every step. Room that a `capacity` adds is as safe as by default."""
+        """Returns a buffer that just holds every step, or one of the given `capacity`.
+
+        If that leaves space for new steps, it keeps at least the default for reset observations.
+        """
         assert self._schema is not None
-        room = max(int(self.steps_per_env.max()), self._draft.view.starts.length)
-        buffer = dataclasses.replace(self._draft, capacity=capacity or room * self._draft.num_envs)
+        needed = max(int(self.steps_per_env.max()), self._settings.view.starts.length)
+        buffer = dataclasses.replace(
+            self._settings, capacity=capacity or needed * self._settings.num_envs
+        )
         if buffer.mean_episode_length is not None:
             return buffer
-        length = self.mean_episode_length(min(room, buffer.steps_per_env))
+        length = self.mean_episode_length(min(needed, buffer.steps_per_env))
         fitted = dataclasses.replace(buffer, mean_episode_length=length)
         if capacity is None or capacity <= self.total:
             return fitted
@@ -141,32 +150,36 @@ class Plan:
         return max(buffer, fitted, key=lambda x: x.nbytes(example))
 
 
-# Adds a stream of steps to many envs at once, in few shapes, since each shape is a compilation.
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [n for n in shape if n != 1]
 
 
 _CALLS_PER_COMPILATION = 100
 """About how many calls of `extend` take as long as compiling one."""
 
 
-class _Shape(NamedTuple):
+class _CallShape(NamedTuple):
     steps: int
     envs: int
 
-    def load(self, waiting: np.ndarray) -> int:
-        """The steps that one call takes, given each env's `waiting` ones, from most to fewest."""
+    def steps_taken(self, waiting: np.ndarray) -> int:
+        """Counts the steps that one call adds, given each env's `waiting` ones, largest first."""
         return int(np.minimum(waiting[: self.envs], self.steps).sum())
 
 
 class Feeder:
-    """Holds up to two chunks of steps, and passes one at a time to `extend`, as `[T, M]`."""
+    """Buffers up to two chunks of steps, and passes one at a time to `extend`, as `[T, M]`.
+
+    It uses few distinct shapes, since each one costs a compilation.
+    """
 
     def __init__(self, buffer: Buffer, schema: Schema, extend: Callable[..., None]) -> None:
-        self._buffer, self._schema, self._target = buffer, schema, extend
+        self._buffer, self._schema, self._extend_target = buffer, schema, extend
         envs = buffer.num_envs
         self._chunk = streams.chunk_length(total_bytes(schema.leaves), buffer.steps_per_env * envs)
         longest = min(self._chunk, buffer.steps_per_env)
         lengths = {-(-longest // 2**k) for k in range(longest.bit_length() + 1)}
-        self._shapes = [_Shape(x, min(self._chunk // x, envs)) for x in sorted(lengths)[::-1]]
+        self._shapes = [_CallShape(x, min(self._chunk // x, envs)) for x in sorted(lengths)[::-1]]
         self._compiled = self._shapes[:1] if envs == 1 else []
         self._wasted_calls = 0.0
 
@@ -188,18 +201,18 @@ class Feeder:
         done = 0
         while done < len(first):
             if not len(self._free):
-                self._extend()
+                self._send_oldest()
             slots, self._free = np.split(self._free, [len(first) - done])
-            rooms = *self._leaves, self._first, self._env
-            for room, x in zip(rooms, (*leaves, first, env), strict=True):
-                room[slots] = x[done : done + len(slots)]
+            arrays = *self._leaves, self._first, self._env
+            for array, x in zip(arrays, (*leaves, first, env), strict=True):
+                array[slots] = x[done : done + len(slots)]
             self._queue, done = np.append(self._queue, slots), done + len(slots)
 
     def finish(self) -> None:
         while len(self._queue):
-            self._extend()
+            self._send_oldest()
 
-    def _extend(self) -> None:
+    def _send_oldest(self) -> None:
         """Adds the oldest steps of the envs that have the most waiting."""
         queue = self._queue[np.argsort(self._env[self._queue], kind="stable")]
         starts = np.flatnonzero(np.diff(self._env[queue], prepend=-1))
@@ -222,14 +235,16 @@ class Feeder:
         self, leaves: list[Any], mask: np.ndarray, envs: np.ndarray, first: np.ndarray
     ) -> None:
         ids = None if self._buffer.num_envs == 1 else envs
-        self._target(self._schema.structure.unflatten(leaves), mask=mask, env_ids=ids, first=first)
+        self._extend_target(
+            self._schema.structure.unflatten(leaves), mask=mask, env_ids=ids, first=first
+        )
 
-    def _shape_for(self, waiting: np.ndarray) -> _Shape:
-        """The best compiled shape, until those have cost as much as compiling a better one."""
-        best = max(self._shapes, key=lambda x: x.load(waiting))
+    def _shape_for(self, waiting: np.ndarray) -> _CallShape:
+        """Picks the best compiled shape, until that has cost as much as compiling a better one."""
+        best = max(self._shapes, key=lambda x: x.steps_taken(waiting))
         if self._compiled:
-            known = max(self._compiled, key=lambda x: x.load(waiting))
-            share = known.load(waiting) / best.load(waiting)
+            known = max(self._compiled, key=lambda x: x.steps_taken(waiting))
+            share = known.steps_taken(waiting) / best.steps_taken(waiting)
             self._wasted_calls += 1 - share if share < 0.5 else 0
             if self._wasted_calls < _CALLS_PER_COMPILATION:
                 return known
@@ -238,16 +253,13 @@ class Feeder:
         return best
 
 
-# What `load_dataset` fills: a new state, or the user's `Replay`.
-
-
 _LARGE_BYTES = 2**18
 """An array of this size takes longer to copy than `device_put` takes to call."""
 
 
 @runtime_checkable
-class Replay(Protocol):
-    """What is needed of `rp.Replay`, which is built on this package."""
+class ReplayLike(Protocol):
+    """What `load_dataset` needs of `rp.Replay`, which this package cannot import."""
 
     buffer: Buffer
 
@@ -282,8 +294,8 @@ class NewState:
 
 
 @contextlib.contextmanager
-def filling(target: NewState | Replay) -> Iterator[Callable[..., None]]:
-    """Yields the function that adds steps. A replay ends flushed, or else empty."""
+def extend_all_or_nothing(target: NewState | ReplayLike) -> Iterator[Callable[..., None]]:
+    """Yields the function that adds steps. A replay ends up flushed, or on an error empty."""
     if isinstance(target, NewState):
         yield target.extend
         return

@@ -1,4 +1,4 @@
-"""The known formats: the structure that identifies each, and what its writer means by it."""
+"""The known dataset formats: how each is detected, and what its columns mean."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -6,11 +6,18 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxreplay.io.datasets.columns import Options, as_array, as_group, names_in, node_at, problem
+from jaxreplay.io.datasets.columns import (
+    ReadOptions,
+    as_array,
+    as_group,
+    dataset_error,
+    names_in,
+    node_at,
+)
 
 FLAGS = frozenset({"terminated", "truncated", "done"})
 AFTER_RESET = frozenset({"action", "reward", "discount"})
-"""What arrives with an observation if each episode's first row holds only the reset."""
+"""The roles that share a row with `next_obs`, if an episode's first row holds only the reset."""
 
 
 class Outline(NamedTuple):
@@ -18,12 +25,12 @@ class Outline(NamedTuple):
 
     arrays: Mapping[str, Any]
     names: frozenset[str]
-    options: Options
+    options: ReadOptions
     place: str
-    """What holds the table: "vault", or the path of its group without the number."""
+    """Where the table is: "vault", or the path of its group without the episode's number."""
 
     @classmethod
-    def of(cls, arrays: Mapping[str, Any], options: Options, place: str = "") -> "Outline":
+    def of(cls, arrays: Mapping[str, Any], options: ReadOptions, place: str = "") -> "Outline":
         return cls(arrays, frozenset(names_in(arrays)), options, place)
 
     def has(self, *names: str) -> bool:
@@ -33,13 +40,13 @@ class Outline(NamedTuple):
         return self.names.isdisjoint(names)
 
     def shape(self, name: str) -> tuple[int, ...]:
-        """That of a column, or of a group's first. It is empty if there is none."""
+        """Returns the shape of a column, or of a group's first column, or `()` if it is missing."""
         node = node_at(self.arrays, name)
         while isinstance(node, tuple) or isinstance(node := as_group(node), Mapping):
             node = next(iter(node if isinstance(node, tuple) else node.values()), None)
         return np.shape(as_array("the dataset", name, node))
 
-    def aligned(self, obs: str, action: str) -> bool:
+    def same_length(self, obs: str, action: str) -> bool:
         """Whether both are there, and the observations are not one more than the actions."""
         return self.has(obs, action) and self.shape(obs)[:1] <= self.shape(action)[:1]
 
@@ -50,16 +57,16 @@ class Format:
 
     Attributes:
         name: What `format=` calls it. Variants share one.
-        fits: Whether a table has its structure.
+        fits: Says whether a table has this format's structure.
         columns: The column of each role.
         needs: Roles that its writer always fills: one of each group.
-        sign: What sets it apart from others that may fit, as a clause.
+        sign: How a user can tell it from other formats that fit, for the error message.
         observed: Patterns for the columns that make up the observation, as a dict.
-        unobserved: Patterns for those that do not.
-        extras: The columns that are kept unasked.
+        unobserved: Patterns for columns to leave out of it.
+        extras: The columns that are kept by default.
         final_rows: Each episode has a row more than steps, and its flags are in the last.
         arriving: With `final_rows`, the roles whose row is that of `next_obs`, not of `obs`.
-        plays_on: The flags after which the next row is still of the same run of the env.
+        plays_on: The flags after which the env went on without a reset.
         done: What its writer means by an end that has no other flag, if it says.
         is_demonstration: Episodes stay whole, and each keeps its last row as a step.
     """
@@ -68,13 +75,13 @@ class Format:
     fits: Callable[[Outline], bool] = lambda _: False
     columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
     needs: tuple[tuple[str, ...], ...] = ()
-    sign: str = "it is its writer's file"
-    observed: tuple[str, ...] = ()
-    unobserved: tuple[str, ...] = ()
+    distinction: str = "it is its writer's file"
+    obs_patterns: tuple[str, ...] = ()
+    not_obs_patterns: tuple[str, ...] = ()
     extras: tuple[str, ...] = ()
     final_rows: bool = False
-    arriving: frozenset[str] = frozenset()
-    plays_on: frozenset[str] = frozenset()
+    in_next_row: frozenset[str] = frozenset()
+    no_reset_after: frozenset[str] = frozenset()
     done: Literal["termination", "time limit"] | None = None
     is_demonstration: bool = False
 
@@ -91,13 +98,13 @@ _OTHERS_FLAGS = ("terminals", "terminal", "terminated", "timeouts", "truncated",
 
 
 def _is_d4rl(x: Outline) -> bool:
-    return x.has("rewards", "terminals", "timeouts") and x.aligned("observations", "actions")
+    return x.has("rewards", "terminals", "timeouts") and x.same_length("observations", "actions")
 
 
 def _is_maze(x: Outline) -> bool:
-    """It matters which maze it is only if the next observations are in doubt."""
-    in_doubt = x.lacks("next_observations") and x.options.final_obs is None
-    return in_doubt and _is_d4rl(x) and node_at(x.arrays, "infos/goal") is not None
+    """Whether it is a D4RL maze whose next observations depend on which maze it is."""
+    is_ambiguous = x.lacks("next_observations") and x.options.final_obs is None
+    return is_ambiguous and _is_d4rl(x) and node_at(x.arrays, "infos/goal") is not None
 
 
 def _has_dm_envs_rows(x: Outline) -> bool:
@@ -115,36 +122,38 @@ def _could_be_rlds(x: Outline) -> bool:
 
 def _is_bare_episode(x: Outline, obs: str) -> bool:
     unmarked = _has_dm_envs_rows(x) and x.lacks("step_type", *_STEP_FLAGS.values())
-    return unmarked and x.has("reward", "discount") and x.aligned(obs, "action")
+    return unmarked and x.has("reward", "discount") and x.same_length(obs, "action")
 
 
 def _could_be_ogbench(x: Outline) -> bool:
     flagged = x.has("terminals") and x.lacks("timeouts", "truncations", "dones")
-    return flagged and x.aligned("observations", "actions")
+    return flagged and x.same_length("observations", "actions")
 
 
 def _has_only_terminals(x: Outline) -> bool:
-    told = {"reward", *FLAGS} & x.options.columns.keys()
-    return _could_be_ogbench(x) and x.lacks("rewards", "reward", "valids", "masks") and not told
+    declared = {"reward", *FLAGS} & x.options.columns.keys()
+    return _could_be_ogbench(x) and x.lacks("rewards", "reward", "valids", "masks") and not declared
 
 
 GENERIC = Format(
     "columns",
     lambda x: _has_only_terminals(x) and x.lacks("qpos", "oracle_reps"),
-    sign="'terminals' are terminations",
+    distinction="'terminals' are terminations",
 )
-_OGBENCH_SIGN = "'terminals' only end trajectories"
+_OGBENCH_DISTINCTION = "'terminals' only end trajectories"
 
 FORMATS = (
     Format("d4rl", _is_d4rl, _D4RL, _REWARD, "the env was reset after each flag"),
-    Format("d4rl-maze2d", _is_maze, _D4RL, _REWARD, "the env was never reset", plays_on=FLAGS),
+    Format(
+        "d4rl-maze2d", _is_maze, _D4RL, _REWARD, "the env was never reset", no_reset_after=FLAGS
+    ),
     Format(
         "d4rl-antmaze",
         _is_maze,
         _D4RL,
         _REWARD,
         "the env was reset only after 'timeouts'",
-        plays_on=frozenset({"terminated"}),
+        no_reset_after=frozenset({"terminated"}),
     ),
     Format(
         "rlds",
@@ -162,11 +171,11 @@ FORMATS = (
         _DM_ENV | _STEP_FLAGS,
         _REWARD,
         "a row's action and reward came before its observation",
-        observed=("*",),
-        unobserved=_DREAMER_LOGS,
+        obs_patterns=("*",),
+        not_obs_patterns=_DREAMER_LOGS,
         final_rows=True,
-        arriving=AFTER_RESET,
-        plays_on=frozenset({"terminated"}),  # as at a lost life
+        in_next_row=AFTER_RESET,
+        no_reset_after=frozenset({"terminated"}),  # as at a lost life
     ),
     Format(
         "dreamerv3",
@@ -174,11 +183,20 @@ FORMATS = (
         _DM_ENV | _STEP_FLAGS,
         (*_REWARD, ("first", "last")),
         "a row's reward came before its observation, and its action comes after",
-        observed=("*",),
-        unobserved=(*_DREAMER_LOGS, "stepid", "reset", "id", "dyn", "dyn/*", "deter", "stoch"),
+        obs_patterns=("*",),
+        not_obs_patterns=(
+            *_DREAMER_LOGS,
+            "stepid",
+            "reset",
+            "id",
+            "dyn",
+            "dyn/*",
+            "deter",
+            "stoch",
+        ),
         final_rows=True,
-        arriving=AFTER_RESET - {"action"},
-        plays_on=frozenset({"terminated"}),
+        in_next_row=AFTER_RESET - {"action"},
+        no_reset_after=frozenset({"terminated"}),
     ),
     Format(
         "v-d4rl",
@@ -186,7 +204,7 @@ FORMATS = (
         {"obs": "observation", "step_type": "step_type"} | _DM_ENV,
         (*_REWARD, ("step_type",)),
         final_rows=True,
-        arriving=AFTER_RESET,
+        in_next_row=AFTER_RESET,
     ),
     Format(
         "drq",
@@ -194,7 +212,7 @@ FORMATS = (
         {"obs": "observation"} | _DM_ENV,
         _REWARD,
         final_rows=True,
-        arriving=AFTER_RESET,
+        in_next_row=AFTER_RESET,
     ),
     Format(  # ogbench.load_dataset()
         "ogbench",
@@ -204,7 +222,7 @@ FORMATS = (
         ),
         _OGBENCH | {"next_obs": "next_observations", "done": "terminals"},
         (("done",),),
-        _OGBENCH_SIGN,
+        _OGBENCH_DISTINCTION,
         done="time limit",
     ),
     Format(  # ogbench.load_dataset(compact_dataset=True)
@@ -219,7 +237,7 @@ FORMATS = (
         lambda x: _has_only_terminals(x) and x.lacks("next_observations"),
         _OGBENCH | {"last": "terminals"},
         (("last",),),
-        _OGBENCH_SIGN,
+        _OGBENCH_DISTINCTION,
         final_rows=True,
         done="time limit",
     ),
@@ -234,7 +252,7 @@ FORMATS = (
         lambda x: x.place == "data/demo_" and x.has("actions", "dones"),
         _PLURAL | {"obs": "obs", "next_obs": "next_obs", "done": "dones"},
         (("done", "terminated"),),
-        plays_on=FLAGS,
+        no_reset_after=FLAGS,
         done="termination",
     ),
     Format(
@@ -242,13 +260,13 @@ FORMATS = (
         lambda x: (
             x.has("actions", "terminated", "truncated")
             and any(
-                x.has(name) and not x.aligned(name, "actions")
+                x.has(name) and not x.same_length(name, "actions")
                 for name in ("env_states", "obs")[: 1 + (x.place == "traj_")]
             )
         ),
         _PLURAL | {"obs": "obs", "terminated": "terminated", "truncated": "truncated"},
         (("terminated",), ("truncated",)),
-        plays_on=FLAGS,
+        no_reset_after=FLAGS,
     ),
     Format(  # as OG-MARL fills one. A Vault with other names is a table like any other.
         "vault",
@@ -262,9 +280,9 @@ FORMATS = (
         columns={"action": "action", "reward": "next.reward", "episode": "episode_index"}
         | {"done": "next.done", "truncated": "next.truncated"},
         needs=(("episode",),),
-        observed=("observation", "observation.*"),
+        obs_patterns=("observation", "observation.*"),
         extras=("task_index",),
-        plays_on=FLAGS,
+        no_reset_after=FLAGS,
         done="termination",
         is_demonstration=True,
     ),
@@ -272,8 +290,8 @@ FORMATS = (
         "diffusion-policy",
         columns={"action": "action", "reward": "reward", "episode": "episode_ends"},
         needs=(("episode",),),
-        observed=("*",),
-        plays_on=FLAGS,
+        obs_patterns=("*",),
+        no_reset_after=FLAGS,
         done="time limit",
         is_demonstration=True,
     ),
@@ -282,8 +300,8 @@ FORMATS = (
 NAMES = tuple(sorted({entry.name for entry in FORMATS}))
 
 
-def recognise(label: str, table: Outline, known: str | None) -> Format:
-    """The table's format. `known` is the one that its files show, if they do."""
+def detect_format(label: str, table: Outline, known: str | None) -> Format:
+    """Returns the table's format. `known` is the one that its files show, if any."""
     name = table.options.format or known
     if name is not None and name != "vault":
         *variants, plain = (x for x in FORMATS if x.name == name)
@@ -291,26 +309,28 @@ def recognise(label: str, table: Outline, known: str | None) -> Format:
         return next((x for x, column in marks if table.has(column)), plain)
     fitting = [x for x in FORMATS if x.fits(table)] or [GENERIC]
     if len(fitting) > 1 and (first_row := table.options.first_row):
-        arriving = AFTER_RESET if first_row == "reset" else frozenset()
-        fitting = [x for x in fitting if x.arriving == arriving] or fitting
+        in_next_row = AFTER_RESET if first_row == "reset" else frozenset()
+        fitting = [x for x in fitting if x.in_next_row == in_next_row] or fitting
     if len(fitting) > 1:
-        choices = "".join(f"\n- format={x.name!r} if {x.sign}" for x in fitting)
-        raise problem(label, f"the columns fit {len(fitting)} formats. Pass one of:{choices}")
+        choices = "".join(f"\n- format={x.name!r} if {x.distinction}" for x in fitting)
+        raise dataset_error(label, f"the columns fit {len(fitting)} formats. Pass one of:{choices}")
     return fitting[0]
 
 
-def aligned(entry: Format, options: Options, marks_last_rows: bool, only_rows: bool) -> Format:
-    """The format, with the alignment of rows that the table and the user's arguments give it.
+def with_row_alignment(
+    entry: Format, options: ReadOptions, marks_last_rows: bool, needs_final_rows: bool
+) -> Format:
+    """Adjusts `final_rows` and `in_next_row` to the table and the user's arguments.
 
-    `only_rows` is whether a final observation could only be in a row of its own.
+    `needs_final_rows` is whether a final observation could only be in a row of its own.
     """
-    final_rows, arriving = entry.final_rows or marks_last_rows, entry.arriving
+    final_rows, in_next_row = entry.final_rows or marks_last_rows, entry.in_next_row
     if options.first_row == "reset":
-        final_rows, arriving = True, AFTER_RESET
-    elif options.first_row == "step" and "action" in arriving:
-        final_rows, arriving = marks_last_rows, frozenset()
-    if not only_rows or (options.final_obs == "missing" and not arriving):
-        final_rows, arriving = False, frozenset()
-    if (final_rows, arriving) == (entry.final_rows, entry.arriving):
+        final_rows, in_next_row = True, AFTER_RESET
+    elif options.first_row == "step" and "action" in in_next_row:
+        final_rows, in_next_row = marks_last_rows, frozenset()
+    if not needs_final_rows or (options.final_obs == "missing" and not in_next_row):
+        final_rows, in_next_row = False, frozenset()
+    if (final_rows, in_next_row) == (entry.final_rows, entry.in_next_row):
         return entry
-    return dataclasses.replace(entry, final_rows=final_rows, arriving=arriving)
+    return dataclasses.replace(entry, final_rows=final_rows, in_next_row=in_next_row)

@@ -13,14 +13,20 @@ from jaxreplay.backend.memory import to_host
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.state import State
 from jaxreplay.io.datasets import formats, sources
-from jaxreplay.io.datasets.columns import Block, Options, Pass
-from jaxreplay.io.datasets.filling import Feeder, NewState, Plan, Replay, filling
-from jaxreplay.io.datasets.roles import GROUPS, ROLES, listed
+from jaxreplay.io.datasets.columns import ReadOptions, ReadPass, StepBlock
+from jaxreplay.io.datasets.filling import (
+    Feeder,
+    FillPlan,
+    NewState,
+    ReplayLike,
+    extend_all_or_nothing,
+)
+from jaxreplay.io.datasets.tables import GROUP_ROLES, ROLES, as_list
 from jaxreplay.records import Transition
 from jaxreplay.validation.schema import Schema
 from jaxreplay.validation.settings import check_choice, check_int, require
 
-_Replay = TypeVar("_Replay", bound=Replay)
+_GivenReplay = TypeVar("_GivenReplay", bound=ReplayLike)
 
 _WHERE = "load_dataset"
 _ANY_SIZE: dict[str, Any] = {"capacity": 2**62}
@@ -31,10 +37,10 @@ def load_dataset(
     source: Any, buffer: Buffer | None = None, **options: Any
 ) -> tuple[Buffer, State]: ...
 @overload
-def load_dataset(source: Any, buffer: _Replay, **options: Any) -> _Replay: ...
+def load_dataset(source: Any, buffer: _GivenReplay, **options: Any) -> _GivenReplay: ...
 def load_dataset(
     source: Any,
-    buffer: Buffer | Replay | None = None,
+    buffer: Buffer | ReplayLike | None = None,
     *,
     format: str | None = None,
     example: Transition | None = None,
@@ -48,11 +54,11 @@ def load_dataset(
     progress: bool | None = None,
     **settings: Any,
 ) -> Any:
-    """*Host.* A buffer of `Transition`s, sized to fit an offline dataset and filled with it.
+    """*Host.* Loads an offline dataset into a buffer of `Transition`s that is sized to fit it.
 
     A known format is read as its writer defines it, and its other columns are ignored. Any other
     table must account for every column, and show where episodes end and which ends are time
-    limits. If it does not, the error lists what is open. A step whose final observation the file
+    limits. If it does not, the error lists what is missing. A step whose final observation the file
     lacks is dropped, and a warning counts such steps.
 
     Args:
@@ -60,9 +66,9 @@ def load_dataset(
             LeRobot dataset or a flashbax Vault; a Minari dataset, its id or its folder; a list of
             these; a dict of columns or a DataFrame; or an iterable of those, or of `Transition`s
             of `[T, ...]`.
-        buffer: Fill this, such as a sharded one, and not one that is sized to fit. It may be an
-            empty `Replay`, whose `folder` holds a dataset that is larger than memory.
-        format: Names the format outright: `"d4rl"`, `"d4rl-maze2d"`, `"d4rl-antmaze"`, `"minari"`,
+        buffer: A buffer to fill, such as a sharded one, instead of one that is sized to fit. It may
+            be an empty `Replay`, whose `folder` holds a dataset that is larger than memory.
+        format: Skips detection: `"d4rl"`, `"d4rl-maze2d"`, `"d4rl-antmaze"`, `"minari"`,
             `"lerobot"`, `"diffusion-policy"`, `"drq"`, `"v-d4rl"`, `"rlds"`, `"dreamer"`,
             `"dreamerv3"`, `"ogbench"`, `"robomimic"`, `"maniskill"`, `"stable-baselines"`,
             `"vault"`, or `"columns"` for none of them.
@@ -74,14 +80,14 @@ def load_dataset(
         extras: Further columns to keep in `extras`, such as `["infos/qpos"]`. For a column with a
             row per observation, `{"infos/success": "next_obs"}` or `"obs"` says which to keep.
         ignore: Columns that have no role and are not kept, or entries of a group to leave out.
-        time_limit: The env's most steps per episode, or `math.inf`, for a file with no timeouts.
+        time_limit: The env's maximum steps per episode, or `math.inf`, for a file with no timeouts.
         final_obs: Whether the file has the observation that follows an episode's last step:
             `"stored"`, in the next observations or else in the next row, or `"missing"`.
         first_row: Whether an episode's row 0 is a `"step"`, or only the observation of a `"reset"`.
         image_size: The height and width to which a LeRobot dataset's cameras are resized.
         progress: Show a progress bar. By default, if tqdm is installed and the load is slow.
         **settings: For `Buffer`, such as `view`, `sampler` and `frame_stack`. A `capacity` can
-            leave room for more steps. With `num_envs`, the episodes are dealt out evenly.
+            leave room for more steps. With `num_envs`, whole episodes are spread evenly.
 
     Returns:
         The buffer and its state, or the `Replay` that was given.
@@ -94,16 +100,16 @@ def load_dataset(
         (3, [[1.0, 2.0, 3.0]])
     """
     replay = None
-    if isinstance(buffer, Replay):
+    if isinstance(buffer, ReplayLike):
         replay, buffer = buffer, buffer.buffer
     if buffer is not None and (settings or not isinstance(buffer, Buffer)):
         raise TypeError(
             f"{_WHERE}: pass either an rp.Buffer or an rp.Replay, or settings such as view=."
         )
-    if replay is not None and (held := len(replay)):
+    if replay is not None and (stored := len(replay)):
         raise ValueError(
-            f"{_WHERE}: the replay holds {held:,} steps already. If they are this dataset, load it "
-            "only `if len(replay) == 0`. Otherwise clear() it, or pass all sources in one list."
+            f"{_WHERE}: the replay holds {stored:,} steps already. If they are this dataset, load "
+            "it only `if len(replay) == 0`. Otherwise clear() it, or pass all sources in one list."
         )
     if example is not None:
         Schema.of(example).require_episodes(_WHERE)
@@ -111,11 +117,11 @@ def load_dataset(
     draft = buffer or Buffer(**_ANY_SIZE | settings)
     holds_all = buffer is None and "capacity" not in settings and draft.compression is None
     depth = max((stack.depth for stack in jax.tree.leaves(draft.frame_stack)), default=1)
-    options = Options(
+    options = ReadOptions(
         format=format,
         columns=columns or {},
-        extras=extras if isinstance(extras, Mapping) else dict.fromkeys(listed(extras)),
-        ignore=listed(ignore),
+        extras=extras if isinstance(extras, Mapping) else dict.fromkeys(as_list(extras)),
+        ignore=as_list(ignore),
         time_limit=time_limit,
         final_obs=final_obs,
         first_row=first_row,
@@ -124,39 +130,43 @@ def load_dataset(
     )
     _check(options)
 
-    with sources.opened(source, options) as blocks:
-        survey, plan = Pass(decodes=False, unmet=set(options.ignore)), Plan(draft, example)
-        for block in _with_progress_bar(blocks(survey), "Checking", None, progress):
+    with sources.open_source(source, options) as blocks:
+        first_pass, plan = (
+            ReadPass(decodes=False, unmatched_ignores=set(options.ignore)),
+            FillPlan(draft, example),
+        )
+        for block in _with_progress_bar(blocks(first_pass), "Checking", None, progress):
             plan.count(block)
-        if survey.unmet:
-            raise ValueError(f"{_WHERE}: ignore= names {sorted(survey.unmet)}, which no table has.")
-        schema = plan.finish(survey.discounts)
-        read_as = " and ".join(sorted(survey.formats)) or "Transitions"
+        if first_pass.unmatched_ignores:
+            unmatched = sorted(first_pass.unmatched_ignores)
+            raise ValueError(f"{_WHERE}: ignore= names {unmatched}, which no table has.")
+        schema = plan.finish(first_pass.has_discounts)
+        read_as = " and ".join(sorted(first_pass.formats)) or "Transitions"
         logging.getLogger("jaxreplay").info(f"{_WHERE}: read {plan.total:,} steps as {read_as}.")
         buffer = buffer or plan.buffer(settings.get("capacity"))
-        room = _room_for_steps(buffer, plan)
+        fitting = _count_steps_that_fit(buffer, plan)
         target = NewState(buffer, schema) if replay is None else replay
-        with filling(target) as extend:
+        with extend_all_or_nothing(target) as extend:
             feeder, done = Feeder(buffer, schema, extend), 0
-            for block in _with_progress_bar(blocks(Pass()), "Loading", plan.total, progress):
+            for block in _with_progress_bar(blocks(ReadPass()), "Loading", plan.total, progress):
                 start, done = done, done + len(block.first)
-                feeder.push(plan.conformed(block), block.first, plan.envs_of(start, done))
+                feeder.push(plan.stored_leaves(block), block.first, plan.envs_of(start, done))
             feeder.finish()
-            _require_held(buffer, target.sizes(), room, plan)
-    if room < plan.total:
-        text = f"kept the newest {room:,} of {plan.total:,} steps, as the capacity asks."
+            _require_all_stored(buffer, target.sizes(), fitting, plan)
+    if fitting < plan.total:
+        text = f"kept the newest {fitting:,} of {plan.total:,} steps, to fit the capacity."
         warnings.warn(f"{_WHERE}: {text}", stacklevel=2)
-    if survey.dropped:
+    if first_pass.dropped:
         warnings.warn(
-            f"{_WHERE}: dropped {survey.dropped:,} of {plan.total + survey.dropped:,} steps, "
-            "because a time limit or the end of the data came and their final observation is "
-            "missing. The step before each is marked as truncated.",
+            f"{_WHERE}: dropped {first_pass.dropped:,} of {plan.total + first_pass.dropped:,} "
+            "steps, because a time limit or the end of the data came and their final observation "
+            "is missing. The step before each is marked as truncated.",
             stacklevel=2,
         )
     return (buffer, target.state) if isinstance(target, NewState) else target
 
 
-def _check(options: Options) -> None:
+def _check(options: ReadOptions) -> None:
     check_choice(_WHERE, "format", options.format, (None, *formats.NAMES))
     for role, name in options.columns.items():
         if role not in ROLES:
@@ -164,16 +174,16 @@ def _check(options: Options) -> None:
                 f"{_WHERE}: a key of columns is {role!r}, but must be one of the roles {ROLES}. "
                 "A column that has no role goes in extras= or ignore=."
             )
-        is_list = role in GROUPS and isinstance(name, list | tuple) and len(name) > 0
+        is_list = role in GROUP_ROLES and isinstance(name, list | tuple) and len(name) > 0
         if name is not None and not all(isinstance(x, str) for x in (name if is_list else [name])):
             raise TypeError(
                 f"{_WHERE}: columns[{role!r}] is {name!r}, but must be a column's name, None, or "
-                f"for one of {GROUPS} a list of names."
+                f"for one of {GROUP_ROLES} a list of names."
             )
-    for name, beside in options.extras.items():
-        check_choice(_WHERE, f"extras[{name!r}]", beside, (None, "obs", "next_obs"))
-    if odd := [x for x in (*options.extras, *options.ignore) if not isinstance(x, str)]:
-        raise TypeError(f"{_WHERE}: extras= and ignore= take columns' names, not {odd[0]!r}.")
+    for name, row_of in options.extras.items():
+        check_choice(_WHERE, f"extras[{name!r}]", row_of, (None, "obs", "next_obs"))
+    if invalid := [x for x in (*options.extras, *options.ignore) if not isinstance(x, str)]:
+        raise TypeError(f"{_WHERE}: extras= and ignore= take columns' names, not {invalid[0]!r}.")
     check_choice(_WHERE, "final_obs", options.final_obs, (None, "stored", "missing"))
     check_choice(_WHERE, "first_row", options.first_row, (None, "step", "reset"))
     if options.time_limit not in (None, math.inf):
@@ -185,35 +195,35 @@ def _check(options: Options) -> None:
             check_int(_WHERE, "each side of image_size", x)
 
 
-def _room_for_steps(buffer: Buffer, plan: Plan) -> int:
-    """How many steps the buffer will hold. Only a capacity below their number leaves some out."""
-    room = int(np.minimum(plan.steps_per_env, buffer.steps_per_env).sum())
-    if room < plan.total <= buffer.capacity:
+def _count_steps_that_fit(buffer: Buffer, plan: FillPlan) -> int:
+    """Returns how many steps fit. Raises if some do not, although the total capacity is enough."""
+    fitting = int(np.minimum(plan.steps_per_env, buffer.steps_per_env).sum())
+    if fitting < plan.total <= buffer.capacity:
         most = int(plan.steps_per_env.max())
         raise ValueError(
-            f"{_WHERE}: episodes are dealt out whole, so one env gets {most:,} of the "
+            f"{_WHERE}: each episode goes to a single env, so one env gets {most:,} of the "
             f"{plan.total:,} steps, but has room for {buffer.steps_per_env:,}. Pass a capacity of "
             f"{most * buffer.num_envs:,} or more, or fewer num_envs."
         )
-    return room
+    return fitting
 
 
-def _require_held(buffer: Buffer, sizes: Any, room: int, plan: Plan) -> None:
-    if (held := int(to_host(sizes).sum())) < room:
+def _require_all_stored(buffer: Buffer, sizes: Any, fitting: int, plan: FillPlan) -> None:
+    if (stored := int(to_host(sizes).sum())) < fitting:
         length = plan.mean_episode_length(buffer.steps_per_env)
         fix = f"mean_episode_length={length}"
         if buffer.compression is not None:
             is_short = (buffer.mean_episode_length or math.inf) > length
             fix = f"{fix}, or " * is_short + "a compression of a lower ratio, or none"
         raise ValueError(
-            f"{_WHERE}: the buffer has room for the observations of only {held:,} of {room:,} "
+            f"{_WHERE}: the buffer has room for the observations of only {stored:,} of {fitting:,} "
             f"steps. Give it {fix}."
         )
 
 
 def _with_progress_bar(
-    blocks: Iterable[Block], title: str, total: int | None, progress: bool | None
-) -> Iterator[Block]:
+    blocks: Iterable[StepBlock], title: str, total: int | None, progress: bool | None
+) -> Iterator[StepBlock]:
     try:
         tqdm = None if progress is False else require("tqdm.auto", "progress").tqdm
     except ModuleNotFoundError:

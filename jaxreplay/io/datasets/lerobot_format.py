@@ -12,14 +12,12 @@ import numpy as np
 
 from jaxreplay.backend.memory import empty_aligned
 from jaxreplay.io.datasets import files
-from jaxreplay.io.datasets.columns import problem, reading
+from jaxreplay.io.datasets.columns import dataset_error, reporting_errors
 from jaxreplay.io.datasets.files import natural_order
 from jaxreplay.io.datasets.tables import Origin
 from jaxreplay.validation.settings import require
 
-# Decodes a camera's pictures as a stream, through PyAV: from videos, or a column of images.
-
-
+_VERSIONS = ("v2.0", "v2.1", "v3.0")
 _CODECS = {b"\x89P": "png", b"\xff\xd8": "mjpeg"}
 
 
@@ -46,21 +44,21 @@ class Camera(abc.ABC):
         self._next, self._last = 0, np.zeros((), np.uint8)
 
     @abc.abstractmethod
-    def _own_size(self) -> tuple[int, int]:
-        """The first picture's height and width. It raises if a file is missing."""
+    def _stored_size(self) -> tuple[int, int]:
+        """Returns the first picture's height and width. Raises if a file is missing."""
 
     @abc.abstractmethod
     def _frames_from(self, row: int) -> Iterator[Any]:
-        """PyAV's frames, one for each row."""
+        """Yields PyAV's frames from `row` on, one for each row."""
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
-        own_size = self._own_size()
-        return (self._rows, *(self._size or own_size), 3)
+        stored_size = self._stored_size()
+        return (self._rows, *(self._size or stored_size), 3)
 
     @functools.cached_property
     def _convert(self) -> Any:
-        """One converter serves every frame, since setting it up costs as much as using it."""
+        """The converter to RGB. It is shared, since making one costs as much as using it."""
         resize = {}
         if self._size:
             resize = {"height": self._size[0], "width": self._size[1], "interpolation": "AREA"}
@@ -80,7 +78,7 @@ class Camera(abc.ABC):
                 self._last, self._next = self._convert(next(self._frames)).to_ndarray(), row + 1
             if self._last.shape != shape[1:]:
                 text = f"the pictures of {self._name!r} differ in size. Pass image_size=."
-                raise problem(self._label, text)
+                raise dataset_error(self._label, text)
             pictures[row - start] = self._last
         return pictures
 
@@ -89,21 +87,21 @@ class Camera(abc.ABC):
 
 
 class Video(Camera):
-    """The frames at the `times` of each row, in seconds, of the MP4 file of each row."""
+    """A camera stored as MP4. Each row has a file in `paths`, and a time in seconds in `times`."""
 
-    def __init__(self, files: Sequence[Path], times: np.ndarray, fps: float, **camera: Any) -> None:
+    def __init__(self, paths: Sequence[Path], times: np.ndarray, fps: float, **camera: Any) -> None:
         super().__init__(rows=len(times), **camera)
-        self._files, self._times, self._slack = files, times, 0.5 / fps
+        self._files, self._times, self._tolerance = paths, times, 0.5 / fps
 
-    def _damage(self, file: Path) -> Any:
-        return reading(
+    def _reporting_damage(self, file: Path) -> Any:
+        return reporting_errors(
             f"'{file}'", "the video is missing or damaged", _av().FFmpegError, IndexError
         )
 
-    def _own_size(self) -> tuple[int, int]:
+    def _stored_size(self) -> tuple[int, int]:
         sizes = []
         for file in dict.fromkeys(self._files):
-            with self._damage(file), _av().open(str(file), format="mp4") as container:
+            with self._reporting_damage(file), _av().open(str(file), format="mp4") as container:
                 codec = container.streams.video[0].codec_context
                 sizes.append((codec.height, codec.width))
         return next(iter(sizes), (0, 0))
@@ -111,7 +109,7 @@ class Video(Camera):
     def _frames_from(self, row: int) -> Iterator[Any]:
         while row < self._rows:
             file = self._files[row]
-            with self._damage(file), _av().open(str(file), format="mp4") as container:
+            with self._reporting_damage(file), _av().open(str(file), format="mp4") as container:
                 stream = container.streams.video[0]
                 stream.codec_context.thread_type = "AUTO"
                 # A second early, since a frame may be shown before the key frame that it follows.
@@ -120,11 +118,11 @@ class Video(Camera):
                 frame = next(frames, None)
                 while True:
                     time = self._times[row]
-                    while frame is not None and frame.time < time - self._slack:
+                    while frame is not None and frame.time < time - self._tolerance:
                         frame = next(frames, None)
-                    if frame is None or not frame.time <= time + self._slack:
+                    if frame is None or not frame.time <= time + self._tolerance:
                         text = f"{self._name!r} has no frame at {time:.3f} s. The video is damaged."
-                        raise problem(f"'{file}'", text)
+                        raise dataset_error(f"'{file}'", text)
                     yield frame
                     row += 1
                     if row == self._rows or self._files[row] != file or self._times[row] < time:
@@ -138,7 +136,7 @@ class Images(Camera):
         super().__init__(rows=column.shape[0], **camera)
         self._column = column
 
-    def _own_size(self) -> tuple[int, int]:
+    def _stored_size(self) -> tuple[int, int]:
         return next(((x.height, x.width) for x in self._frames_from(0)), (0, 0))
 
     def _frames_from(self, row: int) -> Iterator[Any]:
@@ -146,38 +144,34 @@ class Images(Camera):
         for number in range(row, self._rows):
             data = self._column[number : number + 1][0]
             frames = []
-            with reading(self._label, f"{name!r} is damaged in row {number}", av.FFmpegError):
+            with reporting_errors(
+                self._label, f"{name!r} is damaged in row {number}", av.FFmpegError
+            ):
                 if isinstance(data, bytes) and data[:2] in _CODECS:
                     # A decoder that is used again takes a PNG for a change to the one before.
                     decoder = av.CodecContext.create(_CODECS[data[:2]], "r")
                     decoder.thread_count = 1
                     frames = decoder.decode(av.Packet(data))
             if not frames or frames[0].format.components[0].bits > 8:
-                text = f"row {number} of {name!r} is no 8-bit PNG or JPEG. Pass ignore=[{name!r}]."
-                raise problem(self._label, text)
+                text = f"row {number} of {name!r} is not an 8-bit PNG or JPEG."
+                raise dataset_error(self._label, f"{text} Pass ignore=[{name!r}].")
             yield frames[0]
 
 
-# Reads a LeRobot dataset: a table for each of its Parquet files, with its cameras.
-
-
-_VERSIONS = ("v2.0", "v2.1", "v3.0")
-
-
-def is_at(folder: Path) -> bool:
+def is_dataset_folder(folder: Path) -> bool:
     return (folder / "meta/info.json").is_file()
 
 
-class Dataset:
-    """Making it reads the metadata, and checks that the Parquet files hold every frame."""
+class LeRobotDataset:
+    """A LeRobot dataset. Opening it reads the metadata, and checks that no frame is missing."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._label = folder.absolute(), f"'{folder}'"
-        with self._metadata():
+        with self._reporting_bad_metadata():
             self._info = info = json.loads((folder / "meta/info.json").read_bytes())
             version, storage = info["codebase_version"], info.get("storage_format") or "lerobot"
             if version not in _VERSIONS or storage != "lerobot":
-                raise problem(
+                raise dataset_error(
                     self._label,
                     f"the dataset is of version {version}, stored as {storage!r}. Convert it with "
                     f"LeRobot to Parquet and MP4 files of one of the versions {_VERSIONS}.",
@@ -185,10 +179,10 @@ class Dataset:
             self._files = sorted(self._folder.glob("data/*/[!.]*.parquet"), key=natural_order)
             self._rows = 0
             for path in self._files:
-                with files.file_at(path) as file:
+                with files.open_parquet_file(path) as file:
                     self._rows += file.metadata.num_rows
             if self._rows != info["total_frames"]:
-                raise problem(
+                raise dataset_error(
                     self._label,
                     f"meta/info.json counts {info['total_frames']:,} frames, but the files in "
                     f"data/ have {self._rows:,}. Download them all, or finalize() the recording.",
@@ -196,17 +190,19 @@ class Dataset:
             self._cameras = {
                 name: x for name, x in info["features"].items() if x["dtype"] in ("video", "image")
             }
-            self._episodes = self._places_in_videos() if version == "v3.0" else None
+            self._episodes = self._read_episode_table() if version == "v3.0" else None
 
-    def _metadata(self) -> contextlib.AbstractContextManager[None]:
+    def _reporting_bad_metadata(self) -> contextlib.AbstractContextManager[None]:
         errors = ValueError, LookupError, TypeError, AttributeError, ArithmeticError
-        return reading(self._label, "LeRobot's metadata is damaged, or lacks an entry", *errors)
+        return reporting_errors(
+            self._label, "LeRobot's metadata is damaged, or lacks an entry", *errors
+        )
 
-    def _places_in_videos(self) -> dict[int, dict[str, Any]]:
-        """In version 3 a video holds many episodes, and a table says where each one begins."""
+    def _read_episode_table(self) -> dict[int, dict[str, Any]]:
+        """Reads where each episode begins in its video, which in version 3 holds many."""
         episodes: dict[int, dict[str, Any]] = {}
         for path in self._folder.glob("meta/episodes/*/[!.]*.parquet"):
-            with files.file_at(path) as file, files.damage(f"'{path}'"):
+            with files.open_parquet_file(path) as file, files.reporting_parquet_damage(f"'{path}'"):
                 names = [x for x in file.schema_arrow.names if x.startswith("videos/")]
                 rows = file.read(["episode_index", *names]).to_pylist()
             episodes |= {row["episode_index"]: row for row in rows}
@@ -215,20 +211,20 @@ class Dataset:
     def tables(
         self, image_size: tuple[int, int] | None, decodes: bool
     ) -> Iterator[tuple[Origin, dict[str, Any]]]:
-        """Each table can be read until the next is asked for."""
+        """Yields a table for each Parquet file. It can be read until the next is yielded."""
         rows = self._rows if self._cameras else None
         for path in self._files:
             label = f"{path.name!r} of {self._label}"
             with files.open_parquet(path) as arrays, contextlib.ExitStack() as cameras:
                 for name in self._cameras:
                     settings = {"label": label, "size": image_size, "decodes": decodes}
-                    with self._metadata():
+                    with self._reporting_bad_metadata():
                         arrays[name] = camera = self._camera(
                             name, arrays, settings | {"name": name}
                         )
                     if isinstance(camera, Camera):
                         cameras.callback(camera.close)
-                yield Origin(label, "lerobot", exact=True, rows_in_all=rows), arrays
+                yield Origin(label, "lerobot", keeps_unit_axes=True, rows_in_all=rows), arrays
 
     def _camera(self, name: str, arrays: dict[str, Any], settings: dict[str, Any]) -> Any:
         feature = self._cameras[name]
@@ -243,7 +239,7 @@ class Dataset:
         return Video([places[i][0] for i in rows], times, self._info["fps"], **settings)
 
     def _video_of(self, name: str, episode: int) -> tuple[Path, float]:
-        """The file that holds a camera's episode, and the time at which that begins."""
+        """Returns the file that holds a camera's episode, and the time at which that begins."""
         if self._episodes is None:
             chunk, start = episode // self._info["chunks_size"], 0.0
             fields = {"episode_chunk": chunk, "episode_index": episode}
@@ -253,12 +249,14 @@ class Dataset:
             start = row[f"videos/{name}/from_timestamp"]
         path = Path(self._info["video_path"].format(video_key=name, **fields))
         if path.is_absolute() or ".." in path.parts:
-            raise problem(self._label, f"the video '{path}' lies outside the dataset's folder.")
+            raise dataset_error(
+                self._label, f"the video '{path}' lies outside the dataset's folder."
+            )
         return self._folder / path, start
 
 
 class _DepthMap:
-    """Refuses to be used, since decoding it as colours would lose its depths."""
+    """A column that raises if it is used, since decoding it as colours would lose its depths."""
 
     dtype = np.dtype(np.uint16)
 
@@ -268,4 +266,4 @@ class _DepthMap:
     @property
     def shape(self) -> tuple[int, ...]:
         text = f"{self._name!r} is a depth map, which is not read. Pass ignore=[{self._name!r}]."
-        raise problem(self._label, text)
+        raise dataset_error(self._label, text)

@@ -1,4 +1,4 @@
-"""What is particular to Minari: finding a dataset, its spaces, and our other fields in `infos`."""
+"""Finds Minari datasets, and converts episodes and spaces. Fields it lacks go in its `infos`."""
 
 import contextlib
 import json
@@ -13,21 +13,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.io import streams, trees
-from jaxreplay.io.datasets.columns import Options, problem
+from jaxreplay.io.datasets.columns import ReadOptions, dataset_error
 from jaxreplay.records import PyTree, Transition
+from jaxreplay.validation.casting import to_stored
 from jaxreplay.validation.settings import require
 
 METADATA_KEY = "jaxreplay"
 _OTHER_FIELDS = ("extras", "env_discount", "active")
 
 
-def library() -> Any:
+def import_minari() -> Any:
     return require("minari", "datasets")
 
 
-def by_id(name: str) -> Any:
+def open_by_id(name: str) -> Any:
     try:
-        return library().load_dataset(name, download=False)
+        return import_minari().load_dataset(name, download=False)
     except FileNotFoundError as error:
         raise FileNotFoundError(
             f"load_dataset: {name!r} is neither a path nor a Minari dataset on this machine. "
@@ -35,15 +36,17 @@ def by_id(name: str) -> Any:
         ) from error
 
 
-def at_path(path: Path) -> Any:
-    """The dataset that `path` is the folder, the data folder or the main file of, or None."""
+def open_at_path(path: Path) -> Any:
+    """Opens the dataset whose folder, data folder or main file is at `path`, or returns None."""
     for data in (path / "data", path.parent if path.name == "main_data.hdf5" else path):
         has_episodes = (data / "main_data.hdf5").is_file() or (data / "0/metadata.json").is_file()
         if has_episodes and (data / "metadata.json").is_file():
             try:
-                return library().MinariDataset(data)
+                return import_minari().MinariDataset(data)
             except (ValueError, LookupError, AssertionError) as error:
-                raise problem(f"'{data}'", f"Minari cannot open the dataset: {error!r}") from error
+                raise dataset_error(
+                    f"'{data}'", f"Minari cannot open the dataset: {error!r}"
+                ) from error
     return None
 
 
@@ -61,10 +64,10 @@ def episodes(dataset: Any) -> Iterator[Any]:
     try:
         yield from dataset.iterate_episodes()
     except (OSError, KeyError, MemoryError) as error:
-        raise problem(repr(dataset.id), f"Minari cannot read an episode: {error}") from error
+        raise dataset_error(repr(dataset.id), f"Minari cannot read an episode: {error}") from error
 
 
-def _others(steps: Transition) -> dict[str, PyTree]:
+def _other_fields(steps: Transition) -> dict[str, PyTree]:
     return {name: x for name in _OTHER_FIELDS if (x := getattr(steps, name)) is not None}
 
 
@@ -76,44 +79,48 @@ def _info_names(others: PyTree) -> list[str]:
 
 
 def metadata(example: Transition) -> str:
-    """What `restorer` needs to undo `episode_buffer`."""
-    others = _others(example)
+    """Returns the note that `episode_restorer` needs to undo `episode_buffer`."""
+    others = _other_fields(example)
     dtypes = [x.dtype.name for x in jax.tree.leaves(others)]
     infos = dict(zip(_info_names(others), dtypes, strict=True))
     return json.dumps({"structure": trees.encode(others), "infos": infos})
 
 
 def episode_buffer(steps: Transition) -> Any:
-    """One episode as Minari's. Like its observations, its infos have a row for the reset."""
-    others = _others(steps)
+    """Converts an episode for Minari. Like its observations, its infos get a row for the reset."""
+    others = _other_fields(steps)
     infos = [np.concatenate([np.zeros_like(x[:1]), x]) for x in jax.tree.leaves(others)]
     truncated = steps.truncated.copy()
     truncated[-1] |= not steps.terminated[-1]
     observations = streams.concatenated([streams.slice_leaves(steps.obs, 0, 1), steps.next_obs])
     return require("minari.data_collector", "datasets").EpisodeBuffer(
-        observations=_plain(observations),
-        actions=_plain(steps.action),
-        rewards=_plain(steps.reward),
+        observations=_as_minari_tree(observations),
+        actions=_as_minari_tree(steps.action),
+        rewards=_as_minari_tree(steps.reward),
         terminations=steps.terminated,
         truncations=truncated,
-        infos=_plain(dict(zip(_info_names(others), infos, strict=True))),
+        infos=_as_minari_tree(dict(zip(_info_names(others), infos, strict=True))),
     )
 
 
-def restorer(dataset: Any, options: Options) -> Callable[[Any], Any]:
-    """A function that gives an episode back the fields that `export_minari` put in its infos."""
+def episode_restorer(dataset: Any, options: ReadOptions) -> Callable[[Any], Any]:
+    """Returns a function that restores the fields that `export_minari` put in the infos."""
     metadata = dataset.storage.metadata
-    notes = _notes(metadata)
-    exact = json.loads(notes[0]) if notes[0] and len(set(notes)) == 1 else None
-    if options.ignores("infos") or not (exact or "combined_datasets" in metadata):
+    notes = _export_notes(metadata)
+    note = json.loads(notes[0]) if notes[0] and len(set(notes)) == 1 else None
+    if options.ignores("infos") or not (note or "combined_datasets" in metadata):
         return lambda episode: episode
 
     def restore(episode: Any) -> Any:
-        names = list(exact["infos"]) if exact else _our_names(episode.infos or {})
-        if not exact or options.extras or options.columns or options.ignore:
+        names = list(note["infos"]) if note else _exported_info_names(episode.infos or {})
+        if not note or options.extras or options.columns or options.ignore:
             if left_out := [x for x in names if f"infos/{x}" not in options.extras]:
-                cause = "of the other arguments" if exact else "its parts are gone or differ"
-                raise problem(
+                cause = (
+                    "extras=, columns= or ignore= was given"
+                    if note
+                    else "the datasets that it combines are missing or differ"
+                )
+                raise dataset_error(
                     repr(dataset.id),
                     f"the exported infos {left_out} cannot be restored, because {cause}. Pass "
                     f"ignore=['infos'], or keep them as they are stored, with "
@@ -127,29 +134,33 @@ def restorer(dataset: Any, options: Options) -> Callable[[Any], Any]:
             episode.terminations,
             episode.truncations,
             streams.slice_leaves(episode.observations, 1, None),
-            **_restored({name: episode.infos[name][1:] for name in names}, exact),
+            **_restore_fields({name: episode.infos[name][1:] for name in names}, note),
         )
 
     return restore
 
 
-def _notes(metadata: Mapping[str, Any], seen: tuple[str, ...] = ()) -> list[str | None]:
-    """What `export_minari` noted, for each dataset in this one. Combining keeps only their ids."""
+def _export_notes(metadata: Mapping[str, Any], seen: tuple[str, ...] = ()) -> list[str | None]:
+    """Returns `export_minari`'s note for each dataset that was combined into this one."""
     notes: list[str | None] = []
     for name in metadata.get("combined_datasets", ()) if METADATA_KEY not in metadata else ():
         file = require("minari.storage", "datasets").get_dataset_path(name) / "data/metadata.json"
         is_there = file.is_file() and name not in seen
-        notes += _notes(json.loads(file.read_bytes()), (*seen, name)) if is_there else [None]
+        notes += _export_notes(json.loads(file.read_bytes()), (*seen, name)) if is_there else [None]
     return notes or [metadata.get(METADATA_KEY)]
 
 
-def _our_names(infos: Mapping[str, Any]) -> list[str]:
+def _exported_info_names(infos: Mapping[str, Any]) -> list[str]:
     names = sorted(x for x in infos if x.split(".")[0] in _OTHER_FIELDS)
     return [] if names == ["active"] else names  # An env's own infos may have that one.
 
 
-def _restored(infos: dict[str, np.ndarray], note: Any) -> dict[str, PyTree]:
-    infos = {name: x.astype(jnp.dtype(note["infos"][name])) for name, x in infos.items()}
+def _restore_fields(infos: dict[str, np.ndarray], note: Any) -> dict[str, PyTree]:
+    dtypes, fix = note["infos"], "Pass ignore=['infos']."
+    infos = {
+        name: to_stored(f"load_dataset: infos[{name!r}]", x, jnp.dtype(dtypes[name]), fix)
+        for name, x in infos.items()
+    }
     with contextlib.suppress(trees.UnknownClass):
         return dict(trees.decode_with_leaves(note["structure"], infos.values()))
     others: dict[str, PyTree] = {name: infos.pop(name, None) for name in _OTHER_FIELDS}
@@ -159,22 +170,22 @@ def _restored(infos: dict[str, np.ndarray], note: Any) -> dict[str, PyTree]:
 
 
 def _widened(dtype: Any) -> np.dtype:
-    """HDF5 and Gymnasium lack types such as bfloat16, whose values all fit in 32 bits."""
+    """Returns a 32-bit dtype in place of one that HDF5 and Gymnasium lack, such as bfloat16."""
     if np.dtype(dtype).kind in "biuf" and np.dtype(dtype).isbuiltin == 1:
         return np.dtype(dtype)
     return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int32)
 
 
-def _plain(tree: PyTree) -> PyTree:
+def _as_minari_tree(tree: PyTree) -> PyTree:
     if isinstance(tree, Mapping):
-        return {key: _plain(x) for key, x in tree.items()}
+        return {key: _as_minari_tree(x) for key, x in tree.items()}
     if isinstance(tree, tuple | list):
-        return tuple(_plain(x) for x in tree)
+        return tuple(_as_minari_tree(x) for x in tree)
     return tree.astype(_widened(tree.dtype), copy=False)
 
 
 def space_of(name: str, example: PyTree) -> Any:
-    """The widest Gymnasium space that holds values like `example`."""
+    """Returns the widest Gymnasium space that holds values like `example`."""
     from gymnasium import spaces
 
     if isinstance(example, Mapping) and all(isinstance(k, str) and "/" not in k for k in example):

@@ -1,43 +1,368 @@
-"""Reads a table's rows as steps, a chunk at a time."""
+"""Reads a table's rows as steps, after working out from its flags where episodes end."""
 
+import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxreplay.io import streams
 from jaxreplay.io.datasets import columns
-from jaxreplay.io.datasets.columns import Block, Pass, leaves, problem
-from jaxreplay.io.datasets.ends import (
-    Ends,
-    earlier,
-    find_ends,
-    require_none,
-    require_resets_after_time_limits,
+from jaxreplay.io.datasets.columns import (
+    Column,
+    ReadPass,
+    StepBlock,
+    dataset_error,
+    leaves,
+    require_length,
 )
+from jaxreplay.io.datasets.formats import FLAGS
 from jaxreplay.io.datasets.tables import Table
 from jaxreplay.records import PyTree, Transition
 from jaxreplay.validation.casting import to_stored
 
 
-def blocks_of(table: Table, this_pass: Pass) -> Iterator[Block]:
-    """The steps in order. An episode that stops with no flag is marked as truncated."""
+class _EpisodeEnds(NamedTuple):
+    """Where episodes end, with a value per row. A step belongs to the row of its `obs`."""
+
+    is_step: np.ndarray
+    """False in a row that holds only a final observation."""
+    terminated: np.ndarray
+    truncated: np.ndarray
+    """Whether a flag or the time limit truncates the episode."""
+    is_last: np.ndarray
+    """Whether a marker, or the end of the data, makes it its episode's last step."""
+    resets: np.ndarray
+    """Whether its flags say that the env was reset after it."""
+    continues: np.ndarray
+    """Whether the next row's observation is this step's `next_obs`."""
+    bootstraps: np.ndarray | None
+    """False at each termination, for tables in which a termination need not end the episode."""
+    active: np.ndarray | None
+    """`[rows, A]`, if each agent has its own flags."""
+
+
+def _from_next_row(rows: np.ndarray, last: bool = False) -> np.ndarray:
+    """Each row gets the value of the one after it."""
+    moved = np.empty_like(rows)
+    moved[:-1], moved[-1] = rows[1:], last
+    return moved
+
+
+def _from_previous_row(rows: np.ndarray, first: bool = False) -> np.ndarray:
+    """Each row gets the value of the one before it."""
+    return _from_next_row(rows[::-1], first)[::-1]
+
+
+def _find_ends(table: Table, breaks: np.ndarray, this_pass: ReadPass) -> _EpisodeEnds:
+    """Works out where episodes end. The time limit is also counted anew after each of `breaks`."""
+    entry, last_rows = table.format, _last_rows(table)
+    is_step = ~last_rows if entry.final_rows else np.ones_like(last_rows)
+    is_last = _from_next_row(last_rows) & is_step if entry.final_rows else last_rows
+    if entry.final_rows:
+        this_pass.dropped += _count_incomplete_steps(table, last_rows)
+    terminated, truncated = _flags(table, is_step, is_last, breaks)
+
+    bootstraps = active = None
+    if table.agents:
+        active = _active_agents(table, terminated | truncated, is_last)
+        bootstraps, ended = active & ~terminated, (terminated | truncated).all(1)
+        truncated = ended & bootstraps.any(1)
+        terminated = ended & ~truncated
+    else:
+        terminated, truncated = terminated[:, 0], truncated[:, 0]
+        if entry.is_demonstration:
+            bootstraps = ~terminated
+            terminated, truncated = terminated & is_last, truncated & is_last
+
+    no_reset_after = FLAGS if table.options.final_obs == "stored" else entry.no_reset_after
+    resets = _resets(terminated, truncated, no_reset_after)
+    continues = is_step if table.has_final_obs else ~(is_last | resets)
+    return _EpisodeEnds(
+        is_step, terminated, truncated, is_last, resets, continues, bootstraps, active
+    )
+
+
+def _resets(
+    terminated: np.ndarray, truncated: np.ndarray, no_reset_after: frozenset[str]
+) -> np.ndarray:
+    by_termination = terminated & ("terminated" not in no_reset_after)
+    return by_termination | (truncated & ("truncated" not in no_reset_after))
+
+
+def _last_rows(table: Table) -> np.ndarray:
+    """Returns the rows after which the markers begin another episode, or the data ends."""
+    last_rows = table.run_ends()
+    by_marker = {role: _last_rows_by(role, table.by_role[role]) for role in table.markers}
+    for role, other in zip(by_marker, list(by_marker)[1:], strict=False):
+        if (invalid := np.flatnonzero((by_marker[role] != by_marker[other]) & ~last_rows)).size:
+            a, b = table.by_role[role].name, table.by_role[other].name
+            raise dataset_error(
+                table.label,
+                f"{a!r} and {b!r} disagree on whether an episode ends in row {invalid[0]}. Ignore "
+                f"the wrong one, with columns={{{role!r}: None}} or columns={{{other!r}: None}}.",
+            )
+    return functools.reduce(np.logical_or, by_marker.values(), last_rows)
+
+
+def _last_rows_by(role: str, column: Column) -> np.ndarray:
+    if role == "step_type":
+        kind = column.values_among((0, 1, 2), "step types are 0, 1 and 2")
+        return np.asarray(_from_next_row(kind == 0) | (kind == 2))
+    if role == "episode":
+        ids = column.read_raw(0, column.length)
+        return np.append((ids[1:] != ids[:-1]).any(axis=tuple(range(1, ids.ndim))), True)
+    if role == "step":
+        rises = np.diff(column.read_raw(0, column.length).astype(np.float64))
+        if (rises % 1).any() or (rises.max(initial=0) > 1 and 1 not in rises):
+            raise dataset_error(
+                column.label,
+                f"{column.name!r} does not count steps one by one. Convert it to such a count, "
+                "or leave it out with ignore=.",
+            )
+        return np.append(rises != 1, True)
+    flags = column.flags()
+    return _from_next_row(flags) if role == "first" else flags if role == "last" else ~flags
+
+
+def _count_incomplete_steps(table: Table, last_rows: np.ndarray) -> int:
+    """Counts actions that lack an observation, because the table begins or ends mid-episode."""
+    action_in_next_row = "action" in table.format.in_next_row
+    role, rows = (
+        ("first", _from_previous_row(last_rows, True))
+        if action_in_next_row
+        else ("last", last_rows)
+    )
+    if "step_type" in table.by_role:
+        marked = table.by_role["step_type"].read_raw(0, table.rows) == (
+            0 if action_in_next_row else 2
+        )
+    else:
+        marked = table.by_role[role].flags() if role in table.by_role else rows
+    return int((rows & ~marked).sum())
+
+
+def _flags(
+    table: Table, is_step: np.ndarray, is_last: np.ndarray, breaks: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns `terminated` and `truncated`, `[rows, agents or 1]`, with the time limit applied."""
+    by_role, entry, limit = table.by_role, table.format, table.options.time_limit
+    unset = np.zeros((table.rows, math.prod(table.agents)), bool)
+
+    def of_steps(role: str) -> np.ndarray:
+        flags = np.zeros(table.rows, bool)
+        if role in by_role and entry.final_rows:
+            flags = _from_next_row(by_role[role].flags(_from_previous_row(is_step)))
+        elif role in by_role:
+            flags = by_role[role].flags()
+        return flags.reshape(table.rows, -1) | unset
+
+    terminated, truncated, done = map(of_steps, ("terminated", "truncated", "done"))
+    closes, only_done = is_last[:, None], False
+    if entry.name == "stable-baselines" and by_role.keys().isdisjoint(FLAGS):
+        done = closes
+    if "terminated" in by_role or table.options.lacks("terminated"):
+        pass
+    elif "discount" in by_role:
+        terminated = _zero_discounts(table, is_step)[:, None] | unset
+        if "done" in by_role or entry.done == "time limit":
+            terminated = terminated & (done | truncated | closes)
+    elif entry.done != "time limit":
+        # Either every end is `done`, or only the terminations are.
+        terminated = done & ~truncated if done[truncated].all() else done
+        only_done = "truncated" not in by_role
+    truncated = truncated | (done & ~terminated)
+
+    if limit is not None and limit < math.inf:
+        resets = _resets(terminated, truncated, entry.no_reset_after).all(1)
+        late = ((_steps_since_reset(resets | is_last | breaks | ~is_step) % limit == 0) & is_step)[
+            :, None
+        ]
+        terminated = terminated & ~late if only_done else terminated
+        truncated = truncated | (late & ~terminated)
+    return terminated, truncated
+
+
+def _zero_discounts(table: Table, is_step: np.ndarray) -> np.ndarray:
+    rows = _from_previous_row(is_step) if "discount" in table.format.in_next_row else is_step
+    discount, zeros = table.by_role["discount"].read(0, table.rows, rows), np.zeros_like(is_step)
+    zeros[is_step] = ~discount.any(axis=tuple(range(1, discount.ndim)))
+    return zeros
+
+
+def _steps_since_reset(resets: np.ndarray) -> np.ndarray:
+    """Returns each row's number since the last of `resets` before it, from 1."""
+    number = np.arange(1, len(resets) + 1)
+    return number - np.maximum.accumulate(np.where(_from_previous_row(resets), number - 1, 0))
+
+
+def _active_agents(table: Table, flagged: np.ndarray, is_last: np.ndarray) -> np.ndarray:
+    """Returns which agents are active. An agent's flag must stay set until all agents' are."""
+    gone = _from_previous_row(flagged & ~(flagged.all(1) | is_last)[:, None])
+    if len(invalid := np.argwhere(gone & ~flagged)):
+        raise dataset_error(
+            table.label,
+            f"agent {invalid[0, 1]} has a flag in row {invalid[0, 0] - 1} and none in the next, "
+            "though the episode goes on. Keep each flag set until all agents have one, or pass "
+            "Transitions.",
+        )
+    return ~gone
+
+
+def _require_consistent(table: Table, ends: _EpisodeEnds, this_pass: ReadPass) -> None:
+    """Raises if flags or rewards contradict the format, the markers or the user's arguments."""
+    _require_rewards_in_all_or_none(table, this_pass)
+    if not table.by_role.keys().isdisjoint({"episode", "step"}):
+        _require_rows_together(table, ends)
+    if "next_obs" not in table.by_role and (table.has_final_obs or table.markers):
+        _require_flags_at_marked_ends(table, ends)
+    if "not_last" in table.by_role and "terminals" in table.arrays:
+        _require_terminals_match_valids(table)
+    elif table.format.final_rows and not table.format.in_next_row and table.format.done is None:
+        _require_no_final_rewards(table, ends)
+    is_episode = table.format.name == "robomimic"
+    if (
+        table.origin.may_continue
+        and not is_episode
+        and table.options.time_limit not in (None, math.inf)
+    ):
+        _require_unambiguous_time_limits(table, ends, this_pass)
+
+
+def _require_rewards_in_all_or_none(table: Table, this_pass: ReadPass) -> None:
+    this_pass.label_by_has_rewards["reward" in table.by_role] = table.origin.label
+    if len(labels := this_pass.label_by_has_rewards) > 1:
+        raise dataset_error(
+            labels[False],
+            f"there are no rewards, but {labels[True]} has them. Add them, or read every reward "
+            "as 0 with columns={'reward': None}.",
+        )
+
+
+def _require_flags_at_marked_ends(table: Table, ends: _EpisodeEnds) -> None:
+    if not (unmarked := ends.resets & ~ends.is_last).any():
+        return
+    by_role, row = table.by_role, int(unmarked.argmax())
+    roles = ("terminated", "done", "discount") if ends.terminated[row] else ("truncated", "done")
+    by = next((repr(by_role[role].name) for role in roles if role in by_role), "time_limit=")
+    if table.markers:
+        cause, fix = f"{by_role[table.markers[0]].name!r} marks no end there", "correct one of them"
+    else:
+        cause = "there is one more observation than steps, as for one episode"
+        fix = "pass the episodes as a list of dicts, or trim columns of unequal length"
+    raise dataset_error(
+        table.label,
+        f"according to {by}, an episode ends in row {row + table.format.final_rows}, but {cause}. "
+        f"If the env went on with no reset, pass final_obs='stored'. Otherwise {fix}.",
+    )
+
+
+def _require_rows_together(table: Table, ends: _EpisodeEnds) -> None:
+    """Raises if the rows of episodes are interleaved, as in the log of a vector env."""
+    column = table.by_role.get("episode") or table.by_role["step"]
+    values = column.read_raw(0, table.rows)
+    rows = np.flatnonzero(ends.is_last)
+    is_open = ~(ends.terminated | ends.truncated | table.run_ends())[rows]
+    if "episode" in table.by_role:
+        ids = [str(x) for x in values[rows].tolist()]
+        newest = dict(zip(ids, rows, strict=True))
+        returns = np.array([newest[x] for x in ids], int) > rows
+    else:  # Only episodes of one step repeat a count, and it is the lowest.
+        returns = (values[rows] == _from_next_row(values)[rows]) & (values[rows] > values.min())
+    if len(invalid := rows[is_open & returns]):
+        raise dataset_error(
+            table.label,
+            f"according to {column.name!r}, the episode of row {invalid[0]} stops with no flag, "
+            "but seems to continue later. Sort the rows so that each episode's are together, and "
+            "give each episode an id of its own.",
+        )
+
+
+def _require_terminals_match_valids(table: Table) -> None:
+    """OGBench's compact `terminals` are set in each trajectory's last two rows, and no others."""
+    terminals = Column(table.label, "terminals", table.arrays["terminals"])
+    valids = table.by_role["not_last"]
+    require_length(table.label, terminals, valids)
+    inside = valids.flags() & _from_next_row(valids.flags(), True)
+    if (invalid := np.flatnonzero(terminals.flags().ravel() & inside)).size:
+        raise dataset_error(
+            table.label,
+            f"'terminals' is set in row {invalid[0]}, but 'valids' marks no end there. Pass "
+            "format='columns' and ignore=['valids'] if 'terminals' are terminations.",
+        )
+
+
+def _require_no_final_rewards(table: Table, ends: _EpisodeEnds) -> None:
+    """Raises if a row for a final observation has a reward, as in many RLDS datasets."""
+    if "reward" not in table.by_role or table.options.final_obs is not None:
+        return
+    column = table.by_role["reward"]
+    rewards = np.ma.filled(column.rows(0, table.rows), 0)[~ends.is_step]
+    if np.nan_to_num(rewards).any():
+        raise dataset_error(
+            table.label,
+            f"an episode's last row has a {column.name!r}, but should hold only a final "
+            "observation. Pass final_obs='missing' if such rows are steps, or final_obs='stored' "
+            "if their rewards mean nothing.",
+        )
+
+
+def _require_unambiguous_time_limits(table: Table, ends: _EpisodeEnds, this_pass: ReadPass) -> None:
+    """Raises if the time limits would fall elsewhere if this table continued the previous one."""
+    limit, by_role = table.options.time_limit or 1, table.by_role.keys()
+    if table.has_final_obs or "truncated" in by_role or {"terminated", "done"} <= by_role:
+        return  # The count decides nothing.
+    flagged = ends.terminated | ends.truncated
+    last_rows = np.flatnonzero(flagged | ends.is_last)
+    carried, lengths = this_pass.unfinished_steps, np.diff(last_rows, prepend=-1)
+    lengths[0] += carried
+    this_pass.unfinished_steps = 0 if flagged[-1] else int(lengths[-1] % limit)
+    ends_by_count = "terminated" not in by_role and (ends.terminated[last_rows[0]] or table.markers)
+    if carried and lengths[0] + bool(ends_by_count) > limit:
+        raise dataset_error(
+            table.label,
+            "row 0 could begin an episode, or continue the one that the file or group before it "
+            "left unfinished, so time_limit= cannot tell where episodes end. If it continues, join "
+            "their columns in one dict. If each begins with an episode, pass a list of dicts.",
+        )
+
+
+def _require_resets_after_time_limits(table: Table, ends: _EpisodeEnds, breaks: np.ndarray) -> None:
+    """Raises if no time limit is followed by a reset, so final observations may be missing.
+
+    `breaks` are the rows whose `next_obs` is not the next row's `obs`.
+    """
+    limits = (ends.truncated | ends.is_last) & ~ends.terminated & ~table.run_ends()
+    no_reset_after = (
+        table.options.final_obs is not None or "truncated" in table.format.no_reset_after
+    )
+    if not no_reset_after and limits.any() and not breaks[limits].any():
+        raise dataset_error(
+            table.label,
+            "the next observation at every time limit equals the following episode's first, "
+            "so the final ones may be missing. Pass final_obs='missing' to drop those steps, "
+            "or final_obs='stored' if the env was not reset there.",
+        )
+
+
+def read_table(table: Table, this_pass: ReadPass) -> Iterator[StepBlock]:
+    """Yields the steps in order. An episode that stops with no flag is marked as truncated."""
     if not table.rows:
         return
     # The last of `final_rows` is read only as the row after another.
     rows, length = table.rows - table.format.final_rows, streams.chunk_length(2 * table.row_bytes)
     parts = [slice(start, min(start + length, rows)) for start in range(0, rows, length)]
-    breaks, has_next = np.zeros(table.rows, bool), "next_obs" in table.found
+    breaks, has_next = np.zeros(table.rows, bool), "next_obs" in table.by_role
     if has_next and table.options.time_limit not in (None, math.inf):
         breaks = np.concatenate([_stored_observations(table, part)[2] for part in parts])
-    ends = find_ends(table, breaks, this_pass)
-    require_none(table, ends, this_pass)
+    ends = _find_ends(table, breaks, this_pass)
+    _require_consistent(table, ends, this_pass)
     lost = _steps_with_no_next_obs(table, ends)
     this_pass.dropped += int(lost.sum())
     kept = ends.is_step & ~lost
-    truncated = ends.truncated | ((ends.closing | earlier(lost)) & ~ends.terminated)
+    truncated = ends.truncated | ((ends.is_last | _from_next_row(lost)) & ~ends.terminated)
 
     ended = True
     for part in parts:
@@ -59,54 +384,59 @@ def blocks_of(table: Table, this_pass: Pass) -> Iterator[Block]:
         steps = Transition(obs, terminated=terminated, truncated=cut, next_obs=next_obs, **fields)
         if (discount := steps.env_discount) is not None:
             plain = (discount.T == 1) | (terminated & (discount.T == 0))
-            this_pass.discounts |= not plain.all()
+            this_pass.has_discounts |= not plain.all()
         if len(first):
-            yield Block(table.origin.label, steps, first)
+            yield StepBlock(table.origin.label, steps, first)
     if has_next:
-        require_resets_after_time_limits(table, ends, breaks)
+        _require_resets_after_time_limits(table, ends, breaks)
 
 
-def _steps_with_no_next_obs(table: Table, ends: Ends) -> np.ndarray:
-    """Terminations are not among them, since no target uses what follows one."""
+def _steps_with_no_next_obs(table: Table, ends: _EpisodeEnds) -> np.ndarray:
+    """Finds the steps to drop. Terminations are kept, since no target uses their `next_obs`."""
     is_missing = table.options.final_obs == "missing"
-    if "next_obs" in table.found:
-        missing = (ends.truncated | (ends.closing & ~table.run_ends())) & is_missing
+    if "next_obs" in table.by_role:
+        missing = (ends.truncated | (ends.is_last & ~table.run_ends())) & is_missing
     else:
         missing = ends.is_step & ~ends.continues & (is_missing or not table.format.is_demonstration)
     return np.asarray(missing & ~ends.terminated)
 
 
 def _stored_observations(table: Table, part: slice) -> tuple[PyTree, PyTree, np.ndarray]:
-    """`obs` and `next_obs` of some rows, and where the next row's `obs` is not `next_obs`."""
-    seen = columns.read(table.found["obs"], part.start, part.stop + 1)
-    next_obs = columns.read(table.found["next_obs"], part.start, part.stop)
+    """Reads `obs` and `next_obs`, and finds where the next row's `obs` is not `next_obs`."""
+    obs_rows = columns.read(table.by_role["obs"], part.start, part.stop + 1)
+    next_obs = columns.read(table.by_role["next_obs"], part.start, part.stop)
     breaks = np.zeros(part.stop - part.start, bool)
-    for a, b in zip(jax.tree.leaves(next_obs), jax.tree.leaves(seen), strict=True):
+    for a, b in zip(jax.tree.leaves(next_obs), jax.tree.leaves(obs_rows), strict=True):
         breaks[: len(b) - 1] |= streams.rows_differ(a[: len(b) - 1], b[1:])
-    return streams.slice_leaves(seen, 0, len(breaks)), next_obs, breaks
+    return streams.slice_leaves(obs_rows, 0, len(breaks)), next_obs, breaks
 
 
-def _consecutive_observations(table: Table, ends: Ends, part: slice) -> tuple[PyTree, PyTree]:
-    """A step whose episode has no further row gets its own `obs`, and never another episode's."""
-    seen = columns.read(table.found["obs"], part.start, part.stop + 1)
+def _consecutive_observations(
+    table: Table, ends: _EpisodeEnds, part: slice
+) -> tuple[PyTree, PyTree]:
+    """Reads `obs`, and takes `next_obs` from the following rows.
+
+    A step whose episode has no further row gets its own `obs`, and never another episode's.
+    """
+    obs_rows = columns.read(table.by_role["obs"], part.start, part.stop + 1)
     count = part.stop - part.start
     following: Any = slice(1, None)
-    if not (table.has_finals or ends.continues[part].all()):
+    if not (table.has_final_obs or ends.continues[part].all()):
         following = np.arange(count) + ends.continues[part]
-    return streams.slice_leaves(seen, 0, count), jax.tree.map(lambda x: x[following], seen)
+    return streams.slice_leaves(obs_rows, 0, count), jax.tree.map(lambda x: x[following], obs_rows)
 
 
-def _fields(table: Table, ends: Ends, part: slice, keep: Any) -> dict[str, Any]:
-    """The fields that are neither observations nor flags."""
+def _fields(table: Table, ends: _EpisodeEnds, part: slice, keep: Any) -> dict[str, Any]:
+    """Reads the fields that are neither observations nor flags."""
 
     def read(tree: PyTree, shift: bool) -> Any:
         return columns.read(tree, part.start + shift, part.stop + shift, keep)
 
     def field(role: str) -> Any:
-        return read(table.found[role], role in table.format.arriving)
+        return read(table.by_role[role], role in table.format.in_next_row)
 
     def floats(role: str, default: Any) -> Any:
-        x = field(role) if role in table.found else default
+        x = field(role) if role in table.by_role else default
         if x is None or x.dtype.kind == "f":
             return x
         name = f"load_dataset: in {table.label}, the {role}"
@@ -119,7 +449,7 @@ def _fields(table: Table, ends: Ends, part: slice, keep: Any) -> dict[str, Any]:
         discount = own if discount is None else (own.T * discount.T).T
     if table.agents and reward.ndim == 1:  # The team's reward is each agent's.
         reward = np.repeat(reward[:, None], table.agents[0], axis=1)
-    extras = {name: read(x, _is_a_row_later(table, name)) for name, x in table.extras.items()}
+    extras = {name: read(x, _is_in_next_row(table, name)) for name, x in table.extras.items()}
     return {
         "action": field("action"),
         "reward": reward,
@@ -129,17 +459,17 @@ def _fields(table: Table, ends: Ends, part: slice, keep: Any) -> dict[str, Any]:
     }
 
 
-def _is_a_row_later(table: Table, name: str) -> bool:
+def _is_in_next_row(table: Table, name: str) -> bool:
     """Whether a step's value of an extra is in the row after that of its `obs`."""
-    if (beside := table.options.extras.get(name)) is None:
-        return "action" in table.format.arriving
-    has_finals = table.format.final_rows or all(
+    if (row_of := table.options.extras.get(name)) is None:
+        return "action" in table.format.in_next_row
+    has_final_obs = table.format.final_rows or all(
         x.length > table.rows for x in leaves(table.extras[name])
     )
-    if beside == "next_obs" and not has_finals:
-        raise problem(
+    if row_of == "next_obs" and not has_final_obs:
+        raise dataset_error(
             table.label,
             f"{name!r} has one row per step, and none for a final observation. Keep it as it is, "
             f"with extras=[{name!r}].",
         )
-    return beside == "next_obs"
+    return row_of == "next_obs"

@@ -7,7 +7,7 @@ import pytest
 import jaxreplay as rp
 from jaxreplay.io import streams
 from jaxreplay.io.datasets import filling, sources
-from jaxreplay.io.datasets.columns import Options, Pass
+from jaxreplay.io.datasets.columns import ReadOptions, ReadPass
 
 
 def table_of(lengths):
@@ -71,9 +71,9 @@ def test_short_episodes_are_joined_even_from_a_source_that_reuses_its_arrays():
             seen[:] = number
             yield {"obs": seen, "action": seen[1:], "terminated": [0, 1]}
 
-    with sources.opened(episodes(), Options()) as blocks:
+    with sources.open_source(episodes(), ReadOptions()) as blocks:
         for _ in range(2):
-            (block,) = blocks(Pass())
+            (block,) = blocks(ReadPass())
             assert block.steps.obs.tolist() == np.repeat(range(100), 2).tolist()
             assert block.first.tolist() == [True, False] * 100
 

@@ -255,7 +255,7 @@ def test_stable_baselines_experts_need_their_time_limit():
 
 def test_maniskill_plays_on_after_a_success(tmp_path):
     table = {"obs": [0, 1, 2, 3], "actions": [0] * 3, "terminated": [0, 1, 1], "truncated": [0] * 3}
-    with pytest.raises(ValueError, match="by 'terminated' an episode ends in row 1") as error:
+    with pytest.raises(ValueError, match="to 'terminated', an episode ends in row 1") as error:
         read(table)
     for steps in (
         read(writers.as_groups("traj_")([table], tmp_path)),

@@ -12,8 +12,8 @@ from jax.sharding import Mesh
 import jaxreplay as rp
 from jaxreplay.io import streams
 from jaxreplay.io.datasets import filling
-from jaxreplay.io.datasets.columns import Block
-from jaxreplay.io.datasets.filling import Plan
+from jaxreplay.io.datasets.columns import StepBlock
+from jaxreplay.io.datasets.filling import FillPlan
 from tests import helpers
 from tests.io import scene
 from tests.io.scene import assert_same
@@ -244,8 +244,10 @@ def test_a_capped_reserve_is_raised_if_the_dataset_needs_more():
     """Nothing is allocated. The newest steps, which a small capacity keeps, are the short ones."""
     frames = np.broadcast_to(np.uint8(0), (40, 2**24))
     first = (np.arange(40) == 0) | (np.arange(40) >= 20)
-    plan = Plan(rp.Buffer(1, frame_stack=rp.FrameStack(1)), None)
-    plan.count(Block("", rp.Transition(frames, first, 1.0 * first, first, first, frames), first))
+    plan = FillPlan(rp.Buffer(1, frame_stack=rp.FrameStack(1)), None)
+    plan.count(
+        StepBlock("", rp.Transition(frames, first, 1.0 * first, first, first, frames), first)
+    )
     assert plan.buffer(20).mean_episode_length == 1
     assert plan.buffer(4000).mean_episode_length == 1.9
 

@@ -137,7 +137,7 @@ def test_exported_extras_outlast_combining():
 
     plain = rp.export_minari("plain-v0", buffer, helpers.filled(buffer, steps))
     mixed = minari.combine_datasets([parts[0], plain], "mixed-v0")
-    with pytest.raises(ValueError, match="its parts are gone or differ") as error:
+    with pytest.raises(ValueError, match="missing or differ") as error:
         read(mixed)
     assert len(read(mixed, **advice(error.value)[0]).obs) == 6
 

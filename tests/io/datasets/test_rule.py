@@ -161,7 +161,7 @@ def test_used_columns_that_disagree_are_named():
     table = BARE | TERMINALS | {"a": NUMBER, "b": AGE % 2}
     with pytest.raises(ValueError, match="'a' and 'b' disagree"):
         read(table, columns={"episode": "a", "step": "b"})
-    with pytest.raises(ValueError, match=r"by 'terminals' an episode ends .* 'a' marks no end"):
+    with pytest.raises(ValueError, match=r"to 'terminals', an episode ends .* 'a' marks no end"):
         read(table | {"a": 0 * NUMBER}, columns={"episode": "a"}, ignore=["b"])
 
 

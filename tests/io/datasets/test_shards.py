@@ -44,7 +44,7 @@ STEPS = [(x, x + 1) for x in OBS if x % 10 < 3]
 @pytest.mark.parametrize("save", SHARDED)
 def test_a_time_limit_is_not_counted_across_shards_that_may_split_an_episode(tmp_path, save):
     tables = [flat(OBS[:6]), flat(OBS[6:])]
-    with pytest.raises(ValueError, match="If it goes on, join their columns"):
+    with pytest.raises(ValueError, match="If it continues, join their columns"):
         read(save(tables, tmp_path), time_limit=4)
     assert pairs(read(streams.concatenated(tables), time_limit=4)) == STEPS
     runs = [flat(OBS[:6]), flat(OBS[8:])]
