@@ -24,7 +24,7 @@ from jaxreplay.core.state import State, masses_of
 from jaxreplay.inspection.check import check_buffer
 from jaxreplay.inspection.describe import Summary, summarize
 from jaxreplay.inspection.statistics import stats
-from jaxreplay.inspection.survey import split_held_steps
+from jaxreplay.inspection.step_table import split_stored_steps
 from jaxreplay.records import Batch, Index, PyTree
 from jaxreplay.samplers.base import Sampler, has_state
 from jaxreplay.samplers.uniform import Uniform
@@ -458,7 +458,7 @@ class Buffer(BufferOrQueue):
         Returns two disjoint flat indices: the rest, and those held out.
         """
         with allowing_transfers():
-            return split_held_steps(self._setup, state, key, fraction, by)
+            return split_stored_steps(self._setup, state, key, fraction, by)
 
     def check(self, state: State) -> None:
         """*Host.* Raises `ValueError` if steps were lost, or were added wrongly.

@@ -1,4 +1,4 @@
-"""`check`: raises for faults and for steps that were added wrongly, and warns of the rest."""
+"""`check`: raises for faults and steps that were added wrongly, and warns of other problems."""
 
 import math
 from collections.abc import Iterator
@@ -12,11 +12,11 @@ from jax import Array
 from jaxreplay.backend.bits import to_bits
 from jaxreplay.core.state import State, host_cursor, require_usable
 from jaxreplay.inspection.statistics import (
-    FrameUse,
+    FrameUsage,
+    compute_per_env,
     fold_steps,
+    leaf_stats,
     oldest_step,
-    per_env,
-    scan_values,
     stored_leaves,
 )
 from jaxreplay.storage.layout import Layout
@@ -24,22 +24,22 @@ from jaxreplay.storage.steps import Steps, restarts
 from jaxreplay.storage.store import FAULTS, Cursor, Store
 from jaxreplay.validation.arguments import require_eager
 
-_LEAST_MISMATCH_LEAD = 8
+_MIN_MISMATCH_LEAD = 8
 """A few resets among a buffer's first steps prove nothing."""
-_LEAST_RESETS = 4
-"""Nor do fewer episodes than this."""
-_LEAST_SHORTFALL = 0.05
-"""Where a setting saves memory, a smaller lack of capacity is not worth a warning."""
+_MIN_RESETS = 4
+"""Fewer episode ends than this prove nothing about autoreset."""
+_MIN_LOST_CAPACITY = 0.05
+"""Where a setting saves memory, losing a smaller share of the capacity is not worth a warning."""
 _MARGIN = 0.8
-"""Advice keeps to this share of what was seen, since later data will differ."""
+"""Suggested settings are this share of what was measured, since later data will differ."""
 _NEVER_INFINITE = ("action", "reward", "env_discount")
 """Elsewhere an infinity is often meant, as a masked logit or a ray that hit nothing."""
 
 _MISMATCH = (
-    "most steps start a new episode with no flag, because their obs differs from the last "
-    "next_obs of their env. No n-step window or sequence goes on past such a step. This happens "
-    "when a running normaliser or a random augmentation treats one observation twice, when rows "
-    "come in another order than their envs, or when an env changes an array in place. Store raw "
+    "most steps start a new episode with no flag, because their obs differs from the last next_obs "
+    "of their env. No n-step window or sequence can cross such a boundary. This happens when a "
+    "running normaliser or a random augmentation processes one observation twice, when rows come "
+    "in another order than their envs, or when an env changes an array in place. Store raw "
     "observations, and transform the batch. If the steps really are unrelated, add them with "
     "first=True."
 )
@@ -66,15 +66,15 @@ _STORED_RESETS = (
 )
 
 
-class _Ends(NamedTuple):
-    """Counts of the held steps that follow a flag."""
+class _EpisodeEndCounts(NamedTuple):
+    """Counts of the stored steps that follow a `terminated` or `truncated` flag."""
 
     total: Any
     continued: Any
-    """Their obs is the next_obs before, and they were not added with `first=`."""
-    continued_unpaid: Any
+    """Those whose obs is the previous next_obs, and they were not added with `first=`."""
+    continued_without_reward: Any
     time_limits: Any
-    """The flag was `truncated` alone."""
+    """Those that follow `truncated` alone."""
     continued_time_limits: Any
 
 
@@ -90,16 +90,18 @@ def raise_faults(state: State) -> None:
 
 def _autoreset_mistake(state: State) -> str | None:
     """Says how an env loop mishandled resets, if episodes begin where the ones before ended."""
-    ends = _Ends(*(x.sum(dtype=np.int64) for x in per_env(_count_ends, state)))
-    all_continue = ends.continued == ends.total >= _LEAST_RESETS
-    # With sparse rewards, the two kinds of autoreset leave the same signs.
-    may_be_resets = all_continue and ends.continued_unpaid == ends.total
-    least = 1 if all_continue else _LEAST_RESETS
+    ends = _EpisodeEndCounts(*(x.sum(dtype=np.int64) for x in compute_per_env(_count_ends, state)))
+    all_continue = ends.continued == ends.total >= _MIN_RESETS
+    # With sparse rewards, the two kinds of autoreset look the same.
+    may_be_resets = all_continue and ends.continued_without_reward == ends.total
+    least = 1 if all_continue else _MIN_RESETS
     limits_continue = ends.continued_time_limits == ends.time_limits >= least
     if not (limits_continue or may_be_resets):
         return None
     # Episodes rightly end where the next begins in a bandit, or if an agent is stuck at its start.
-    first_steps, limits = (x.sum(dtype=np.int64) for x in per_env(_count_moves, state))
+    first_steps, limits = (
+        x.sum(dtype=np.int64) for x in compute_per_env(_count_obs_changes, state)
+    )
     if limits_continue and 2 * limits > ends.time_limits:
         return _RESET_AS_NEXT_OBS + f" {_OR_STORED_RESETS}" * bool(may_be_resets)
     return _STORED_RESETS if may_be_resets and first_steps else None
@@ -107,7 +109,9 @@ def _autoreset_mistake(state: State) -> str | None:
 
 def count_faults(state: State) -> dict[str, int]:
     """Returns the faults that were counted, over all envs and any batch of states."""
-    counts = {name: int(x.sum(dtype=np.int64)) for name, x in per_env(_faults, state).items()}
+    counts = {
+        name: int(x.sum(dtype=np.int64)) for name, x in compute_per_env(_faults, state).items()
+    }
     return {name: counts[name] for name in FAULTS if counts[name]}
 
 
@@ -115,17 +119,17 @@ def check_buffer(state: State) -> list[str]:
     """Does `Buffer.check`, and returns its warnings."""
     raise_faults(state)
     cursor, layout = host_cursor(state), state.store.layout
-    if cursor.mismatch_lead.sum() >= _LEAST_MISMATCH_LEAD:
+    if cursor.mismatch_lead.sum() >= _MIN_MISMATCH_LEAD:
         raise ValueError(f"check: {_MISMATCH} clear_faults() resets this count.")
     if not layout.saves_memory and (envs := cursor.left_early > 0).any():
-        cause = _reserve_ran_out(layout, cursor.size[envs])
+        cause = _reset_space_advice(layout, cursor.size[envs])
         raise ValueError(
-            f"check: {cursor.left_early.sum():,} steps left before the buffer was full, because "
-            f"{cause} clear_faults() resets this count."
+            f"check: {cursor.left_early.sum():,} steps were evicted before the buffer was full, "
+            f"because {cause} clear_faults() resets this count."
         )
-    warnings = list(_bad_values(state, cursor))
+    warnings = list(_bad_value_warnings(state, cursor))
     if (short := (cursor.left_early > 0) & (cursor.size < layout.capacity)).any():
-        warnings += _shortfalls(FrameUse.of(state), cursor.size, short)
+        warnings += _early_eviction_warnings(FrameUsage.of(state), cursor.size, short)
     return warnings
 
 
@@ -133,30 +137,30 @@ def _faults(store: Store, budget: int) -> dict[str, Array]:
     return store.fault_counts
 
 
-def _count_ends(store: Store, budget: int) -> _Ends:
-    def add(found: _Ends, steps: Steps, age: Array) -> _Ends:
+def _count_ends(store: Store, budget: int) -> _EpisodeEndCounts:
+    def add(found: _EpisodeEndCounts, steps: Steps, age: Array) -> _EpisodeEndCounts:
         before = steps.shift(-1).where(steps.held)
         limit = _is_time_limit(before)
         ended = limit | before.field("terminated")
         continued = ended & ~restarts(steps)
-        unpaid = (steps.field("reward") == 0).reshape(*age.shape, -1).all(-1)
-        new = _Ends(ended, continued, continued & unpaid, limit, continued & limit)
-        return _Ends(*(a + b.sum(1, np.int32) for a, b in zip(found, new, strict=True)))
+        no_reward = (steps.field("reward") == 0).reshape(*age.shape, -1).all(-1)
+        new = _EpisodeEndCounts(ended, continued, continued & no_reward, limit, continued & limit)
+        return _EpisodeEndCounts(*(a + b.sum(1, np.int32) for a, b in zip(found, new, strict=True)))
 
     layout = store.layout
     per_step = 2 * layout.width + layout.schema.leaves[layout.schema.under("reward")[0]].size
-    return fold_steps(store, budget // per_step, add, _Ends(*np.zeros(5, np.int32)))
+    return fold_steps(store, budget // per_step, add, _EpisodeEndCounts(*np.zeros(5, np.int32)))
 
 
-def _count_moves(store: Store, budget: int) -> tuple[Array, Array]:
+def _count_obs_changes(store: Store, budget: int) -> tuple[Array, Array]:
     """Counts the first steps, and the time limits, whose `next_obs` is not their `obs`."""
 
     def add(found: tuple[Array, Array], steps: Steps, age: Array) -> tuple[Array, Array]:
-        moves = jnp.zeros_like(steps.held)
+        changes = jnp.zeros_like(steps.held)
         pairs = (jax.tree.leaves(steps.field(name)) for name in ("obs", "next_obs"))
         for obs, next_obs in zip(*pairs, strict=True):
-            moves |= (to_bits(obs) != to_bits(next_obs)).any(tuple(range(2, obs.ndim)))
-        first, limit = moves & steps.first, moves & _is_time_limit(steps)
+            changes |= (to_bits(obs) != to_bits(next_obs)).any(tuple(range(2, obs.ndim)))
+        first, limit = changes & steps.first, changes & _is_time_limit(steps)
         return found[0] + first.sum(1, np.int32), found[1] + limit.sum(1, np.int32)
 
     schema = store.layout.schema
@@ -168,12 +172,12 @@ def _is_time_limit(steps: Steps) -> Array:
     return steps.field("truncated") & ~steps.field("terminated")
 
 
-def _bad_values(state: State, cursor: Cursor) -> Iterator[str]:
+def _bad_value_warnings(state: State, cursor: Cursor) -> Iterator[str]:
     schema = state.store.layout.schema
     floats = [
         i for i in stored_leaves(schema) if jnp.issubdtype(schema.leaves[i].dtype, jnp.floating)
     ]
-    for i, found in scan_values(state, floats).items():
+    for i, found in leaf_stats(state, floats).items():
         if any(i in schema.under(field) for field in _NEVER_INFINITE):
             kind, counts, age = "NaN or infinite", found.not_finite, found.not_finite_age
         else:
@@ -188,40 +192,40 @@ def _bad_values(state: State, cursor: Cursor) -> Iterator[str]:
             )
 
 
-def _shortfalls(use: FrameUse, size: Any, short: Any) -> Iterator[str]:
-    capacity, causes = use.layout.capacity, []
-    if (envs := short & use.lacks_frames()).any():
-        causes.append((envs, _reserve_ran_out(use.layout, size[envs])))
-    for leaf in use.tiles:
-        if (envs := short & ~use.lacks_frames() & use.lacks_tiles(leaf)).any():
-            causes.append((envs, _compression_fell_short(use, leaf, envs)))
+def _early_eviction_warnings(usage: FrameUsage, size: Any, short: Any) -> Iterator[str]:
+    capacity, causes = usage.layout.capacity, []
+    if (envs := short & usage.lacks_frames()).any():
+        causes.append((envs, _reset_space_advice(usage.layout, size[envs])))
+    for leaf in usage.tiles:
+        if (envs := short & ~usage.lacks_frames() & usage.lacks_tiles(leaf)).any():
+            causes.append((envs, _compression_advice(usage, leaf, envs)))
     for envs, cause in causes:
         lacking, total = int((capacity - size[envs]).sum()), capacity * size.size
-        if lacking >= _LEAST_SHORTFALL * total:
+        if lacking >= _MIN_LOST_CAPACITY * total:
             yield (
                 f"the buffer is {lacking:,} steps ({lacking / total:.0%}) short of its capacity of "
                 f"{total:,}. Old steps are evicted early, because {cause}"
             )
 
 
-def _reserve_ran_out(layout: Layout, sizes: Any) -> str:
+def _reset_space_advice(layout: Layout, sizes: Any) -> str:
     # Such an env has used every frame, so its size gives the frames per step.
     size = max(int(sizes.min()), 1)
     length = layout.depth * size / max(layout.frames - layout.depth - size, 1)
     setting = max(math.floor(length * _MARGIN), 1) if length >= 0.9 else 0.5
     return (
-        "short episodes filled the reserve for reset observations. "
-        f"Pass mean_episode_length={setting} to Buffer."
+        "short episodes filled the space kept for reset observations. Pass "
+        f"mean_episode_length={setting} to Buffer."
         + (" Also check that the frames overlap as frame_stack says." if layout.depth > 1 else "")
     )
 
 
-def _compression_fell_short(use: FrameUse, leaf: int, envs: np.ndarray) -> str:
-    tiles = use.tiles[leaf] / np.maximum(use.frames, 1)
-    reached = use.ratio(leaf, envs & (tiles == tiles[envs].max()))
+def _compression_advice(usage: FrameUsage, leaf: int, envs: np.ndarray) -> str:
+    tiles = usage.tiles[leaf] / np.maximum(usage.frames, 1)
+    reached = usage.ratio(leaf, envs & (tiles == tiles[envs].max()))
     ratio = math.floor(reached * _MARGIN * 10) / 10
     return (
-        f"record{use.layout.schema.leaves[leaf].path} compresses less than its ratio: "
+        f"record{usage.layout.schema.leaves[leaf].path} compresses less than its ratio: "
         f"{reached:.3g} times in the worst env. Pass "
         f"{f'rp.ChangedTiles({ratio:g})' if ratio > 1 else 'None'} as its compression."
     )

@@ -12,21 +12,18 @@ from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State
 from jaxreplay.inspection.check import count_faults
 from jaxreplay.inspection.statistics import (
-    FrameUse,
-    Values,
+    FrameUsage,
+    LeafStats,
+    leaf_stats,
     oldest_step,
-    scan_values,
     stored_leaves,
 )
-from jaxreplay.inspection.survey import TERMINATED, TRUNCATED, Survey, survey
+from jaxreplay.inspection.step_table import TERMINATED, TRUNCATED, StepTable, read_step_table
 from jaxreplay.records import Index
 from jaxreplay.storage.store import FAULTS, Cursor
 from jaxreplay.validation.schema import Leaf
 
-# `Summary`, and how it is shown as text and as HTML, from one list of rows.
-
-
-_MOST_LISTED = 8
+_MAX_LISTED = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -34,32 +31,33 @@ class Summary:
     """What `Buffer.describe` returns. It prints as text, and as a table in a notebook.
 
     It holds Python and NumPy values only. Those about episodes are `None` for plain records, and
-    those about priorities are `None` unless the sampler keeps some and has something to draw.
+    those about priorities are `None` unless the sampler keeps some and has something to sample.
 
     Attributes:
         settings: The buffer's, by name.
         capacity: Steps that fit, over all envs.
-        size: Steps held.
-        sizes: `[N]`. Steps held by each env.
-        drawable: Steps at which the buffer's view can be drawn, and that are not hidden.
+        size: Steps stored.
+        sizes: `[N]`. Steps stored by each env.
+        drawable: Steps at which the buffer's view can be sampled, and that are not hidden.
         leaves: By leaf, such as `".extras['logits']"`, a dict of its `"shape"` and `"dtype"`; the
             `"min"` and `"max"` of its finite values; how many are `"not_finite"`, and how many of
             those are `"nans"`; and `"first_not_finite"`, the `Index` of the oldest step with one.
-            What there is none of is `None`. `.obs` covers `next_obs`, and counts a frame once.
+            An entry that does not apply is `None`. `.obs` covers `next_obs`, and counts a frame
+            once.
         episodes: Episodes that have a step in the buffer, open ones included.
         terminations: Of those, how many ended with `terminated`.
         truncations: How many ended with `truncated` alone.
         cuts: Episodes that ended with no flag, as at a manual reset. Counted since `init`.
         returns: `[E]`, or with the reward's trailing axes. The undiscounted return of each ended
-            episode that is held whole, by env, oldest first.
+            episode that is fully stored, by env, oldest first.
         lengths: `[E]`. Their steps.
         episode_table: Columns of `[E]` for the same episodes, ready for `pandas.DataFrame`: the
             `"env"` and `"position"` of the first step, `"length"`, `"age"` (the steps that its env
             has added since it ended), `"end"` (`"terminated"`, `"truncated"` or `"cut"`) and
             `"return"`. Of a reward with trailing axes, that is the mean of `"return[0]"` etc.
         episode_index: `[E]`. Their first steps as an `Index`, for `read` and the plots.
-        priorities: The `"min"`, `"median"`, `"p99"` and `"max"` absolute priority of the drawable
-            steps. `None` if `alpha` is 0, which keeps no priorities.
+        priorities: The `"min"`, `"median"`, `"p99"` and `"max"` absolute priority of the steps that
+            can be sampled. `None` if `alpha` is 0, which keeps no priorities.
         effective_size: `1 / sum(probability**2)`: a uniform buffer of this many steps repeats
             itself as often.
         memory: Bytes by leaf, such as `".extras['logits']"`, then `"priorities"` for the
@@ -67,10 +65,11 @@ class Summary:
             are bookkeeping.
         nbytes: Their sum, over all devices.
         naive_nbytes: What one array per leaf would take, with `obs` and `next_obs` stored whole.
-        ratios: By leaf, how many times the compressed frames that are held have shrunk.
-        left_early: Steps that left because the reserve or the room for compressed frames ran out.
-            Counted since `init` or `clear_faults`.
-        faults: What traced calls left out, by cause. Empty if `check` would not raise.
+        ratios: By leaf, how many times the compressed frames that are stored have shrunk.
+        left_early: Steps that were evicted early, because the space for reset observations or for
+            compressed frames ran out. Counted since `init` or `clear_faults`.
+        faults: Counts of invalid input that jitted calls skipped, by cause. Empty if `check` would
+            not raise.
 
     Example:
         >>> buffer = rp.Buffer(8)
@@ -149,29 +148,29 @@ def _bar(share: float) -> str:
 def _sections(summary: Summary) -> dict[str, list[_Row]]:
     sections = {
         "Settings": [_Row(k, repr(v)) for k, v in summary.settings.items() if v is not None],
-        "Steps": list(_steps(summary)),
-        "Data": [_Row(name, _data(leaf)) for name, leaf in summary.leaves.items()],
+        "Steps": list(_step_rows(summary)),
+        "Data": [_Row(name, _leaf_text(leaf)) for name, leaf in summary.leaves.items()],
         "Episodes": list(_episode_rows(summary)),
         "Priorities": list(_priority_rows(summary)),
         "Memory": list(_memory_rows(summary)),
-        "Problems": list(_problems(summary)),
+        "Problems": list(_problem_rows(summary)),
     }
     return {title: rows for title, rows in sections.items() if rows}
 
 
-def _steps(summary: Summary) -> Iterator[_Row]:
+def _step_rows(summary: Summary) -> Iterator[_Row]:
     fill, sizes = summary.size / summary.capacity, summary.sizes
-    yield _Row("held", f"{summary.size:,} of {summary.capacity:,} ({fill:.1%})", fill)
+    yield _Row("stored", f"{summary.size:,} of {summary.capacity:,} ({fill:.1%})", fill)
     if len(sizes) > 1 and sizes.min() == sizes.max():
         yield _Row("per env", f"{sizes[0]:,} each")
-    elif 1 < len(sizes) <= _MOST_LISTED:
+    elif 1 < len(sizes) <= _MAX_LISTED:
         yield _Row("per env", "  ".join(f"{size:,}" for size in sizes))
     elif len(sizes) > 1:
         yield _Row("per env", _spread(sizes))
-    yield _Row("can be drawn", f"{summary.drawable:,}")
+    yield _Row("can be sampled", f"{summary.drawable:,}")
 
 
-def _data(leaf: dict[str, Any]) -> str:
+def _leaf_text(leaf: dict[str, Any]) -> str:
     parts = [f"{leaf['dtype']}{list(leaf['shape'])}"]
     if leaf["min"] is not None:
         parts.append(f"from {_number(leaf['min'])} to {_number(leaf['max'])}")
@@ -189,7 +188,7 @@ def _episode_rows(summary: Summary) -> Iterator[_Row]:
     if summary.returns is None or summary.lengths is None:
         return
     count = len(summary.lengths)
-    yield _Row("held", f"{summary.episodes:,}, of which {count:,} ended and whole")
+    yield _Row("stored", f"{summary.episodes:,}, of which {count:,} complete")
     yield _Row("terminated", f"{summary.terminations:,}")
     yield _Row("truncated", f"{summary.truncations:,}")
     yield _Row("ended with no flag", f"{summary.cuts:,} since init")
@@ -197,7 +196,7 @@ def _episode_rows(summary: Summary) -> Iterator[_Row]:
         return
     yield _Row("length", _spread(summary.lengths))
     parts = list(np.ndindex(summary.returns.shape[1:]))
-    if len(parts) > _MOST_LISTED:
+    if len(parts) > _MAX_LISTED:
         yield _Row(f"return, all {len(parts)} parts", _spread(summary.returns))
         return
     for part in parts:
@@ -224,9 +223,9 @@ def _memory_rows(summary: Summary) -> Iterator[_Row]:
         yield _Row(f"ratio reached by {name}", f"{ratio:.3g}")
 
 
-def _problems(summary: Summary) -> Iterator[_Row]:
+def _problem_rows(summary: Summary) -> Iterator[_Row]:
     advice = " steps; check() says if that matters" if summary.left_early else ""
-    yield _Row("left early", f"{summary.left_early:,}{advice}")
+    yield _Row("evicted early", f"{summary.left_early:,}{advice}")
     if with_nans := [name for name, leaf in summary.leaves.items() if leaf["nans"]]:
         yield _Row("NaNs", f"in {', '.join(with_nans)}")
     for name, number in summary.faults.items():
@@ -249,12 +248,9 @@ def _number(x: float) -> str:
     return f"{x:,.0f}" if 1e3 <= abs(x) < 1e10 else f"{x:.4g}"
 
 
-# `describe`: works out the figures of a `Summary`.
-
-
 def summarize(setup: Setup, state: State, settings: dict[str, Any]) -> Summary:
     """Describes a state. Only each step's reward, flags and priority come to the host."""
-    steps, schema = survey("describe", setup, state), state.store.layout.schema
+    steps, schema = read_step_table("describe", setup, state), state.store.layout.schema
     capacity, names = setup.num_envs * setup.steps_per_env, stored_leaves(schema)
     return Summary(
         settings=settings | _placement(setup),
@@ -263,11 +259,11 @@ def summarize(setup: Setup, state: State, settings: dict[str, Any]) -> Summary:
         sizes=steps.cursor.size.copy(),
         drawable=int(steps.drawable.sum()),
         leaves={
-            names[i]: _leaf(schema.leaves[i], found, steps.cursor)
-            for i, found in scan_values(state, list(names)).items()
+            names[i]: _leaf_summary(schema.leaves[i], found, steps.cursor)
+            for i, found in leaf_stats(state, list(names)).items()
         },
-        **(_episodes(steps) if schema.episodic else {}),
-        **_priorities(steps),
+        **(_episode_summary(steps) if schema.episodic else {}),
+        **_priority_summary(steps),
         memory=_memory(state),
         nbytes=total_bytes(state),
         naive_nbytes=capacity * total_bytes(schema.leaves),
@@ -283,7 +279,7 @@ def _placement(setup: Setup) -> dict[str, Any]:
     return {} if setup.mesh_axis is None else {"shards": setup.mesh_axis.size}
 
 
-def _leaf(leaf: Leaf, found: Values, cursor: Cursor) -> dict[str, Any]:
+def _leaf_summary(leaf: Leaf, found: LeafStats, cursor: Cursor) -> dict[str, Any]:
     low, high = found.low.min().item(), found.high.max().item()
     not_finite = int(found.not_finite.sum(dtype=np.int64))
     return {
@@ -297,7 +293,7 @@ def _leaf(leaf: Leaf, found: Values, cursor: Cursor) -> dict[str, Any]:
     }
 
 
-def _episodes(steps: Survey) -> dict[str, Any]:
+def _episode_summary(steps: StepTable) -> dict[str, Any]:
     spans, table = steps.spans, steps.episode_table()
     return {
         "episodes": len(spans.end),
@@ -311,7 +307,7 @@ def _episodes(steps: Survey) -> dict[str, Any]:
     }
 
 
-def _priorities(steps: Survey) -> dict[str, Any]:
+def _priority_summary(steps: StepTable) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if steps.mass is not None:
         if not (mass := steps.mass[steps.drawable].astype(float)).any():
@@ -326,9 +322,9 @@ def _priorities(steps: Survey) -> dict[str, Any]:
 
 def _ratios(state: State) -> dict[str, float]:
     layout = state.store.layout
-    if not layout.tile_plans or not (use := FrameUse.of(state)).frames.any():
+    if not layout.tile_plans or not (usage := FrameUsage.of(state)).frames.any():
         return {}
-    return {layout.schema.leaves[i].path: use.ratio(i) for i in use.tiles}
+    return {layout.schema.leaves[i].path: usage.ratio(i) for i in usage.tiles}
 
 
 def _memory(state: State) -> dict[str, int]:

@@ -30,17 +30,16 @@ from jaxreplay.storage.steps import (
 from jaxreplay.storage.store import Cursor, Store, saturating_add
 from jaxreplay.validation.schema import Schema
 
-# Works out a few numbers for each env, on the devices that hold its steps.
-
-
-_VALUES_AT_ONCE = 2**20
+_CHUNK_VALUES = 2**20
 """Bounds the device memory that a scan needs, unless one step of each env has more."""
+_STEPS_PER_WHOLE_OBS = 16
+"""Episodes' first observations are read in chunks this many times shorter than those of steps."""
 
 
-def per_env(function: Callable[..., PyTree], state: State, *static: Any) -> PyTree:
+def compute_per_env(function: Callable[..., PyTree], state: State, *static: Any) -> PyTree:
     """Returns `function(store, budget, *static)`, arrays of `[N]`, as NumPy arrays.
 
-    It serves a batch of states too, whose axes then lead. `budget` is how many values `function`
+    For a batch of states, the batch's axes come first. `budget` is how many values `function`
     may read at once for each env. With several processes, all must call it.
     """
     sharding = getattr(state.store.cursors, "sharding", None)
@@ -56,7 +55,7 @@ def _on_devices(
 ) -> PyTree:
     def local(store: Store) -> PyTree:
         *batch, envs, _ = store.cursors.shape
-        budget = _VALUES_AT_ONCE // (math.prod(batch) * envs)
+        budget = _CHUNK_VALUES // (math.prod(batch) * envs)
         mapped: Any = lambda store: function(store, budget, *static)  # noqa: E731
         for _ in batch:
             mapped = jax.vmap(mapped)
@@ -64,7 +63,8 @@ def _on_devices(
 
     if split is None:
         return local(store)
-    # Going by the state, not the buffer, also serves the states of a user's own `shard_map`.
+    # Using the state's sharding, not the buffer's, also supports the states of a user's own
+    # `shard_map`.
     spec = PartitionSpec(*split.spec[: store.cursors.ndim - 1])
     return jax.shard_map(local, mesh=split.mesh, in_specs=spec, out_specs=spec, check_vma=False)(
         store
@@ -89,20 +89,13 @@ def fold_steps(
 
 
 def steps_at(store: Store, age: Array) -> Steps:
-    """The steps at `age`, `[N, ...]`. Those that are too old are not held."""
+    """Returns the steps at `age`, `[N, ...]`. Those older than the oldest are invalid."""
     env, head = (expand(x, age) for x in (store.envs, store.cursor.head))
     return locate(store, Index(jnp.broadcast_to(env, age.shape), (head - 1 - age) & POSITION_MASK))
 
 
-# Finds each leaf's range, and its values that are not finite, on the devices that hold them.
-
-
-_STEPS_PER_START = 16
-"""Episodes' first observations are read in chunks this many times shorter than those of steps."""
-
-
-class Values(NamedTuple):
-    """What one leaf holds. Each is `[N]`, after the axes of any batch of states."""
+class LeafStats(NamedTuple):
+    """The range and bad values of one leaf. Each is `[N]`, after any batch axes."""
 
     low: Any
     """The least finite value. It is above `high` if there is none."""
@@ -116,56 +109,56 @@ class Values(NamedTuple):
 
 
 def stored_leaves(schema: Schema) -> dict[int, str]:
-    """The names of the leaves by number, less those of `next_obs`, which share `obs`'s frames."""
+    """Returns the leaves' names by number, without `next_obs`, which shares `obs`'s frames."""
     shared = schema.under("next_obs")
     return {i: x.path or "record" for i, x in enumerate(schema.leaves) if i not in shared}
 
 
-def scan_values(state: State, leaves: list[int]) -> dict[int, Values]:
-    """Scans some of the `stored_leaves` of a state, or of a batch of states.
+def leaf_stats(state: State, leaves: list[int]) -> dict[int, LeafStats]:
+    """Computes the statistics of some `stored_leaves`, for a state or a batch of states.
 
     A leaf of `obs` covers `next_obs`. A frame that steps share counts once, for the oldest of them.
     With several processes, all must call it.
     """
-    return per_env(_scan_envs, state, tuple(leaves)) if leaves else {}
+    return compute_per_env(_scan_envs, state, tuple(leaves)) if leaves else {}
 
 
 def oldest_step(cursor: Cursor, age: np.ndarray) -> tuple[tuple[int, ...], Index]:
-    """The step at the greatest of the envs' ages: its state's place in any batch, and its index."""
+    """Returns the step at the greatest `age`: its state's place in any batch, and its index."""
     place = tuple(map(int, np.unravel_index(age.argmax(), age.shape)))
     return place[:-1], Index(place[-1], int(cursor.head[place] - 1 - age[place]) & POSITION_MASK)
 
 
-def _scan_envs(store: Store, budget: int, leaves: tuple[int, ...]) -> dict[int, Values]:
+def _scan_envs(store: Store, budget: int, leaves: tuple[int, ...]) -> dict[int, LeafStats]:
     layout, schema = store.layout, store.layout.schema
     observed = [i for i in leaves if i in schema.under("obs")]
 
-    def add(found: dict[int, Values], steps: Steps, age: Array) -> dict[int, Values]:
+    def add(found: dict[int, LeafStats], steps: Steps, age: Array) -> dict[int, LeafStats]:
         record = jax.tree.leaves(steps.record())  # XLA drops the reads that are not used.
         found = found | {
-            i: _with_values(found[i], record[i], _counted(schema, i, steps), age)
+            i: _add_values(found[i], record[i], _counted(schema, i, steps), age)
             for i in leaves
             if i not in observed
         }
         if observed:
-            found |= _with_observations({i: found[i] for i in observed}, store, steps, age)
+            found |= _add_observations({i: found[i] for i in observed}, store, steps, age)
         return found
 
     per_step = layout.width + sum(layout.packings[i].size for i in leaves if i in layout.packings)
-    nothing = {i: _no_values(schema.leaves[i].dtype) for i in leaves}
+    nothing = {i: _empty_stats(schema.leaves[i].dtype) for i in leaves}
     return fold_steps(store, budget // max(per_step, 1), add, nothing)
 
 
 def _counted(schema: Schema, leaf: int, steps: Steps) -> Array:
-    """Which of a leaf's values count: those of held steps, but no reward of an inactive agent."""
+    """Returns which of a leaf's values count: all that are stored, but inactive agents' rewards."""
     if leaf in schema.under("reward") and schema.under("active"):
         return steps.field("active")
     return steps.held
 
 
-def _with_observations(
-    found: dict[int, Values], store: Store, steps: Steps, age: Array
-) -> dict[int, Values]:
+def _add_observations(
+    found: dict[int, LeafStats], store: Store, steps: Steps, age: Array
+) -> dict[int, LeafStats]:
     """Adds the frames that `steps`, `[N, K]`, do not share with older ones."""
     layout, schema, length = store.layout, store.layout.schema, age.shape[1]
     whole_obs, whole_next_obs = (steps.held & x for x in whole_observations(steps))
@@ -176,14 +169,14 @@ def _with_observations(
 
     # Most steps bring one frame: the newest of their next_obs.
     usual = steps.held & ~whole_next_obs
-    found = {i: _with_values(x, frames(i, steps, True, 0), usual, age) for i, x in found.items()}
+    found = {i: _add_values(x, frames(i, steps, True, 0), usual, age) for i, x in found.items()}
 
     # The few whole observations are listed first, so that no other stack is read.
     wanted = jnp.concatenate([whole_obs, whole_next_obs][: 1 + (layout.depth > 1)], axis=1)
-    so_far, few = jnp.cumsum(wanted, 1, jnp.int32), -(-length // _STEPS_PER_START)
+    so_far, chunk = jnp.cumsum(wanted, 1, jnp.int32), -(-length // _STEPS_PER_WHOLE_OBS)
 
-    def add_whole(k: Array, found: dict[int, Values]) -> dict[int, Values]:
-        number = k * few + np.arange(1, few + 1, dtype=np.int32)
+    def add_whole(k: Array, found: dict[int, LeafStats]) -> dict[int, LeafStats]:
+        number = k * chunk + np.arange(1, chunk + 1, dtype=np.int32)
         place = jax.vmap(jnp.searchsorted, (0, None))(so_far, number).astype(jnp.int32)[..., None]
         ages = jnp.where(
             place < wanted.shape[1], age[:, :1, None] + place % length, layout.capacity
@@ -192,48 +185,45 @@ def _with_observations(
         for i in found:
             back = np.arange(layout.splits[schema.under("obs").index(i)].depth, dtype=np.int32)
             stacks = frames(i, chosen, place >= length, back[None, None])
-            found[i] = _with_values(found[i], stacks, chosen.held, ages)
+            found[i] = _add_values(found[i], stacks, chosen.held, ages)
         return found
 
-    return lax.fori_loop(np.int32(0), -(-so_far[:, -1].max() // few), add_whole, found)
+    return lax.fori_loop(np.int32(0), -(-so_far[:, -1].max() // chunk), add_whole, found)
 
 
-def _no_values(dtype: np.dtype) -> Values:
+def _empty_stats(dtype: np.dtype) -> LeafStats:
     limits: np.ndarray
     if jnp.issubdtype(dtype, jnp.floating):
         limits = np.array([np.inf, -np.inf], np.float64 if dtype == np.float64 else np.float32)
     else:
         info = np.iinfo(np.uint8 if dtype == np.bool_ else dtype)
         limits = np.array([info.max, info.min], info.dtype)
-    return Values._make([*limits, *np.array([0, 0, -1, -1], np.int32)])
+    return LeafStats._make([*limits, *np.array([0, 0, -1, -1], np.int32)])
 
 
-def _with_values(found: Values, x: Array, counted: Array, age: Array) -> Values:
+def _add_values(found: LeafStats, x: Array, counted: Array, age: Array) -> LeafStats:
     """Adds `x`, `[N, K, ...]`, where `counted`. That and `age` cover its leading axes."""
-    none = _no_values(x.dtype)
+    none = _empty_stats(x.dtype)
     x, counted, age = x.astype(none.low.dtype), expand(counted, x), expand(age, x)
     finite, nan, not_finite = (counted & y for y in (jnp.isfinite(x), x != x, ~jnp.isfinite(x)))
-    each = Values(
+    each = LeafStats(
         *(to_ordered(jnp.where(finite, x, limit)) for limit in (none.low, none.high)),
         *(bad.astype(jnp.int32) for bad in (nan, not_finite)),
         *(jnp.where(bad, age, -1) for bad in (nan, not_finite)),
     )
     start = none._replace(low=to_ordered(none.low), high=to_ordered(none.high))
-    new = lax.reduce(each, start, functools.partial(_join, lax.add), tuple(range(1, x.ndim)))
+    new = lax.reduce(each, start, functools.partial(_combine, lax.add), tuple(range(1, x.ndim)))
     new = new._replace(low=from_ordered(new.low, x.dtype), high=from_ordered(new.high, x.dtype))
-    return _join(saturating_add, found, new)
+    return _combine(saturating_add, found, new)
 
 
-def _join(add: Callable[[Array, Array], Array], a: Values, b: Values) -> Values:
+def _combine(add: Callable[[Array, Array], Array], a: LeafStats, b: LeafStats) -> LeafStats:
     joins = lax.min, lax.max, add, add, lax.max, lax.max
-    return Values._make(join(x, y) for join, x, y in zip(joins, a, b, strict=True))
+    return LeafStats._make(join(x, y) for join, x, y in zip(joins, a, b, strict=True))
 
 
-# How many frames and tiles the steps that a buffer holds take.
-
-
-class FrameUse(NamedTuple):
-    """Counts for each env, of any batch of states, from its oldest step's first frame on."""
+class FrameUsage(NamedTuple):
+    """The frames and tiles that each env's stored steps take, for a state or a batch of states."""
 
     layout: Layout
     frames: np.ndarray
@@ -241,12 +231,12 @@ class FrameUse(NamedTuple):
     """For each compressed leaf, by its number."""
 
     @classmethod
-    def of(cls, state: State) -> "FrameUse":
-        found = jax.tree.map(lambda x: x.astype(np.int64), per_env(_since_oldest, state))
+    def of(cls, state: State) -> "FrameUsage":
+        found = jax.tree.map(lambda x: x.astype(np.int64), compute_per_env(_since_oldest, state))
         return cls(state.store.layout, *found)
 
     def ratio(self, leaf: int, envs: Any = ...) -> float:
-        """The ratio that a leaf has reached, over envs that hold a step."""
+        """Returns the compression ratio that a leaf has reached, over envs that are not empty."""
         tiles = self.tiles[leaf][envs].sum() / self.frames[envs].sum()
         return self.layout.tile_plans[leaf].costs.ratio_at(float(tiles))
 
@@ -263,9 +253,6 @@ class FrameUse(NamedTuple):
 def _since_oldest(store: Store, budget: int) -> Any:
     oldest = locate(store, Index(store.envs, store.cursor.tail))
     return jax.tree.map(lambda x: zero_unless(oldest.held, x), frames_and_tiles_since(oldest))
-
-
-# `stats`: figures that can be had inside `jit`.
 
 
 @call(returns=Result.GLOBAL)

@@ -1,8 +1,8 @@
-"""Pictures of what a buffer holds. They need the `plots` extra, and all are *host* calls.
+"""Plots of what a buffer stores. They need the `plots` extra, and all are *host* calls.
 
 Each takes Matplotlib axes as `ax`, or makes a figure, and returns the axes. Those with several
 panels take `axes` and return a list. Only rewards, flags and priorities leave the device, and the
-few steps that are drawn.
+few steps that are plotted.
 """
 
 from jaxreplay.plots.closeups import episode, frames, timeline, window

@@ -17,19 +17,19 @@ from jaxreplay.core import calls
 from jaxreplay.core.base import setup_of
 from jaxreplay.core.state import State
 from jaxreplay.inspection.statistics import stored_leaves
-from jaxreplay.inspection.survey import OPEN
+from jaxreplay.inspection.step_table import OPEN
 from jaxreplay.plots.common import (
     BLUE,
     GREY,
     ORANGE,
     PALE,
-    Place,
+    StepInEpisode,
+    axes_or_new,
     find_step,
-    finish,
+    label_axes,
     mark_above,
     mark_ends,
-    panel,
-    panels,
+    stacked_axes,
 )
 from jaxreplay.records import Index, PyTree
 from jaxreplay.samplers.base import Pool, Sampler
@@ -44,20 +44,22 @@ from jaxreplay.views.nstep import NStep
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_NAMED, _MOST_POINTS = 6, 4000
+_MAX_LABELS, _MAX_POINTS = 6, 4000
+_MAX_PANELS, _MAX_LINES, _MAX_ROWS = 12, 6, 256
+_CHUNK_STEPS, _NAME_WIDTH = 128, 16
 
 
 def _read(buffer: Buffer, state: State, index: Index, view: View) -> Any:
-    """The data at `index`, which is not sent on to where the buffer's batches go."""
+    """Reads the data at `index`, without transferring it to the device of the buffer's batches."""
     index = index_from_host("read", "index", index)
     return calls.read(setup_of("read", buffer), state, index, None, None, view=view).data
 
 
 def episode(buffer: Buffer, state: State, index: Index, *, ax: Axes | None = None) -> Axes:
-    """The rewards of one episode, with a line per agent or objective.
+    """Plots the rewards of one episode, with a line per agent or objective.
 
     Args:
-        buffer: Of transitions.
+        buffer: A buffer of transitions.
         state: Not changed.
         index: Any one step of the episode, such as `batch.index[0]`.
         ax: Where to draw.
@@ -71,31 +73,31 @@ def episode(buffer: Buffer, state: State, index: Index, *, ax: Axes | None = Non
         >>> plots.episode(buffer, state, buffer.newest(state)[0]).get_title("left")
         'env 0: 4 steps, terminated, return 6'
     """
-    place, ax = find_step("plots.episode", buffer, state, index), panel(ax)
-    reward = place.rewards(place.start, place.start + place.length)
+    step, ax = find_step("plots.episode", buffer, state, index), axes_or_new(ax)
+    reward = step.rewards(step.start, step.start + step.length)
     parts = reward.shape[1]
-    marker = "." if place.length < 100 else None
-    lines = ax.plot(*_thinned(reward), drawstyle="steps-mid", marker=marker)
-    if 1 < parts <= _MOST_NAMED:
+    marker = "." if step.length < 100 else None
+    lines = ax.plot(*_downsample(reward), drawstyle="steps-mid", marker=marker)
+    if 1 < parts <= _MAX_LABELS:
         for part, line in enumerate(lines):
             line.set_label(f"reward {part}")
     ax.update_datalim([(0, 0)])  # So that the axis shows how far the rewards are from 0.
-    ax.axvline(place.rank - place.start, color=GREY, ls=":", label="index", zorder=0)
-    mark_ends(ax, np.full(parts, place.length - 1), reward[-1], np.full(parts, place.end))
+    ax.axvline(step.rank - step.start, color=GREY, ls=":", label="index", zorder=0)
+    mark_ends(ax, np.full(parts, step.length - 1), reward[-1], np.full(parts, step.end))
     bad = np.flatnonzero(~np.isfinite(reward).all(axis=1))
-    mark_above(ax, bad[:: len(bad) // _MOST_POINTS + 1], "not finite")
+    mark_above(ax, bad[:: len(bad) // _MAX_POINTS + 1], "not finite")
     ax.locator_params("x", integer=True)
     total = f"{'mean ' * (parts > 1)}return {reward.sum(0, dtype=float).mean():.4g}"
-    return finish(ax, f"{place.title}, {total}", xlabel="step", ylabel="reward")
+    return label_axes(ax, f"{step.title}, {total}", xlabel="step", ylabel="reward")
 
 
-def _thinned(reward: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Times and rewards. Of very many, only the least and the greatest of each stretch."""
-    if len(reward) <= _MOST_POINTS:
+def _downsample(reward: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns times and rewards to plot: if there are many, only each interval's min and max."""
+    if len(reward) <= _MAX_POINTS:
         return np.arange(len(reward)), reward
-    starts = np.linspace(0, len(reward), _MOST_POINTS // 2, endpoint=False).astype(int)
+    starts = np.linspace(0, len(reward), _MAX_POINTS // 2, endpoint=False).astype(int)
     extremes = np.stack([f.reduceat(reward, starts) for f in (np.fmin, np.fmax)], axis=1)
-    return starts.repeat(2), extremes.reshape(_MOST_POINTS, -1)
+    return starts.repeat(2), extremes.reshape(_MAX_POINTS, -1)
 
 
 def frames(
@@ -107,13 +109,13 @@ def frames(
     image: Callable[[PyTree], Any] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A strip of frames spread over one episode. The last is its last step's `next_obs`.
+    """Shows frames spread over one episode. The last is its last step's `next_obs`.
 
     Args:
-        buffer: Of transitions.
+        buffer: A buffer of transitions.
         state: Not changed.
         index: Any one step of the episode.
-        count: The most frames to show.
+        count: The maximum number of frames to show.
         image: Turns one observation into `[H, W]` or `[H, W, 3]`. By default, the newest frame of
             the leaf whose shorter side is longest, among those of two or three axes.
         ax: Where to draw.
@@ -129,10 +131,10 @@ def frames(
         5
     """
     count = check_int("plots.frames", "count", count, minimum=2)
-    place = find_step("plots.frames", buffer, state, index)
-    times = np.unique(np.linspace(0, place.length, count).round().astype(int))
-    ranks = place.start + np.minimum(times, place.length - 1)
-    data = _read(buffer, state, place.at(ranks), Items())
+    step = find_step("plots.frames", buffer, state, index)
+    times = np.unique(np.linspace(0, step.length, count).round().astype(int))
+    ranks = step.start + np.minimum(times, step.length - 1)
+    data = _read(buffer, state, step.at(ranks), Items())
     obs, next_obs = jax.tree.map(to_host, (data.obs, data.next_obs))
     shown = jax.tree.map(lambda a, b: np.concatenate([a[:-1], b[-1:]]), obs, next_obs)
     singles = [jax.tree.map(lambda x, i=i: x[i], shown) for i in range(len(times))]
@@ -146,13 +148,13 @@ def frames(
     pictures[np.isinf(pictures)] = np.nan
     pictures = (pictures - np.nanmin(pictures)) / (np.nanmax(pictures) - np.nanmin(pictures) or 1)
     height, width = pictures.shape[1:3]
-    ax = panel(ax, min(0.9 + 7.6 / len(times) * height / width, 4))
+    ax = axes_or_new(ax, min(0.9 + 7.6 / len(times) * height / width, 4))
     for i, picture in enumerate(pictures):
         extent = (i - 0.48, i + 0.48, 0, 0.96 * height / width)
         ax.imshow(picture, "gray", vmin=0, vmax=1, extent=extent, interpolation="nearest")
     ax.set_xticks(range(len(times)), [str(time) for time in times])
     ax.spines[:].set_visible(False)
-    return finish(ax, place.title, xlim=(-0.5, len(times) - 0.5), yticks=[], xlabel="step")
+    return label_axes(ax, step.title, xlim=(-0.5, len(times) - 0.5), yticks=[], xlabel="step")
 
 
 def _newest_frame(buffer: Buffer, obs: PyTree) -> np.ndarray:
@@ -179,12 +181,12 @@ def window(
     margin: int = 6,
     ax: Axes | None = None,
 ) -> Axes:
-    """An n-step window among its env's rewards, titled with the target that it gives.
+    """Plots an n-step window among its env's rewards, titled with the target that it gives.
 
-    Of a reward with trailing axes, the mean is shown.
+    A reward with trailing axes is averaged over them.
 
     Args:
-        buffer: Of transitions.
+        buffer: A buffer of transitions.
         state: Not changed.
         index: The window's start, such as `batch.index[0]`.
         view: An `NStep`. By default, the buffer's own.
@@ -201,16 +203,16 @@ def window(
         'target = 2 + 0.25 * V(next_obs), after 2 of 2 steps'
     """
     margin = check_int("plots.window", "margin", margin, minimum=0)
-    place = find_step("plots.window", buffer, state, index)
+    step = find_step("plots.window", buffer, state, index)
     nstep = buffer.view if view is None else view
     if not isinstance(nstep, NStep):
         raise ValueError(f"plots.window: {nstep} has no n-step window. Pass view=rp.NStep(3).")
-    data = _read(buffer, state, place.at(place.rank), nstep)
+    data = _read(buffer, state, step.at(step.rank), nstep)
     total, discount, summed = (to_host(x) for x in (data.reward, data.discount, data.steps))
-    start = max(place.rank - margin, 0)
-    stop = min(place.rank + nstep.n + margin, place.steps.cursor.size[place.env])
-    offset, reward = np.arange(start, stop) - place.rank, place.rewards(start, stop).mean(axis=1)
-    inside, ax = (offset >= 0) & (offset < summed), panel(ax)
+    start = max(step.rank - margin, 0)
+    stop = min(step.rank + nstep.n + margin, step.steps.cursor.size[step.env])
+    offset, reward = np.arange(start, stop) - step.rank, step.rewards(start, stop).mean(axis=1)
+    inside, ax = (offset >= 0) & (offset < summed), axes_or_new(ax)
     ax.axvspan(-0.5, nstep.n - 0.5, color=ORANGE, alpha=0.15, lw=0, label=f"n = {nstep.n}")
     if not inside.all():
         ax.bar(offset[~inside], reward[~inside], 0.6, color=GREY, label="not summed")
@@ -219,10 +221,10 @@ def window(
     if summed:
         ax.bar(offset[inside], reward[inside], 0.6, color=BLUE, label="summed")
 
-    spans = place.steps.spans
+    spans = step.steps.spans
     last = spans.start + spans.length - 1
-    near = (spans.env == place.env) & (last >= start) & (last < stop)
-    edge = last[near] - place.rank + 0.5
+    near = (spans.env == step.env) & (last >= start) & (last < stop)
+    edge = last[near] - step.rank + 0.5
     top = ax.get_xaxis_transform()
     if (ended := spans.end[near] != OPEN).any():
         ax.vlines(edge[ended], 0, 1, "black", lw=0.8, transform=top, label="episode's end")
@@ -231,20 +233,10 @@ def window(
     ax.locator_params("x", integer=True)
     target = f"target = {total.mean():.4g} + {discount.mean():.4g} * V(next_obs)"
     title = f"{target}, after {summed} of {nstep.n} steps" if summed else "not a valid window"
-    position = place.at(place.rank).position
-    return finish(
-        ax, title, xlabel=f"steps from position {position} of env {place.env}", ylabel="reward"
+    position = step.at(step.rank).position
+    return label_axes(
+        ax, title, xlabel=f"steps from position {position} of env {step.env}", ylabel="reward"
     )
-
-
-# `timeline`: each leaf of the steps around one index, over time.
-
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-_MOST_PANELS, _MOST_LINES, _MOST_ROWS, _STEPS_AT_ONCE = 12, 6, 256, 128
-_NAME_WIDTH = 16
 
 
 class _Trace(NamedTuple):
@@ -265,19 +257,19 @@ def timeline(
     max_steps: int = 1000,
     axes: Sequence[Axes] | None = None,
 ) -> list[Axes]:
-    """An episode's observations, actions, rewards and extras over time, with a panel per leaf.
+    """Plots an episode's observations, actions, rewards and extras, with a panel per leaf.
 
-    A leaf of a few numbers gets a line for each, and a longer one a row of colours for each. Of
+    A leaf of a few numbers gets a line for each, and a longer one a row of colours for each. For
     one with over 256, such as an image, the mean and the range are shown. NaNs and infinities are
     marked above the panel. The observations end with the last step's `next_obs`.
 
     Args:
-        buffer: Of transitions, or of plain records, for which it shows the env's steps.
+        buffer: A buffer of transitions. For plain records, the env's steps are shown.
         state: Not changed.
         index: Any one step of the episode.
         leaves: Their names as `describe` gives them, or how those begin: `[".obs", ".extras"]`.
             By default, the first 12, without `terminated` and `truncated`.
-        max_steps: Of a longer episode, this many steps around `index` are shown.
+        max_steps: In a longer episode, this many steps around `index` are shown.
         axes: Where to draw: one for each leaf.
 
     Example:
@@ -290,46 +282,46 @@ def timeline(
         ['.obs', '.action', '.reward']
     """
     max_steps = check_int("plots.timeline", "max_steps", max_steps)
-    place = find_step("plots.timeline", buffer, state, index, needs_episodes=False)
-    schema, title = state.store.layout.schema, place.title
-    chosen, names = _choose(schema, leaves), stored_leaves(schema)
-    if leaves is None and len(chosen) > _MOST_PANELS:
-        title += f"; {_MOST_PANELS} of {len(chosen)} leaves shown"
-        chosen = chosen[:_MOST_PANELS]
-    length = min(place.length, max_steps)
-    start = np.clip(place.rank - length // 2, place.start, place.start + place.length - length)
-    title += f"; {length:,} steps shown" * (length < place.length)
+    step = find_step("plots.timeline", buffer, state, index, needs_episodes=False)
+    schema, title = state.store.layout.schema, step.title
+    chosen, names = _choose_leaves(schema, leaves), stored_leaves(schema)
+    if leaves is None and len(chosen) > _MAX_PANELS:
+        title += f"; {_MAX_PANELS} of {len(chosen)} leaves shown"
+        chosen = chosen[:_MAX_PANELS]
+    length = min(step.length, max_steps)
+    start = np.clip(step.rank - length // 2, step.start, step.start + step.length - length)
+    title += f"; {length:,} steps shown" * (length < step.length)
 
-    shown = panels("plots.timeline", axes, len(chosen))
-    traces = _read_leaves(buffer, state, place, np.arange(start, start + length))
+    shown = stacked_axes("plots.timeline", axes, len(chosen))
+    traces = _read_leaves(buffer, state, step, np.arange(start, start + length))
     for i, j in zip(schema.under("obs"), schema.under("next_obs"), strict=True):
         traces[i] = jax.tree.map(lambda a, b: np.concatenate([a, b[-1:]]), traces[i], traces[j])
-    origin = int(place.at(start).position)
+    origin = int(step.at(start).position)
     for ax, i in zip(shown, chosen, strict=True):
-        _draw(ax, schema.leaves[i], traces[i], origin)
+        _plot_leaf(ax, schema.leaves[i], traces[i], origin)
         label = "index" if ax is shown[0] else "_"
-        ax.axvline(origin + place.rank - start, color=GREY, ls=":", label=label)
+        ax.axvline(origin + step.rank - start, color=GREY, ls=":", label=label)
         ax.set_ylabel(_wrapped(names[i]), fontsize="small", parse_math=False)
         ax.locator_params("x", integer=True)
         ax.ticklabel_format(axis="x", style="plain", useOffset=False)
-        finish(
+        label_axes(
             ax,
             title if ax is shown[0] else "",
-            columns=1 + (4 < schema.leaves[i].size <= _MOST_LINES),
+            columns=1 + (4 < schema.leaves[i].size <= _MAX_LINES),
         )
     shown[-1].set_xlabel("position")
     return shown
 
 
 def _wrapped(name: str) -> str:
-    """A long name with a line for each key, so that it fits beside its panel."""
+    """Gives a long name a line for each key, so that it fits beside its panel."""
     if len(name) <= _NAME_WIDTH:
         return name
     keys = re.split(r"(?=\[)", name)
     return "\n".join(line for key in keys for line in textwrap.wrap(key, _NAME_WIDTH))
 
 
-def _choose(schema: Schema, names: Sequence[str] | None) -> list[int]:
+def _choose_leaves(schema: Schema, names: Sequence[str] | None) -> list[int]:
     known = {name: i for i, name in stored_leaves(schema).items() if schema.leaves[i].size}
     if names is None:
         flags = schema.under("terminated") + schema.under("truncated")
@@ -348,12 +340,14 @@ def _choose(schema: Schema, names: Sequence[str] | None) -> list[int]:
     return chosen
 
 
-def _read_leaves(buffer: Buffer, state: State, place: Place, ranks: np.ndarray) -> list[_Trace]:
-    """A trace for each leaf, read in chunks of one shape, so that it compiles once."""
+def _read_leaves(
+    buffer: Buffer, state: State, step: StepInEpisode, ranks: np.ndarray
+) -> list[_Trace]:
+    """Reads a trace for each leaf, in chunks of one shape, so that it compiles once."""
     setup, where = setup_of("plots.timeline", buffer), "plots.timeline"
-    padded = np.pad(ranks, (0, -len(ranks) % _STEPS_AT_ONCE), "edge").reshape(-1, _STEPS_AT_ONCE)
+    padded = np.pad(ranks, (0, -len(ranks) % _CHUNK_STEPS), "edge").reshape(-1, _CHUNK_STEPS)
     chunks = [
-        fetch(calls.inspect(setup, state, place.at(x), where=where, reader=_read_traces))
+        fetch(calls.inspect(setup, state, step.at(x), where=where, reader=_read_traces))
         for x in padded
     ]
     return jax.tree.map(lambda *x: np.concatenate(x)[: len(ranks)], *chunks)
@@ -363,19 +357,19 @@ def _read_traces(sampler: Sampler, pool: Pool, index: Index, steps: Steps) -> li
     def trace(x: jax.Array) -> _Trace:
         x = x.reshape(len(x), -1).astype(np.float64 if x.dtype == np.float64 else np.float32)
         values = jnp.where(jnp.isfinite(x), x, np.nan)
-        if x.shape[1] > _MOST_ROWS:
+        if x.shape[1] > _MAX_ROWS:
             values = jnp.stack([f(values, 1) for f in (jnp.nanmin, jnp.nanmean, jnp.nanmax)], 1)
         return _Trace(values, jnp.isnan(x).any(1), jnp.isinf(x).any(1))
 
     return [trace(x) for x in jax.tree.leaves(steps.record())]
 
 
-def _draw(ax: Axes, leaf: Leaf, trace: _Trace, origin: int) -> None:
+def _plot_leaf(ax: Axes, leaf: Leaf, trace: _Trace, origin: int) -> None:
     values, time = trace.values, origin + np.arange(len(trace.values))
-    if leaf.size > _MOST_ROWS:
+    if leaf.size > _MAX_ROWS:
         ax.fill_between(time, values[:, 0], values[:, 2], color=PALE, lw=0, label="range")
         ax.plot(time, values[:, 1], color=BLUE, label="mean")
-    elif leaf.size > _MOST_LINES:
+    elif leaf.size > _MAX_LINES:
         extent = (time[0] - 0.5, time[-1] + 0.5, leaf.size - 0.5, -0.5)
         drawn = ax.imshow(values.T, aspect="auto", interpolation="nearest", extent=extent)
         ax.figure.colorbar(drawn, ax.inset_axes((1.03, 0, 0.02, 0.6)))

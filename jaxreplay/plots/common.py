@@ -11,7 +11,7 @@ from jaxreplay.backend.memory import to_host
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import setup_of
 from jaxreplay.core.state import State
-from jaxreplay.inspection.survey import ENDS, OPEN, Survey, survey
+from jaxreplay.inspection.step_table import ENDS, OPEN, StepTable, read_step_table
 from jaxreplay.records import POSITION_MASK, Index
 from jaxreplay.validation.arguments import check_index, index_from_host
 from jaxreplay.validation.settings import check_range, require
@@ -25,39 +25,39 @@ _END_STYLES = (
     ("truncated", ">", "#009988"),
     ("ended with no flag", "D", "#aa3377"),
 )
-"""In the order of the survey's `ENDS`."""
+"""In the order of `ENDS`."""
 
 
-def surveyed(where: str, buffer: Buffer, state: State) -> Survey:
-    """Surveys the state, after naming a missing extra or a wrong argument."""
+def step_table_of(where: str, buffer: Buffer, state: State) -> StepTable:
+    """Checks for Matplotlib and a `Buffer`, and reads the state's rewards, flags and priorities."""
     require("matplotlib", "plots")
     if not isinstance(buffer, Buffer):
         raise TypeError(
             f"{where}: buffer is a {type(buffer).__name__}, but must be an rp.Buffer. "
             f"Call it as {where}(buffer, state, ...)."
         )
-    return survey(where, setup_of(where, buffer), state)
+    return read_step_table(where, setup_of(where, buffer), state)
 
 
-def priorities_of(where: str, buffer: Buffer, steps: Survey) -> np.ndarray:
-    """Those of the drawable steps, by env, oldest first."""
+def priorities_of(where: str, buffer: Buffer, steps: StepTable) -> np.ndarray:
+    """Returns the priorities of the steps that can be sampled, by env, oldest first."""
     if steps.priority is None:
         raise ValueError(
             f"{where}: {buffer.sampler} keeps no priorities. Use rp.Prioritized with an alpha "
-            "above 0, or see what is drawn with plots.ages."
+            "above 0, or see what is sampled with plots.ages."
         )
     return steps.priority[steps.drawable].astype(float)
 
 
-def panel(ax: Axes | None, height: float = 2.8) -> Axes:
+def axes_or_new(ax: Axes | None, height: float = 2.8) -> Axes:
     if ax is not None:
         return ax
     pyplot = require("matplotlib.pyplot", "plots")
     return pyplot.subplots(figsize=(8, height), layout="constrained")[1]
 
 
-def panels(where: str, axes: Sequence[Axes] | None, count: int) -> list[Axes]:
-    """The caller's axes, or a new figure's, one above the other."""
+def stacked_axes(where: str, axes: Sequence[Axes] | None, count: int) -> list[Axes]:
+    """Returns the caller's `count` axes, or those of a new figure, one above the other."""
     if axes is None:
         pyplot, size = require("matplotlib.pyplot", "plots"), (8, 0.8 + 1.2 * count)
         axes = pyplot.subplots(count, sharex=True, figsize=size, layout="constrained")[1]
@@ -83,8 +83,8 @@ def mark_above(ax: Axes, x: np.ndarray, label: str, marker: str = "v", color: st
         ax.plot(x, np.full(len(x), 1.0), marker, color=color, label=label, **above)
 
 
-def finish(ax: Axes, title: str, columns: int = 1, **labels: Any) -> Axes:
-    """The title on the left, and the legend beside the axes, where it hides nothing."""
+def label_axes(ax: Axes, title: str, columns: int = 1, **labels: Any) -> Axes:
+    """Puts the title on the left, and the legend beside the axes, where it hides nothing."""
     ax.set(**labels)
     ax.set_title(title, loc="left", fontsize="medium")
     ax.spines[["top", "right"]].set_visible(False)
@@ -94,40 +94,37 @@ def finish(ax: Axes, title: str, columns: int = 1, **labels: Any) -> Axes:
     return ax
 
 
-# Finds the step that a plot is about, and the episode that it is in.
+class StepInEpisode(NamedTuple):
+    """A stored step, and its episode. An env's plain records are taken as one open episode."""
 
-
-class Place(NamedTuple):
-    """A held step, and its episode. An env's plain records are taken as one open episode."""
-
-    steps: Survey
+    steps: StepTable
     env: int
     rank: int
     start: int
     length: int
     end: int
-    begun: bool
+    has_first_step: bool
 
     def at(self, rank: Any) -> Index:
         return self.steps.index(self.env, rank)
 
     def rewards(self, start: int, stop: int) -> np.ndarray:
-        """`[stop - start, parts]`."""
+        """Returns the env's rewards between two ranks, as `[stop - start, parts]`."""
         assert self.steps.reward is not None
         return self.steps.reward[self.env, start:stop].reshape(stop - start, -1)
 
     @property
     def title(self) -> str:
-        part = "" if self.begun else "the last "
+        part = "" if self.has_first_step else "the last "
         ending = "" if self.steps.first is None else f", {ENDS[self.end]}"
         return f"env {self.env}: {part}{self.length:,} steps{ending}"
 
 
 def find_step(
     where: str, buffer: Buffer, state: State, index: Index, *, needs_episodes: bool = True
-) -> Place:
-    """Raises unless `index` names one step that is held."""
-    steps = surveyed(where, buffer, state)
+) -> StepInEpisode:
+    """Finds the step at `index` and its episode. Raises unless it names one stored step."""
+    steps = step_table_of(where, buffer, state)
     if needs_episodes:
         state.store.layout.schema.require_episodes(where)
     index = check_index(where, "index", index_from_host(where, "index", index))
@@ -144,8 +141,8 @@ def find_step(
             "Take the index from a new sample(), or from newest()."
         )
     if steps.first is None:
-        return Place(steps, env, rank, 0, size, OPEN, True)
+        return StepInEpisode(steps, env, rank, 0, size, OPEN, True)
     spans = steps.spans
     span = np.flatnonzero((spans.env == env) & (spans.start <= rank))[-1]
-    facts = (x[span].item() for x in (spans.start, spans.length, spans.end, spans.begun))
-    return Place(steps, env, rank, *facts)
+    facts = (x[span].item() for x in (spans.start, spans.length, spans.end, spans.has_first_step))
+    return StepInEpisode(steps, env, rank, *facts)

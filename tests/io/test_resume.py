@@ -204,7 +204,7 @@ def test_a_capped_reserve_that_ran_out_stays_a_fault_unless_it_was_an_earlier_re
     _, restored = rp.load(tmp_path)
     assert buffer.size(restored) == buffer.size(state) < 40
     if version == 3:
-        with pytest.raises(ValueError, match="left before the buffer was full"):
+        with pytest.raises(ValueError, match="were evicted before the buffer was full"):
             buffer.check(restored)
     else:
         buffer.check(restored)

@@ -38,8 +38,8 @@ def test_returns_counts_those_that_it_cannot_draw(ax):
 
 
 def test_many_returns_become_a_mean_and_a_band(ax, monkeypatch):
-    monkeypatch.setattr(overview, "_MOST_POINTS", 21)
-    monkeypatch.setattr(overview, "_BINS", 2)
+    monkeypatch.setattr(overview, "_MAX_POINTS", 21)
+    monkeypatch.setattr(overview, "_RETURN_BINS", 2)
     buffer = rp.Buffer(22, mean_episode_length=1)
     block = helpers.episode(range(23), range(22)).replace(terminated=np.ones((22, 1), bool))
     drawn = labelled(plots.returns(buffer, helpers.filled(buffer, block), ax=ax))
@@ -74,13 +74,13 @@ def test_top_priorities_says_how_many_tie(priority, ax):
 
 def test_envs(state):
     drawn = {ax.get_ylabel(): heights(ax) for ax in plots.envs(BUFFER, state)}
-    assert list(drawn) == ["steps held", "length", "return", "priority"]
+    assert list(drawn) == ["steps stored", "length", "return", "priority"]
     expected = [8, 8, 0, 2], [2.5, NAN, NAN, NAN], [15, NAN, NAN, NAN], MEAN_PRIORITIES
     np.testing.assert_allclose(list(drawn.values()), expected, rtol=1e-5)
 
 
 def test_many_envs_are_dots_and_a_nan_is_marked(monkeypatch):
-    monkeypatch.setattr(overview, "_MOST_BARS", 3)
+    monkeypatch.setattr(overview, "_MAX_BARS", 3)
     held, length, total, _ = plots.envs(BUFFER, with_a_nan_return())
     assert held.lines[0].get_ydata().tolist() == [8, 8, 0, 2]
     assert labelled(total)["not finite"].get_xdata().tolist() == [0]

@@ -27,7 +27,7 @@ def test_ring_marks_ends_and_heads_at_their_slots(state, ax):
 
 
 def test_a_crowded_ring_shows_episode_lengths(state, ax, monkeypatch):
-    monkeypatch.setattr(overview, "_MOST_EPISODES", 2)
+    monkeypatch.setattr(overview, "_MAX_EPISODES", 2)
     plots.ring(BUFFER, state, env_ids=[0, 3, 2], ax=ax)
     lengths = ax.images[0].get_array().filled(0)
     np.testing.assert_allclose(lengths, [[2, 2, 1, 3, 3, 3, 2, 2], [2, 2] + [0] * 6, [0] * 8])
@@ -35,7 +35,7 @@ def test_a_crowded_ring_shows_episode_lengths(state, ax, monkeypatch):
 
 def test_priorities(state, ax):
     drawn = labelled(plots.priorities(BUFFER, state, ax=ax))
-    steps, draws = (drawn[name].get_data().values for name in ("steps", "draws"))
+    steps, draws = (drawn[name].get_data().values for name in ("steps", "samples"))
     assert steps[steps > 0][[0, -1]] == pytest.approx([1 / 12, 2 / 12])
     assert draws[draws > 0][[0, -1]] == pytest.approx([1 / 68, 18 / 68])
 
@@ -57,9 +57,9 @@ def test_ages(state, ax):
     ones = np.ones(4)
     batch = rp.Batch(None, at(8, 8, 3, 0), ones, ones, np.array([True, True, True, False]))
     drawn = labelled(plots.ages(BUFFER, state, batch, ax=ax))
-    assert drawn["draws"].get_data().values * 3 == pytest.approx([0, 2, 0, 0, 0, 0, 1, 0])
+    assert drawn["samples"].get_data().values * 3 == pytest.approx([0, 2, 0, 0, 0, 0, 1, 0])
     assert drawn["steps"].get_data().values * 12 == pytest.approx([0, 3, 1, 2, 1, 2, 2, 1])
-    with pytest.raises(ValueError, match="never held"):
+    with pytest.raises(ValueError, match="never stored"):
         plots.ages(BUFFER, empty(), batch, ax=ax)
 
 

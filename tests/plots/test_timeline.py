@@ -57,7 +57,7 @@ def test_each_size_of_leaf_has_its_picture_and_its_marks():
 
 
 def test_plain_records_with_many_leaves_and_awkward_names(monkeypatch):
-    monkeypatch.setattr(closeups, "_MOST_PANELS", 2)
+    monkeypatch.setattr(closeups, "_MAX_PANELS", 2)
     buffer, x = rp.Buffer(8), helpers.column([7, 8])
     state = helpers.filled(buffer, {"$^$": x, "policy": {"old_value": -x}, "z": x})
     first, second = plots.timeline(buffer, state, at(0))

@@ -158,7 +158,7 @@ def test_a_large_buffer_that_falls_short_is_a_fault_whose_advice_fills_it(large)
     buffer, steps = rp.Buffer(2000, frame_stack=rp.FrameStack(1)), episodes(5000, 1, 16)
     state = filled(buffer, steps)
     assert 1900 < buffer.size(state) < 2000
-    with pytest.raises(ValueError, match="steps left before the buffer was full") as caught:
+    with pytest.raises(ValueError, match="steps were evicted before the buffer was full") as caught:
         buffer.check(state)
     buffer.check(buffer.clear_faults(state))
     length = int(re.search(r"mean_episode_length=(\d+)", str(caught.value))[1])

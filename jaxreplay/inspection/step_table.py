@@ -1,4 +1,4 @@
-"""Brings a few numbers per stored step to the host. Observations stay where they are."""
+"""Copies rewards, flags and priorities to the host, as a table. Observations stay on the device."""
 
 import dataclasses
 import functools
@@ -20,8 +20,8 @@ from jaxreplay.storage.steps import Steps
 from jaxreplay.validation.arguments import check_key
 from jaxreplay.validation.settings import check_choice, check_float
 
-_STEPS_AT_ONCE = 2**17
-"""Bounds the device memory that a survey needs beside a buffer that may nearly fill it."""
+_CHUNK_STEPS = 2**17
+"""Bounds the device memory used for reading, since the buffer may nearly fill it."""
 
 
 class EpisodeSpans(NamedTuple):
@@ -29,18 +29,18 @@ class EpisodeSpans(NamedTuple):
 
     env: np.ndarray
     start: np.ndarray
-    """The rank of its oldest held step."""
+    """The rank of its oldest stored step."""
     length: np.ndarray
-    """Its held steps."""
-    begun: np.ndarray
-    """Its first step is held."""
+    """How many of its steps are stored."""
+    has_first_step: np.ndarray
+    """Whether its first step has not been evicted."""
     end: np.ndarray
     """One of `ENDS`, as its number."""
 
     @property
-    def whole(self) -> np.ndarray:
-        """It has ended, and all its steps are held."""
-        return self.begun & (self.end != OPEN)
+    def is_complete(self) -> np.ndarray:
+        """Whether it has ended, and all its steps are stored."""
+        return self.has_first_step & (self.end != OPEN)
 
 
 ENDS = ("terminated", "truncated", "cut", "open")
@@ -48,16 +48,16 @@ TERMINATED, TRUNCATED, CUT, OPEN = range(4)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Survey:
+class StepTable:
     """Columns of `[N, K]`, by env and rank: 0 is an env's oldest step, and `K` the largest size."""
 
     cursor: Any
     """A `Cursor` of NumPy columns."""
-    held: np.ndarray
+    stored: np.ndarray
     drawable: np.ndarray
-    """The buffer's view can be drawn at this step, and it is not hidden."""
+    """Whether the buffer's view can be sampled at this step, and the step is not hidden."""
     mass: np.ndarray | None = None
-    """The step's relative chance. This and `priority` are None if the sampler keeps none."""
+    """Proportional to its probability. This and `priority` are None if the sampler has none."""
     priority: np.ndarray | None = None
     first: np.ndarray | None = None
     terminated: np.ndarray | None = None
@@ -69,9 +69,9 @@ class Survey:
     def spans(self) -> EpisodeSpans:
         """The episodes. Only for transitions."""
         assert self.first is not None and self.terminated is not None and self.truncated is not None
-        opens = self.first.copy()
-        opens[:, 0] = self.held[:, 0]
-        env, start = np.nonzero(opens)
+        starts_episode = self.first.copy()
+        starts_episode[:, 0] = self.stored[:, 0]
+        env, start = np.nonzero(starts_episode)
         newest = env != np.append(env[1:], -1)
         last = np.where(newest, self.cursor.size[env], np.roll(start, -1)) - 1
         endings = [self.terminated[env, last], self.truncated[env, last], ~newest]
@@ -79,22 +79,24 @@ class Survey:
         return EpisodeSpans(env, start, last + 1 - start, self.first[env, start], end)
 
     def index(self, env: Any, rank: Any) -> Index:
-        """The steps at `rank` of `env`, which broadcast."""
+        """Returns the index of the steps at `rank` of `env`, which broadcast."""
         position = (self.cursor.tail[env] + np.asarray(rank)) & POSITION_MASK
         return Index(*(x.astype(np.int32) for x in np.broadcast_arrays(env, position)))
 
     @functools.cached_property
     def returns(self) -> np.ndarray:
-        """`[E, ...]` float64: the sum of the rewards of each episode that is `whole`."""
+        """`[E, ...]` float64: the sum of the rewards of each episode that is `is_complete`."""
         assert self.reward is not None
         length = self.spans.length
         with np.errstate(invalid="ignore"):  # Stored infinities may cancel.
-            sums = np.add.reduceat(self.reward[self.held], np.cumsum(length) - length, dtype=float)
-        return sums[self.spans.whole]
+            sums = np.add.reduceat(
+                self.reward[self.stored], np.cumsum(length) - length, dtype=float
+            )
+        return sums[self.spans.is_complete]
 
     def episode_table(self) -> dict[str, np.ndarray]:
-        """Columns of `[E]` for the episodes that are `whole`: see `Summary`."""
-        env, start, length, _, end = (x[self.spans.whole] for x in self.spans)
+        """Returns columns of `[E]` for the episodes that are `is_complete`: see `Summary`."""
+        env, start, length, _, end = (x[self.spans.is_complete] for x in self.spans)
         returns, parts = self.returns, self.returns.shape[1:]
         with np.errstate(invalid="ignore"):
             mean = returns.mean(tuple(range(1, returns.ndim)))
@@ -108,18 +110,18 @@ class Survey:
         }
 
 
-def survey(where: str, setup: Setup, state: State) -> Survey:
-    """Reads a `Survey` of the state. With several processes, all must call it."""
+def read_step_table(where: str, setup: Setup, state: State) -> StepTable:
+    """Reads a `StepTable` of the state. With several processes, all must call it."""
     schema, cursor = setup.check_state_on_host(where, state), host_cursor(state)
-    held = np.arange(max(int(cursor.size.max()), 1)) < np.asarray(cursor.size)[:, None]
+    stored = np.arange(max(int(cursor.size.max()), 1)) < np.asarray(cursor.size)[:, None]
     reader = _read_episode_columns if schema.episodic else _read_sampler_columns
-    chunks = list(scan_steps(where, setup, state, reader, _STEPS_AT_ONCE))
+    chunks = list(scan_steps(where, setup, state, reader, _CHUNK_STEPS))
     columns = {}
     for name, first in chunks[0].items():
         if first is not None:
-            columns[name] = np.zeros(held.shape + first.shape[1:], first.dtype)
-            columns[name][held] = np.concatenate([chunk[name] for chunk in chunks])
-    return Survey(cursor, held, **columns)
+            columns[name] = np.zeros(stored.shape + first.shape[1:], first.dtype)
+            columns[name][stored] = np.concatenate([chunk[name] for chunk in chunks])
+    return StepTable(cursor, stored, **columns)
 
 
 def _read_sampler_columns(sampler: Sampler, pool: Pool, index: Index, steps: Steps) -> Any:
@@ -141,13 +143,10 @@ def _read_episode_columns(sampler: Sampler, pool: Pool, index: Index, steps: Ste
     }
 
 
-# Splits the stored steps into a training and a held-out part.
-
-
-def split_held_steps(
+def split_stored_steps(
     setup: Setup, state: State, key: Array, fraction: float, by: str
 ) -> tuple[Index, Index]:
-    """Returns the rest, and a random `fraction` of the episodes or steps; by env, oldest first."""
+    """Returns the rest, and a held-out `fraction` of episodes or steps; by env, oldest first."""
     setup.check_state_on_host("split", state)
     check_key("split", key)
     fraction = check_float("split", "fraction", fraction, 0, 1)
@@ -160,7 +159,7 @@ def split_held_steps(
     group = np.arange(env.size)
     if by == "episode":
         layout.schema.require_episodes('split: by="episode"')
-        lengths = survey("split", setup, state).spans.length
+        lengths = read_step_table("split", setup, state).spans.length
         group = np.repeat(np.arange(len(lengths)), lengths)
     groups = int(group[-1]) + 1
     chosen = round(fraction * groups)
@@ -172,9 +171,9 @@ def split_held_steps(
             )
         chosen = min(max(chosen, 1), groups - 1)
     order = np.random.default_rng(np.array(jax.random.bits(key, (4,)))).permutation(groups)
-    out = order[group] < chosen
-    rest, held = (
+    is_held_out = order[group] < chosen
+    rest, held_out = (
         Index(jnp.asarray(env[part], jnp.int32), jnp.asarray(position[part], jnp.int32))
-        for part in (~out, out)
+        for part in (~is_held_out, is_held_out)
     )
-    return rest, held
+    return rest, held_out
