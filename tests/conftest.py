@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.packages import is_missing_package
 from tests.signals import handled_by
+from tests.sizes import shrink  # noqa: F401
 from tests.stand_in import use_second_device_if_asked
 
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 4)))

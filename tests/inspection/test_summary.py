@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import jaxreplay as rp
-from jaxreplay.inspection import step_table
 from tests.helpers import starting_at
 from tests.inspection.scene import BUFFER, empty, filled, steps
 from tests.packages import optional
@@ -57,8 +56,8 @@ def test_pandas_takes_the_episodes_and_each_has_its_index():
     assert BUFFER.read(state, shortest, view=rp.Items()).data.reward == 7
 
 
-def test_in_pieces_and_across_the_wrap_of_positions(monkeypatch):
-    monkeypatch.setattr(step_table, "_CHUNK_STEPS", 12)
+def test_in_pieces_and_across_the_wrap_of_positions(shrink):
+    shrink(step_table_chunk=12)
     assert_is_the_scene(BUFFER.describe(filled(state=starting_at(empty(), 2**31 - 5))))
 
 

@@ -151,8 +151,8 @@ def stacked_steps(rng):
 
 
 @pytest.mark.parametrize("compression", quick_for([None, rp.ChangedTiles(1)], 0))
-def test_each_held_frame_counts_once(compression, monkeypatch):
-    monkeypatch.setattr(statistics, "_CHUNK_VALUES", 34_000)  # Several chunks, of several stacks.
+def test_each_held_frame_counts_once(compression, shrink):
+    shrink(statistics_chunk=34_000)  # Several chunks, of several stacks.
     steps, new = stacked_steps(np.random.default_rng(0))
     stacks = {"newest": None, "stack": rp.FrameStack(3)}
     buffer = rp.Buffer(80, 2, frame_stack=stacks, compression=compression, mean_episode_length=1)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import stat
 import uuid
 from pathlib import Path
@@ -10,7 +11,6 @@ import pytest
 
 import jaxreplay as rp
 from jaxreplay.io.checkpoints import folder as folders
-from jaxreplay.io.checkpoints import reading
 from jaxreplay.io.checkpoints.folder import open_folder
 from tests.io.scene import assert_same, contents, make, played
 
@@ -92,15 +92,19 @@ def test_something_else_is_not_saved_over_and_a_neighbour_is_not_touched(place):
 
 
 def test_a_load_that_a_save_overtakes_starts_again(place, monkeypatch):
-    parts, saves = reading.Checkpoint.parts, [(2, 2), (3, 3)]
+    tensorstore, saves, replaced = folders.tensorstore(), [(2, 2), (3, 3)], set()
+    open_array = tensorstore.open
 
-    def overtaken(*args):
-        if saves:
+    def overtaken(spec, *, kvstore, **options):
+        """Saves again just as a load opens its first array."""
+        data = re.search(r"data-\w+", kvstore.path)[0]
+        if spec.get("open") and saves and data not in replaced:
+            replaced.add(data)
             rp.save(place, BUFFER, played(BUFFER, saves.pop(0)))
-        return parts(*args)
+        return open_array(spec, kvstore=kvstore, **options)
 
     rp.save(place, BUFFER, played(BUFFER, (1, 1)))
-    monkeypatch.setattr(reading.Checkpoint, "parts", overtaken)
+    monkeypatch.setattr(tensorstore, "open", overtaken)
     assert sizes_at(place) == [3, 3]
     saves += [(4, 4)] * 5
     with pytest.raises(OSError, match="replaced by another save each of the 5 times"):

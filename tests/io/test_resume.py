@@ -64,9 +64,8 @@ def test_the_same_samples_now_and_after_more_adds_and_updates(tmp_path, view, sa
     assert_same(carry_on(restored), carry_on(state))
 
 
-def test_any_moment_can_be_saved_in_any_number_of_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(parts, "PART_BYTES", 300)
-    monkeypatch.setattr(streams, "_MAX_CHUNK_STEPS", 5)
+def test_any_moment_can_be_saved_in_any_number_of_parts(tmp_path, shrink):
+    shrink(part_bytes=300, chunk_steps=5)
     buffer, oldest_firsts = make(), set()
     for counts in [(0, 0), (0, 1), (12, 12), (5, 22), (19, 30)]:
         state = played(buffer, counts)
@@ -85,7 +84,7 @@ def test_indices_stay_stale_after_a_clear_and_counters_are_kept(tmp_path):
     cuts = state.store.cursor.cuts.tolist()
     state = state.replace(store=state.store.with_fault("bad_flags", jnp.int32(3)))
     _, state = again(tmp_path, buffer, buffer.clear(state))
-    assert contents(buffer, fed(buffer, state, 0, 0, 0)).index.position[:, 0].tolist() == [31, 7]
+    assert buffer.oldest(state).position.tolist() == [31, 7]
     assert state.store.cursor.cuts.tolist() == cuts != [0, 0]
     with pytest.raises(ValueError, match="3 steps were left out because a flag"):
         buffer.check(state)
@@ -151,9 +150,9 @@ def test_steps_that_left_a_smaller_reserve_early_are_no_fault_of_the_default_one
 
 
 @pytest.fixture
-def saved_with_a_capped_reserve(tmp_path, monkeypatch):
+def saved_with_a_capped_reserve(tmp_path, shrink):
     """Saves a default buffer as release 0.2 did, if 256 MB were little. It has fallen short."""
-    monkeypatch.setattr(layout, "_CAPPED_RESERVE_BYTES", 1)
+    shrink(capped_reserve_bytes=1)
 
     def save(version=3):
         buffer = rp.Buffer(40)
@@ -190,8 +189,8 @@ def test_other_settings_lift_the_cap_of_a_saved_reserve(
     assert buffer.size(state) == buffer.capacity
 
 
-def test_a_default_reserve_is_restored_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(layout, "_CAPPED_RESERVE_BYTES", 1)
+def test_a_default_reserve_is_restored_whole(tmp_path, shrink):
+    shrink(capped_reserve_bytes=1)
     buffer, state = again(tmp_path, rp.Buffer(40), rp.Buffer(40).init(helpers.EXAMPLE))
     assert buffer.size(buffer.extend(state, one_step_episodes(100))) == 40
 
@@ -211,9 +210,9 @@ def test_a_capped_reserve_that_ran_out_stays_a_fault_unless_it_was_an_earlier_re
 
 
 @pytest.mark.parametrize("part_bytes", [1, 2**20])
-def test_restored_frames_take_the_room_that_they_took(tmp_path, monkeypatch, part_bytes):
+def test_restored_frames_take_the_room_that_they_took(tmp_path, shrink, part_bytes):
     """Each episode starts where the last ended, so none of them draws on the reserve."""
-    monkeypatch.setattr(parts, "PART_BYTES", part_bytes)
+    shrink(part_bytes=part_bytes)
     buffer = rp.Buffer(40, mean_episode_length=40)
     steps = helpers.episode(range(41)).replace(terminated=np.ones((40, 1), bool))
     state = helpers.filled(buffer, steps)
@@ -223,8 +222,8 @@ def test_restored_frames_take_the_room_that_they_took(tmp_path, monkeypatch, par
 
 
 @pytest.mark.thorough
-def test_many_envs_of_any_sizes_are_added_many_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(parts, "PART_BYTES", 20_000)
+def test_many_envs_of_any_sizes_are_added_many_at_a_time(tmp_path, monkeypatch, shrink):
+    shrink(part_bytes=20_000)
     rng, buffer = np.random.default_rng(0), make(512, sampler=rp.Prioritized())
     steps = jax.tree.map(lambda *x: np.stack(x * 64, 1), *(stream(i, 20) for i in range(8)))
     mask = np.arange(20)[:, None] < rng.choice([0, 0, 1, 5, 12, 20], 512)
@@ -294,9 +293,9 @@ def test_case_25_inside_a_running_event_loop(tmp_path, background):
 
 @pytest.mark.parametrize("background", [False, True])
 def test_the_state_can_be_donated_as_soon_as_save_returns(tmp_path, monkeypatch, background):
-    buffer, go, pack = make(), threading.Event(), parts.read_parts
+    buffer, go, run = make(), threading.Event(), threading.Thread.run
     if background:
-        monkeypatch.setattr(parts, "read_parts", lambda *x: go.wait(60) and pack(*x))
+        monkeypatch.setattr(threading.Thread, "run", lambda thread: go.wait(60) and run(thread))
     state = played(buffer)
     addresses = {x.unsafe_buffer_pointer() for x in jax.tree.leaves(state)}
     saving = rp.save(tmp_path, buffer, state, background=background)
@@ -448,8 +447,8 @@ def test_classes_of_your_own_are_asked_for(tmp_path):
     assert_same(buffer.read_all(rp.load(tmp_path, buffer, example=Pair(0, 0))[1]).data, record)
 
 
-def test_frames_are_stored_once_and_empty_space_is_not(tmp_path, monkeypatch):
-    monkeypatch.setattr(streams, "CHUNK_BYTES", 2**16)
+def test_frames_are_stored_once_and_empty_space_is_not(tmp_path, shrink):
+    shrink(chunk_bytes=2**16)
     frames = np.random.default_rng(0).integers(0, 256, (44, 1000), np.uint8)
     stacks = frames[np.arange(41)[:, None, None] + np.arange(4)]
     steps = helpers.episode(range(41)).replace(obs=stacks[:-1], next_obs=stacks[1:])

@@ -6,7 +6,6 @@ import pytest
 
 import jaxreplay as rp
 from jaxreplay import plots
-from jaxreplay.plots import overview
 from tests import helpers
 from tests.inspection.scene import BUFFER, empty, filled, steps
 from tests.plots.artists import heights, labelled, texts
@@ -37,9 +36,8 @@ def test_returns_counts_those_that_it_cannot_draw(ax):
     assert ax.get_title("left").endswith("mean return 15; 1 more whose return is not finite")
 
 
-def test_many_returns_become_a_mean_and_a_band(ax, monkeypatch):
-    monkeypatch.setattr(overview, "_MAX_POINTS", 21)
-    monkeypatch.setattr(overview, "_RETURN_BINS", 2)
+def test_many_returns_become_a_mean_and_a_band(ax, shrink):
+    shrink(max_points=21, return_bins=2)
     buffer = rp.Buffer(22, mean_episode_length=1)
     block = helpers.episode(range(23), range(22)).replace(terminated=np.ones((22, 1), bool))
     drawn = labelled(plots.returns(buffer, helpers.filled(buffer, block), ax=ax))
@@ -79,8 +77,8 @@ def test_envs(state):
     np.testing.assert_allclose(list(drawn.values()), expected, rtol=1e-5)
 
 
-def test_many_envs_are_dots_and_a_nan_is_marked(monkeypatch):
-    monkeypatch.setattr(overview, "_MAX_BARS", 3)
+def test_many_envs_are_dots_and_a_nan_is_marked(shrink):
+    shrink(max_bars=3)
     held, length, total, _ = plots.envs(BUFFER, with_a_nan_return())
     assert held.lines[0].get_ydata().tolist() == [8, 8, 0, 2]
     assert labelled(total)["not finite"].get_xdata().tolist() == [0]

@@ -8,7 +8,7 @@ import pytest
 
 import jaxreplay as rp
 from jaxreplay import plots
-from jaxreplay.plots import closeups, overview
+from jaxreplay.plots import closeups
 from tests import helpers
 from tests.helpers import at, episode
 from tests.inspection.scene import BUFFER, empty, filled, steps
@@ -26,8 +26,8 @@ def test_ring_marks_ends_and_heads_at_their_slots(state, ax):
     assert [line[0, 0] for line in drawn["write head"].get_segments()] == [2, 2, 0, 2]
 
 
-def test_a_crowded_ring_shows_episode_lengths(state, ax, monkeypatch):
-    monkeypatch.setattr(overview, "_MAX_EPISODES", 2)
+def test_a_crowded_ring_shows_episode_lengths(state, ax, shrink):
+    shrink(max_episodes=2)
     plots.ring(BUFFER, state, env_ids=[0, 3, 2], ax=ax)
     lengths = ax.images[0].get_array().filled(0)
     np.testing.assert_allclose(lengths, [[2, 2, 1, 3, 3, 3, 2, 2], [2, 2] + [0] * 6, [0] * 8])

@@ -5,7 +5,6 @@ import pytest
 
 import jaxreplay as rp
 from jaxreplay import plots
-from jaxreplay.plots import closeups
 from tests import helpers
 from tests.helpers import at, episode, starting_at
 from tests.inspection.scene import BUFFER, empty, filled
@@ -56,8 +55,8 @@ def test_each_size_of_leaf_has_its_picture_and_its_marks():
         assert [drawn[name].get_xdata().tolist() for name in ("NaN", "infinite")] == [[1], [3]]
 
 
-def test_plain_records_with_many_leaves_and_awkward_names(monkeypatch):
-    monkeypatch.setattr(closeups, "_MAX_PANELS", 2)
+def test_plain_records_with_many_leaves_and_awkward_names(shrink):
+    shrink(max_panels=2)
     buffer, x = rp.Buffer(8), helpers.column([7, 8])
     state = helpers.filled(buffer, {"$^$": x, "policy": {"old_value": -x}, "z": x})
     first, second = plots.timeline(buffer, state, at(0))

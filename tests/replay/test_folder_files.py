@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jaxreplay as rp
-from jaxreplay.io import streams
 from tests.replay import folder_script as script
 from tests.replay.folder_script import BUFFERS, assert_same
 
@@ -23,8 +22,8 @@ def episodes(number, shape=(20, 20)):
 
 
 @pytest.mark.parametrize("num_envs", [1, pytest.param(3, marks=pytest.mark.slow)])
-def test_load_dataset_fills_a_folder_in_chunks_and_flushes_it(num_envs, tmp_path, monkeypatch):
-    monkeypatch.setattr(streams, "CHUNK_BYTES", 5000)
+def test_load_dataset_fills_a_folder_in_chunks_and_flushes_it(num_envs, tmp_path, shrink):
+    shrink(chunk_bytes=5000)
     buffer, state = rp.load_dataset(episodes(6), rp.Buffer(60, num_envs))
     replay = rp.Replay(buffer, folder=tmp_path / "open")
     assert rp.load_dataset(episodes(6), replay) is replay
@@ -35,8 +34,8 @@ def test_load_dataset_fills_a_folder_in_chunks_and_flushes_it(num_envs, tmp_path
             rp.load_dataset(episodes(6), reopened)
 
 
-def test_a_load_that_fails_leaves_no_part_of_the_dataset(tmp_path, monkeypatch):
-    monkeypatch.setattr(streams, "CHUNK_BYTES", 5000)
+def test_a_load_that_fails_leaves_no_part_of_the_dataset(tmp_path, monkeypatch, shrink):
+    shrink(chunk_bytes=5000)
     with rp.Replay(rp.Buffer(60), folder=tmp_path) as replay:
         extend = replay.extend
 

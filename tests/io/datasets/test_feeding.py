@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as rp
-from jaxreplay.io import streams
-from jaxreplay.io.datasets import filling, sources
+from jaxreplay.io.datasets import sources
 from jaxreplay.io.datasets.columns import ReadOptions, ReadPass
 
 
@@ -25,10 +24,9 @@ def dealt(lengths, num_envs):
 
 
 @pytest.fixture
-def shapes(monkeypatch):
+def shapes(monkeypatch, shrink):
     """The `[T, M]` of each call of `extend`, with chunks of 64 steps."""
-    monkeypatch.setattr(streams, "_MAX_CHUNK_STEPS", 64)
-    monkeypatch.setattr(filling, "_CALLS_PER_COMPILATION", 4)
+    shrink(chunk_steps=64, calls_per_compilation=4)
     seen, extend = [], rp.Buffer.extend
 
     def spy(self, state, records, **options):
@@ -78,8 +76,8 @@ def test_short_episodes_are_joined_even_from_a_source_that_reuses_its_arrays():
             assert block.first.tolist() == [True, False] * 100
 
 
-def test_a_state_that_is_donated_during_an_export_is_named(monkeypatch):
-    monkeypatch.setattr(streams, "_MAX_CHUNK_STEPS", 64)
+def test_a_state_that_is_donated_during_an_export_is_named(shrink):
+    shrink(chunk_steps=64)
     buffer, state = rp.load_dataset(table_of([5] * 400), num_envs=8)
     episodes = rp.export_episodes(buffer, state)
     next(episodes)

@@ -31,8 +31,8 @@ def saved(data, folder, tables=None):
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("writer", writers.WRITERS)
-def test_random_episodes_are_read_back(tmp_path, monkeypatch, writer, seed):
-    monkeypatch.setattr(streams, "_MAX_CHUNK_STEPS", [2**14, 1, 4][seed % 3])
+def test_random_episodes_are_read_back(tmp_path, shrink, writer, seed):
+    shrink(chunk_steps=[2**14, 1, 4][seed % 3])
     data = written(writer, seed)
     named = {"format": data.format} if seed % 2 else {}
     steps, report = read_with_report(saved(data, tmp_path), **data.arguments | named)

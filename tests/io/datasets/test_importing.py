@@ -11,7 +11,6 @@ from jax.sharding import Mesh
 
 import jaxreplay as rp
 from jaxreplay.io import streams
-from jaxreplay.io.datasets import filling
 from jaxreplay.io.datasets.columns import StepBlock
 from jaxreplay.io.datasets.filling import FillPlan
 from tests import helpers
@@ -105,8 +104,8 @@ def test_variants_give_the_same_steps(tmp_path, form, variant):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("chunk", [1, 3, 10])
-def test_a_missing_final_observation_drops_its_step(tmp_path, monkeypatch, form, chunk):
-    monkeypatch.setattr(streams, "_MAX_CHUNK_STEPS", chunk)
+def test_a_missing_final_observation_drops_its_step(tmp_path, shrink, form, chunk):
+    shrink(chunk_steps=chunk)
     absent = changed(next_observations=None)
     for table, options in [
         (absent, {}),
@@ -259,16 +258,16 @@ def test_episodes_are_dealt_whole_to_envs_and_shards():
     assert_same(loaded(CLEAN, buffer=sharded), STEPS)
 
 
-def test_large_arrays_go_straight_to_the_device_of_a_placed_buffer(monkeypatch):
-    monkeypatch.setattr(filling, "_LARGE_BYTES", 0)
+def test_large_arrays_go_straight_to_the_device_of_a_placed_buffer(shrink):
+    shrink(large_array_bytes=0)
     device, buffer = jax.devices()[1], rp.Buffer(10)
     for placed in (buffer.on(device), buffer.shard(Mesh([device], ("envs",)), "envs")):
         assert_same(loaded(CLEAN, buffer=placed), STEPS)
     assert not any(x.committed for x in jax.tree.leaves(rp.load_dataset(CLEAN)[1]))
 
 
-def test_exported_episodes_come_back_bit_for_bit(monkeypatch):
-    monkeypatch.setattr(streams, "_MAX_CHUNK_STEPS", 12)
+def test_exported_episodes_come_back_bit_for_bit(shrink):
+    shrink(chunk_steps=12)
     buffer = scene.make()
     state = scene.played(buffer)
     episodes, batch = list(rp.export_episodes(buffer, state)), scene.contents(buffer, state)

@@ -5,6 +5,7 @@
 
 import json
 import shutil
+import types
 from pathlib import Path
 
 import jax
@@ -13,7 +14,7 @@ import pytest
 
 import jaxreplay as rp
 from jaxreplay.io import streams
-from jaxreplay.io.datasets import filling, lerobot_format
+from jaxreplay.io.datasets import lerobot_format
 from tests.io.datasets.reading import advice, read
 from tests.io.scene import assert_same
 from tests.packages import optional
@@ -37,9 +38,16 @@ def expected(folder):
     return dict(np.load(folder.with_name("loaded.npz")))
 
 
+def on_each_picture(monkeypatch, call):
+    """Calls `call` whenever PyAV converts a decoded frame to a picture."""
+    reformat = av.video.reformatter.VideoReformatter().reformat
+    spy = types.SimpleNamespace(reformat=lambda x, **options: call() or reformat(x, **options))
+    monkeypatch.setattr(av.video.reformatter, "VideoReformatter", lambda: spy)
+
+
 @pytest.fixture
 def no_decoding(monkeypatch):
-    monkeypatch.setattr(lerobot_format.Video, "_frames_from", lambda *_: pytest.fail("It decoded."))
+    on_each_picture(monkeypatch, lambda: pytest.fail("It decoded."))
 
 
 def edit_info(folder, change):
@@ -65,21 +73,18 @@ def test_every_frame_is_that_of_lerobots_loader(folder, expected, capsys):
 
 
 @pytest.mark.parametrize("chunk", [1, 3])
-def test_each_frame_is_decoded_once_in_chunks_of_any_size(folder, expected, monkeypatch, chunk):
-    monkeypatch.setattr(streams, "_MAX_CHUNK_STEPS", chunk)
-    frames_from, decoded = lerobot_format.Video._frames_from, []
-    monkeypatch.setattr(
-        lerobot_format.Video,
-        "_frames_from",
-        lambda *x: (decoded.append(y) or y for y in frames_from(*x)),
-    )
-    assert_same(read(folder, ignore=[WRIST]).obs[TOP], expected[TOP])
+def test_each_frame_is_decoded_once_in_chunks_of_any_size(
+    folder, expected, monkeypatch, shrink, chunk
+):
+    shrink(chunk_steps=chunk)
+    decoded = []
+    on_each_picture(monkeypatch, lambda: decoded.append(1))
+    assert_same(read(folder, ignore=[WRIST, STILL]).obs[TOP], expected[TOP])
     assert len(decoded) == 17
 
 
-def test_pictures_reach_a_cpu_device_without_a_copy(folder, monkeypatch):
-    monkeypatch.setattr(streams, "_MAX_CHUNK_STEPS", 2)
-    monkeypatch.setattr(filling, "_LARGE_BYTES", 1000)
+def test_pictures_reach_a_cpu_device_without_a_copy(folder, monkeypatch, shrink):
+    shrink(chunk_steps=2, large_array_bytes=1000)
     extend, gaps = rp.Buffer.extend, []
 
     def spy(self, state, steps, **options):

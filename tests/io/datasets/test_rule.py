@@ -7,7 +7,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jaxreplay.io import streams
 from tests.io.datasets import writers
 from tests.io.datasets.reading import advice, pairs, read
 from tests.io.scene import assert_same
@@ -229,8 +228,8 @@ def test_several_columns_make_a_dict(tmp_path):
     assert_same(steps.action, {"u": table["u"], "v": table["v"]})
 
 
-def test_parquets_structs_tensors_text_and_nulls(tmp_path, monkeypatch):
-    monkeypatch.setattr(streams, "_MAX_CHUNK_STEPS", 2)
+def test_parquets_structs_tensors_text_and_nulls(tmp_path, shrink):
+    shrink(chunk_steps=2)
     grids = np.arange(20, dtype=np.uint8).reshape(5, 2, 2)
     table = {
         "obs": [{"x": [t, t], "hand": {"open": t > 2}} for t in range(5)],
