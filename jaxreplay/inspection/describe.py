@@ -54,7 +54,7 @@ class Summary:
         episode_table: Columns of `[E]` for the same episodes, ready for `pandas.DataFrame`: the
             `"env"` and `"position"` of the first step, `"length"`, `"age"` (the steps that its env
             has added since it ended), `"end"` (`"terminated"`, `"truncated"` or `"cut"`) and
-            `"return"`. Of a reward with trailing axes, that is the mean of `"return[0]"` etc.
+            `"return"`. For a reward with trailing axes, that is the mean of `"return[0]"` etc.
         episode_index: `[E]`. Their first steps as an `Index`, for `read` and the plots.
         priorities: The `"min"`, `"median"`, `"p99"` and `"max"` absolute priority of the steps that
             can be sampled. `None` if `alpha` is 0, which keeps no priorities.

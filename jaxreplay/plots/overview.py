@@ -175,16 +175,18 @@ def ages(buffer: Buffer, state: State, batch: Batch, *, ax: Axes | None = None) 
         raise TypeError(
             f"plots.ages: batch is a {type(batch).__name__}, but must be what sample() returned."
         )
-    drawn = _ages_of(steps, batch)
+    sampled = _ages_of(steps, batch)
     env, rank = np.nonzero(steps.drawable)
-    oldest = max(steps.cursor.size.max(), drawn.max(initial=0) + 1)
+    oldest = max(steps.cursor.size.max(), sampled.max(initial=0) + 1)
     width = -(-oldest // _BINS)  # Whole steps, or some bins would hold more ages than others.
     edges = np.arange(0, oldest + width, width)
     ax = axes_or_new(ax)
     stored = _shares((steps.cursor.size[env] - 1 - rank) // width, edges)
     ax.stairs(stored, edges, fill=True, color=GREY, label="steps")
-    ax.stairs(_shares(drawn // width, edges), edges, color=ORANGE, lw=2, label="samples")
-    title = f"{len(drawn):,} samples" + (f", of mean age {drawn.mean():,.1f}" if drawn.size else "")
+    ax.stairs(_shares(sampled // width, edges), edges, color=ORANGE, lw=2, label="samples")
+    title = f"{len(sampled):,} samples"
+    if sampled.size:
+        title += f", of mean age {sampled.mean():,.1f}"
     return label_axes(ax, title, xlabel="age, in steps of its env", ylabel="share", ylim=(0, None))
 
 

@@ -131,10 +131,8 @@ def load_dataset(
     _check(options)
 
     with sources.open_source(source, options) as blocks:
-        first_pass, plan = (
-            ReadPass(decodes=False, unmatched_ignores=set(options.ignore)),
-            FillPlan(draft, example),
-        )
+        first_pass = ReadPass(decodes=False, unmatched_ignores=set(options.ignore))
+        plan = FillPlan(draft, example)
         for block in _with_progress_bar(blocks(first_pass), "Checking", None, progress):
             plan.count(block)
         if first_pass.unmatched_ignores:
@@ -159,8 +157,8 @@ def load_dataset(
     if first_pass.dropped:
         warnings.warn(
             f"{_WHERE}: dropped {first_pass.dropped:,} of {plan.total + first_pass.dropped:,} "
-            "steps, because a time limit or the end of the data came and their final observation "
-            "is missing. The step before each is marked as truncated.",
+            "steps, because they end at a time limit or at the end of the data, and their final "
+            "observation is missing. The step before each is marked as truncated.",
             stacklevel=2,
         )
     return (buffer, target.state) if isinstance(target, NewState) else target

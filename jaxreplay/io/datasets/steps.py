@@ -57,7 +57,7 @@ def _from_previous_row(rows: np.ndarray, first: bool = False) -> np.ndarray:
 
 
 def _find_ends(table: Table, breaks: np.ndarray, this_pass: ReadPass) -> _EpisodeEnds:
-    """Works out where episodes end. The time limit is also counted anew after each of `breaks`."""
+    """Works out where episodes end. The time limit's count also restarts at each of `breaks`."""
     entry, last_rows = table.format, _last_rows(table)
     is_step = ~last_rows if entry.final_rows else np.ones_like(last_rows)
     is_last = _from_next_row(last_rows) & is_step if entry.final_rows else last_rows
