@@ -84,7 +84,7 @@ def test_indices_stay_stale_after_a_clear_and_counters_are_kept(tmp_path):
     cuts = state.store.cursor.cuts.tolist()
     state = state.replace(store=state.store.with_fault("bad_flags", jnp.int32(3)))
     _, state = again(tmp_path, buffer, buffer.clear(state))
-    assert buffer.oldest(state).position.tolist() == [31, 7]
+    assert buffer.newest(state).shift(1).position.tolist() == [31, 7]
     assert state.store.cursor.cuts.tolist() == cuts != [0, 0]
     with pytest.raises(ValueError, match="3 steps were left out because a flag"):
         buffer.check(state)
