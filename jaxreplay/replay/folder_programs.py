@@ -67,13 +67,8 @@ def _resident_after_call(
 def _users_function(function: Any, resident: Resident, files: Arrays, args: Any) -> Any:
     state = state_for_user_function(resident, files)
     returned = function(state, *args)
-    structure: Any = jax.tree.structure(state)
     is_pair = isinstance(returned, tuple) and len(returned) == 2
-    if (
-        not is_pair
-        or structure != jax.tree.structure(returned[0])
-        or _shapes_differ(state, returned[0])
-    ):
+    if not is_pair or _shapes_differ(state, returned[0]):
         raise TypeError("run: function must return (state, result), with the state's settings.")
     return _resident_of(returned[0], files), returned[1]
 
@@ -110,6 +105,9 @@ def _resident_of(state: State, files: Arrays) -> Resident:
 
 
 def _shapes_differ(old: State, new: State) -> bool:
+    structure: Any = jax.tree.structure(old)
+    if structure != jax.tree.structure(new):
+        return True
     pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
     return any((x.shape, x.dtype) != (y.shape, y.dtype) for x, y in pairs)
 

@@ -28,7 +28,7 @@ class Writer:
         """
         self._finish()
         opening = [
-            _open(self._folder, f"{path}/{name}", _creation_spec(x)) for name, x in arrays.items()
+            _open(self._folder, f"{path}/{name}", _new_spec(x)) for name, x in arrays.items()
         ]
         for store, value in zip(_results(opening), arrays.values(), strict=True):
             self._writes.append(store.write(value, can_reference_source_data_indefinitely=True))
@@ -89,7 +89,7 @@ def _open(folder: CheckpointFolder, path: str, spec: dict[str, Any]) -> Any:
     return tensorstore().open(spec, kvstore=folder.store / f"{path}/", context=context())
 
 
-def _creation_spec(value: np.ndarray) -> dict[str, Any]:
+def _new_spec(value: np.ndarray) -> dict[str, Any]:
     chunks = -(-value.nbytes // _CHUNK_BYTES)
     shape = [-(-len(value) // chunks), *value.shape[1:]]
     return {

@@ -60,10 +60,8 @@ def _read_cursors(store: Store) -> tuple[Array, tuple[EnvRanges, dict[str, Array
         episode = jnp.where(cursor.size > 0, oldest.episode, cursor.tail)
     slot = (cursor.slot - cursor.size) % store.layout.capacity
     ranges = EnvRanges(cursor.tail, slot, episode, cursor.size, consumed)
-    return store.cursors, (
-        ranges,
-        {x: getattr(cursor, x) for x in _CURSOR_COUNTERS} | store.fault_counts,
-    )
+    counters = {name: getattr(cursor, name) for name in _CURSOR_COUNTERS} | store.fault_counts
+    return store.cursors, (ranges, counters)
 
 
 def start_at(state: State, ranges: EnvRanges) -> State:

@@ -69,9 +69,8 @@ class ProcessGroup:
 
     def announce_writing(self, folder: CheckpointFolder, data: str) -> None:
         """Waits for the leader's status file in `data`, then writes this process's own."""
-        if self.rank and not _wait_until(
-            lambda: folder.read(_status_file(data, 0, "writing")) is not None, 60
-        ):
+        leaders_file = _status_file(data, 0, "writing")
+        if self.rank and not _wait_until(lambda: folder.read(leaders_file) is not None, 60):
             raise FileNotFoundError(
                 f"save: process {self.rank} cannot see '{data}', which process 0 made in "
                 f"'{folder}'. Pass every process the same path, in storage that they share."

@@ -53,7 +53,7 @@ class Checkpoint:
         require_memory("load", f"a part of '{folder}'", largest, "It is damaged.")
         # The latest are kept, since the next shard may begin in them.
         self._cached_part = functools.lru_cache(2)(self._start_reading_part)
-        self._cached_sampler_part = functools.lru_cache(1)(self._read_sampler_part)
+        self._sampler_part = functools.lru_cache(1)(self._read_sampler_part)
 
     @contextlib.contextmanager
     def reporting_damage(self) -> Iterator[None]:
@@ -88,9 +88,7 @@ class Checkpoint:
         offsets = np.cumsum(self._sampler_envs) - self._sampler_envs
         return streams.concatenated(
             [
-                streams.slice_leaves(
-                    self._cached_sampler_part(k), low - offsets[k], high - offsets[k]
-                )
+                streams.slice_leaves(self._sampler_part(k), low - offsets[k], high - offsets[k])
                 for k, low, high in streams.ranges_within(self._sampler_envs, envs.start, envs.stop)
             ]
         )

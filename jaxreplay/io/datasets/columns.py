@@ -206,7 +206,7 @@ def require_length(label: str, tree: PyTree, like: Column, extra_rows: int = 0) 
 
 
 @dataclasses.dataclass(frozen=True)
-class ReadOptions:
+class Options:
     """The arguments of `load_dataset` that affect reading."""
 
     format: str | None = None

@@ -46,9 +46,8 @@ def _episodes(setup: Setup, state: State, schema: Schema) -> Iterator[PyTree]:
         with no_mesh():
             ends, done = np.cumsum(host_cursor(part).size), 0
         pending: list[list[np.ndarray]] = []
-        for chunk in streams.read_chunks(
-            "export_episodes", splitting.setup_of_shard(setup, shard), part
-        ):
+        shard_setup = splitting.setup_of_shard(setup, shard)
+        for chunk in streams.read_chunks("export_episodes", shard_setup, part):
             steps = len(chunk.leaves[0])
             starts_episode = np.zeros(steps, bool) if chunk.first is None else np.array(chunk.first)
             starts_episode[ends[slice(*np.searchsorted(ends, [done, done + steps]))] - done] = True

@@ -42,7 +42,7 @@ def open_vault(folder: Path) -> Iterator[tuple[dict[str, Any], int]]:
     if not isinstance(structure, dict):
         raise dataset_error(label, "the Vault's leaves have no names. Pass its episodes as dicts.")
     with _reporting_vault_damage(label):
-        length = int(_open_vault_array(folder, "vault_index").read().result()[0])
+        length = int(_vault_array(folder, "vault_index").read().result()[0])
     with contextlib.ExitStack() as files:
 
         def columns(node: Any, name: str) -> Any:
@@ -51,14 +51,12 @@ def open_vault(folder: Path) -> Iterator[tuple[dict[str, Any], int]]:
             if isinstance(node, list):  # flashbax names no index
                 return tuple(columns(x, f"{name}.") for x in node)
             with _reporting_vault_damage(label):
-                return node and _VaultColumn(
-                    label, _open_vault_array(folder, name)[:, :length], files
-                )
+                return node and _VaultColumn(label, _vault_array(folder, name)[:, :length], files)
 
         yield columns(structure, ""), length
 
 
-def _open_vault_array(folder: Path, name: str) -> Any:
+def _vault_array(folder: Path, name: str) -> Any:
     base = {"driver": "file", "path": f"{folder.absolute()}/"}
     spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": name}}
     return require("tensorstore", "datasets").open(spec, read=True).result()

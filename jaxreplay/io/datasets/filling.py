@@ -27,8 +27,8 @@ _WHERE = "load_dataset"
 class FillPlan:
     """What the first pass learns: the record's schema, each episode's env, and the space needed."""
 
-    def __init__(self, settings: Buffer, example: Transition | None) -> None:
-        self._settings, self._has_example = settings, example is not None
+    def __init__(self, draft: Buffer, example: Transition | None) -> None:
+        self._draft, self._has_example = draft, example is not None
         self._schema = None if example is None else Schema.of(example)
         self._splits: tuple[Any, ...] = ()
         self.total = 0
@@ -36,7 +36,7 @@ class FillPlan:
         """The number of each episode's first step."""
         self._unshared_before: list[np.ndarray] = []
         """For each episode, how many earlier observations share no frames with the one before."""
-        self._unshared_total = 0
+        self._unshared = 0
 
     def count(self, block: StepBlock) -> None:
         """Checks a block of the first pass, and counts its steps and episodes."""
@@ -44,20 +44,16 @@ class FillPlan:
             self._schema = Schema.of(jax.tree.map(lambda x: x[0], block.steps))
         schema, leaves = self._schema, self.stored_leaves(block)
         is_unshared = np.zeros_like(block.first)
-        self._splits = splits = (
-            self._splits or Layout.of(schema, 1, self._settings.frame_stack).splits
-        )
+        self._splits = splits = self._splits or Layout.of(schema, 1, self._draft.frame_stack).splits
         for i, j, split in zip(schema.under("obs"), schema.under("next_obs"), splits, strict=True):
             if split.depth > 1:
                 stacks: Any = (split.frames(leaves[k], is_unshared.shape) for k in (i, j))  # type: ignore[arg-type]
                 is_unshared |= streams.rows_differ(*map(np.asarray, split.overlap(*stacks)))
         firsts, counts = np.flatnonzero(block.first), block.first.astype(int) + is_unshared
         self._episode_starts.append(self.total + firsts)
-        self._unshared_before.append(self._unshared_total + (np.cumsum(counts) - counts)[firsts])
-        self.total, self._unshared_total = (
-            self.total + len(counts),
-            self._unshared_total + int(counts.sum()),
-        )
+        self._unshared_before.append(self._unshared + (np.cumsum(counts) - counts)[firsts])
+        self.total += len(counts)
+        self._unshared += int(counts.sum())
 
     def stored_leaves(self, block: StepBlock) -> list[np.ndarray]:
         """Returns the block's leaves, in the shapes and dtypes to be stored."""
@@ -103,7 +99,7 @@ class FillPlan:
     @functools.cached_property
     def _envs(self) -> np.ndarray:
         """The env of each episode: whichever has the fewest steps so far."""
-        lengths, count = np.diff(self._starts, append=self.total), self._settings.num_envs
+        lengths, count = np.diff(self._starts, append=self.total), self._draft.num_envs
         if count == 1:
             return np.zeros(len(lengths), np.int32)
         heap = list(range(count))  # Each entry is steps * count + env.
@@ -117,15 +113,13 @@ class FillPlan:
     @functools.cached_property
     def steps_per_env(self) -> np.ndarray:
         lengths = np.diff(self._starts, append=self.total)
-        return np.bincount(self._envs, lengths, self._settings.num_envs).astype(int)
+        return np.bincount(self._envs, lengths, self._draft.num_envs).astype(int)
 
     def mean_episode_length(self, capacity_per_env: int) -> float:
         """Returns the setting with which each env keeps its newest `capacity_per_env` steps."""
         order = np.argsort(self._envs, kind="stable")
         envs, lengths = self._envs[order], np.diff(self._starts, append=self.total)[order]
-        unshared = np.diff(np.concatenate(self._unshared_before), append=self._unshared_total)[
-            order
-        ]
+        unshared = np.diff(np.concatenate(self._unshared_before), append=self._unshared)[order]
         later_steps = np.cumsum(self.steps_per_env)[envs] - np.cumsum(lengths)
         most = np.bincount(envs, unshared * (later_steps < capacity_per_env)).max()
         return max(100 * capacity_per_env // int(most) / 100, 0.5)
@@ -136,9 +130,9 @@ class FillPlan:
         If that leaves space for new steps, it keeps at least the default for reset observations.
         """
         assert self._schema is not None
-        needed = max(int(self.steps_per_env.max()), self._settings.view.starts.length)
+        needed = max(int(self.steps_per_env.max()), self._draft.view.starts.length)
         buffer = dataclasses.replace(
-            self._settings, capacity=capacity or needed * self._settings.num_envs
+            self._draft, capacity=capacity or needed * self._draft.num_envs
         )
         if buffer.mean_episode_length is not None:
             return buffer

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from jaxreplay.io.datasets.columns import (
-    ReadOptions,
+    Options,
     as_array,
     as_group,
     dataset_error,
@@ -25,12 +25,12 @@ class Outline(NamedTuple):
 
     arrays: Mapping[str, Any]
     names: frozenset[str]
-    options: ReadOptions
+    options: Options
     place: str
     """Where the table is: "vault", or the path of its group without the episode's number."""
 
     @classmethod
-    def of(cls, arrays: Mapping[str, Any], options: ReadOptions, place: str = "") -> "Outline":
+    def of(cls, arrays: Mapping[str, Any], options: Options, place: str = "") -> "Outline":
         return cls(arrays, frozenset(names_in(arrays)), options, place)
 
     def has(self, *names: str) -> bool:
@@ -318,7 +318,7 @@ def detect_format(label: str, table: Outline, known: str | None) -> Format:
 
 
 def with_row_alignment(
-    entry: Format, options: ReadOptions, marks_last_rows: bool, needs_final_rows: bool
+    entry: Format, options: Options, marks_last_rows: bool, needs_final_rows: bool
 ) -> Format:
     """Adjusts `final_rows` and `in_next_row` to the table and the user's arguments.
 

@@ -13,7 +13,7 @@ from jaxreplay.backend.memory import to_host
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.state import State
 from jaxreplay.io.datasets import formats, sources
-from jaxreplay.io.datasets.columns import ReadOptions, ReadPass, StepBlock
+from jaxreplay.io.datasets.columns import Options, ReadPass, StepBlock
 from jaxreplay.io.datasets.filling import (
     Feeder,
     FillPlan,
@@ -117,7 +117,7 @@ def load_dataset(
     draft = buffer or Buffer(**_ANY_SIZE | settings)
     holds_all = buffer is None and "capacity" not in settings and draft.compression is None
     depth = max((stack.depth for stack in jax.tree.leaves(draft.frame_stack)), default=1)
-    options = ReadOptions(
+    options = Options(
         format=format,
         columns=columns or {},
         extras=extras if isinstance(extras, Mapping) else dict.fromkeys(as_list(extras)),
@@ -164,7 +164,7 @@ def load_dataset(
     return (buffer, target.state) if isinstance(target, NewState) else target
 
 
-def _check(options: ReadOptions) -> None:
+def _check(options: Options) -> None:
     check_choice(_WHERE, "format", options.format, (None, *formats.NAMES))
     for role, name in options.columns.items():
         if role not in ROLES:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.io import streams, trees
-from jaxreplay.io.datasets.columns import ReadOptions, dataset_error
+from jaxreplay.io.datasets.columns import Options, dataset_error
 from jaxreplay.records import PyTree, Transition
 from jaxreplay.validation.casting import to_stored
 from jaxreplay.validation.settings import require
@@ -103,7 +103,7 @@ def episode_buffer(steps: Transition) -> Any:
     )
 
 
-def episode_restorer(dataset: Any, options: ReadOptions) -> Callable[[Any], Any]:
+def episode_restorer(dataset: Any, options: Options) -> Callable[[Any], Any]:
     """Returns a function that restores the fields that `export_minari` put in the infos."""
     metadata = dataset.storage.metadata
     notes = _export_notes(metadata)

@@ -15,7 +15,7 @@ import numpy as np
 from jaxreplay.io import streams
 from jaxreplay.io.datasets import formats
 from jaxreplay.io.datasets.columns import (
-    ReadOptions,
+    Options,
     as_array,
     concatenate_rows,
     dataset_error,
@@ -27,9 +27,7 @@ Opener = Callable[[Any], contextlib.AbstractContextManager[Mapping[str, Any]]]
 _DREAMER_CHUNK = re.compile(r"\d{8}T\d{6}F\d+-(?P<id>\w{22})-(?P<next>\w{22})-(?P<rows>\d+)\.npz")
 
 
-def group_into_streams(
-    parts: Sequence[Any], opener: Opener, options: ReadOptions
-) -> list[list[Any]]:
+def group_into_streams(parts: Sequence[Any], opener: Opener, options: Options) -> list[list[Any]]:
     """Groups the files or dicts so that each group is one continuous stream."""
     if len(parts) < 2:
         return [list(parts)][: len(parts)]
@@ -49,7 +47,7 @@ def group_into_streams(
     return found
 
 
-def _step_types(arrays: Mapping[str, Any], options: ReadOptions) -> list[Any] | None:
+def _step_types(arrays: Mapping[str, Any], options: Options) -> list[Any] | None:
     outline = formats.Outline.of(arrays, options)
     fits = [x.name for x in formats.FORMATS if x.fits(outline)]
     if outline.has("step_type") and ([options.format] if options.format else fits) == ["v-d4rl"]:

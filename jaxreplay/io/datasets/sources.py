@@ -17,7 +17,7 @@ from jaxreplay.io import streams
 from jaxreplay.io.datasets import files, lerobot_format, minari_format, shards, steps
 from jaxreplay.io.datasets.columns import (
     Column,
-    ReadOptions,
+    Options,
     ReadPass,
     StepBlock,
     as_group,
@@ -70,13 +70,13 @@ def _read_transitions(label: str, episode: Transition | Trajectory) -> Iterator[
 
 
 Source = Callable[[ReadPass], Iterator[StepBlock]]
-_Reader = Callable[[ReadOptions, ReadPass], Iterator[StepBlock]]
+_Reader = Callable[[Options, ReadPass], Iterator[StepBlock]]
 _Groups = dict[str, Callable[[], Any]]
 """Numbered groups that are episodes, in order: each one's path, and a way to open it."""
 
 
 @contextlib.contextmanager
-def open_source(source: Any, options: ReadOptions) -> Iterator[Source]:
+def open_source(source: Any, options: Options) -> Iterator[Source]:
     """Yields a function that makes one pass over the source's steps."""
     source = as_mapping(source)
     is_list = isinstance(source, list | tuple)
@@ -85,12 +85,10 @@ def open_source(source: Any, options: ReadOptions) -> Iterator[Source]:
     else:
         on_disk = source if is_list and all(map(_is_on_disk, source)) else []
     on_disk = [_resolve(x) if isinstance(x, str | os.PathLike) else x for x in on_disk]
-    lerobot_folders = [
-        x for x in on_disk if isinstance(x, Path) and lerobot_format.is_dataset_folder(x)
-    ]
-    if options.image_size and not lerobot_folders:
+    lerobots = [x for x in on_disk if isinstance(x, Path) and lerobot_format.is_dataset_folder(x)]
+    if options.image_size and not lerobots:
         raise ValueError("load_dataset: image_size= is only for the cameras of a LeRobot dataset.")
-    if len(lerobot_folders) > 1 and not options.ignores("task_index"):
+    if len(lerobots) > 1 and not options.ignores("task_index"):
         raise ValueError(
             "load_dataset: each LeRobot dataset numbers its own tasks, so their 'task_index' would "
             "be confused. Pass ignore=['task_index'], or merge the datasets with LeRobot."
@@ -119,11 +117,10 @@ def open_source(source: Any, options: ReadOptions) -> Iterator[Source]:
                 block for read in readers for block in read(options, this_pass)
             )
 
-        yield (
-            _SpooledSource(blocks, stack.enter_context(tempfile.TemporaryFile()))
-            if is_single_use
-            else blocks
-        )
+        if is_single_use:
+            yield _SpooledSource(blocks, stack.enter_context(tempfile.TemporaryFile()))
+        else:
+            yield blocks
 
 
 def _is_on_disk(source: Any) -> bool:
@@ -148,9 +145,8 @@ def _dataset_reader(on_disk: Any, stack: contextlib.ExitStack) -> _Reader | None
     if files.vault_structure(on_disk) is None:
         return None
     arrays, length = stack.enter_context(files.open_vault(on_disk))
-    return functools.partial(
-        _read_table, Origin(f"'{on_disk}'", place="vault", run_length=length), arrays
-    )
+    origin = Origin(f"'{on_disk}'", place="vault", run_length=length)
+    return functools.partial(_read_table, origin, arrays)
 
 
 def _resolve(name: str | os.PathLike[str]) -> Any:
@@ -162,7 +158,7 @@ def _resolve(name: str | os.PathLike[str]) -> Any:
 
 
 def _read_files(
-    paths: Sequence[Path], options: ReadOptions, this_pass: ReadPass
+    paths: Sequence[Path], options: Options, this_pass: ReadPass
 ) -> Iterator[StepBlock]:
     for run in shards.group_into_streams(paths, files.open_file, options):
         label = f"'{run[0]}'" + f" and the {len(run) - 1} files that continue it" * (len(run) > 1)
@@ -170,7 +166,7 @@ def _read_files(
             yield from _read_tables(Origin(label, may_continue=True), arrays, options, this_pass)
 
 
-def _read_dicts(tables: Any, options: ReadOptions, this_pass: ReadPass) -> Iterator[StepBlock]:
+def _read_dicts(tables: Any, options: Options, this_pass: ReadPass) -> Iterator[StepBlock]:
     def opener(number: int) -> Any:
         return contextlib.nullcontext(tables[number])
 
@@ -180,20 +176,20 @@ def _read_dicts(tables: Any, options: ReadOptions, this_pass: ReadPass) -> Itera
 
 
 def _read_lerobot(
-    dataset: lerobot_format.LeRobotDataset, options: ReadOptions, this_pass: ReadPass
+    dataset: lerobot_format.LeRobotDataset, options: Options, this_pass: ReadPass
 ) -> Iterator[StepBlock]:
     for origin, arrays in dataset.tables(options.image_size, this_pass.decodes):
         yield from _read_table(origin, arrays, options, this_pass)
 
 
-def _read_minari(dataset: Any, options: ReadOptions, this_pass: ReadPass) -> Iterator[StepBlock]:
+def _read_minari(dataset: Any, options: Options, this_pass: ReadPass) -> Iterator[StepBlock]:
     this_pass.formats.add("minari")
     restore = minari_format.episode_restorer(dataset, options)
     yield from _read_episodes(map(restore, minari_format.episodes(dataset)), options, this_pass)
 
 
 def _read_episodes(
-    episodes: Iterable[Any], options: ReadOptions, this_pass: ReadPass
+    episodes: Iterable[Any], options: Options, this_pass: ReadPass
 ) -> Iterator[StepBlock]:
     for number, episode in enumerate(map(as_mapping, episodes)):
         label = f"episode {number}"
@@ -215,7 +211,7 @@ def _read_episodes(
 
 
 def _read_tables(
-    origin: Origin, arrays: Mapping[str, Any], options: ReadOptions, this_pass: ReadPass
+    origin: Origin, arrays: Mapping[str, Any], options: Options, this_pass: ReadPass
 ) -> Iterator[StepBlock]:
     """Reads flat columns, RLDS's `steps`, diffusion-policy's `data`, or a group per episode."""
     if _has_rlds_steps(arrays):
@@ -239,7 +235,7 @@ def _read_tables(
 
 
 def _read_table(
-    origin: Origin, arrays: Mapping[str, Any], options: ReadOptions, this_pass: ReadPass
+    origin: Origin, arrays: Mapping[str, Any], options: Options, this_pass: ReadPass
 ) -> Iterator[StepBlock]:
     _match_ignores(arrays, this_pass)
     table = Table(origin, arrays, options)
@@ -260,7 +256,7 @@ def _has_rlds_steps(episode: Any) -> bool:
     return isinstance(rows, Iterable) and not hasattr(rows, "shape")
 
 
-def _has_actions(group: Any, options: ReadOptions) -> bool:
+def _has_actions(group: Any, options: Options) -> bool:
     if not isinstance(group, Mapping):
         return False
     if names := as_list(options.columns.get("action")):
@@ -283,12 +279,12 @@ def _episode_numbers(label: str, episode_ends: Any) -> np.ndarray:
     return np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
 
 
-def _episode_groups(root: Mapping[str, Any], options: ReadOptions) -> _Groups:
+def _episode_groups(root: Mapping[str, Any], options: Options) -> _Groups:
     nested = (_numbered_groups(root[key], f"{key}/", options) for key in root)
     return _numbered_groups(root, "", options) or next(filter(None, nested), {})
 
 
-def _numbered_groups(group: Any, prefix: str, options: ReadOptions) -> _Groups:
+def _numbered_groups(group: Any, prefix: str, options: Options) -> _Groups:
     keys = [x for x in group if re.search(r"\d", str(x))] if isinstance(group, Mapping) else []
     keys = [key for key in keys if not options.ignores(f"{prefix}{key}")]
     if not any(_has_actions(group[key], options) for key in keys):
@@ -298,7 +294,7 @@ def _numbered_groups(group: Any, prefix: str, options: ReadOptions) -> _Groups:
 
 
 def _stray_arrays(
-    label: str, group: Mapping[Any, Any], prefix: str, episodes: _Groups, options: ReadOptions
+    label: str, group: Mapping[Any, Any], prefix: str, episodes: _Groups, options: Options
 ) -> Iterator[str]:
     """Yields the arrays that are in no episode's group. Raises for another group with actions."""
     for key in group:

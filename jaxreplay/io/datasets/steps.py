@@ -129,16 +129,11 @@ def _last_rows_by(role: str, column: Column) -> np.ndarray:
 
 def _count_incomplete_steps(table: Table, last_rows: np.ndarray) -> int:
     """Counts actions that lack an observation, because the table begins or ends mid-episode."""
-    action_in_next_row = "action" in table.format.in_next_row
-    role, rows = (
-        ("first", _from_previous_row(last_rows, True))
-        if action_in_next_row
-        else ("last", last_rows)
-    )
+    role, step_type, rows = "last", 2, last_rows
+    if "action" in table.format.in_next_row:
+        role, step_type, rows = "first", 0, _from_previous_row(last_rows, True)
     if "step_type" in table.by_role:
-        marked = table.by_role["step_type"].read_raw(0, table.rows) == (
-            0 if action_in_next_row else 2
-        )
+        marked = table.by_role["step_type"].read_raw(0, table.rows) == step_type
     else:
         marked = table.by_role[role].flags() if role in table.by_role else rows
     return int((rows & ~marked).sum())
@@ -177,9 +172,8 @@ def _flags(
 
     if limit is not None and limit < math.inf:
         resets = _resets(terminated, truncated, entry.no_reset_after).all(1)
-        late = ((_steps_since_reset(resets | is_last | breaks | ~is_step) % limit == 0) & is_step)[
-            :, None
-        ]
+        counts = _steps_since_reset(resets | is_last | breaks | ~is_step)
+        late = ((counts % limit == 0) & is_step)[:, None]
         terminated = terminated & ~late if only_done else terminated
         truncated = truncated | (late & ~terminated)
     return terminated, truncated
@@ -223,11 +217,8 @@ def _require_consistent(table: Table, ends: _EpisodeEnds, this_pass: ReadPass) -
     elif table.format.final_rows and not table.format.in_next_row and table.format.done is None:
         _require_no_final_rewards(table, ends)
     is_episode = table.format.name == "robomimic"
-    if (
-        table.origin.may_continue
-        and not is_episode
-        and table.options.time_limit not in (None, math.inf)
-    ):
+    has_time_limit = table.options.time_limit not in (None, math.inf)
+    if table.origin.may_continue and not is_episode and has_time_limit:
         _require_unambiguous_time_limits(table, ends, this_pass)
 
 

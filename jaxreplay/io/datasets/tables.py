@@ -15,7 +15,7 @@ import numpy as np
 from jaxreplay.io.datasets import columns, formats
 from jaxreplay.io.datasets.columns import (
     Column,
-    ReadOptions,
+    Options,
     as_group,
     dataset_error,
     is_within,
@@ -52,7 +52,7 @@ def as_list(names: str | Sequence[str] | None) -> list[str]:
     return [names] if isinstance(names, str) else list(names or ())
 
 
-def _columns_by_role(table: Mapping[str, Any], entry: Format, options: ReadOptions) -> Names:
+def _columns_by_role(table: Mapping[str, Any], entry: Format, options: Options) -> Names:
     """Returns the column, or columns, of each role that the table has."""
     chosen = {role: name for role, name in options.columns.items() if name}
     taken = [name for name in chosen.values() if isinstance(name, str)]
@@ -85,13 +85,12 @@ def _columns_by_role(table: Mapping[str, Any], entry: Format, options: ReadOptio
         free = [
             x for x in sorted(keys) if x not in used and not _matches(x, entry.not_obs_patterns)
         ]
-        names |= (
-            {"obs": seen} if (seen := [x for x in free if _matches(x, entry.obs_patterns)]) else {}
-        )
+        if observed := [x for x in free if _matches(x, entry.obs_patterns)]:
+            names["obs"] = observed
     return names
 
 
-def _undeclared_columns(table: Mapping[str, Any], names: Names, options: ReadOptions) -> list[str]:
+def _undeclared_columns(table: Mapping[str, Any], names: Names, options: Options) -> list[str]:
     """Returns the columns that have no role, and are neither kept nor ignored."""
     declined = {x for role, usual in USUAL_NAMES.items() if options.lacks(role) for x in usual}
     settled = [*_all_names(names), *options.extras, *options.ignore]
@@ -139,7 +138,7 @@ def _require_all_declared(
     stray_arrays: tuple[str, ...],
     names: Names,
     entry: Format,
-    options: ReadOptions,
+    options: Options,
     has_extra_obs: bool,
 ) -> None:
     """Raises if the user must declare more, with a call to complete.
@@ -165,7 +164,7 @@ def _require_all_declared(
 
 
 def _questions_about_columns(
-    arrays: Mapping[str, Any], names: Names, entry: Format, options: ReadOptions
+    arrays: Mapping[str, Any], names: Names, entry: Format, options: Options
 ) -> Iterator[_Question]:
     if entry.name == GENERIC.name and (undeclared := _undeclared_columns(arrays, names, options)):
         yield _Question(
@@ -185,7 +184,7 @@ def _questions_about_columns(
 
 
 def _questions_about_ends(
-    names: Names, entry: Format, options: ReadOptions, has_extra_obs: bool
+    names: Names, entry: Format, options: Options, has_extra_obs: bool
 ) -> Iterator[_Question]:
     has, has_time_limit = names.keys(), options.time_limit is not None
     if entry.done is not None:
@@ -228,7 +227,7 @@ def _questions_about_ends(
         )
 
 
-def _suggested_arguments(questions: list[_Question], options: ReadOptions) -> str:
+def _suggested_arguments(questions: list[_Question], options: Options) -> str:
     """Returns the arguments that were given, with `...` for those that are still needed."""
     wanted = {name for x in questions for name in x.arguments}
     columns = {role: repr(name) for role, name in options.columns.items()}
@@ -282,7 +281,7 @@ class Table:
         agents: The shape of a row's flags: `()`, or `(A,)` if each agent has its own.
     """
 
-    def __init__(self, origin: Origin, arrays: Mapping[str, Any], options: ReadOptions) -> None:
+    def __init__(self, origin: Origin, arrays: Mapping[str, Any], options: Options) -> None:
         self.origin, self.arrays, self.options, self.label = origin, arrays, options, origin.label
         outline = formats.Outline.of(arrays, options, origin.place)
         entry = formats.detect_format(self.label, outline, origin.format)

@@ -7,12 +7,12 @@ import numpy as np
 
 from jaxreplay.io import streams
 from jaxreplay.io.datasets import sources
-from jaxreplay.io.datasets.columns import ReadOptions, ReadPass
+from jaxreplay.io.datasets.columns import Options, ReadPass
 
 
 def read_with_report(source, extras=(), **arguments):
     report, extras = ReadPass(), extras if isinstance(extras, dict) else dict.fromkeys(extras)
-    with sources.open_source(source, ReadOptions(extras=extras, **arguments)) as blocks:
+    with sources.open_source(source, Options(extras=extras, **arguments)) as blocks:
         steps, first = streams.concatenated([block[1:] for block in blocks(report)])
     np.testing.assert_array_equal(first, np.append(True, (steps.terminated | steps.truncated)[:-1]))
     return steps if report.has_discounts else steps.replace(env_discount=None), report

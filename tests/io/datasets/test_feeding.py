@@ -6,7 +6,7 @@ import pytest
 
 import jaxreplay as rp
 from jaxreplay.io.datasets import sources
-from jaxreplay.io.datasets.columns import ReadOptions, ReadPass
+from jaxreplay.io.datasets.columns import Options, ReadPass
 
 
 def table_of(lengths):
@@ -69,7 +69,7 @@ def test_short_episodes_are_joined_even_from_a_source_that_reuses_its_arrays():
             seen[:] = number
             yield {"obs": seen, "action": seen[1:], "terminated": [0, 1]}
 
-    with sources.open_source(episodes(), ReadOptions()) as blocks:
+    with sources.open_source(episodes(), Options()) as blocks:
         for _ in range(2):
             (block,) = blocks(ReadPass())
             assert block.steps.obs.tolist() == np.repeat(range(100), 2).tolist()
