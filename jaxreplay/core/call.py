@@ -144,7 +144,7 @@ def _run_eagerly(
     jitted: Any, setup: Setup, state: State, given: list[Any], static: Any, change: Change | None
 ) -> Any:
     """Runs the call on the state's device, and keeps track of the steps that it may evict."""
-    added = change.adds if change and state.store.layout.can_fall_short_unasked else 0
+    added = change.adds if change and state.store.layout.may_evict_early_by_default else 0
     if added:
         setup.eviction_watch.warn_if_evicted()
     with allowing_transfers():

@@ -35,7 +35,7 @@ from jaxreplay.records import PyTree
 from jaxreplay.replay import folder_programs as programs
 from jaxreplay.replay.flusher import Commit, Flusher
 from jaxreplay.replay.folder_disk import FolderDisk, Plan, local_path
-from jaxreplay.replay.folder_files import Run
+from jaxreplay.replay.folder_files import FileBytes
 from jaxreplay.replay.folder_programs import Arrays, Resident
 from jaxreplay.replay.keeper import Donations, Keeper
 from jaxreplay.replay.state_files import PIECE_BYTES
@@ -97,7 +97,7 @@ class Folder(Keeper):
         self._state: State | None = None
         self._mapped: Arrays = {}
         self._changed: Arrays = {}
-        self._unwritten: list[Run] = []
+        self._unwritten: list[FileBytes] = []
         """What the files lack of the newest state."""
         self._functions = weakref.WeakKeyDictionary[Any, dict[Any, _KnownFunction]]()
         self._disk = FolderDisk(local_path(path))
@@ -176,13 +176,14 @@ class Folder(Keeper):
         """
         disk, flusher, call = self._disk, self._flusher, inspect.unwrap(call)
         program = programs.resident_after_call
+        with flusher.lock:
+            self._finish_writing()
         # Waiting for the arguments and compiling may take long, so a flush can start meanwhile.
-        assert self.state is not None
         given = call, setup, static, self._resident(state), self._mapped, args
         writes = jax.block_until_ready(programs.writes_of_call(*given))
         self._donations.prepare(program, (call, static), args, given)
         runs = [
-            Run(file, *run)
+            FileBytes(file, *run)
             for file, (place, ring) in enumerate(disk.plan.files.items())
             if writes[place]
             for run in external.runs_of_bytes(ring, writes[place])
@@ -191,7 +192,7 @@ class Folder(Keeper):
             most = max(_BACKLOG_PER_SAMPLER_BYTE * disk.plan.bytes_of_sampler, _LEAST_BACKLOG_BYTES)
             is_long = flusher.has_changes and total_bytes(writes) > _LEAST_BACKLOG_BYTES
             flusher.before_change(is_long or disk.files.new_bytes > most)
-            with disk.explaining("Nothing was changed"):
+            with disk.explain_write_errors("Nothing was changed"):
                 disk.keep_room_for_a_flush(state)
                 disk.files.prepare(runs)
             given = call, setup, static, self._resident(state), self._mapped, args
@@ -215,7 +216,7 @@ class Folder(Keeper):
             with flusher.lock:
                 # No snapshot can be taken of a donated state, so one that falls due is taken now.
                 flusher.before_change(seconds=known.seconds if known.donates else 0)
-                with self._disk.explaining("Nothing was changed"):
+                with self._disk.explain_write_errors("Nothing was changed"):
                     self._disk.keep_room_for_a_flush(state)
             if known.donates:
                 locked.enter_context(flusher.lock)
@@ -237,7 +238,9 @@ class Folder(Keeper):
         leaves, structure = jax.tree.flatten(args)
         by_shapes = self._functions.setdefault(function, {})
         if (shapes := (structure, *map(np.shape, leaves))) not in by_shapes:
-            traced = function.trace(programs.lent_state(self._resident(state), self._mapped), *args)
+            traced = function.trace(
+                programs.state_for_user_function(self._resident(state), self._mapped), *args
+            )
             donates = any(x.donated for x in jax.tree.leaves(traced.args_info[0][0]))
             by_shapes[shapes] = _KnownFunction(donates, has_fixed_duration(traced.jaxpr))
         return by_shapes[shapes]
@@ -263,7 +266,7 @@ class Folder(Keeper):
                 return
             if flusher.has_changes:
                 self._finish_writing()
-                with disk.explaining("The folder keeps its last flush"):
+                with disk.explain_write_errors("The folder keeps its last flush"):
                     self._flush_into_spare_room()
                 flusher.note_flushed()
             elif disk.saved["notes"] != self._notes():
@@ -332,7 +335,7 @@ class Folder(Keeper):
     def _finish_writing(self) -> None:
         if self._unwritten:
             jax.block_until_ready(self._state)  # The call that made it reads the old rows.
-            with self._disk.explaining("The newest change waits in memory"):
+            with self._disk.explain_write_errors("The newest change waits in memory"):
                 self._disk.files.write(self._unwritten)
             self._unwritten = []
 

@@ -96,7 +96,7 @@ def append(store: Store, new: CheckedSteps) -> tuple[Store, AppendResult]:
     store = _write_rows(store, env, steps, plan.cursor.slot, plan.header, leaves)
 
     cursor = plan.cursor
-    if layout.can_fall_short:
+    if layout.may_evict_early:
         cursor = _without_steps_that_lost_frames(store, env, cursor, steps.length)
     cursors = materialize(cursor.pack())
     cursor = Cursor.unpack(cursors)

@@ -135,18 +135,18 @@ class Layout:
         }
 
     @functools.cached_property
-    def can_fall_short(self) -> bool:
+    def may_evict_early(self) -> bool:
         """Whether some data would evict steps before the capacity is reached."""
         return bool(self.tile_plans) or self.frames < 2 * self.depth * self.capacity
 
     @functools.cached_property
-    def can_fall_short_unasked(self) -> bool:
+    def may_evict_early_by_default(self) -> bool:
         """Whether it may, though no setting asked to save memory. Eager adds then warn of it."""
-        return self.can_fall_short and not self.saves_memory
+        return self.may_evict_early and not self.saves_memory
 
     def most_evicted_early(self, steps: int) -> int:
         """How many old steps can lose their frames to `steps` new ones."""
-        if not self.can_fall_short:
+        if not self.may_evict_early:
             return 0
         costs = [plan.costs for plan in self.tile_plans.values()]
         per_frame = max((-(-x.tiles // x.least) for x in costs), default=1)

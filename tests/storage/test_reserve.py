@@ -102,8 +102,8 @@ def test_a_default_buffer_of_over_256_mb_holds_one_step_episodes():
 def test_only_settings_that_save_memory_cap_the_reserve(settings, frames, capped):
     own = layout_of(rp.Buffer(10**6, 8, **settings), transition(4, 84, 84))
     assert (own.frames, layout.capped_frames(own, 8)) == (frames, capped)
-    assert own.can_fall_short == bool(settings)
-    assert dataclasses.replace(own, frames=capped).can_fall_short
+    assert own.may_evict_early == bool(settings)
+    assert dataclasses.replace(own, frames=capped).may_evict_early
 
 
 @pytest.mark.parametrize(("stack", "length"), [(None, 32), (rp.FrameStack(4), 128)])
@@ -158,7 +158,7 @@ def test_a_large_buffer_that_falls_short_is_a_fault_whose_advice_fills_it(large)
     buffer, steps = rp.Buffer(2000, frame_stack=rp.FrameStack(1)), episodes(5000, 1, 16)
     state = filled(buffer, steps)
     assert 1900 < buffer.size(state) < 2000
-    with pytest.raises(ValueError, match="steps left before the buffer was full") as caught:
+    with pytest.raises(ValueError, match="steps were evicted before the buffer was full") as caught:
         buffer.check(state)
     buffer.check(buffer.clear_faults(state))
     length = int(re.search(r"mean_episode_length=(\d+)", str(caught.value))[1])

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 import jaxreplay as rp
-from jaxreplay.io import streams
-from jaxreplay.io.datasets import filling, sources
-from jaxreplay.io.datasets.columns import Options, Pass
+from jaxreplay.io.datasets import sources
+from jaxreplay.io.datasets.columns import Options, ReadPass
 
 
 def table_of(lengths):
@@ -25,10 +24,9 @@ def dealt(lengths, num_envs):
 
 
 @pytest.fixture
-def shapes(monkeypatch):
+def shapes(monkeypatch, shrink):
     """The `[T, M]` of each call of `extend`, with chunks of 64 steps."""
-    monkeypatch.setattr(streams, "_MOST_STEPS", 64)
-    monkeypatch.setattr(filling, "_CALLS_PER_COMPILATION", 4)
+    shrink(chunk_steps=64, calls_per_compilation=4)
     seen, extend = [], rp.Buffer.extend
 
     def spy(self, state, records, **options):
@@ -71,15 +69,15 @@ def test_short_episodes_are_joined_even_from_a_source_that_reuses_its_arrays():
             seen[:] = number
             yield {"obs": seen, "action": seen[1:], "terminated": [0, 1]}
 
-    with sources.opened(episodes(), Options()) as blocks:
+    with sources.open_source(episodes(), Options()) as blocks:
         for _ in range(2):
-            (block,) = blocks(Pass())
+            (block,) = blocks(ReadPass())
             assert block.steps.obs.tolist() == np.repeat(range(100), 2).tolist()
             assert block.first.tolist() == [True, False] * 100
 
 
-def test_a_state_that_is_donated_during_an_export_is_named(monkeypatch):
-    monkeypatch.setattr(streams, "_MOST_STEPS", 64)
+def test_a_state_that_is_donated_during_an_export_is_named(shrink):
+    shrink(chunk_steps=64)
     buffer, state = rp.load_dataset(table_of([5] * 400), num_envs=8)
     episodes = rp.export_episodes(buffer, state)
     next(episodes)

@@ -31,8 +31,8 @@ def saved(data, folder, tables=None):
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("writer", writers.WRITERS)
-def test_random_episodes_are_read_back(tmp_path, monkeypatch, writer, seed):
-    monkeypatch.setattr(streams, "_MOST_STEPS", [2**14, 1, 4][seed % 3])
+def test_random_episodes_are_read_back(tmp_path, shrink, writer, seed):
+    shrink(chunk_steps=[2**14, 1, 4][seed % 3])
     data = written(writer, seed)
     named = {"format": data.format} if seed % 2 else {}
     steps, report = read_with_report(saved(data, tmp_path), **data.arguments | named)
@@ -255,7 +255,7 @@ def test_stable_baselines_experts_need_their_time_limit():
 
 def test_maniskill_plays_on_after_a_success(tmp_path):
     table = {"obs": [0, 1, 2, 3], "actions": [0] * 3, "terminated": [0, 1, 1], "truncated": [0] * 3}
-    with pytest.raises(ValueError, match="by 'terminated' an episode ends in row 1") as error:
+    with pytest.raises(ValueError, match="to 'terminated', an episode ends in row 1") as error:
         read(table)
     for steps in (
         read(writers.as_groups("traj_")([table], tmp_path)),

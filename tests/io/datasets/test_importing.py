@@ -11,9 +11,8 @@ from jax.sharding import Mesh
 
 import jaxreplay as rp
 from jaxreplay.io import streams
-from jaxreplay.io.datasets import filling
-from jaxreplay.io.datasets.columns import Block
-from jaxreplay.io.datasets.filling import Plan
+from jaxreplay.io.datasets.columns import StepBlock
+from jaxreplay.io.datasets.filling import FillPlan
 from tests import helpers
 from tests.io import scene
 from tests.io.scene import assert_same
@@ -105,8 +104,8 @@ def test_variants_give_the_same_steps(tmp_path, form, variant):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("chunk", [1, 3, 10])
-def test_a_missing_final_observation_drops_its_step(tmp_path, monkeypatch, form, chunk):
-    monkeypatch.setattr(streams, "_MOST_STEPS", chunk)
+def test_a_missing_final_observation_drops_its_step(tmp_path, shrink, form, chunk):
+    shrink(chunk_steps=chunk)
     absent = changed(next_observations=None)
     for table, options in [
         (absent, {}),
@@ -244,8 +243,10 @@ def test_a_capped_reserve_is_raised_if_the_dataset_needs_more():
     """Nothing is allocated. The newest steps, which a small capacity keeps, are the short ones."""
     frames = np.broadcast_to(np.uint8(0), (40, 2**24))
     first = (np.arange(40) == 0) | (np.arange(40) >= 20)
-    plan = Plan(rp.Buffer(1, frame_stack=rp.FrameStack(1)), None)
-    plan.count(Block("", rp.Transition(frames, first, 1.0 * first, first, first, frames), first))
+    plan = FillPlan(rp.Buffer(1, frame_stack=rp.FrameStack(1)), None)
+    plan.count(
+        StepBlock("", rp.Transition(frames, first, 1.0 * first, first, first, frames), first)
+    )
     assert plan.buffer(20).mean_episode_length == 1
     assert plan.buffer(4000).mean_episode_length == 1.9
 
@@ -257,16 +258,16 @@ def test_episodes_are_dealt_whole_to_envs_and_shards():
     assert_same(loaded(CLEAN, buffer=sharded), STEPS)
 
 
-def test_large_arrays_go_straight_to_the_device_of_a_placed_buffer(monkeypatch):
-    monkeypatch.setattr(filling, "_LARGE_BYTES", 0)
+def test_large_arrays_go_straight_to_the_device_of_a_placed_buffer(shrink):
+    shrink(large_array_bytes=0)
     device, buffer = jax.devices()[1], rp.Buffer(10)
     for placed in (buffer.on(device), buffer.shard(Mesh([device], ("envs",)), "envs")):
         assert_same(loaded(CLEAN, buffer=placed), STEPS)
     assert not any(x.committed for x in jax.tree.leaves(rp.load_dataset(CLEAN)[1]))
 
 
-def test_exported_episodes_come_back_bit_for_bit(monkeypatch):
-    monkeypatch.setattr(streams, "_MOST_STEPS", 12)
+def test_exported_episodes_come_back_bit_for_bit(shrink):
+    shrink(chunk_steps=12)
     buffer = scene.make()
     state = scene.played(buffer)
     episodes, batch = list(rp.export_episodes(buffer, state)), scene.contents(buffer, state)
