@@ -409,8 +409,8 @@ class Buffer(BufferOrQueue):
         a, b = (arguments.index_from_host("offset", *pair) for pair in (("a", a), ("b", b)))
         with allowing_transfers():
             a, b = (arguments.check_index("offset", *pair) for pair in (("a", a), ("b", b)))
-            if (home := self._setup.home) is not None and is_eager():
-                a, b = moved_to(home.device, (a, b))
+            if (on_device := self._setup.on_device) is not None and is_eager():
+                a, b = moved_to(on_device.device, (a, b))
             a, b = arguments.check_index_pair("offset", a, b)
             return ((b.position - a.position) << 1) >> 1  # the sign, modulo 2**31
 
@@ -520,7 +520,7 @@ class Buffer(BufferOrQueue):
             self.donate,
             self.skip_oldest,
             mesh_axis=self.placement if isinstance(self.placement, MeshAxis) else None,
-            home=self.placement if isinstance(self.placement, OnDevice) else None,
+            on_device=self.placement if isinstance(self.placement, OnDevice) else None,
         )
 
     def _layout(self, example: PyTree) -> Layout:

@@ -15,7 +15,7 @@ MILLION = dataclasses.replace(ATARI, capacity=1_000_000)
 _STACKED = {"frame_stack": rp.FrameStack(4)}
 _LONG_EPISODES = _STACKED | {"mean_episode_length": 128}
 SETTINGS = {
-    "jaxreplay by default, with room for any data": {},
+    "jaxreplay by default, with room for `obs` and `next_obs` at every step": {},
     "With `frame_stack=rp.FrameStack(4)`": _STACKED,
     "With `mean_episode_length=128` as well": _LONG_EPISODES,
     "With `compression=rp.ChangedTiles(10)` as well, which holds Breakout without loss": (

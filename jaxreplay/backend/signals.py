@@ -94,8 +94,8 @@ class StopsHeld(SignalsHeld):
     _numbers = _STOPS
 
 
-class OwnHandlersHeld(SignalsHeld):
-    """Saves its time if the only handler is Python's own for Ctrl-C, which just raises."""
+class UserHandlersHeld(SignalsHeld):
+    """Like `SignalsHeld`, but does nothing unless the user has installed a handler."""
 
     _spares_plain_ctrl_c = True
 

@@ -68,16 +68,16 @@ class Container(abc.ABC):
 
     def _init(self, layout: Layout, example: PyTree, axis_name: str | None) -> State:
         setup = self._setup
-        home, mesh_axis = setup.home, setup.mesh_axis
-        if home is not None:
-            home.require_runs_here("init")
-        device = home.device if home else default_device()
+        on_device, mesh_axis = setup.on_device, setup.mesh_axis
+        if on_device is not None:
+            on_device.require_runs_here("init")
+        device = on_device.device if on_device else default_device()
         device = mesh_axis.mesh.local_devices[0] if mesh_axis else device
         room = self._one_env(layout), setup.per_shard("init", "num_envs", setup.num_envs), device
         require_room(*room)
         varying = None if mesh_axis else varying_zero(example, axis_name)
         with explaining_failed_allocation(*room):
-            if home is None:
+            if on_device is None:
                 state = init(self._empty_state, setup, layout, varying)
             else:
                 with jax.default_device(device), setup.outside_any_mesh():

@@ -105,7 +105,7 @@ def _steps_moved(schema: Schema, given: list[Any], static: dict[str, Any]) -> fl
     words=WHOLE,
     separate=WHOLE,
     key=WHOLE,
-    fractions=WHOLE,
+    scalars=WHOLE,
     returns=Result.GLOBAL,
     changes=lambda _, __, static: Change(static["plan"].steps, not static["plan"].may_hide),
     size=_steps_moved,
@@ -116,13 +116,13 @@ def add_block(
     words: Array,
     separate: Sequence[Array],
     key: Array | None = None,
-    fractions: dict[str, Array] | None = None,
+    scalars: dict[str, Array] | None = None,
     *,
     plan: BlockAdd,
 ) -> tuple[State, Batch | None]:
     """Adds the steps of a block, and samples a batch if the plan asks for one.
 
-    `key`, and any `beta` and `gamma` in `fractions`, are for that sample.
+    `key`, and any `beta` and `gamma` in `scalars`, are for that sample.
     """
     records, options = plan.unpack(words, separate)
     where, schema = "extend" if words.ndim == 2 else "add", state.store.layout.schema
@@ -136,6 +136,6 @@ def add_block(
         state = calls.add(setup, state, given, where=where, time_axis=time_axis)
     if plan.request is None:
         return state, None
-    view_options = dict(fractions or {})
+    view_options = dict(scalars or {})
     beta = view_options.pop("beta", None)
     return state, sampling.sample(setup, state, key, view_options, beta, request=plan.request)[0]

@@ -12,7 +12,7 @@ import jax
 from jaxreplay.backend.devices import allowing_transfers, moved_to
 from jaxreplay.backend.ordering import SERIAL
 from jaxreplay.backend.tracing import is_eager
-from jaxreplay.core.eviction import carry_note_over
+from jaxreplay.core.eviction import copy_nonempty_note
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.sharding import INDEX, Argument, OnShards, Result, Site
 from jaxreplay.core.state import State
@@ -45,6 +45,7 @@ class StateOwner(Protocol):
 
 
 STATE_OWNER = ContextVar[StateOwner | None]("STATE_OWNER", default=None)
+"""Set by a `Replay` while it makes a call that changes its state."""
 
 
 def call(
@@ -64,10 +65,10 @@ def call(
         **kinds: The kind of each positional argument, by its name. One whose default is None may
             be None, or be left out.
 
-    The keyword-only arguments are static. On shards, one named `axis_name` is the mesh axis. One
-    named `eager` is set if the call is a program of its own. The call also takes `where`, its name
-    in errors, and `local` and `local_axis`, which say that each shard has its own rows along that
-    axis of the index.
+    The function's keyword-only arguments are static. If it has one named `axis_name`, on shards
+    that is the mesh axis. One named `eager` is True outside any `jit`. The decorated function also
+    takes `where`, the name of the public method for errors, and `local` and `local_axis`, which
+    say that each shard has its own rows along that axis of the index.
     """
 
     def declare(function: Callable[..., T]) -> Callable[..., T]:
@@ -81,8 +82,8 @@ def call(
             site = Site(static["where"], state.store.layout.schema, setup.num_envs, static)
             site, given = _checked(site, table, dict(zip(table, args, strict=True)))
             own = {name: x for name, x in static.items() if name in spec.kwonlyargs}
-            # `enter` has seen to the device, so a call that this one makes need not.
-            run = functools.partial(function, dataclasses.replace(setup, home=None), **own)
+            # `enter` has moved the arguments to the device, so nested calls can skip that.
+            run = functools.partial(function, dataclasses.replace(setup, on_device=None), **own)
             if setup.mesh_axis is None or returns is Result.GLOBAL:
                 return run(state, **given)
             return OnShards(setup.mesh_axis, site, table, given).run(run, state, returns)
@@ -148,14 +149,14 @@ def _run_eagerly(
     if added:
         setup.eviction_watch.warn_if_evicted()
     with allowing_transfers():
-        if (home := setup.home) is None:
+        if (on_device := setup.on_device) is None:
             result = jitted(setup, state, given, static)
         else:
             with setup.outside_any_mesh():
-                given = moved_to(home.device, given)
-                result = home.run(jitted, setup, state, given, static, changes=bool(change))
+                given = moved_to(on_device.device, given)
+                result = on_device.run(jitted, setup, state, given, static, changes=bool(change))
     if change and change.keeps_drawable:
-        carry_note_over(state, new_state(result), change.adds)
+        copy_nonempty_note(state, new_state(result), change.adds)
     if added:
         with setup.outside_any_mesh():
             setup.eviction_watch.note_added(new_state(result), added)

@@ -46,7 +46,7 @@ def note_nonempty(state: State, request: Hashable, margin: float) -> None:
     vars(state)[_NOTE] = _Note(evicted, limits | {request: evicted + margin})
 
 
-def carry_note_over(old: State, new: State, steps_added: int) -> None:
+def copy_nonempty_note(old: State, new: State, steps_added: int) -> None:
     """Gives `new` what is still known after each env of `old` got up to `steps_added` steps."""
     if note := vars(old).get(_NOTE):
         vars(new)[_NOTE] = _Note(note.evicted + _most_evicted(old, steps_added), note.limits)

@@ -190,7 +190,7 @@ class Setup:
     skip_oldest: int = 0
     kind: Kind = Kind.BUFFER
     mesh_axis: MeshAxis | None = None
-    home: OnDevice | None = None
+    on_device: OnDevice | None = None
 
     def __hash__(self) -> int:
         # Every eager call hashes it. Those that differ only in their parts still compare unequal.
@@ -222,7 +222,7 @@ class Setup:
     def check_state(self, where: str, state: State) -> Schema:
         """Raises unless `state` can be used here, and returns its schema. Each call does this."""
         require_usable(where, state)
-        if (placement := self.mesh_axis or self.home) is not None:
+        if (placement := self.mesh_axis or self.on_device) is not None:
             placement.require_placed(where, state)
         return state.store.layout.schema
 
@@ -250,13 +250,13 @@ class Setup:
 
     def outside_any_mesh(self) -> AbstractContextManager[Any]:
         """Hides any mesh that is set, if the state lives on a device of its own."""
-        return no_mesh() if self.home and is_eager() else nullcontext()
+        return no_mesh() if self.on_device and is_eager() else nullcontext()
 
     def is_best_serial(self, steps: float, schema: Schema) -> bool:
         """Whether an eager call that reads or writes so many steps should run on one thread."""
-        device = self.home and self.home.device
+        device = self.on_device and self.on_device.device
         return self.mesh_axis is None and is_best_serial(steps, schema.nbytes, device)
 
     def deliver(self, where: str, rows: Rows) -> Rows:
         """Sends a result that has a row per step to where the batches go."""
-        return rows if self.home is None else self.home.deliver(where, rows)
+        return rows if self.on_device is None else self.on_device.deliver(where, rows)

@@ -274,8 +274,8 @@ def summarize(setup: Setup, state: State, settings: dict[str, Any]) -> Summary:
 
 
 def _placement(setup: Setup) -> dict[str, Any]:
-    if setup.home is not None:
-        return {name: x and str(x) for name, x in vars(setup.home).items()}
+    if setup.on_device is not None:
+        return {name: x and str(x) for name, x in vars(setup.on_device).items()}
     return {} if setup.mesh_axis is None else {"shards": setup.mesh_axis.size}
 
 

@@ -30,7 +30,7 @@ def local_shards(setup: Setup) -> list[Shard]:
     """Lists the shards that this process holds, in env order."""
     axis, total = setup.mesh_axis, setup.num_envs
     if axis is None:
-        return [Shard(0, total, [setup.home and setup.home.device], True)]
+        return [Shard(0, total, [setup.on_device and setup.on_device.device], True)]
     copies: dict[int, list[Any]] = {}
     for device, (rows,) in axis.sharding.devices_indices_map((total,)).items():
         copies.setdefault(rows.start or 0, []).append(device)
@@ -44,7 +44,7 @@ def local_shards(setup: Setup) -> list[Shard]:
 
 def setup_of_shard(setup: Setup, shard: Shard) -> Setup:
     """Returns the settings of an unsharded buffer with one shard's envs."""
-    return dataclasses.replace(setup, num_envs=shard.num_envs, mesh_axis=None, home=None)
+    return dataclasses.replace(setup, num_envs=shard.num_envs, mesh_axis=None, on_device=None)
 
 
 def state_of_shard(state: State, shard: Shard) -> State:

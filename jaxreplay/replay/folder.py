@@ -34,12 +34,13 @@ from jaxreplay.io.checkpoints.parts import PartFormat
 from jaxreplay.records import PyTree
 from jaxreplay.replay import folder_programs as programs
 from jaxreplay.replay.flusher import Commit, Flusher
-from jaxreplay.replay.folder_disk import FolderDisk, Plan, local_path
+from jaxreplay.replay.folder_disk import FolderDisk, FolderPlan, local_path
 from jaxreplay.replay.folder_files import FileBytes
 from jaxreplay.replay.folder_programs import Arrays, Resident
 from jaxreplay.replay.keeper import Donations, Keeper
 from jaxreplay.replay.state_files import PIECE_BYTES
 from jaxreplay.storage import external
+from jaxreplay.storage.layout import Layout
 
 _MOST_PADDING_BYTES = 2**30
 """`read_all` refuses a larger result that is mostly padding."""
@@ -89,9 +90,9 @@ class Folder(Keeper):
     def __init__(
         self, path: str | os.PathLike[str], buffer: Buffer, notes: Callable[[], Any]
     ) -> None:
-        home = _home_of(buffer)
-        self._device, self._notes = home.device, notes
-        placement = InFolder(home.device, home.batches_to, weakref.proxy(self))
+        on_device = _cpu_placement(buffer)
+        self._device, self._notes = on_device.device, notes
+        placement = InFolder(on_device.device, on_device.batches_to, weakref.proxy(self))
         self.buffer = dataclasses.replace(buffer, placement=placement, donate=True)
         self._donations = Donations(donates=True)
         self._state: State | None = None
@@ -125,10 +126,10 @@ class Folder(Keeper):
         return self._disk.is_at(local_path(folder))
 
     def require_opens_with(self, buffer: Buffer) -> None:
-        placed = dataclasses.replace(buffer, placement=_home_of(buffer))
+        placed = dataclasses.replace(buffer, placement=_cpu_placement(buffer))
         if self._state is not None:
             example = self._state.store.layout.schema.example()
-            Plan(self._disk.root, placed, example, self._disk.plan.header)
+            FolderPlan(self._disk.root, placed, example, self._disk.plan.header)
 
     def require_room_to_read_all(self, state: State, options: dict[str, Any]) -> None:
         layout, sizes = state.store.layout, host_cursor(state).size
@@ -147,10 +148,13 @@ class Folder(Keeper):
                 "each env's newest n."
             )
 
-    def init(self, example: PyTree) -> State:
-        """Makes the state for records like `example`: the stored one, or else an empty one."""
+    def init(self, example: PyTree, frames: int | None = None) -> State:
+        """Makes the state for records like `example`: the stored one, or else an empty one.
+
+        `frames` replaces the buffer's number of frame slots, in a new folder.
+        """
         with jax.default_device(self._device), no_mesh(), allowing_transfers():
-            state, self._mapped = self._disk.open(self.buffer, example, self._notes())
+            state, self._mapped = self._disk.open(self.buffer, example, self._notes(), frames)
             self._changed = self._nothing_changed()
         self._x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
         self._state, self.unknown_class = jax.block_until_ready(state), None
@@ -238,9 +242,8 @@ class Folder(Keeper):
         leaves, structure = jax.tree.flatten(args)
         by_shapes = self._functions.setdefault(function, {})
         if (shapes := (structure, *map(np.shape, leaves))) not in by_shapes:
-            traced = function.trace(
-                programs.state_for_user_function(self._resident(state), self._mapped), *args
-            )
+            given = programs.state_for_user_function(self._resident(state), self._mapped)
+            traced = function.trace(given, *args)
             donates = any(x.donated for x in jax.tree.leaves(traced.args_info[0][0]))
             by_shapes[shapes] = _KnownFunction(donates, has_fixed_duration(traced.jaxpr))
         return by_shapes[shapes]
@@ -340,7 +343,7 @@ class Folder(Keeper):
             self._unwritten = []
 
 
-def _home_of(buffer: Buffer) -> OnDevice:
+def _cpu_placement(buffer: Buffer) -> OnDevice:
     """The CPU that holds a folder's state, and where its batches go."""
     if not isinstance(buffer, Buffer):
         raise TypeError(f"Replay: folder= needs an rp.Buffer, not a {type(buffer).__name__}.")
@@ -349,15 +352,15 @@ def _home_of(buffer: Buffer) -> OnDevice:
             "Replay: folder= cannot hold a sharded buffer, since its files lie on one CPU. To "
             "split the batches, use buffer.on(cpu, batches_to=sharding) in place of shard()."
         )
-    home = buffer.placement
-    if home is None and (cpu := host_device()):
-        home = OnDevice(cpu, None if default_device() == cpu else default_device())
-    if home is None or home.device.platform != "cpu":
+    on_device = buffer.placement
+    if on_device is None and (cpu := host_device()):
+        on_device = OnDevice(cpu, None if default_device() == cpu else default_device())
+    if on_device is None or on_device.device.platform != "cpu":
         raise ValueError(
             "Replay: folder= keeps the state on a CPU. Give on() a CPU device or leave it out, "
             "and if JAX_PLATFORMS is set, add cpu to it."
         )
-    return home
+    return on_device
 
 
 class FolderDestination:
@@ -372,7 +375,7 @@ class FolderDestination:
         self._path, self._notes = path, notes
         self._opened = contextlib.ExitStack()
 
-    def empty_state(self, buffer: Any, example: PyTree) -> State:
+    def empty_state(self, buffer: Any, layout: Layout) -> State:
         self._opened.close()  # A load that starts again finds it empty, since it was not flushed.
         self.folder = Folder(self._path, buffer, self._notes)
         self._paused = self._opened.enter_context(contextlib.ExitStack())
@@ -383,7 +386,8 @@ class FolderDestination:
                 "folder, or resume that one with rp.Replay(buffer, folder=...)."
             )
         self._paused.enter_context(self.folder.flushes_paused())
-        return self.folder.without_files(self.folder.state or self.folder.init(example))
+        state = self.folder.state or self.folder.init(layout.schema.example(), layout.frames)
+        return self.folder.without_files(state)
 
     def add_block(self, setup: Setup, form: PartFormat, state: State, block: Any) -> State:
         folder = self.folder

@@ -201,7 +201,7 @@ def _require_equal(root: Path, name: str, old: Any, new: Any) -> None:
         )
 
 
-class Plan:
+class FolderPlan:
     """Lists a folder's arrays. Raises if they do not fit in memory, or differ from those `saved`.
 
     Attributes:
@@ -211,7 +211,14 @@ class Plan:
         tracked: The rings that are in memory, whose changes are tracked.
     """
 
-    def __init__(self, root: Path, buffer: Buffer, example: PyTree, saved: Header | None) -> None:
+    def __init__(
+        self,
+        root: Path,
+        buffer: Buffer,
+        example: PyTree,
+        saved: Header | None,
+        frames: int | None = None,
+    ) -> None:
         setup, layout = setup_of("Replay", buffer), layout_of(buffer, example)
         self.header = {
             "settings": _describe_settings(buffer, layout),
@@ -220,11 +227,12 @@ class Plan:
         if saved:
             _require_same_settings(root, saved, self.header, layout)
             frames = saved.get("frames", capped_frames(layout, setup.num_envs))
+        if frames is not None:
             layout = dataclasses.replace(layout, frames=frames)
-        assert setup.home is not None
+        assert setup.on_device is not None
         one_env = jax.eval_shape(lambda: calls.empty_state(setup, layout, 1))
         in_files = setup.num_envs * total_bytes(external.large_rings(one_env.store))
-        require_room(one_env, setup.num_envs, setup.home.device, in_files)
+        require_room(one_env, setup.num_envs, setup.on_device.device, in_files)
 
         self.empty = jax.eval_shape(lambda: calls.empty_state(setup, layout, setup.num_envs))
         store = self.empty.store
@@ -243,7 +251,7 @@ class Plan:
 class FolderDisk:
     """Holds a folder's lock until it is closed. `open` gives it a `plan` and its `files`."""
 
-    plan: Plan
+    plan: FolderPlan
     files: MappedFiles
 
     def __init__(self, root: Path) -> None:
@@ -252,7 +260,7 @@ class FolderDisk:
             self._marker = _lock_folder(root)
             stack.callback(_unlock, self._marker)
             self._state_files = StateFiles(root)
-            if not self.saved and any(root.glob(f"*{SUFFIX}")):
+            if not self.saved and any([*root.glob(f"*{SUFFIX}"), *root.glob("undo*")]):
                 raise damaged(root, "its state files are missing")
             self._closing = stack.pop_all()
 
@@ -265,12 +273,14 @@ class FolderDisk:
         """Whether it is open, and is the folder at `root`."""
         return _is_marker_of(root, self._marker)
 
-    def open(self, buffer: Buffer, example: PyTree, notes: Any) -> tuple[State, Arrays]:
+    def open(
+        self, buffer: Buffer, example: PyTree, notes: Any, frames: int | None
+    ) -> tuple[State, Arrays]:
         """Returns the state at the last flush, or an empty one, and its arrays that are files."""
-        self.plan = plan = Plan(self.root, buffer, example, self.saved)
+        self.plan = plan = FolderPlan(self.root, buffer, example, self.saved, frames)
         self._setup = setup = setup_of("Replay", buffer)
-        assert setup.home is not None
-        device, flush = setup.home.device, self._state_files.flush
+        assert setup.on_device is not None
+        device, flush = setup.on_device.device, self._state_files.flush
         stored = self._read_and_verify() if flush else {}
         with self.explain_write_errors("The folder keeps its last flush"):
             _write_marker(self.root)

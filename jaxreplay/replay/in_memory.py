@@ -23,7 +23,7 @@ from jaxreplay.replay.keeper import Donations, Keeper, Program, has_callback
 from jaxreplay.replay.staging import BLOCK_BYTES, Staging
 from jaxreplay.validation.settings import describe
 
-_FRACTIONS = "beta", "gamma"
+_SCALAR_OPTIONS = "beta", "gamma"
 
 
 class InMemory(Keeper):
@@ -33,10 +33,10 @@ class InMemory(Keeper):
         self.buffer, self._setup = buffer, setup_of("Replay", buffer)
         self._state: Any = None
         self._staging: Staging | None = None
-        self._extra_options: frozenset[str] | None = None
-        """Those that the staged steps have, beside `mask` and `first`."""
+        self._sampler_options: frozenset[str] | None = None
+        """Which of `priority` and `drawable` the staged steps have. All have the same ones."""
         self._unpackers: dict[Any, Unpacker] = {}
-        """By extra options. Steps are staged only for a program that has been traced."""
+        """For each such set of options whose add has been traced without an error."""
         self._requests: dict[tuple[int, ...], Request | None] = {}
         """By batch size, or None if such a batch is too large to share an add's dispatch."""
         self._donations = Donations(bool(buffer.donate))
@@ -46,6 +46,7 @@ class InMemory(Keeper):
 
     @property
     def state(self) -> State | None:
+        """Reading it first adds the staged steps, which donates the previous state."""
         if self._staging is not None and self._staging.used:
             self._send(self._staging)
         return self._state
@@ -62,8 +63,8 @@ class InMemory(Keeper):
             STATE_OWNER.reset(token)
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        if self._setup.home is not None:
-            args = moved_to(self._setup.home.device, args)
+        if self._setup.on_device is not None:
+            args = moved_to(self._setup.on_device.device, args)
         state, token = self.state, STATE_OWNER.set(self)
         try:
             returned = function(state, *args)
@@ -87,11 +88,15 @@ class InMemory(Keeper):
         return given is own or (isinstance(given, jax.Array) and _address(given) == _address(own))
 
     def dispatch(self, program: Program, *args: Any) -> Any:
-        """Runs an eager call that changes the state, and keeps the new one if the old is gone."""
+        """Runs a call that changes the state. `core/call.py` calls it, through `STATE_OWNER`.
+
+        It keeps the new state at once if the call donated the old one or added the staged steps.
+        """
         setup, _, inputs, static = args
         with Uninterrupted():
             result = self._donations.run(program, (setup, static), inputs, args)
-            if self._staging is not None and self._staging.used:  # The call has added those.
+            # Steps are still staged only if `_send` made this call, which has now added them.
+            if self._staging is not None and self._staging.used:
                 self._state = new_state(result)
                 self._staging.clear()
             elif self._state.store.cursors.is_deleted():
@@ -102,13 +107,15 @@ class InMemory(Keeper):
         staging = self._staging
         if staging is None or (steps := staging.checked(where, record, env, options)) is None:
             return False
-        if (extra := steps.extra_options) != self._extra_options or not staging.has_room_for(steps):
+        if (names := steps.sampler_options) != self._sampler_options or not staging.has_room_for(
+            steps
+        ):
             if staging.used:
                 self._send(staging)
-            if extra not in self._unpackers and not self._trace_add(staging, extra):
+            if names not in self._unpackers and not self._trace_add(staging, names):
                 self._staging = None
                 return False
-            self._extra_options = extra
+            self._sampler_options = names
         staging.put(steps)
         return True
 
@@ -118,14 +125,14 @@ class InMemory(Keeper):
         if (staging := self._staging) is None or staging.used != 1:
             return None
         for name, x in options.items():  # The buffer checks no value under a trace.
-            if not (name in _FRACTIONS and isinstance(x, float) and 0 <= x <= 1):
+            if not (name in _SCALAR_OPTIONS and isinstance(x, float) and 0 <= x <= 1):
                 return None
         if shape not in self._requests:
             view, sampler, skip = self.buffer.view, self.buffer.sampler, self.buffer.skip_oldest
             own = Request(shape, view, sampler, True, False, skip)
             is_small = own.steps_read * self._state.store.layout.schema.nbytes <= BLOCK_BYTES
             self._requests[shape] = own if is_small else None
-        request, may_hide = self._requests[shape], "drawable" in (self._extra_options or ())
+        request, may_hide = self._requests[shape], "drawable" in (self._sampler_options or ())
         if may_hide or request is None or not is_known_nonempty(self._state, request, 1):
             return None
         batch = self._send(staging, request, key, {k: np.float32(x) for k, x in options.items()})
@@ -149,25 +156,25 @@ class InMemory(Keeper):
 
     def _send(self, staging: Staging, request: Request | None = None, *sample_args: Any) -> Any:
         """Adds the staged steps. With a `request`, it also samples, and returns the batch."""
-        extra = self._extra_options or frozenset()
-        plan = BlockAdd(self._unpackers[extra], staging.used, "drawable" in extra, request=request)
+        names = self._sampler_options or frozenset()
+        plan = BlockAdd(self._unpackers[names], staging.used, "drawable" in names, request=request)
         given, token = (self._setup, self._state, *staging.arrays()), STATE_OWNER.set(self)
         try:
             return add_block(*given, *sample_args, plan=plan, where="add")[1]
         finally:
             STATE_OWNER.reset(token)
 
-    def _trace_add(self, staging: Staging, extra: frozenset[str]) -> bool:
+    def _trace_add(self, staging: Staging, names: frozenset[str]) -> bool:
         """Raises now what the buffer would raise later, as for an option that it does not support.
 
         Returns whether steps may be staged. They may not if a sampler's callback could refuse them.
         """
-        unpacker, setup = staging.unpacker(extra), setup_of("add", unplaced(self.buffer))
+        unpacker, setup = staging.unpacker(names), setup_of("add", unplaced(self.buffer))
         add = jax.jit(functools.partial(add_block, setup, plan=BlockAdd(unpacker, 1), where="add"))
         with self._setup.outside_any_mesh():
             if has_callback(add.lower(self._state, *staging.arrays())):
                 return False
-        self._unpackers[extra] = unpacker
+        self._unpackers[names] = unpacker
         return True
 
 

@@ -17,7 +17,7 @@ from jaxreplay.records import Batch, PyTree
 
 
 class Keeper(abc.ABC):
-    """Holds a state through any error. The caller lets one thread in at a time.
+    """Owns a state, and keeps it usable if a call fails. The caller lets one thread in at a time.
 
     Attributes:
         buffer: The settings whose eager calls read the state.
@@ -34,7 +34,7 @@ class Keeper(abc.ABC):
     @property
     @abc.abstractmethod
     def state(self) -> State | None:
-        """The state with every step that was added, or None before `init`."""
+        """The state, once any staged or unwritten steps have been put in. None before `init`."""
 
     @abc.abstractmethod
     def init(self, example: PyTree) -> State: ...
@@ -147,7 +147,10 @@ def has_callback(lowered: jax.stages.Lowered) -> bool:
 
 
 def _require_memory(size: int) -> None:
-    """A CPU allocates only as the program starts. Pages that are never touched cost no time."""
+    """Raises `MemoryError` before a donation, where XLA on a CPU would fail after it.
+
+    It tries the allocation, which is cheap because the pages are never touched.
+    """
     try:
         np.empty(size, np.uint8)
     except MemoryError:

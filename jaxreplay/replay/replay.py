@@ -17,7 +17,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreplay.backend.memory import fetch
-from jaxreplay.backend.signals import OwnHandlersHeld, SignalsHeld
+from jaxreplay.backend.signals import SignalsHeld, UserHandlersHeld
 from jaxreplay.backend.tracing import is_eager
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.state import State
@@ -43,6 +43,7 @@ class Replay:
 
     It has the calls of `Buffer`, without `state` and `key`, and with the same keywords. Each sees
     every earlier add. The shapes and dtypes are those of the first record, or of `init`'s example.
+    Call it from Python, outside `jit`.
 
     Args:
         buffer: The settings. It may be sharded, or `on` a device.
@@ -50,8 +51,8 @@ class Replay:
             own.
         folder: A local path. The large leaves are kept in files there, so the buffer may be larger
             than memory. However the process ends, the folder keeps all but the last 10 seconds,
-            and a replay with an equal buffer resumes from it. That one flushes and closes any
-            earlier replay of this process that has the folder open.
+            and a replay with an equal buffer resumes from it. If an earlier replay of this process
+            has the folder open, it is flushed and closed.
 
     Attributes:
         buffer: The settings, as given.
@@ -383,7 +384,7 @@ class Replay:
 
     def _locked(self, where: str, work: Callable[..., T], *args: Any) -> T:
         """Does a call's work under the lock. A signal's handler, which may call too, runs after."""
-        with OwnHandlersHeld(), self._lock:
+        with UserHandlersHeld(), self._lock:
             self._require_usable(where)
             with self._context.entered(hides_mesh=where != "run"):
                 return work(*args)
@@ -404,6 +405,7 @@ class Replay:
             )
 
     def _add(self, where: str, record: PyTree, env: int | None, options: dict[str, Any]) -> None:
+        """Usually only copies the record. It is stored when the block is full, or at a read."""
         if self._keeper.stage(where, record, env, options):
             return
         if (state := self._keeper.state) is None:

@@ -17,7 +17,7 @@ from jaxreplay.validation.records import record_leaves
 from jaxreplay.validation.schema import Leaf, Schema
 
 _LENGTHS = 1, 4, 16, 64
-"""The numbers of time steps that are sent at once. Each compiles, so a block is padded to one."""
+"""Each length of a block needs its own compilation, so a block is padded up to one of these."""
 BLOCK_BYTES = 2**22
 _PACKED_BYTES = 2**10
 """A larger leaf is an array of its own, since unpacking it would cost more than its transfer."""
@@ -26,8 +26,8 @@ _OPTIONS = {
     name: Leaf((), name, (), np.dtype(dtype), is_flag=dtype is bool)
     for name, dtype in {"mask": bool, "first": bool, "drawable": bool, "priority": "f4"}.items()
 }
-_WITHOUT_NEUTRAL_VALUE = frozenset({"drawable", "priority"})
-"""Either all the steps of a block have such an option, or none."""
+_SAMPLER_OPTIONS = frozenset({"drawable", "priority"})
+"""These have no default that could be filled in, so all steps of a block have the same ones."""
 _SCALARS = bool, int, float
 
 
@@ -41,8 +41,8 @@ class HostSteps(NamedTuple):
     """One env's number, several in an array, or None for all."""
 
     @property
-    def extra_options(self) -> frozenset[str]:
-        return _WITHOUT_NEUTRAL_VALUE.intersection(self.options)
+    def sampler_options(self) -> frozenset[str]:
+        return _SAMPLER_OPTIONS.intersection(self.options)
 
 
 class Staging:
@@ -70,14 +70,15 @@ class Staging:
         self._leaves = arrays[: len(schema.leaves)]
         self._options = dict(zip(_OPTIONS, arrays[len(schema.leaves) :], strict=True))
         self._mask, self._first = self._options["mask"], self._options["first"]
-        self._free_for_all = 0
-        self._free: dict[int, int] = {}
-        """An env's next time step, where that is later than `_free_for_all`."""
+        self._next_time = 0
+        """The first time step that no add for all envs has used."""
+        self._next_time_of_env: dict[int, int] = {}
+        """An env's next time step, where that is later than `_next_time`."""
         self.used = 0
 
-    def unpacker(self, extra_options: frozenset[str]) -> Unpacker:
+    def unpacker(self, sampler_options: frozenset[str]) -> Unpacker:
         """Turns `arrays` into the records and the options of an `extend`."""
-        count, wanted = len(self._leaves), {"mask", *extra_options}
+        count, wanted = len(self._leaves), {"mask", *sampler_options}
         wanted |= {"first"} if self._schema.episodic else set()
         options = {x: y for x, y in zip(_OPTIONS, self._names[count:], strict=True) if x in wanted}
         records = self._schema.structure.unflatten(self._names[:count])
@@ -97,23 +98,23 @@ class Staging:
             record = record.transitions()
         leaves = record_leaves(where, schema, record)
         envs: Any = env
-        rows: tuple[int, ...] = () if env is not None else (self._num_envs,)
+        lead: tuple[int, ...] = () if env is not None else (self._num_envs,)
         if (ids := options.get("env_ids")) is not None:
             if (envs := self._distinct_envs(ids)) is None:
                 return None
-            rows = envs.shape
+            lead = envs.shape
         length = 1
         if where == "extend":
             length = (getattr(leaves[0], "shape", None) or (0,))[0]
-            rows = (length, *rows)
+            lead = (length, *lead)
             if not 0 < length <= self._length:
                 return None
 
         for k, leaf in enumerate(schema.leaves):
             x = leaves[k]
-            if type(x) is np.ndarray and x.dtype == leaf.dtype and x.shape == rows + leaf.shape:
+            if type(x) is np.ndarray and x.dtype == leaf.dtype and x.shape == lead + leaf.shape:
                 continue
-            leaves[k] = _on_host(where, f"record{leaf.path}", leaf, x, rows)
+            leaves[k] = _on_host(where, f"record{leaf.path}", leaf, x, lead)
             if leaves[k] is None:
                 return None
         found: dict[str, Any] = {}
@@ -123,7 +124,7 @@ class Staging:
             if name not in _OPTIONS or (name == "first" and not schema.episodic):
                 return None
             x = priority_from_host(x) if name == "priority" else x
-            if (x := _on_host(where, name, _OPTIONS[name], x, rows)) is None:
+            if (x := _on_host(where, name, _OPTIONS[name], x, lead)) is None:
                 return None
             if name in found:
                 x = x & found[name] if name == "mask" else x | found[name]
@@ -142,9 +143,9 @@ class Staging:
             array[at] = x
         self.used = max(self.used, end)
         if type(envs) is int:
-            self._free[envs] = end
+            self._next_time_of_env[envs] = end
         else:
-            self._free_for_all = end
+            self._next_time = end
         for name, x in options.items():
             if name != "mask":
                 self._options[name][at] = x
@@ -157,12 +158,12 @@ class Staging:
 
     def clear(self) -> None:
         self._mask[: self.used] = self._first[: self.used] = False
-        self.used = self._free_for_all = 0
-        self._free.clear()
+        self.used = self._next_time = 0
+        self._next_time_of_env.clear()
 
     def _start(self, steps: HostSteps) -> int:
         if type(steps.envs) is int:
-            return max(self._free_for_all, self._free.get(steps.envs, 0))
+            return max(self._next_time, self._next_time_of_env.get(steps.envs, 0))
         return self.used
 
     def _distinct_envs(self, ids: Any) -> np.ndarray | None:
@@ -173,17 +174,18 @@ class Staging:
         return ids if 0 < len(known) == len(ids) else None
 
 
-def _on_host(where: str, name: str, leaf: Leaf, value: Any, rows: tuple[int, ...]) -> Any:
+def _on_host(where: str, name: str, leaf: Leaf, value: Any, lead: tuple[int, ...]) -> Any:
     """`value` in the leaf's dtype, or None if it has another shape or is better left on a device.
 
-    With no `rows` it is one env's, and so is worth fetching from any device.
+    `lead` is the shape of its leading axes. If it has none, it is one step of one env, which is
+    worth fetching from any device.
     """
     kind = type(value)
     if kind is bool and leaf.dtype == bool:
         return None if leaf.shape else value
     if isinstance(value, jax.Array):
         near = getattr(value.device, "platform", None) == "cpu" and _is_small(leaf)
-        if value.dtype != leaf.dtype or (rows and not near):
+        if value.dtype != leaf.dtype or (lead and not near):
             return None
         value.block_until_ready()  # Without it, a failed computation hangs the fetch.
         value = np.asarray(value) if near else jax.device_get(value)
@@ -192,7 +194,7 @@ def _on_host(where: str, name: str, leaf: Leaf, value: Any, rows: tuple[int, ...
         if isinstance(value, jax.Array):  # It was a list of them.
             return None
     for_every_row = kind in _SCALARS and not leaf.shape
-    return value if for_every_row or value.shape == rows + leaf.shape else None
+    return value if for_every_row or value.shape == lead + leaf.shape else None
 
 
 def _is_small(leaf: Leaf) -> bool:

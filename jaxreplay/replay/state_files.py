@@ -134,7 +134,9 @@ class StateFiles:
         last = self.header or {"files": [], "sweep": [flush, 0]}
         length = -(-_SWEEP_SEGMENTS * max(2 * changed, _MIN_SWEPT_BYTES) // max(total, 1))
         began, start = (flush, 0) if length >= _SWEEP_SEGMENTS else last["sweep"]
-        stop, files = min(start + int(length), _SWEEP_SEGMENTS), [*last["files"], flush]
+        # Flush 0 has no arrays. Were its file kept, a folder that lost the others would look empty.
+        files = [*filter(None, last["files"]), flush]
+        stop = min(start + int(length), _SWEEP_SEGMENTS)
         if stop < _SWEEP_SEGMENTS:
             return range(start, stop), {"files": files, "sweep": [began, stop]}
         files = [number for number in files if number >= began]

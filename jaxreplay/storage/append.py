@@ -29,7 +29,7 @@ _ENDINGS = ("terminated", "truncated")
 
 
 class CheckedSteps(NamedTuple):
-    """New steps for `M` envs."""
+    """New steps for `M` envs: those of `env_ids`, or else all."""
 
     leaves: list[Array]
     """`[T, M, ...]`, in the schema's order and dtypes."""
@@ -39,7 +39,9 @@ class CheckedSteps(NamedTuple):
     first: Array | None
     priority: Array | None
     unshared: observations.UnsharedFrames | None = None
-    """Spares the comparisons, if it is known. Then `first` alone says where episodes restart."""
+    """Which frames must be stored, if the caller knows. Then only `first` and the end flags start
+    an episode. Otherwise `append` compares each `obs` with the previous `next_obs`, and a
+    difference starts an episode too."""
     drawable: Array | None = None
 
 
@@ -50,25 +52,25 @@ class Boundaries(NamedTuple):
     episode: Array
     """The position of the episode's first step."""
     ended: Array
-    """The step has a flag."""
+    """The step is terminated or truncated."""
     cut: Array
-    """The step follows an episode that ended with no flag."""
+    """The step starts an episode, though the one before was neither terminated nor truncated."""
     previous_episode: Array
 
 
 class AppendResult(NamedTuple):
-    """What an append did, for the parts that follow the storage."""
+    """What an append did, which the sampler and the list of starts need to update themselves."""
 
     env: Array
-    """`[M]`."""
+    """`[M]`: the env of each column."""
     steps: ValidSteps
     position: Array
-    """`[T, M]`."""
+    """`[T, M]`: each new step's position in its env."""
     boundaries: Boundaries | None
     cursor: Cursor
-    """`[M]`, afterwards."""
+    """`[M]`: each env's cursor after the append."""
     left_early: Array
-    """`[M]`: steps just before the oldest that lost their frames but not their slot."""
+    """`[M]`: how many old steps were evicted early, because their frames were overwritten."""
 
 
 class _Plan(NamedTuple):
@@ -117,14 +119,15 @@ def _read_old(
 ) -> tuple[Cursor, observations.UnsharedFrames | None]:
     """All that the plan needs of the store: the envs' cursors, and which frames it lacks."""
     table = store.cursors if new.env is None else take(store.cursors, env)
-    # If the record came of learning from a sample, no part of it is written before that was read.
+    # The record may have been computed from a batch that was sampled in the same jit. The write
+    # addresses depend on all its leaves, so XLA finishes those reads first, and copies nothing.
     table = materialize_on_cpu(ordered_after(table, new.leaves))
     if not stacks:
         return Cursor.unpack(table), None
     found = new.unshared or observations.find_unshared_frames(
         store, stacks, env, steps, Cursor.unpack(table).frame_slot
     )
-    # Every later kernel reads these, and none of them the cursors that are being replaced.
+    # Later kernels read this copy, so that XLA can overwrite `store.cursors` in place.
     table, flags = materialize_together(table, found)
     return Cursor.unpack(table), observations.UnsharedFrames(*flags)
 
@@ -154,14 +157,14 @@ def _plan(
     )
     header = rows.header_words(layout, boundaries.episode, old.frame[None] + frames.so_far, flags)
     unexpected = boundaries.cut if new.first is None else boundaries.cut & ~new.first
-    lead = old.mismatch_lead + 2 * count(unexpected, axis=0) - steps.total
+    balance = old.mismatch_lead + 2 * count(unexpected, axis=0) - steps.total
     cursor = cursor._replace(
         frame=(old.frame + frames.so_far[-1]) & POSITION_MASK,
         frame_slot=frames.end,
         episode=steps.at_last(boundaries.episode, old.episode),
         running=steps.at_last((~boundaries.ended).astype(jnp.int32), old.running),
         cuts=saturating_add(old.cuts, count(boundaries.cut, axis=0)),
-        mismatch_lead=jnp.clip(lead, -(2**30), 2**30),
+        mismatch_lead=jnp.clip(balance, -(2**30), 2**30),
     )
     return _Plan(cursor, header, frames, boundaries)
 
@@ -183,7 +186,7 @@ def _write_rows(
     header: list[Array],
     leaves: list[Array],
 ) -> Store:
-    """Writes the steps before slot `end`. Of more than the ring holds, the newest are kept."""
+    """Writes the steps, the last to slot `end - 1`. If they do not all fit, the newest are kept."""
     layout, lead = store.layout, steps.valid.shape
     age = steps.total[None] - 1 - steps.rank
     slot, kept = wrap(end[None] - 1 - age, layout.capacity), steps.valid & (age < layout.capacity)

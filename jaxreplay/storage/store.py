@@ -31,13 +31,14 @@ class Cursor(NamedTuple):
     episode: Array
     """The position of the first step of the newest step's episode."""
     running: Array
-    """1 if the newest step had neither flag."""
+    """1 if the newest step was neither terminated nor truncated."""
     cuts: Array
-    """Episodes that ended with no flag."""
+    """Episodes that ended without being terminated or truncated."""
     left_early: Array
     """Steps that were evicted because the frame reserve, or the room for tiles, ran out."""
     mismatch_lead: Array
-    """Steps whose `obs` unexpectedly differed from the last `next_obs`, less all other steps."""
+    """Counts 1 for each step whose `obs` unexpectedly differed from the previous `next_obs`, and -1
+    for each other step. If it is positive, `check` reports that most steps do not follow on."""
 
     @classmethod
     def unpack(cls, table: Array) -> "Cursor":

@@ -180,6 +180,17 @@ def test_a_capped_reserve_needs_no_more_memory_however_often_it_is_saved(
         rp.save(tmp_path, buffer, restored)
 
 
+def test_a_capped_reserve_keeps_its_size_in_a_folder(
+    tmp_path_factory, saved_with_a_capped_reserve, tmp_path
+):
+    buffer, state = saved_with_a_capped_reserve()
+    folder = tmp_path_factory.mktemp("replay")
+    rp.Replay.load(tmp_path, folder=folder).close()
+    with rp.Replay(buffer, folder=folder) as replay:
+        frames = replay.run(jax.jit(lambda state: (state, state.store.layout.frames)))
+        assert frames == state.store.layout.frames and len(replay) == buffer.size(state)
+
+
 @pytest.mark.parametrize("buffer", [rp.Buffer(40, mean_episode_length=1), rp.Buffer(50)], ids=str)
 def test_other_settings_lift_the_cap_of_a_saved_reserve(
     tmp_path, saved_with_a_capped_reserve, buffer

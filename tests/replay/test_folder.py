@@ -499,6 +499,16 @@ def test_a_foreign_or_damaged_folder_is_refused_and_left_untouched(spoil, error,
     assert contents(flushed) == before
 
 
+@pytest.mark.parametrize("width", [1, 40], ids=["no large leaf", "a large leaf"])
+def test_a_large_folder_that_lost_its_only_flush_is_not_taken_for_empty(tmp_path, width):
+    buffer = rp.Buffer(10**6)
+    with rp.Replay(buffer, folder=tmp_path) as replay:
+        replay.add({"small": np.ones((1, 2), np.float32), "x": np.ones((1, width), np.float32)})
+    (tmp_path / "state-1").unlink()
+    with pytest.raises(ValueError, match="state files are missing"):
+        rp.Replay(buffer, folder=tmp_path)
+
+
 def test_a_folder_is_locked_until_it_is_closed(flushed):
     folder = opened(flushed, BUFFERS["plain"])
     script.call("plain", folder.buffer, folder.state, 12)

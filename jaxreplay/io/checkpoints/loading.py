@@ -15,7 +15,7 @@ from jaxreplay.backend.memory import host_device, total_bytes
 from jaxreplay.backend.versions import no_mesh
 from jaxreplay.buffer import Buffer
 from jaxreplay.core import calls
-from jaxreplay.core.base import init_with_layout, layout_of
+from jaxreplay.core.base import init_with_layout, layout_of, setup_of
 from jaxreplay.core.state import State, host_cursor
 from jaxreplay.io import splitting, streams, trees
 from jaxreplay.io.checkpoints import legacy, metadata, saving, settings
@@ -117,7 +117,7 @@ def load_with_manifest(
     check_choice("load", "sampler_state", sampler_state, (None, "restore", "reset"))
     folder = open_folder("load", path)
     processes = ProcessGroup(
-        None if buffer is None else metadata.setup_of("load", buffer).mesh_axis
+        None if buffer is None else setup_of("load", buffer, archives=True).mesh_axis
     )
     saving.wait_for_background_saves()
     with processes.fail_together("load"):
@@ -164,7 +164,7 @@ class _Restorer:
             call = "load(path, example=record)"
             example = self._rebuild(settings.rebuild_record, saved.record, call)
         self.schema = Schema.of(example, plain=isinstance(self.buffer, Archive))
-        self.setup = metadata.setup_of("load", self.buffer)
+        self.setup = setup_of("load", self.buffer, archives=True)
         self.sizes = saved.ranges.size - saved.ranges.consumed
         self._require_compatible()
         splits = splits_of(self.schema, saved.stacks)
@@ -210,7 +210,7 @@ class _Restorer:
                 f"{where} an env has {largest:,} steps, but the buffer holds {capacity:,} per env. "
                 f"Use a capacity of {largest * envs:,}, or pass drop_oldest=True."
             )
-        if saved.batch and (self.setup.mesh_axis or self.setup.home):
+        if saved.batch and (self.setup.mesh_axis or self.setup.on_device):
             raise ValueError(
                 f"{where} the checkpoint has a batch of states, from vmap or pmap, but the buffer "
                 "is tied to devices. Pass it as it was before shard() or on()."
@@ -231,7 +231,7 @@ class _Restorer:
         layout, envs = self._layout(self.buffer), self.setup.num_envs
         return total_bytes(jax.eval_shape(lambda: calls.empty_state(self.setup, layout, envs)))
 
-    def _layout(self, layout_source: Buffer | Queue) -> Layout:
+    def _layout(self, layout_source: Buffer | Queue | Archive) -> Layout:
         """Returns the layout to restore into."""
         layout = layout_of(layout_source, self.schema.example())
         if self._has_saved_frame_space() and layout.capacity == self.saved.steps_per_env:
@@ -299,8 +299,8 @@ class _Restorer:
 
         with jax.default_device(device := shard.devices[0] or jax.config.jax_default_device):
             if self.destination:
-                state = self.destination.empty_state(buffer, self.schema.example())
-            elif isinstance(buffer, Archive) or isinstance(layout_source, Archive):
+                state = self.destination.empty_state(buffer, self._layout(layout_source))
+            elif isinstance(buffer, Archive):
                 state = buffer.init(self.schema.example())
             else:
                 own = _with_envs_on_one_device(buffer, shard.num_envs)

@@ -13,7 +13,6 @@ from jax import Array
 from jaxreplay.archive.archive import Archive
 from jaxreplay.archive.keeping import WideCount
 from jaxreplay.backend.bits import bits_dtype
-from jaxreplay.core import base
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, host_cursor
 from jaxreplay.io import persistence
@@ -181,11 +180,6 @@ class SavedLedger(NamedTuple):
     offered: np.uint64
     nan_scores: np.int32
     by_slot: arrays.Arrays
-
-
-def setup_of(where: str, buffer: Any) -> Setup:
-    """Returns the `Setup` of anything that has checkpoints."""
-    return base.setup_of(where, buffer, archives=True)
 
 
 def write_ledger(writer: arrays.Writer, data: str, name: str, state: State) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from jaxreplay.io.streams import bits, chunk_length, concatenated, rows_differ, 
 from jaxreplay.records import Index, PyTree
 from jaxreplay.samplers.base import Pool, Sampler
 from jaxreplay.storage.append import CheckedSteps
+from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.observations import UnsharedFrames, find_whole_next_obs, stacks_of
 from jaxreplay.storage.stacks import FrameSplit
 from jaxreplay.storage.steps import Steps, locate, read_frame, whole_observations
@@ -228,7 +229,7 @@ class _RefillBlock(NamedTuple):
 class Destination(Protocol):
     """Stores the loaded steps outside a device's memory, as a replay's folder does."""
 
-    def empty_state(self, buffer: Any, example: Any) -> State: ...
+    def empty_state(self, buffer: Any, layout: Layout) -> State: ...
     def add_block(self, setup: Setup, form: PartFormat, state: State, block: Any) -> State: ...
 
 

@@ -18,6 +18,7 @@ from jaxreplay.backend.devices import allowing_transfers
 from jaxreplay.backend.memory import host_device
 from jaxreplay.backend.versions import enable_x64, no_mesh
 from jaxreplay.buffer import Buffer
+from jaxreplay.core.base import setup_of
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import State, require_usable
 from jaxreplay.io import splitting
@@ -164,8 +165,8 @@ def save_with_entries(
     extra_entries: dict[str, Any],
 ) -> Future[None]:
     """Does `save`, with `extra_entries` entries in the manifest."""
-    setup = metadata.setup_of("save", buffer)
-    require_usable("save", state, batched=not (setup.mesh_axis or setup.home))
+    setup = setup_of("save", buffer, archives=True)
+    require_usable("save", state, batched=not (setup.mesh_axis or setup.on_device))
     require_eager("save")
     batch = splitting.describe_batch(state)
     setup.check_state_on_host("save", splitting.shapes_of_one_state(state) if batch else state)

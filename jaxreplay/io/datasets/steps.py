@@ -24,7 +24,7 @@ from jaxreplay.records import PyTree, Transition
 from jaxreplay.validation.casting import to_stored
 
 
-class _EpisodeEnds(NamedTuple):
+class _TableEnds(NamedTuple):
     """Where episodes end, with a value per row. A step belongs to the row of its `obs`."""
 
     is_step: np.ndarray
@@ -56,7 +56,7 @@ def _from_previous_row(rows: np.ndarray, first: bool = False) -> np.ndarray:
     return _from_next_row(rows[::-1], first)[::-1]
 
 
-def _find_ends(table: Table, breaks: np.ndarray, this_pass: ReadPass) -> _EpisodeEnds:
+def _find_ends(table: Table, breaks: np.ndarray, this_pass: ReadPass) -> _TableEnds:
     """Works out where episodes end. The time limit's count also restarts at each of `breaks`."""
     entry, last_rows = table.format, _last_rows(table)
     is_step = ~last_rows if entry.final_rows else np.ones_like(last_rows)
@@ -80,7 +80,7 @@ def _find_ends(table: Table, breaks: np.ndarray, this_pass: ReadPass) -> _Episod
     no_reset_after = FLAGS if table.options.final_obs == "stored" else entry.no_reset_after
     resets = _resets(terminated, truncated, no_reset_after)
     continues = is_step if table.has_final_obs else ~(is_last | resets)
-    return _EpisodeEnds(
+    return _TableEnds(
         is_step, terminated, truncated, is_last, resets, continues, bootstraps, active
     )
 
@@ -205,7 +205,7 @@ def _active_agents(table: Table, flagged: np.ndarray, is_last: np.ndarray) -> np
     return ~gone
 
 
-def _require_consistent(table: Table, ends: _EpisodeEnds, this_pass: ReadPass) -> None:
+def _require_consistent(table: Table, ends: _TableEnds, this_pass: ReadPass) -> None:
     """Raises if flags or rewards contradict the format, the markers or the user's arguments."""
     _require_rewards_in_all_or_none(table, this_pass)
     if not table.by_role.keys().isdisjoint({"episode", "step"}):
@@ -232,7 +232,7 @@ def _require_rewards_in_all_or_none(table: Table, this_pass: ReadPass) -> None:
         )
 
 
-def _require_flags_at_marked_ends(table: Table, ends: _EpisodeEnds) -> None:
+def _require_flags_at_marked_ends(table: Table, ends: _TableEnds) -> None:
     if not (unmarked := ends.resets & ~ends.is_last).any():
         return
     by_role, row = table.by_role, int(unmarked.argmax())
@@ -250,7 +250,7 @@ def _require_flags_at_marked_ends(table: Table, ends: _EpisodeEnds) -> None:
     )
 
 
-def _require_rows_together(table: Table, ends: _EpisodeEnds) -> None:
+def _require_rows_together(table: Table, ends: _TableEnds) -> None:
     """Raises if the rows of episodes are interleaved, as in the log of a vector env."""
     column = table.by_role.get("episode") or table.by_role["step"]
     values = column.read_raw(0, table.rows)
@@ -285,7 +285,7 @@ def _require_terminals_match_valids(table: Table) -> None:
         )
 
 
-def _require_no_final_rewards(table: Table, ends: _EpisodeEnds) -> None:
+def _require_no_final_rewards(table: Table, ends: _TableEnds) -> None:
     """Raises if a row for a final observation has a reward, as in many RLDS datasets."""
     if "reward" not in table.by_role or table.options.final_obs is not None:
         return
@@ -300,7 +300,7 @@ def _require_no_final_rewards(table: Table, ends: _EpisodeEnds) -> None:
         )
 
 
-def _require_unambiguous_time_limits(table: Table, ends: _EpisodeEnds, this_pass: ReadPass) -> None:
+def _require_unambiguous_time_limits(table: Table, ends: _TableEnds, this_pass: ReadPass) -> None:
     """Raises if the time limits would fall elsewhere if this table continued the previous one."""
     limit, by_role = table.options.time_limit or 1, table.by_role.keys()
     if table.has_final_obs or "truncated" in by_role or {"terminated", "done"} <= by_role:
@@ -320,7 +320,7 @@ def _require_unambiguous_time_limits(table: Table, ends: _EpisodeEnds, this_pass
         )
 
 
-def _require_resets_after_time_limits(table: Table, ends: _EpisodeEnds, breaks: np.ndarray) -> None:
+def _require_resets_after_time_limits(table: Table, ends: _TableEnds, breaks: np.ndarray) -> None:
     """Raises if no time limit is followed by a reset, so final observations may be missing.
 
     `breaks` are the rows whose `next_obs` is not the next row's `obs`.
@@ -382,7 +382,7 @@ def read_table(table: Table, this_pass: ReadPass) -> Iterator[StepBlock]:
         _require_resets_after_time_limits(table, ends, breaks)
 
 
-def _steps_with_no_next_obs(table: Table, ends: _EpisodeEnds) -> np.ndarray:
+def _steps_with_no_next_obs(table: Table, ends: _TableEnds) -> np.ndarray:
     """Finds the steps to drop. Terminations are kept, since no target uses their `next_obs`."""
     is_missing = table.options.final_obs == "missing"
     if "next_obs" in table.by_role:
@@ -402,9 +402,7 @@ def _stored_observations(table: Table, part: slice) -> tuple[PyTree, PyTree, np.
     return streams.slice_leaves(obs_rows, 0, len(breaks)), next_obs, breaks
 
 
-def _consecutive_observations(
-    table: Table, ends: _EpisodeEnds, part: slice
-) -> tuple[PyTree, PyTree]:
+def _consecutive_observations(table: Table, ends: _TableEnds, part: slice) -> tuple[PyTree, PyTree]:
     """Reads `obs`, and takes `next_obs` from the following rows.
 
     A step whose episode has no further row gets its own `obs`, and never another episode's.
@@ -417,7 +415,7 @@ def _consecutive_observations(
     return streams.slice_leaves(obs_rows, 0, count), jax.tree.map(lambda x: x[following], obs_rows)
 
 
-def _fields(table: Table, ends: _EpisodeEnds, part: slice, keep: Any) -> dict[str, Any]:
+def _fields(table: Table, ends: _TableEnds, part: slice, keep: Any) -> dict[str, Any]:
     """Reads the fields that are neither observations nor flags."""
 
     def read(tree: PyTree, shift: bool) -> Any:
