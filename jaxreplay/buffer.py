@@ -284,7 +284,7 @@ class Buffer(BufferOrQueue):
             [0, 10, 20, 3]
         """
         values = records.fields_from_host(self._setup.check_state("write", state), fields)
-        write = calls.write_batch if isinstance(index, Batch) else calls.write
+        write: Any = calls.write_batch if isinstance(index, Batch) else calls.write
         return write(self._setup, state, index, values, mask, local=local)
 
     def update_priorities(

@@ -18,7 +18,7 @@ SETTINGS = {
     "jaxreplay by default, with room for `obs` and `next_obs` at every step": {},
     "With `frame_stack=rp.FrameStack(4)`": _STACKED,
     "With `mean_episode_length=128` as well": _LONG_EPISODES,
-    "With `compression=rp.ChangedTiles(10)` as well, which holds Breakout without loss": (
+    "With lossless `compression` as well, at a ratio of 10, which Breakout reaches": (
         _LONG_EPISODES | {"compression": rp.ChangedTiles(10)}
     ),
 }

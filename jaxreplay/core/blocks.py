@@ -10,7 +10,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -53,7 +52,10 @@ def as_words(block: np.ndarray, time_axis: bool = True) -> np.ndarray:
 
 
 class Unpacker:
-    """Rebuilds a pytree from a block's words, on a device. `unpacker_for` makes it."""
+    """Rebuilds a pytree of `structure` from a block's words, on a device.
+
+    `names` has the name of each leaf's column in `row`, or `SEPARATE`.
+    """
 
     def __init__(self, row: np.dtype, names: tuple[str, ...], structure: Any) -> None:
         self._fields: Any = row.fields
@@ -72,13 +74,8 @@ class Unpacker:
         return self._structure.unflatten(map(leaf, self._names))
 
 
-def unpacker_for(row: np.dtype, names: PyTree) -> Unpacker:
-    """`names` has each leaf's column, or `SEPARATE`. Equal arguments share their compilations."""
-    leaves, structure = jax.tree.flatten(names)
-    return _cached_unpacker(row, tuple(leaves), structure)
-
-
-_cached_unpacker = functools.lru_cache(maxsize=64)(Unpacker)
+unpacker_for = functools.lru_cache(maxsize=64)(Unpacker)
+"""Gives equal arguments the same `Unpacker`, so that they share their compilations."""
 
 
 class BlockAdd(NamedTuple):
@@ -86,14 +83,17 @@ class BlockAdd(NamedTuple):
 
     unpack: Unpacker
     """Gives the records, and a dict of any of `mask`, `first`, `priority` and `drawable`."""
-    steps: int
-    """The most steps that the block has for one env."""
     may_hide: bool = False
-    """The options include `drawable`."""
+    """Some steps may come with `drawable=False`, which excludes them from sampling."""
     continues: bool = False
     """Each valid `obs` is known to be its env's newest `next_obs`, so they are not compared."""
     request: sampling.Request | None = None
     """What to sample after the add."""
+
+
+def _change(schema: Schema, given: list[Any], static: dict[str, Any]) -> Change:
+    steps = len(given[0]) if given[0].ndim == 2 else 1
+    return Change(adds=steps, keeps_drawable=not static["plan"].may_hide, may_warn=False)
 
 
 def _steps_moved(schema: Schema, given: list[Any], static: dict[str, Any]) -> float:
@@ -107,7 +107,7 @@ def _steps_moved(schema: Schema, given: list[Any], static: dict[str, Any]) -> fl
     key=WHOLE,
     scalars=WHOLE,
     returns=Result.GLOBAL,
-    changes=lambda _, __, static: Change(static["plan"].steps, not static["plan"].may_hide),
+    changes=_change,
     size=_steps_moved,
 )
 def add_block(
@@ -126,11 +126,12 @@ def add_block(
     """
     records, options = plan.unpack(words, separate)
     where, schema = "extend" if words.ndim == 2 else "add", state.store.layout.schema
+    # These are tracers, so this only flattens them.
     given, time_axis = add_arguments_from_host(where, schema, records, **options)
     if plan.continues:
         store, new = cast_and_mask(state.store, given, time_axis)
         whole = find_whole_next_obs(store, stacks_of(store, new.leaves))
-        new = new._replace(unshared=UnsharedFrames(jnp.zeros_like(whole), whole))
+        new = new._replace(known_frames=UnsharedFrames(jnp.zeros_like(whole), whole))
         state = calls.add_checked(setup, state.replace(store=store), new)
     else:
         state = calls.add(setup, state, given, where=where, time_axis=time_axis)

@@ -31,6 +31,8 @@ class Change(NamedTuple):
     """The most steps that it adds to one env."""
     keeps_drawable: bool = True
     """It hides no step, and drops none but those that the added ones evict."""
+    may_warn: bool = True
+    """False if a warning that raises would lose the steps. The caller then warns beforehand."""
 
 
 KEEPS_STEPS, DROPS_STEPS = Change(), Change(keeps_drawable=False)
@@ -40,8 +42,8 @@ class StateOwner(Protocol):
     """Dispatches the eager calls that change its state, so that it never loses track of it."""
 
     def owns(self, state: State) -> bool: ...
-    def dispatch(self, program: Callable[[bool], Any], *args: Any) -> Any:
-        """`program(donates)` is the jitted call. `args` are the setup, state, arrays and static."""
+    def dispatch(self, make_jit: Callable[[bool], Any], *args: Any) -> Any:
+        """`make_jit(donates)` is the jitted call, of the setup, state, arrays and static."""
 
 
 STATE_OWNER = ContextVar[StateOwner | None]("STATE_OWNER", default=None)
@@ -91,7 +93,7 @@ def call(
         traced.__name__ = function.__name__
 
         @functools.cache
-        def jit(donating: bool, serial: bool) -> Any:
+        def jitted_for(donating: bool, serial: bool) -> Any:
             return jax.jit(
                 traced,
                 static_argnums=(0, 3),
@@ -121,13 +123,15 @@ def call(
                 given = setup.mesh_axis.move_onto_mesh(given)
             if not eager:  # Under the caller's transformation, only their own donation counts.
                 with allowing_transfers():
-                    return jit(False, False)(setup, state, given, tuple(static.items()))
+                    return jitted_for(False, False)(setup, state, given, tuple(static.items()))
 
             donating = changes is not None and setup.donate
             serial = size is not None and setup.is_best_serial(size(schema, given, static), schema)
-            jitted = jit(donating, serial)
+            jitted = jitted_for(donating, serial)
             if changes is not None and (owner := STATE_OWNER.get()) and owner.owns(state):
-                jitted = functools.partial(owner.dispatch, lambda x: jit(x and donating, serial))
+                jitted = functools.partial(
+                    owner.dispatch, lambda donate: jitted_for(donate and donating, serial)
+                )
             change = changes(schema, given, static) if callable(changes) else changes
             return _run_eagerly(jitted, setup, state, given, tuple(static.items()), change)
 
@@ -146,8 +150,8 @@ def _run_eagerly(
 ) -> Any:
     """Runs the call on the state's device, and keeps track of the steps that it may evict."""
     added = change.adds if change and state.store.layout.may_evict_early_by_default else 0
-    if added:
-        setup.eviction_watch.warn_if_evicted()
+    if added and change and change.may_warn:
+        setup.eviction_watch.warn_if_evicted(stacklevel=6)
     with allowing_transfers():
         if (on_device := setup.on_device) is None:
             result = jitted(setup, state, given, static)

@@ -69,7 +69,7 @@ class EarlyEvictionWatch:
     def __reduce__(self) -> tuple[Any, ...]:
         return EarlyEvictionWatch, ()
 
-    def warn_if_evicted(self) -> None:
+    def warn_if_evicted(self, stacklevel: int) -> None:
         """Call it before the state is donated, so that a warning that raises loses nothing."""
         if (answer := self._answer) is None or not answer.is_ready():
             return
@@ -80,7 +80,7 @@ class EarlyEvictionWatch:
                 "for reset observations. Pass mean_episode_length= to Buffer. buffer.check(state) "
                 "gives the number.",
                 RuntimeWarning,
-                stacklevel=6,
+                stacklevel=stacklevel,
             )
 
     def note_added(self, state: State, steps: int) -> None:

@@ -51,7 +51,7 @@ def after_add(
 
     early = store.layout.most_evicted_early(length)
     position, back = before_rank(0, early)
-    left = at(position, back < appended.left_early[None])
+    left = at(position, back < appended.evicted_early[None])
     opened = closed = None
     if not pool.allows_all:
         position, mask = find_new_starts(state.settings.starts, appended)

@@ -89,7 +89,9 @@ class BlockLayout:
         `jit` moves a NumPy argument several times quicker than `device_put` does.
         """
         if device not in self._unpackers:
-            self._unpackers[device] = _jitted(unpacker_for(self.dtype, self.names), device)
+            self._unpackers[device] = _jitted(
+                unpacker_for(self.dtype, tuple(self._names), self.treedef), device
+            )
         return self._unpackers[device]
 
 

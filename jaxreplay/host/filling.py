@@ -50,6 +50,7 @@ class Filler:
             self._choose_way(setup, state, params)
             self._fits = given
         require_room_in_queue("fill", setup, state, num_steps)
+        setup.eviction_watch.warn_if_evicted(stacklevel=4)
         self._buffer, self._setup = buffer, setup
         # A policy that reads the state needs it whole until the last step.
         self._streams = self._can_stream and not any(
@@ -70,7 +71,8 @@ class Filler:
             obs = stepper.source.obs.treedef
             sent = obs.unflatten([SEPARATE] * obs.num_leaves)
             names = names.replace(obs=sent, next_obs=sent)
-        self._unpack = unpacker_for(self._rows.dtype, (names, {}))
+        columns, structure = jax.tree.flatten((names, {}))
+        self._unpack = unpacker_for(self._rows.dtype, tuple(columns), structure)
         self._can_fuse = setup.mesh_axis is None and placement.can_unpack(self._rows)
         # Without donation, each add would copy the state.
         self._can_stream = self._can_fuse and setup.donate and stepper.sender is not None
@@ -102,7 +104,7 @@ class Filler:
     def _add_block(self, block: np.ndarray, sent: Sent, continues: bool = False) -> None:
         """Adds a block's rows, or one row with the observations that were `sent` before."""
         words = self._placement.committed(as_words(block, time_axis=not sent))
-        plan = BlockAdd(self._unpack, len(block), continues=continues)
+        plan = BlockAdd(self._unpack, continues=continues)
         self.state, _ = add_block(self._setup, self.state, words, sent, plan=plan, where="fill")
 
 

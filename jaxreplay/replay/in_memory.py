@@ -19,7 +19,7 @@ from jaxreplay.core.sampling import Request
 from jaxreplay.core.setup import OnDevice
 from jaxreplay.core.state import State
 from jaxreplay.records import Batch, PyTree
-from jaxreplay.replay.keeper import Donations, Keeper, Program, has_callback
+from jaxreplay.replay.keeper import Donations, JitFactory, Keeper, has_callback
 from jaxreplay.replay.staging import BLOCK_BYTES, Staging
 from jaxreplay.validation.settings import describe
 
@@ -36,7 +36,7 @@ class InMemory(Keeper):
         self._sampler_options: frozenset[str] | None = None
         """Which of `priority` and `drawable` the staged steps have. All have the same ones."""
         self._unpackers: dict[Any, Unpacker] = {}
-        """For each such set of options whose add has been traced without an error."""
+        """By that set of options. An entry means that such an add was traced without an error."""
         self._requests: dict[tuple[int, ...], Request | None] = {}
         """By batch size, or None if such a batch is too large to share an add's dispatch."""
         self._donations = Donations(bool(buffer.donate))
@@ -87,14 +87,15 @@ class InMemory(Keeper):
         given, own = state.store.cursors, self._state.store.cursors
         return given is own or (isinstance(given, jax.Array) and _address(given) == _address(own))
 
-    def dispatch(self, program: Program, *args: Any) -> Any:
+    def dispatch(self, make_jit: JitFactory, *args: Any) -> Any:
         """Runs a call that changes the state. `core/call.py` calls it, through `STATE_OWNER`.
 
-        It keeps the new state at once if the call donated the old one or added the staged steps.
+        It keeps the new state while signals are still deferred, so that Ctrl-C can neither leave
+        a donated state behind nor have the staged steps added twice.
         """
         setup, _, inputs, static = args
         with Uninterrupted():
-            result = self._donations.run(program, (setup, static), inputs, args)
+            result = self._donations.run(make_jit, (setup, static), inputs, args)
             # Steps are still staged only if `_send` made this call, which has now added them.
             if self._staging is not None and self._staging.used:
                 self._state = new_state(result)
@@ -104,6 +105,7 @@ class InMemory(Keeper):
         return result
 
     def stage(self, where: str, record: PyTree, env: int | None, options: dict[str, Any]) -> bool:
+        self._setup.eviction_watch.warn_if_evicted(stacklevel=6)
         staging = self._staging
         if staging is None or (steps := staging.checked(where, record, env, options)) is None:
             return False
@@ -157,7 +159,7 @@ class InMemory(Keeper):
     def _send(self, staging: Staging, request: Request | None = None, *sample_args: Any) -> Any:
         """Adds the staged steps. With a `request`, it also samples, and returns the batch."""
         names = self._sampler_options or frozenset()
-        plan = BlockAdd(self._unpackers[names], staging.used, "drawable" in names, request=request)
+        plan = BlockAdd(self._unpackers[names], "drawable" in names, request=request)
         given, token = (self._setup, self._state, *staging.arrays()), STATE_OWNER.set(self)
         try:
             return add_block(*given, *sample_args, plan=plan, where="add")[1]
@@ -170,7 +172,7 @@ class InMemory(Keeper):
         Returns whether steps may be staged. They may not if a sampler's callback could refuse them.
         """
         unpacker, setup = staging.unpacker(names), setup_of("add", unplaced(self.buffer))
-        add = jax.jit(functools.partial(add_block, setup, plan=BlockAdd(unpacker, 1), where="add"))
+        add = jax.jit(functools.partial(add_block, setup, plan=BlockAdd(unpacker), where="add"))
         with self._setup.outside_any_mesh():
             if has_callback(add.lower(self._state, *staging.arrays())):
                 return False

@@ -84,8 +84,8 @@ class Keeper(abc.ABC):
         return None
 
 
-Program = Callable[[bool], Any]
-"""Gives the jitted function that donates the state, or the one that does not."""
+JitFactory = Callable[[bool], Any]
+"""Takes whether to donate the state, and returns the jitted function."""
 
 
 class _Needs(NamedTuple):
@@ -106,23 +106,25 @@ class Donations:
         self._donates = donates
         self._needs: dict[Hashable, _Needs] = {}
 
-    def prepare(self, program: Program, static: Hashable, inputs: Any, args: Any) -> _Needs:
+    def prepare(self, make_jit: JitFactory, static: Hashable, inputs: Any, args: Any) -> _Needs:
         """Does the slow part of `run`: it waits for the inputs, and compiles."""
         leaves, structure = jax.tree.flatten(inputs)
         for x in leaves:
             if isinstance(x, jax.Array):
                 x.block_until_ready()
-        jitted = program(self._donates)
+        jitted = make_jit(self._donates)
         key = jitted, static, structure, *map(np.shape, leaves)
         if (needs := self._needs.get(key)) is None:
             needs = self._needs[key] = self._needs_of(jitted, inputs, args)
         return needs
 
-    def run(self, program: Program, static: Hashable, inputs: Any, args: tuple[Any, ...]) -> Any:
-        """Calls the program with `args`: the state, the arrays `inputs`, and what is `static`."""
-        needs, jitted = self.prepare(program, static, inputs, args), program(self._donates)
+    def run(
+        self, make_jit: JitFactory, static: Hashable, inputs: Any, args: tuple[Any, ...]
+    ) -> Any:
+        """Calls the function with `args`: the state, the arrays `inputs`, and what is `static`."""
+        needs, jitted = self.prepare(make_jit, static, inputs, args), make_jit(self._donates)
         if needs.has_callback or not self._donates:
-            return jax.block_until_ready(program(False)(*args))
+            return jax.block_until_ready(make_jit(False)(*args))
         _require_memory(needs.host_bytes)
         config: Any = jax.config
         if not (config.jax_debug_nans or config.jax_debug_infs):

@@ -383,7 +383,10 @@ class Replay:
                 raise
 
     def _locked(self, where: str, work: Callable[..., T], *args: Any) -> T:
-        """Does a call's work under the lock. A signal's handler, which may call too, runs after."""
+        """Does the work of the method named `where` under the lock.
+
+        A signal's handler may call the replay too, so it runs afterwards.
+        """
         with UserHandlersHeld(), self._lock:
             self._require_usable(where)
             with self._context.entered(hides_mesh=where != "run"):
@@ -405,7 +408,10 @@ class Replay:
             )
 
     def _add(self, where: str, record: PyTree, env: int | None, options: dict[str, Any]) -> None:
-        """Usually only copies the record. It is stored when the block is full, or at a read."""
+        """Usually this only copies the record into a staging array on the host.
+
+        That is added to the state when it fills, or when `self._keeper.state` is next read.
+        """
         if self._keeper.stage(where, record, env, options):
             return
         if (state := self._keeper.state) is None:
@@ -545,5 +551,5 @@ _FORKED = "it belongs to the process that forked this one. Send the steps there,
 
 
 def _may_alias_numpy(x: Any) -> bool:
-    """`device_put` to a CPU need not copy, so the caller may soon overwrite such an array."""
+    """A JAX array on a CPU may share the memory of a NumPy array, which the caller may reuse."""
     return isinstance(x, jax.Array) and getattr(x.device, "platform", None) == "cpu"

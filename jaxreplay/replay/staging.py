@@ -1,7 +1,7 @@
 """The block in which a replay's host records wait, so that many adds cost one dispatch.
 
-It takes only what the buffer is sure to store. Anything else goes to the buffer at once, which
-stores it or says what is wrong.
+Only small host data that passes every check is staged, so no error is delayed. All other data goes
+straight to `Buffer.add` or `extend`, which stores it or says what is wrong.
 """
 
 from typing import Any, NamedTuple
@@ -23,8 +23,8 @@ _PACKED_BYTES = 2**10
 """A larger leaf is an array of its own, since unpacking it would cost more than its transfer."""
 
 _OPTIONS = {
-    name: Leaf((), name, (), np.dtype(dtype), is_flag=dtype is bool)
-    for name, dtype in {"mask": bool, "first": bool, "drawable": bool, "priority": "f4"}.items()
+    name: Leaf((), name, (), np.dtype(dtype), is_flag=dtype == "?")
+    for name, dtype in {"mask": "?", "first": "?", "drawable": "?", "priority": "f4"}.items()
 }
 _SAMPLER_OPTIONS = frozenset({"drawable", "priority"})
 """These have no default that could be filled in, so all steps of a block have the same ones."""
@@ -81,8 +81,9 @@ class Staging:
         count, wanted = len(self._leaves), {"mask", *sampler_options}
         wanted |= {"first"} if self._schema.episodic else set()
         options = {x: y for x, y in zip(_OPTIONS, self._names[count:], strict=True) if x in wanted}
-        records = self._schema.structure.unflatten(self._names[:count])
-        return unpacker_for(self._row, (records, options))
+        names, structure = jax.tree.flatten(options)
+        both = jax.tree_util.treedef_tuple([self._schema.structure, structure])
+        return unpacker_for(self._row, (*self._names[:count], *names), both)
 
     def checked(
         self, where: str, record: PyTree, env: int | None, options: dict[str, Any]
@@ -100,7 +101,7 @@ class Staging:
         envs: Any = env
         lead: tuple[int, ...] = () if env is not None else (self._num_envs,)
         if (ids := options.get("env_ids")) is not None:
-            if (envs := self._distinct_envs(ids)) is None:
+            if (envs := self._checked_env_ids(ids)) is None:
                 return None
             lead = envs.shape
         length = 1
@@ -166,7 +167,8 @@ class Staging:
             return max(self._next_time, self._next_time_of_env.get(steps.envs, 0))
         return self.used
 
-    def _distinct_envs(self, ids: Any) -> np.ndarray | None:
+    def _checked_env_ids(self, ids: Any) -> np.ndarray | None:
+        """`ids` as an array, or None unless they are distinct envs that exist."""
         if not isinstance(ids, np.ndarray | list | tuple) or np.ndim(ids) != 1:
             return None
         ids = np.asarray(ids)
@@ -177,18 +179,18 @@ class Staging:
 def _on_host(where: str, name: str, leaf: Leaf, value: Any, lead: tuple[int, ...]) -> Any:
     """`value` in the leaf's dtype, or None if it has another shape or is better left on a device.
 
-    `lead` is the shape of its leading axes. If it has none, it is one step of one env, which is
-    worth fetching from any device.
+    `lead` is the shape of its leading axes. With `lead == ()` the value is one step of one env, and
+    so is small enough to copy from any device.
     """
     kind = type(value)
     if kind is bool and leaf.dtype == bool:
         return None if leaf.shape else value
     if isinstance(value, jax.Array):
-        near = getattr(value.device, "platform", None) == "cpu" and _is_small(leaf)
-        if value.dtype != leaf.dtype or (lead and not near):
+        is_cheap = getattr(value.device, "platform", None) == "cpu" and _is_small(leaf)
+        if value.dtype != leaf.dtype or (lead and not is_cheap):
             return None
         value.block_until_ready()  # Without it, a failed computation hangs the fetch.
-        value = np.asarray(value) if near else jax.device_get(value)
+        value = np.asarray(value) if is_cheap else jax.device_get(value)
     elif not (isinstance(value, np.ndarray | np.generic) and value.dtype == leaf.dtype):
         value = cast_host_value(where, name, value, leaf.dtype, leaf.is_flag)
         if isinstance(value, jax.Array):  # It was a list of them.

@@ -38,7 +38,7 @@ class CheckedSteps(NamedTuple):
     valid: Array | None
     first: Array | None
     priority: Array | None
-    unshared: observations.UnsharedFrames | None = None
+    known_frames: observations.UnsharedFrames | None = None
     """Which frames must be stored, if the caller knows. Then only `first` and the end flags start
     an episode. Otherwise `append` compares each `obs` with the previous `next_obs`, and a
     difference starts an episode too."""
@@ -59,7 +59,7 @@ class Boundaries(NamedTuple):
 
 
 class AppendResult(NamedTuple):
-    """What an append did, which the sampler and the list of starts need to update themselves."""
+    """What an append did, for the sampler and the list of positions where a sample may start."""
 
     env: Array
     """`[M]`: the env of each column."""
@@ -69,7 +69,7 @@ class AppendResult(NamedTuple):
     boundaries: Boundaries | None
     cursor: Cursor
     """`[M]`: each env's cursor after the append."""
-    left_early: Array
+    evicted_early: Array
     """`[M]`: how many old steps were evicted early, because their frames were overwritten."""
 
 
@@ -77,7 +77,7 @@ class _Plan(NamedTuple):
     """What an append will write. Plain records have only the cursor."""
 
     cursor: Cursor
-    """`[M]`, afterwards, if no step is evicted early."""
+    """`[M]`: each env's cursor after the append, before any early eviction."""
     header: list[Array]
     frames: observations.FramePlan | None = None
     boundaries: Boundaries | None = None
@@ -105,8 +105,8 @@ def append(store: Store, new: CheckedSteps) -> tuple[Store, AppendResult]:
     if new.env is not None:
         cursors = put(store.cursors, env, cursors, steps.total > 0)
     position = (old.head[None] + steps.rank) & POSITION_MASK
-    left_early = plan.cursor.size - cursor.size
-    result = AppendResult(env, steps, position, plan.boundaries, cursor, left_early)
+    evicted = plan.cursor.size - cursor.size
+    result = AppendResult(env, steps, position, plan.boundaries, cursor, evicted)
     return store.replace(cursors=cursors), result
 
 
@@ -117,14 +117,14 @@ def _read_old(
     steps: ValidSteps,
     stacks: list[observations.Stacks],
 ) -> tuple[Cursor, observations.UnsharedFrames | None]:
-    """All that the plan needs of the store: the envs' cursors, and which frames it lacks."""
+    """Reads each env's cursor, and finds which of the new frames are not stored yet."""
     table = store.cursors if new.env is None else take(store.cursors, env)
-    # The record may have been computed from a batch that was sampled in the same jit. The write
-    # addresses depend on all its leaves, so XLA finishes those reads first, and copies nothing.
+    # The record may have been computed from a batch that was sampled in the same jit. Make the
+    # write addresses depend on its leaves, so that XLA finishes that read first and need not copy.
     table = materialize_on_cpu(ordered_after(table, new.leaves))
     if not stacks:
         return Cursor.unpack(table), None
-    found = new.unshared or observations.find_unshared_frames(
+    found = new.known_frames or observations.find_unshared_frames(
         store, stacks, env, steps, Cursor.unpack(table).frame_slot
     )
     # Later kernels read this copy, so that XLA can overwrite `store.cursors` in place.
@@ -144,19 +144,21 @@ def _plan(
         slot=advance(old.slot, steps.total, layout.capacity, steps.length),
         size=jnp.minimum(old.size + steps.total, layout.capacity),
     )
-    if unshared is None:
+    if unshared is None:  # Plain records have no frames or episodes.
         return _Plan(cursor, [])
     frames = observations.plan_frames(layout, steps, old.frame_slot, unshared)
     terminated, truncated = (new.leaves[layout.schema.under(name)[0]] for name in _ENDINGS)
+    # An episode starts after an end flag, and also where `obs` changed or the caller said `first`.
     restarts = unshared.new_obs
     if new.first is not None:
-        restarts = new.first if new.unshared else restarts | new.first
+        restarts = restarts | new.first if new.known_frames is None else new.first
     boundaries = _find_boundaries(steps, old, restarts, terminated | truncated)
     flags = rows.HeaderFlags(
         steps.valid, terminated, truncated, boundaries.first, unshared.whole_next_obs, restarts
     )
     header = rows.header_words(layout, boundaries.episode, old.frame[None] + frames.so_far, flags)
     unexpected = boundaries.cut if new.first is None else boundaries.cut & ~new.first
+    # 1 for each unexpected mismatch, and -1 for each other step.
     balance = old.mismatch_lead + 2 * count(unexpected, axis=0) - steps.total
     cursor = cursor._replace(
         frame=(old.frame + frames.so_far[-1]) & POSITION_MASK,
@@ -211,21 +213,21 @@ def _without_steps_that_lost_frames(
 ) -> Cursor:
     """Drops each env's oldest steps, where new frames have overwritten one of theirs."""
     layout = store.layout
-    rank = jnp.arange(layout.most_evicted_early(new_steps), dtype=jnp.int32)[None]
-    size, held = cursor.size[:, None], rank < cursor.size[:, None]
-    slot = wrap(cursor.slot[:, None] - size + rank, layout.capacity)
+    from_oldest = jnp.arange(layout.most_evicted_early(new_steps), dtype=jnp.int32)[None]
+    size, held = cursor.size[:, None], from_oldest < cursor.size[:, None]
+    slot = wrap(cursor.slot[:, None] - size + from_oldest, layout.capacity)
     oldest = store.rows.read(env[:, None], slot, held)
     later = rows.frames_since(layout, oldest, cursor.frame[:, None], "obs")
     lost, frame_slot = later + layout.depth > layout.frames, cursor.frame_slot[:, None]
     for leaf, frames in enumerate(store.frames):
         slots = observations.oldest_and_newest_slot(store, leaf, frame_slot, later)
         lost |= frames.pushed_out(env[:, None], *slots)
-    left_early = reduce_axis((held & lost).astype(jnp.int32), lax.add)
+    evicted = reduce_axis((held & lost).astype(jnp.int32), lax.add)
     return cursor._replace(
-        size=cursor.size - left_early,
-        left_early=saturating_add(cursor.left_early, left_early),
-        # The next add's addresses come from the slot, so they wait for this read of the rows.
-        slot=ordered_after(cursor.slot, [left_early]),
+        size=cursor.size - evicted,
+        left_early=saturating_add(cursor.left_early, evicted),
+        # Make the slot depend on this read of the rows, so that the next add's writes wait.
+        slot=ordered_after(cursor.slot, [evicted]),
     )
 
 

@@ -1,6 +1,7 @@
 """`Replay` gives what its `Buffer` would, however the records come."""
 
 import collections
+import dataclasses
 import inspect
 import warnings
 
@@ -186,6 +187,20 @@ def test_few_programs_serve_any_number_of_adds_and_one_add_shares_the_samples():
     assert compiled_for(*range(64, 1, -1)) == ["add_block", "sample", "add_block", "add_block"]
     assert compiled_for(1) == ["add_block"]
     assert compiled_for(*range(1, 71)) == []
+
+
+def test_a_record_class_may_look_at_its_leaves():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Checked:
+        x: np.ndarray
+
+        def __post_init__(self):
+            assert self.x.shape[-1] == 2
+
+    replay = rp.Replay(rp.Buffer(4))
+    replay.add(Checked(np.array([[1, 2]])))
+    assert replay.sample(1).data.x.tolist() == [[1, 2]]
 
 
 def test_the_seed_decides_the_draws_and_each_has_its_own_key():

@@ -341,7 +341,7 @@ def add_block(setup: Setup, form: PartFormat, state: State, block: _RefillBlock)
         if form.splits != store.layout.splits:
             whole = find_whole_next_obs(store, stacks_of(store, leaves))
         unshared = UnsharedFrames(columns["new_obs"], whole)
-        new = new._replace(first=columns["first"] != 0, unshared=unshared)
+        new = new._replace(first=columns["first"] != 0, known_frames=unshared)
         running = store.cursor.running.at[block.env].max(block.continues.astype(jnp.int32))
         state = state.replace(store=store.with_cursor(running=running))
     return add_checked(setup, state, new)
