@@ -43,7 +43,7 @@ test-core: $(VENV)/.test
 
 # A stand-in for a GPU: the default device is a second CPU device, so it is not the host.
 test-second-device: $(VENV)/.test
-	JAXREPLAY_SECOND_DEVICE=1 $(BIN)/python -m $(PYTEST) -n $(JOBS) -m "not slow and not thorough" \
+	JAXREPLAY_SECOND_DEVICE=1 $(BIN)/python -m $(PYTEST) -n $(JOBS) -m "not slow" \
 		tests/replay tests/host tests/io --ignore tests/io/datasets $(ARGS)
 
 # Installs the large env libraries, whose tests the targets above skip without them.

@@ -35,6 +35,7 @@ def run_module(*arguments):
     return subprocess.check_output([sys.executable, "-m", *arguments], **options)
 
 
+@pytest.mark.thorough
 def test_a_suite_replaces_only_its_own_results(tmp_path):
     path = tmp_path / "results.json"
     measure(path, "td3", job_of("old"))

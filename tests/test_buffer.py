@@ -63,6 +63,7 @@ def test_the_previous_step_of_the_same_episode(state):
     assert not BUFFER.read(state, at(1), same_episode_as=at(1, env=1)).valid
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("start", "options", "chances"),
     [
@@ -105,6 +106,7 @@ def test_split(state, by):
     assert (len({position // 10 for position in out}) == 1) == (by == "episode")
 
 
+@pytest.mark.thorough
 def test_a_mix_reaches_every_step_and_priorities_go_home():
     buffer = rp.Buffer(8, sampler=rp.Prioritized(1.0, epsilon=0))
     states = [filled(buffer, column(range(k, k + 8))) for k in (0, 10)]
@@ -116,6 +118,7 @@ def test_a_mix_reaches_every_step_and_priorities_go_home():
     np.testing.assert_allclose(batch.probability, (batch.data + 1) / 36, rtol=1e-5)
 
 
+@pytest.mark.thorough
 def test_a_fraction_takes_that_share_of_random_rows_from_the_first_batch(state):
     view = rp.Sequences(2, time_major=True)
     a, b = (BUFFER.read(state, at(*range(k, k + 8)), view=view) for k in (0, 20))
@@ -140,6 +143,7 @@ def test_episode_bounds_stop_at_what_is_held(state):
     assert last.position.tolist() == [2, 9, 9, 19, 29, 42, 43]
 
 
+@pytest.mark.thorough
 def test_mix_keeps_time_major_sequences_whole(state):
     view = rp.Sequences(3, time_major=True)
     batch, _ = rp.mix(KEY, *(BUFFER.sample(state, KEY, rows, view=view) for rows in (3, 4)))

@@ -101,6 +101,7 @@ def test_page_runs(page, scratch):
         exec(compile(block, str(page), "exec"), namespace)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("module", [*filter(examples, MODULES)], ids=lambda m: m.__name__)
 def test_docstring_examples_run(module, scratch):
     """Every public name has one, so this also shows that none trips a guard on fetches."""

@@ -3,6 +3,8 @@
 `test_docs.py` runs every public name's example under the same guard.
 """
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,6 +30,8 @@ def test_the_guard_tells_implicit_fetches_from_explicit_ones():
         format_bytes(x)
 
 
+@pytest.mark.thorough
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="The guard does not see np.asarray.")
 @pytest.mark.parametrize("wrap", [lambda policy: policy, jax.jit], ids=["plain", "jitted"])
 def test_the_collector_fetches_under_the_guard(wrap):
     policy, params, buffer = wrap(coin), {"scale": jnp.ones(2)}, rp.Buffer(16)
@@ -67,6 +71,7 @@ TRAJECTORY = rp.Trajectory(**{**vars(STEPS), "valid": np.ones((12, 1), bool)})
 VALUES = np.ones((12, 1), np.float32)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", OPTIONS)
 def test_an_option_on_the_device_stays_there(name):
     (value, call), state = OPTIONS[name], filled(BUFFER, STEPS)

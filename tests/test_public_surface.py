@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import jaxreplay as rp
 from tests import surface
 
@@ -54,6 +56,7 @@ def test_every_released_call_and_flag_still_works():
         assert not words or not breaks(words[1:], current[name]), (line, current[name])
 
 
+@pytest.mark.thorough
 def test_importing_loads_no_optional_library_and_starts_no_backend():
     script = """
 import sys, jax, jaxreplay

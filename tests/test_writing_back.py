@@ -63,6 +63,7 @@ VIEWS = [
 ]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("view", quick_for(VIEWS, 0, 1, 2), ids=str)
 def test_a_batch_of_any_view_writes_its_valid_steps_and_no_others(view):
     """Every axis has the size 3, so that no shape tells which is time."""
@@ -81,6 +82,7 @@ def test_a_batch_of_any_view_writes_its_valid_steps_and_no_others(view):
     assert_writes_what_it_shows(buffer, state, stacked, jax.jit(buffer.write))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("time_major", [False, True])
 def test_sequences_of_plain_records(time_major):
     view = rp.Sequences(2, burn_in=1, time_major=time_major)
@@ -90,6 +92,7 @@ def test_sequences_of_plain_records(time_major):
         assert_writes_what_it_shows(buffer, state, batch)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("options", [{}, {"time_major": True, "trajectory": True}], ids=str)
 def test_what_read_all_gave_is_written_back_after_more_steps_came(options):
     buffer = rp.Buffer(24 * ENVS, ENVS, view=rp.Sequences(2))
@@ -108,6 +111,7 @@ def test_padding_does_not_reach_the_steps_that_came_since():
     assert_writes_what_it_shows(buffer, state, turned)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", quick_for([AxisType.Explicit, AxisType.Auto], 0), ids=str)
 @pytest.mark.parametrize("view", quick_for(VIEWS[:3], 0), ids=str)
 def test_a_sharded_buffer(view, kind):
@@ -125,6 +129,7 @@ def test_a_sharded_buffer(view, kind):
     assert not buffer.read(buffer.extend(state, numbered()), unread).valid.any()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("in_folder", [False, True])
 def test_a_replay_takes_a_batch(in_folder, tmp_path):
     buffer = rp.Buffer(8, view=rp.Episodes(4))
@@ -181,7 +186,7 @@ def test_a_summed_reward_is_refused_and_a_single_one_written():
     state = filled(buffer, episode(range(4)))
     summed, single = (buffer.read(state, at(0), view=rp.NStep(n)) for n in (2, 1))
     for batch in summed, rp.mix(KEY, single, summed)[0]:
-        with pytest.raises(ValueError, match="NStep summed them"):
+        with pytest.raises(ValueError, match="n-step sums"):
             buffer.write(state, batch, {"reward": batch.data.reward}, mask=True)
     assert held(buffer, buffer.write(state, single, {"reward": 5.0})).reward == [5, 1, 1]
 
@@ -194,6 +199,7 @@ def goal_steps():
     return steps.replace(obs=obs, next_obs=next_obs)
 
 
+@pytest.mark.thorough
 def test_a_relabelled_batch_keeps_its_structure_and_can_be_written_back():
     buffer = rp.Buffer(8, view=rp.Sequences(2))
     state = filled(buffer, goal_steps())
@@ -204,6 +210,7 @@ def test_a_relabelled_batch_keeps_its_structure_and_can_be_written_back():
     assert held(buffer, buffer.write(state, batch, {"action": 7})).action == [7, 2]
 
 
+@pytest.mark.thorough
 def test_a_row_that_relabelling_voids_has_a_stale_index():
     buffer = rp.Buffer(8, view=rp.NStep(1, sarsa=True))
     state = filled(buffer, goal_steps())
@@ -244,6 +251,7 @@ def test_a_row_with_no_next_action_is_not_written_through_its_index():
         assert held(buffer, state).action == [1, 2, 3]
 
 
+@pytest.mark.thorough
 def test_the_index_of_a_row_that_is_not_valid_stays_stale():
     buffer, queue = rp.Buffer(16), rp.Queue(16)
     state = filled(buffer, episode(range(3), end="truncated"), episode(range(3)))
@@ -263,6 +271,7 @@ def test_the_index_of_a_row_that_is_not_valid_stays_stale():
         assert len(around) and not buffer.read(state, around).valid.any()
 
 
+@pytest.mark.thorough
 def test_an_archive_takes_a_batch_and_its_other_rows_stay_stale():
     archive = rp.Archive(4, "best")
     state = archive.init(0)
@@ -278,6 +287,7 @@ def test_an_archive_takes_a_batch_and_its_other_rows_stay_stale():
     assert archive.read_all(state).data.tolist() == [-1, 7, 3, 4]
 
 
+@pytest.mark.thorough
 def test_rows_from_mix_change_a_state_only_with_a_mask():
     buffer = rp.Buffer(8, view=rp.Sequences(2, episodes="pad"), sampler=rp.Prioritized())
     online, offline = (filled(buffer, episode(range(7))) for _ in range(2))

@@ -44,6 +44,7 @@ def transition(rows):
     return rp.Transition(obs, noise((rows,), "int8"), flag, flag, flag, next_obs)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("make", quick_for([sequence, transition], 0))
 def test_records_come_back_bit_for_bit(make, tmp_path):
     archive, records = rp.Archive(4), make(9)
@@ -57,6 +58,7 @@ def test_records_come_back_bit_for_bit(make, tmp_path):
         )
 
 
+@pytest.mark.thorough
 def test_a_stale_index_never_names_the_successor():
     archive = rp.Archive(3, keep="best", sampler=rp.Prioritized(alpha=1.0, epsilon=0.0))
     state = scored(archive, [10, 30, 20])
@@ -76,7 +78,7 @@ def test_a_stale_index_never_names_the_successor():
 
 def test_an_empty_archive_gives_nothing_and_indices_that_stay_stale():
     state = BEST.init(0)
-    with pytest.raises(ValueError, match="The archive holds 0 records"):
+    with pytest.raises(ValueError, match="The archive has 0 records"):
         BEST.sample(state, KEY, 3)
     empty = jax.jit(lambda x: BEST.sample(x, KEY, 3))(state), BEST.read_all(state)
     state = scored(BEST, [1, 2, 3], state)
@@ -109,6 +111,7 @@ def test_a_sampler_sees_a_write_but_not_a_stale_one():
     assert drawn == {(40, 40 / 64), (24, 24 / 64)}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("keep", quick_for(["uniform", "best"], 0))
 @pytest.mark.parametrize("sampler", [ByValue(), rp.Prioritized(1.0, epsilon=0.0)], ids=repr)
 def test_a_sampler_sees_each_record_that_enters(sampler, keep):
@@ -236,6 +239,7 @@ def stream(*lead):
     return jax.random.split(KEY, lead[:-1]), {"x": x, "n": np.zeros(lead, np.int32)}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "setting",
     quick_for(

@@ -18,6 +18,7 @@ from tests.helpers import KEY, quick_for
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("rows", quick_for([4, 1, 12], 0))
 def test_every_subset_of_the_offered_records_is_equally_likely(rows):
     archive, mask = rp.Archive(3), ~np.isin(np.arange(12), [0, 5, 6, 11])
@@ -84,6 +85,7 @@ def test_the_count_of_offers_carries_into_its_upper_word():
 SCORES = np.array([-np.inf, -3e38, -2, -1, -0.0, 0.0, 1, 2, np.inf, np.nan], np.float32)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "sizes", quick_for([(7, 3, 0), (4, 9, 2**31 - 20), (1, 1, 0), (200, 40, 2**32 - 300)], 0, 1)
 )

@@ -62,6 +62,7 @@ def shapes(make, *batch):
     )
 
 
+@pytest.mark.thorough
 @BUFFERS
 @pytest.mark.parametrize("seeds", quick_for([(), (3,)], 0), ids=["scan", "vmap of scan"])
 def test_no_copy_in_a_training_loop(buffer, seeds):
@@ -73,6 +74,7 @@ def test_no_copy_in_a_training_loop(buffer, seeds):
     assert scratch < 4 * buffer.capacity * max(seeds, default=1)
 
 
+@pytest.mark.thorough
 def test_a_queue_is_not_copied_whichever_call_comes_first():
     queue = rp.Queue(2**12, ENVS)
 
@@ -83,6 +85,7 @@ def test_a_queue_is_not_copied_whichever_call_comes_first():
     rp.assert_in_place(jax.jit(run, donate_argnums=0), queue.init(EXAMPLE), STEP)
 
 
+@pytest.mark.thorough
 def test_eager_calls_reuse_the_memory_and_compile_once():
     def addresses(state):
         big = [x for x in jax.tree.leaves(state) if x.size > 10_000]
@@ -130,6 +133,7 @@ def test_only_a_large_eager_call_is_split_among_threads(monkeypatch):
     assert is_split == [False, os.cpu_count() > 1]
 
 
+@pytest.mark.thorough
 def test_one_trace_and_strict_promotion():
     run = jax.jit(chex.assert_max_traces(scanned(SEQUENCES), n=1), donate_argnums=0)
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
@@ -270,6 +274,7 @@ def test_assert_in_place_names_the_leaf_and_the_cause(run, donate, cause):
         rp.assert_in_place(jitted, buffer.init({"a": 0.0}), {"a": jnp.ones(2)})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("shape", [(256, 256), (512, 128), (2**16,)], ids=str)
 def test_assert_in_place_tells_random_bits_from_a_tree_of_their_size(shape):
     buffer = rp.Buffer(2**16, sampler=rp.Prioritized())
@@ -393,6 +398,7 @@ def test_a_reused_key_is_caught_and_a_fresh_one_is_not(sampler, sharded):
                 call(key)
 
 
+@pytest.mark.thorough
 def test_eager_calls_on_device_arrays_make_no_implicit_transfer(monkeypatch):
     monkeypatch.setattr(call_module, "allowing_transfers", contextlib.nullcontext)
     state, error = PRIORITIZED.init(EXAMPLE), jnp.ones(8)

@@ -18,6 +18,7 @@ def assert_nothing_to_draw(buffer, state, **options):
         buffer.sample(state, KEY, 4, **options)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("sampler", [rp.Uniform(), rp.Prioritized()], ids=str)
 def test_a_training_loop_waits_a_few_times(sampler, monkeypatch):
     buffer, waits, fetch = rp.Buffer(1000, sampler=sampler), [], jax.device_get
@@ -71,6 +72,7 @@ def test_a_subclass_is_not_assumed_to_draw(base):
     assert_nothing_to_draw(buffer, buffer.extend(state, column([8])), per_env=True)
 
 
+@pytest.mark.thorough
 def test_a_batch_that_cannot_be_allocated_raises():
     script = """
 import jax, numpy as np, jaxreplay as rp

@@ -93,6 +93,7 @@ def busy_learner(batch):
         flags[:] = 0
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["device", "sharding"])
 @pytest.mark.skipif(jax.__version_info__ < (0, 7), reason="Its transfers between CPUs wait.")
 def test_no_call_waits_for_the_learner(host, kind):
@@ -110,6 +111,7 @@ def test_no_call_waits_for_the_learner(host, kind):
     assert following.valid.all()
 
 
+@pytest.mark.thorough
 def test_files_fill_it_without_passing_through_another_device(host, tmp_path, monkeypatch):
     buffer = PLAIN.on(host, batches_to=jax.devices()[0])
     state = filled(buffer, STEPS)
@@ -141,6 +143,7 @@ def test_hindsight_takes_a_key_on_either_device(host):
     assert devices_of(found) == {jax.devices()[0]}
 
 
+@pytest.mark.thorough
 def test_it_works_while_the_learners_mesh_is_set(host):
     sharding = learners()["sharding"]
     buffer = PLAIN.on(host, batches_to=sharding)
@@ -155,6 +158,7 @@ def test_it_works_while_the_learners_mesh_is_set(host):
     assert devices_of(state) == {host}
 
 
+@pytest.mark.thorough
 def test_a_jit_that_runs_elsewhere_is_shown_the_right_loop(host):
     default = jax.devices()[0]
     for buffer in (PLAIN.on(host), PLAIN.on(host, default), PLAIN.on(default, batches_to=host)):

@@ -44,6 +44,7 @@ def assert_equal(a, b):
     jax.tree.map(np.testing.assert_array_equal, jax.device_get(a), jax.device_get(b))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("number", quick_for(range(len(VIEWS)), 4), ids=lambda k: str(VIEWS[k]))
 def test_it_agrees_with_the_list_model(number):
     samplers = [rp.Uniform(), *(rp.Prioritized(normalize=n) for n in ("batch", "buffer", None))]
@@ -104,6 +105,7 @@ class RowsAnywhere(rp.custom.View):
         return data, jnp.ones_like(steps.held)
 
 
+@pytest.mark.thorough
 @both_meshes
 def test_a_views_rows_may_lie_along_any_axis(mesh):
     one = rp.Buffer(16, 4, view=RowsAnywhere())
@@ -143,6 +145,7 @@ def test_an_index_on_an_explicit_mesh_can_be_indexed(under):
     assert [int(one.env) for one in index] == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
+@pytest.mark.thorough
 @both_meshes
 def test_the_other_calls_give_what_one_buffer_gives(mesh):
     one = rp.Buffer(32, 4)
@@ -389,6 +392,7 @@ def test_hindsight_on_an_explicit_mesh(view, strategy, local):
     assert (here < goal).all() == (strategy != "episode")
 
 
+@pytest.mark.thorough
 def test_a_rollout_on_an_explicit_mesh():
     mesh, x = mesh_of(AxisType.Explicit), np.arange(12, dtype=np.float32).reshape(3, 4)
     steps = rp.Trajectory(x, x, x, x == 5, x == 6, x)

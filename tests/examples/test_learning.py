@@ -55,6 +55,7 @@ def test_learns_and_prints_its_result_last(example, options, least, capsys):
     assert last_line == f"Mean return of 20 evaluation episodes: {result.score:.2f}"
 
 
+@pytest.mark.thorough
 def test_dqn_learns_and_resumes_with_its_replay(tmp_path, capsys):
     options = ["--prioritized", "--checkpoint", str(tmp_path / "my run")]
     before = dqn.main([*options, "--steps", "4000"])
@@ -120,6 +121,7 @@ def test_impala_learns_and_leaves_no_thread():
     assert not [thread for thread in threading.enumerate() if "actor" in thread.name]
 
 
+@pytest.mark.thorough
 def test_impalas_policy_gradient_ignores_an_offset_in_the_advantages_of_an_older_policy():
     rng, ends = np.random.default_rng(0), np.ones((8, 4), bool)
     obs, draw = rng.normal(size=(8, 4, 3)), (rng.random((8, 4)) < 0.8).astype(int)
@@ -157,6 +159,7 @@ def test_a_convolutions_gradient_is_jaxs_own_and_keeps_the_fast_layout_in_a_loop
     assert set(re.findall(r"dim_labels=([\w>-]+)", program)) == {"b01f_01io->b01f"}
 
 
+@pytest.mark.thorough
 def test_rows_of_no_weight_add_nothing_to_the_gradient():
     rng, flags = np.random.default_rng(0), np.zeros((2, 2), bool)
     obs, action = rng.normal(size=(2, 2, 3)), np.zeros((2, 2), int)

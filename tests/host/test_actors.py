@@ -223,6 +223,7 @@ def test_an_envpools_own_seed_counts():
     Actors(collectors([0, 2], [0, 1]), None, 4).close()
 
 
+@pytest.mark.thorough
 def test_a_hung_env_is_left_behind_and_the_others_are_closed():
     hung, other = Counter(), Counter()
     entered, release = threading.Event(), threading.Event()

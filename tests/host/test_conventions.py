@@ -46,6 +46,7 @@ def test_gymnasiums_jax_vector_envs_are_refused_in_a_wrapper():
         rp.Collector(VectorWrapper(gym.make_vec("phys2d/CartPole-v1", 2)), first_action)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("vectorization_mode", [None, "sync"])
 def test_each_of_gymnasiums_jax_envs_moves_while_another_resets(vectorization_mode):
     envs = gym.make_vec("phys2d/CartPole-v1", 4, vectorization_mode)
@@ -65,6 +66,7 @@ def test_each_of_gymnasiums_jax_envs_moves_while_another_resets(vectorization_mo
     assert (step.next_obs[..., 1] < step.obs[..., 1] - 0.15).all()  # Each cart was pushed.
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:.*missing AutoresetMode")
 def test_gymnasiums_jax_pendulum_needs_no_declared_mode():
     envs = gym.make_vec("phys2d/Pendulum-v0", 2, max_episode_steps=3)

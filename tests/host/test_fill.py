@@ -60,6 +60,7 @@ def stored_steps(buffer, state):
     return jax.device_get(buffer.read_all(state, time_major=True, trajectory=True).data)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", [*KINDS, "pool"])
 @pytest.mark.usefixtures("any_size")
 def test_every_kind_of_envs(kind):
@@ -74,6 +75,7 @@ def test_every_kind_of_envs(kind):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "compression", [None, pytest.param(rp.ChangedTiles(2), marks=pytest.mark.thorough)]
 )
@@ -133,6 +135,7 @@ def placed(name):
     }[name]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name",
     [
@@ -167,6 +170,7 @@ def test_another_policy_for_one_call():
     assert steps.valid.sum() == steps.action.sum() == 11
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("critic", [None, weigh])
 @pytest.mark.parametrize("culprit", ["env", "policy", "ctrl-c"])
 @pytest.mark.parametrize(
@@ -201,6 +205,7 @@ def test_an_error_leaves_the_steps_so_far_in_the_state_that_was_passed(name, cul
     buffer.check(state)
 
 
+@pytest.mark.thorough
 def test_an_error_in_a_pool_leaves_the_steps_so_far():
     def run(envs):
         collector, buffer = rp.Collector(envs, by_key, seed=0), rp.Buffer(96, 8)
@@ -217,6 +222,7 @@ def test_an_error_in_a_pool_leaves_the_steps_so_far():
         np.testing.assert_array_equal(of_env(steps, env).obs, of_env(expected, env).obs[:size])
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("any_size")
 def test_a_policy_may_read_the_state_among_its_params():
     buffer = rp.Buffer(18, 3)

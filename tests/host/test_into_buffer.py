@@ -58,6 +58,7 @@ def test_every_atari_stack_reads_back_as_the_env_gave_it(life_loss_info):
     assert large.nbytes(collector.example(None)) <= 1.05 * 2**15 * padded_frame
 
 
+@pytest.mark.thorough
 def test_no_stored_step_joins_two_envs_of_a_pool():
     buffer = rp.Buffer(8 * 32, 8)
     state, steps = fill(buffer, rp.Collector(Shuffled(), first_action), calls=6, num_steps=5)
@@ -72,6 +73,7 @@ def test_multi_agent_steps_read_back():
     assert_reads_back(buffer, state, steps)
 
 
+@pytest.mark.thorough
 def test_actors_fill_their_own_rows_of_a_buffer():
     collectors = [rp.Collector(Counter(name), first_action) for name in range(2)]
     buffer = rp.Buffer(128, 2)

@@ -110,6 +110,7 @@ def test_a_list_of_devices_that_does_not_fit_is_refused(order, message):
         Collector(counters(), first_action, device=[jax.devices()[i] for i in order])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("size", [3, 2**15], ids=["small", "large"])
 @pytest.mark.parametrize("wrap", [lambda policy: policy, jax.jit], ids=["plain", "jitted"])
 def test_a_transfer_guard_lets_the_collectors_transfers_pass(wrap, size):

@@ -184,6 +184,7 @@ def assert_fair_coins(*flips):
     assert stats.chisquare(counts).pvalue > 1e-3
 
 
+@pytest.mark.thorough
 def test_an_nnx_module_draws_anew_at_every_step_and_in_every_call():
     net = Noisy()
     collector = rp.Collector(counters(lengths=[9]), Noisy.act, seed=0, jit=True)
@@ -197,6 +198,7 @@ def test_an_nnx_module_draws_anew_at_every_step_and_in_every_call():
     assert np.all(collector.collect(net, 20).extras)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("jit", [True, False])
 @pytest.mark.parametrize("make", [with_own_rngs, epsilon_greedy_in_numpy, in_equinox])
 def test_actors_draw_anew_after_each_set_params(make, jit):

@@ -39,6 +39,7 @@ def test_evaluate_compiles_a_jitted_policy_once(compilations):
     assert compilations() == before > 0
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("wrap", [jax.jit, nnx.jit, None])
 def test_a_step_of_a_jitted_or_random_policy_is_one_program(wrap, compilations):
     envs, net = gym.make_vec("CartPole-v1", 3), nnx.Linear(4, 2, rngs=nnx.Rngs(0))

@@ -184,6 +184,7 @@ class Lone:
         return *(x[0] for x in self.last[:4]), {}
 
 
+@pytest.mark.thorough
 def test_an_ale_pool_of_eight_in_threes_equals_lone_games():
     short = {"max_num_frames_per_episode": 80}
     with Collector(breakout(8, batch_size=3, **short), joystick, seed=5) as collector:
@@ -196,6 +197,7 @@ def test_an_ale_pool_of_eight_in_threes_equals_lone_games():
         assert_replays(of_env(steps, env), Lone(breakout(1, **short)), seed=5 + env)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_a_lost_life_ends_an_episode_but_not_the_game(mode):
     envs = breakout(2, life_loss_info=True, autoreset_mode=mode)
@@ -207,6 +209,7 @@ def test_a_lost_life_ends_an_episode_but_not_the_game(mode):
     assert_replays(own, game, seed=0)
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:.*precision lowered")
 @pytest.mark.parametrize("batch_size", [3, 8])
 def test_envpool_equals_lone_envs(batch_size):

@@ -57,6 +57,7 @@ def as_on_an_accelerator(monkeypatch):
     monkeypatch.setattr(blocks, "reads_host_memory", lambda: False)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("wrap", [jax.jit, lambda function: function])
 @pytest.mark.parametrize("kind", [*MODES, "list"])
 def test_the_steps_equal_those_of_a_block(kind, wrap, large_from, request):
@@ -90,6 +91,7 @@ def transfers():
     return next(json.loads(line) for line in output.splitlines() if line.startswith("{"))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("steps_per_call", [1, 24])
 @pytest.mark.parametrize("fill", [False, True])
 @pytest.mark.parametrize("kind, named", KINDS)
@@ -130,6 +132,7 @@ def test_the_policy_runs_where_its_params_are(params_on, steps_on):
     np.testing.assert_array_equal(steps.action, steps.obs[:, :, 0, 0, 0] % 2)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("device", [None, 0, 1])
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_mesh_that_is_set_changes_nothing(device, in_place, monkeypatch):

@@ -32,6 +32,7 @@ def normalised_twice(steps=300):
     return episode(range(steps + 1)).replace(obs=np.arange(steps, dtype=np.float32)[:, None] + 0.01)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("view", [rp.NStep(3), rp.Items()], ids=str)
 def test_an_obs_that_differs_from_the_last_next_obs_is_refused(view):
     buffer = rp.Buffer(100, view=view)
@@ -84,6 +85,7 @@ def same_step_loop(limit, steps=120):
     return jax.tree.map(lambda *x: np.stack(x), *rows)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("make", [rp.Buffer, rp.Queue])
 @pytest.mark.parametrize("limit", [5, 15, 30])
 def test_a_reset_observation_as_the_next_obs_of_a_time_limit_is_named(make, limit):
@@ -127,6 +129,7 @@ def test_resets_with_no_flag_now_and_then_get_no_warning():
     assert not advice(buffer, filled(buffer, steps.replace(terminated=steps.truncated)))
 
 
+@pytest.mark.thorough
 def test_a_small_shortfall_gets_no_warning():
     buffer = rp.Buffer(8000, mean_episode_length=32)
     state = filled(buffer, episodes(20_000, 22))
@@ -152,6 +155,7 @@ def test_a_buffer_that_has_filled_again_gets_no_warning():
     assert not advice(buffer, filled(buffer, episodes(2000, 2), episodes(2000, 100)))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("sharded", [False, True])
 def test_clear_faults_resets_the_counts_and_keeps_the_steps(sharded):
     buffer = rp.Buffer(8, 2, sampler=rp.Prioritized())

@@ -30,6 +30,7 @@ def assert_is_the_scene(summary):
     assert ranges[".obs"] == (0, 310) and ranges[".reward"] == (1, 10)
 
 
+@pytest.mark.thorough
 def test_figures_and_text():
     summary = BUFFER.describe(filled())
     assert_is_the_scene(summary)
@@ -61,6 +62,7 @@ def test_in_pieces_and_across_the_wrap_of_positions(shrink):
     assert_is_the_scene(BUFFER.describe(filled(state=starting_at(empty(), 2**31 - 5))))
 
 
+@pytest.mark.thorough
 def test_sharded():
     buffer = BUFFER.shard(jax.make_mesh((4,), ("envs",)), "envs")
     state = filled(buffer)

@@ -150,6 +150,7 @@ def stacked_steps(rng):
     return jax.tree.map(join, *rows), [new[:45], new[45:]]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("compression", quick_for([None, rp.ChangedTiles(1)], 0))
 def test_each_held_frame_counts_once(compression, shrink):
     shrink(statistics_chunk=34_000)  # Several chunks, of several stacks.

@@ -22,6 +22,7 @@ def offer(archive, state, key):
     return archive.add(state, numbers, key, score=score, priority=numbers)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "archive",
     quick_for(
@@ -67,6 +68,7 @@ def test_the_saved_fixture_opens_whole():
     assert (found["offered"], found["faults"], found["total_mass"]) == (6, 1, 1 + 2 + 5)
 
 
+@pytest.mark.thorough
 def test_another_capacity_is_taken_where_the_result_is_right(tmp_path):
     best, reservoir = rp.Archive(3, "best"), rp.Archive(3)
     for name, archive in ("best", best), ("full", reservoir), ("all", rp.Archive(6)):
@@ -94,6 +96,7 @@ def test_a_lost_ledger_is_reported_as_damage(tmp_path):
         rp.load(tmp_path)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "view",
     [rp.Items(), rp.NStep(2, sarsa=True), rp.Sequences(2, burn_in=1), rp.Episodes(4)],

@@ -44,6 +44,7 @@ def test_a_missing_checkpoint(tmp_path):
     refuses(tmp_path, FileNotFoundError, "has no manifest.json", lambda: rp.load(tmp_path))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("harm", ["remove", "truncate", "flip"])
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_harm_to_any_file_is_found(tmp_path, harm, version):
@@ -63,6 +64,7 @@ def test_harm_to_any_file_is_found(tmp_path, harm, version):
         file.write_bytes(data)
 
 
+@pytest.mark.thorough
 def test_no_array_or_chunk_of_another_save_passes_for_this_ones(tmp_path):
     buffer = rp.Buffer(4, sampler=rp.Prioritized())
     for name, x in [("ours", 1.0), ("theirs", 11.0)]:
@@ -103,6 +105,7 @@ def test_no_flipped_byte_in_a_header_changes_what_is_read(tmp_path):
         np.testing.assert_array_equal(found["x"], value)
 
 
+@pytest.mark.thorough
 def test_a_damaged_checkpoint_can_be_saved_over(folder):
     (folder / "manifest.json").write_text("{")
     rp.save(folder, make(), played(make(), (1, 2)))

@@ -40,6 +40,7 @@ def again(path, buffer, state, *args, **options):
     return rp.load(path, *args, **options)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("sampler", SAMPLERS)
 @pytest.mark.parametrize("view", helpers.quick_for(VIEWS, 2))
 def test_the_same_samples_now_and_after_more_adds_and_updates(tmp_path, view, sampler):
@@ -64,6 +65,7 @@ def test_the_same_samples_now_and_after_more_adds_and_updates(tmp_path, view, sa
     assert_same(carry_on(restored), carry_on(state))
 
 
+@pytest.mark.thorough
 def test_any_moment_can_be_saved_in_any_number_of_parts(tmp_path, shrink):
     shrink(part_bytes=300, chunk_steps=5)
     buffer, oldest_firsts = make(), set()
@@ -90,6 +92,7 @@ def test_indices_stay_stale_after_a_clear_and_counters_are_kept(tmp_path):
         buffer.check(state)
 
 
+@pytest.mark.thorough
 def test_steps_go_on_leaving_early_as_they_would_have(tmp_path):
     buffer = rp.Buffer(40, mean_episode_length=40)
     blocks = [helpers.episode(range(10 * i, 10 * i + 2 + i % 2)) for i in range(60)]
@@ -103,6 +106,7 @@ def test_steps_go_on_leaving_early_as_they_would_have(tmp_path):
     assert restored.store.cursor.left_early == state.store.cursor.left_early
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("kind", ["buffer", "sharded", "queue", "archive", "batch"])
 def test_under_a_guard_on_transfers_to_the_host(tmp_path, kind, background):
@@ -140,6 +144,7 @@ def one_step_episodes(count):
     return steps.replace(next_obs=steps.obs + 0.5, terminated=~steps.terminated)
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("error")
 def test_steps_that_left_a_smaller_reserve_early_are_no_fault_of_the_default_one(tmp_path):
     small, default = rp.Buffer(40, mean_episode_length=40), rp.Buffer(40)
@@ -168,6 +173,7 @@ def saved_with_a_capped_reserve(tmp_path, shrink):
     return save
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("given", [False, True], ids=["saved settings", "equal buffer"])
 def test_a_capped_reserve_needs_no_more_memory_however_often_it_is_saved(
     tmp_path, saved_with_a_capped_reserve, given
@@ -191,6 +197,7 @@ def test_a_capped_reserve_keeps_its_size_in_a_folder(
         assert frames == state.store.layout.frames and len(replay) == buffer.size(state)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("buffer", [rp.Buffer(40, mean_episode_length=1), rp.Buffer(50)], ids=str)
 def test_other_settings_lift_the_cap_of_a_saved_reserve(
     tmp_path, saved_with_a_capped_reserve, buffer
@@ -200,6 +207,7 @@ def test_other_settings_lift_the_cap_of_a_saved_reserve(
     assert buffer.size(state) == buffer.capacity
 
 
+@pytest.mark.thorough
 def test_a_default_reserve_is_restored_whole(tmp_path, shrink):
     shrink(capped_reserve_bytes=1)
     buffer, state = again(tmp_path, rp.Buffer(40), rp.Buffer(40).init(helpers.EXAMPLE))
@@ -247,6 +255,7 @@ def test_many_envs_of_any_sizes_are_added_many_at_a_time(tmp_path, monkeypatch, 
     assert_same(*(buffer.sample(x, KEY, 32) for x in (restored, state)))
 
 
+@pytest.mark.thorough
 def test_another_frame_stack_holds_the_same_steps_with_its_own_sharing(tmp_path):
     buffer, plain = make(), rp.Buffer(24, 2)
     state = played(buffer)
@@ -256,6 +265,7 @@ def test_another_frame_stack_holds_the_same_steps_with_its_own_sharing(tmp_path)
     assert written == again(tmp_path, buffer, state)[1].store.cursor.frame.tolist()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("stack", [None, rp.FrameStack(3, axis=-1)])
 def test_a_state_is_saved_with_the_reserve_and_the_stacks_that_it_has(tmp_path, stack):
     maker = rp.Buffer(200, mean_episode_length=1, frame_stack=stack)
@@ -277,6 +287,7 @@ def test_case_22_a_half_filled_buffer_keeps_its_capacity(tmp_path):
     assert_same(loaded.sample(restored, KEY, 32), buffer.sample(state, KEY, 32))
 
 
+@pytest.mark.thorough
 def test_case_23_a_reset_after_a_resume_joins_nothing(tmp_path):
     def stacked(a, b, c):
         frames = np.array([[[0, a]], [[a, b]], [[b, c]]], np.float32)
@@ -318,6 +329,7 @@ def test_the_state_can_be_donated_as_soon_as_save_returns(tmp_path, monkeypatch,
     assert_same(contents(*rp.load(tmp_path)), contents(buffer, played(buffer)))
 
 
+@pytest.mark.thorough
 def test_too_small_a_capacity_is_refused_or_keeps_the_newest_if_told(tmp_path):
     buffer, small = make(), rp.Buffer(10, 2)
     state = played(buffer, (31, 5))
@@ -332,6 +344,7 @@ def test_too_small_a_capacity_is_refused_or_keeps_the_newest_if_told(tmp_path):
     assert_same(jax.tree.map(lambda x: x[:, :5], contents(buffer, grown)), expected)
 
 
+@pytest.mark.thorough
 def test_too_little_room_for_frames_is_refused_or_keeps_the_newest_if_told(tmp_path):
     buffer, tight = rp.Buffer(200, mean_episode_length=1), rp.Buffer(200, mean_episode_length=200)
     steps = helpers.episode(range(201))
@@ -342,6 +355,7 @@ def test_too_little_room_for_frames_is_refused_or_keeps_the_newest_if_told(tmp_p
     assert batch.data.obs[batch.valid].tolist() == list(range(91, 200))
 
 
+@pytest.mark.thorough
 def test_the_buffer_given_to_save_gets_every_step_back_whatever_room_the_state_had(tmp_path):
     maker, tight = rp.Buffer(200, mean_episode_length=1), rp.Buffer(200, mean_episode_length=200)
     steps = helpers.episode(range(201))
@@ -353,6 +367,7 @@ def test_the_buffer_given_to_save_gets_every_step_back_whatever_room_the_state_h
         assert_same(contents(tight, state), expected)
 
 
+@pytest.mark.thorough
 def test_a_samplers_state_goes_only_to_its_own_class_unless_told(tmp_path):
     def buffer_of(module, name="Mine", base=rp.Prioritized):
         return rp.Buffer(2, sampler=type(name, (base,), {"__module__": module})(alpha=1))
@@ -378,6 +393,7 @@ def test_a_samplers_state_goes_only_to_its_own_class_unless_told(tmp_path):
         rp.load(tmp_path, rp.Buffer(2, sampler=namesake()), sampler_state="restore")
 
 
+@pytest.mark.thorough
 def test_another_view_and_sampler_act_as_if_they_had_been_there(tmp_path):
     buffer, other = make(), make(view=VIEWS["episodes"], sampler=SAMPLERS["prioritized"])
     _, restored = again(tmp_path, buffer, played(buffer), other)
@@ -386,6 +402,7 @@ def test_another_view_and_sampler_act_as_if_they_had_been_there(tmp_path):
     assert_same(buffer.sample(back, KEY, 32), buffer.sample(played(buffer), KEY, 32))
 
 
+@pytest.mark.thorough
 def test_priorities_are_converted_to_another_alpha(tmp_path):
     buffer = rp.Buffer(4, sampler=rp.Prioritized(0.5, epsilon=1))
     state = helpers.filled(buffer, helpers.column([0, 1, 2]), priority=[[1], [2], [3]])
@@ -413,6 +430,7 @@ def test_priorities_follow_their_steps_into_another_capacity(tmp_path, steps):
     assert len(set(other.priorities(restored, batch.index).tolist())) == kept.sum() - 2
 
 
+@pytest.mark.thorough
 def test_a_queue_resumes_at_its_read_cursor(tmp_path):
     queue = rp.Queue(24, 2)
     state, _ = queue.pop(played(queue, (4, 9)), 4)
@@ -430,6 +448,7 @@ def test_a_queue_resumes_at_its_read_cursor(tmp_path):
         rp.load(tmp_path, rp.Queue(8, 2))
 
 
+@pytest.mark.thorough
 def test_containers_and_odd_leaves_need_no_example(tmp_path):
     record = {
         "a/b é": (np.array([[[1, 2]]], np.int8), [np.zeros((1, 1, 0, 2), np.float32), None]),
@@ -482,6 +501,7 @@ def test_the_state_is_a_plain_pytree_in_your_own_orbax_checkpoint(tmp_path):
     assert buffer.sizes(restored).tolist() == [12, 7]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_checkpoint_of_each_format_opens(version):
     """Never rewrite a fixture: a new version of the format gets one of its own beside it."""
@@ -511,6 +531,7 @@ def test_a_checkpoint_of_each_format_opens(version):
     assert chances == {0: 1 / 8, 2: 3 / 8, 3: 4 / 8}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("given", [False, True], ids=["saved settings", "equal buffer"])
 def test_many_short_rings_of_format_1_open_whole_and_save_whole(given, tmp_path):
     """The fixture has 512 envs of 4 one-step episodes."""
@@ -524,6 +545,7 @@ def test_many_short_rings_of_format_1_open_whole_and_save_whole(given, tmp_path)
         assert batch.valid.all() and (batch.data.obs == np.arange(4)).all()
 
 
+@pytest.mark.thorough
 def test_a_compressed_buffer_of_format_2_opens_whole_though_its_settings_give_less_room(tmp_path):
     own = rp.Buffer(60, compression=rp.ChangedTiles(4), mean_episode_length=1)
     for folder in (Path(__file__).with_name("format-2-short-of-tiles"), tmp_path):
@@ -542,6 +564,7 @@ def test_the_reserve_of_many_short_rings_is_the_same_in_each_shard(tmp_path):
     assert jax.tree.structure(rp.load(tmp_path, many)[1]) == jax.tree.structure(many.init(example))
 
 
+@pytest.mark.thorough
 def test_the_bits_of_a_bfloat16_nan_are_restored(tmp_path):
     bits, buffer = np.full((2, 1, 3), 0x7FA3, np.uint16), rp.Buffer(2)
     x, flag = bits.view(jax.numpy.bfloat16), np.zeros((2, 1), bool)

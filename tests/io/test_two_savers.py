@@ -197,6 +197,7 @@ def test_a_whole_save_at_each_step_of_another(new_path):
     assert outcomes == {(True, 1), (False, 2), (True, 2)}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("before", [None, OLD], ids=["first", "over another"])
 def test_what_killed_saves_leave_does_not_pile_up(new_path, before):
     for step in range(1, steps_of_a_save(new_path()) + 5):

@@ -33,6 +33,7 @@ def rows(keys):
     return [tuple(key) for key in np.asarray(keys).reshape(-1, 2)]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("reset_pool", [None, 3])
 def test_steps_are_those_of_a_plain_loop(reset_pool):
     _, _, steps = with_keys(20, reset_pool=reset_pool)
@@ -72,6 +73,7 @@ def test_a_pool_computes_only_its_own_resets():
     assert len(drawn) == 4 + 2
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
 def test_copies_of_a_pooled_start_draw_their_own_noise(make_key):
     def step(state, action, key):
@@ -140,6 +142,7 @@ def test_with_state_shows_the_state_and_does_not_store_it():
     assert steps.extras["next_value"][:, 0].tolist() == [6, 7, 6]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg"])
 def test_how_steps_are_cut_into_calls_changes_nothing(impl):
     rollout = rp.Rollout(WALK, walk.policy, 3)
@@ -199,6 +202,7 @@ def still(params, obs, key):
     return jnp.ones(len(obs), jnp.int8), None
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "critic",
     [

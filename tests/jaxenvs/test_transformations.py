@@ -46,6 +46,7 @@ def stacked(trees):
     return jax.tree.map(lambda *x: np.stack(x), *trees)
 
 
+@pytest.mark.thorough
 def test_jit_and_scan_change_nothing(alone):
     assert_close(jax.jit(functools.partial(in_a_scan, make(2)))(KEY), alone(KEY))
     assert_close(alone(jax.random.PRNGKey(0)), alone(KEY))
@@ -78,6 +79,7 @@ def test_a_state_that_is_sharded_by_envs_stays_so(axis_type, reset_pool):
     assert result[1].obs.sharding.is_equivalent_to(NamedSharding(mesh, P(None, "x")), 3)
 
 
+@pytest.mark.thorough
 def test_the_envs_own_parameters_may_be_traced():
     def lengths(limit):
         def step(time, action, key):
@@ -104,6 +106,7 @@ def test_gradients_pass_through_the_env():
     assert jax.grad(total)(2.0) == 1 + 2 * 2 + 3 * 4
 
 
+@pytest.mark.thorough
 def test_later_calls_trace_nothing():
     traces = []
 
@@ -139,6 +142,7 @@ def test_strict_promotion_and_the_key_reuse_checker():
             assert rollout.collect(state, None, 2, episodes=True)[2].ended.shape == (2, 2)
 
 
+@pytest.mark.thorough
 def test_collecting_and_extending_copy_no_storage():
     rollout, buffer = make(4), rp.Buffer(2**16, 4, view=rp.NStep(3))
 

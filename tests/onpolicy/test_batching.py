@@ -96,6 +96,7 @@ def test_minibatches_names_a_mistake(tree, settings, message):
         minibatches(KEY, tree, **settings)
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("size", [(), (1,), (3,), (5,), (4, 2), (3, 18), (1, 5)], ids=str)
 def test_each_agents_row_gets_the_state_of_its_env(size):
@@ -113,6 +114,7 @@ def test_each_agents_row_gets_the_state_of_its_env(size):
     assert flatten(steps).obs["state"].shape == (8, *size)
 
 
+@pytest.mark.thorough
 def test_a_time_major_trajectory_is_shuffled_by_steps():
     step, key = np.arange(32 * 8).reshape(32, 8), jax.random.key(0)
     steps = Trajectory(step, step, step, step < 0, step < 0, step)

@@ -113,6 +113,7 @@ def test_the_value_after_a_termination_is_never_read():
     assert_close(gae(steps, column(0, 0, 0), next_value, gamma=1, lam=1)[0], column(3, 2, 1))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("agents", [(), (3,)])
 @pytest.mark.parametrize("time_major", [True, False])
 def test_agrees_with_a_naive_twin(agents, time_major):

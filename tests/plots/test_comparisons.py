@@ -85,6 +85,7 @@ def test_many_envs_are_dots_and_a_nan_is_marked(shrink):
     assert not labelled(length)  # An env with no ended episode is not at fault.
 
 
+@pytest.mark.thorough
 def test_envs_gives_each_shards_mean():
     buffer = BUFFER.shard(jax.make_mesh((2,), ("envs",)), "envs")
     held, *_, priority = plots.envs(buffer, filled(buffer))

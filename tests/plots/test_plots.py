@@ -98,6 +98,7 @@ def test_frames_picks_the_pixels_among_other_sensors(compression, ax):
     np.testing.assert_allclose(panel.lines[0].get_ydata(), stacks.mean((1, 2, 3, 4)), rtol=1e-5)
 
 
+@pytest.mark.thorough
 def test_frames_end_with_the_final_observation(state, ax):
     seen = []
     plots.frames(BUFFER, state, at(4), image=lambda obs: seen.append(obs[0, 0]) or obs, ax=ax)

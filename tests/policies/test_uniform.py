@@ -53,6 +53,7 @@ def test_each_choice_of_a_dm_env_spec_is_as_likely():
     test_each_choice_is_as_likely(specs.DiscreteArray(4), [[0, 1, 2, 3]])
 
 
+@pytest.mark.thorough
 def test_floats_are_drawn_as_gymnasium_draws_them():
     low, high = np.float32([-2, 1, -np.inf, -np.inf]), np.float32([6, np.inf, -1, np.inf])
     between, above, below, free = draw(spaces.Box(low, high)).T

@@ -21,6 +21,7 @@ def devices_of(replay):
     return replay.run(lambda state: (state, state.store.cursors.devices()))
 
 
+@pytest.mark.thorough
 def test_arguments_on_other_devices_do_not_move_the_state():
     replay, other = rp.Replay(BUFFER), jax.devices()[3]
     replay.add(ROW)
@@ -36,6 +37,7 @@ def test_arguments_on_other_devices_do_not_move_the_state():
     assert replay.offset(index, jax.device_put(replay.newest(), *home)).max() == 1
 
 
+@pytest.mark.thorough
 def test_another_default_device_or_a_mesh_does_not_move_the_state():
     with jax.default_device(home := jax.devices()[2]):
         replay = rp.Replay(BUFFER)
@@ -63,6 +65,7 @@ def test_its_results_go_back_into_a_replay_on_the_host(in_folder, tmp_path):
         assert replay.offset(index, replay.newest()).tolist() == [0, 0]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("in_folder", [True, False])
 def test_other_threads_keep_64_bits(in_folder, tmp_path):
     record = np.array([2**40 + 1]), np.array([0.1])

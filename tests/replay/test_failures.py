@@ -205,6 +205,7 @@ def test_a_batch_too_large_for_any_machine_does_not_take_the_waiting_add_with_it
     assert len(replay) == 3
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("donate", [True, False])
 def test_an_argument_whose_computation_failed_is_refused(donate, folder):
     buffer = rp.Buffer(8, sampler=rp.Prioritized(), donate=donate)
@@ -235,6 +236,7 @@ class Picky(rp.Uniform):
         return jax.pure_callback(checked, pool.state, pool.state, added.record) + 1
 
 
+@pytest.mark.thorough
 def test_a_callback_of_the_sampler_may_raise(folder):
     with rp.Replay(rp.Buffer(200, sampler=Picky()), folder=folder) as replay:
         for sign in 1, -1, 1:
@@ -245,6 +247,7 @@ def test_a_callback_of_the_sampler_may_raise(folder):
         assert len(replay) == 130 and (replay.sample(64).data == 1).all()
 
 
+@pytest.mark.thorough
 def test_the_check_for_nans_does_not_drop_a_state():
     replay = rp.Replay(rp.Buffer(8))
     with jax.debug_nans(True):
@@ -255,6 +258,7 @@ def test_the_check_for_nans_does_not_drop_a_state():
     assert len(replay) == 4
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("alias", [False, True])
 def test_eager_calls_inside_run_stand_when_the_function_then_raises(alias):
     buffer = rp.Buffer(400, 2, sampler=rp.Prioritized())
@@ -286,6 +290,7 @@ def test_the_next_batch_is_refused_inside_run():
     assert next(batches).valid.all()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("fail", [raise_late, unallocated])
 def test_a_jitted_function_that_donates_nothing_loses_nothing(fail, folder):
     buffer = rp.Buffer(64, sampler=rp.Prioritized())

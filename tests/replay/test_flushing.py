@@ -100,6 +100,7 @@ def test_a_flush_starts_while_an_add_waits_for_its_argument(path, monkeypatch):
         assert len(replay) == 2
 
 
+@pytest.mark.thorough
 def test_only_a_run_whose_duration_may_vary_is_preceded_by_a_flush(path, only_asked_flushes):
     def learn(state, updates):
         def update(_, state):
@@ -118,6 +119,7 @@ def test_only_a_run_whose_duration_may_vary_is_preceded_by_a_flush(path, only_as
             assert held_after_a_kill(path) == len(replay) - lost
 
 
+@pytest.mark.thorough
 def test_changes_go_on_while_a_flush_is_written_and_a_kill_undoes_them(
     path, monkeypatch, only_asked_flushes
 ):
@@ -170,6 +172,7 @@ def test_while_it_cannot_flush_it_takes_no_more_steps(path, soon, monkeypatch):
     assert held_after_a_kill(path) == 2
 
 
+@pytest.mark.thorough
 def test_a_dataset_or_a_checkpoint_is_never_kept_in_part(path, soon, monkeypatch, tmp_path):
     def slowly(self, *args, apply=Folder.apply):
         state = apply(self, *args)
@@ -202,6 +205,7 @@ def test_closing_in_the_middle_of_a_dataset_keeps_none_of_it(path):
     assert held_after_a_kill(path) == 0
 
 
+@pytest.mark.thorough
 def test_a_flush_writes_what_changed_and_old_flushes_are_deleted(
     path, monkeypatch, only_asked_flushes
 ):

@@ -136,6 +136,7 @@ def test_it_flushes_by_itself_to_keep_the_undo_log_short(tmp_path, monkeypatch):
     assert_reopens_as(tmp_path, "plain", 9)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("kind", quick_for(BUFFERS, 0, 1))
 def test_a_folder_of_any_format_opens_whole_and_goes_on(kind, version, tmp_path):
@@ -155,6 +156,7 @@ def test_a_folder_of_any_format_opens_whole_and_goes_on(kind, version, tmp_path)
     assert json.loads((tmp_path / kind / "jaxreplay.json").read_text())["version"] == 2
 
 
+@pytest.mark.thorough
 def test_a_large_folder_of_format_1_keeps_its_smaller_reserve(tmp_path):
     """Release 0.2 gave the 100,000 steps of these 8 kB observations 33,555 spare frames."""
     with tarfile.open(Path(__file__).with_name("folder-format-1-large.tar.gz")) as archive:
@@ -195,6 +197,7 @@ def test_an_undo_log_that_was_cut_short_is_refused(flushed):
         opened(flushed, BUFFERS["plain"])
 
 
+@pytest.mark.thorough
 def test_a_terabyte_takes_disk_only_as_it_fills_and_is_never_copied(tmp_path):
     """It also pins the default reserve and the padding, which the fixture is too small for."""
     obs = np.arange(3 * 2 * 250_000, dtype=np.float32).reshape(3, 2, -1)
@@ -289,6 +292,7 @@ class FaultyDisk:
         return self.left == -1 or (self.left < 0 and self.lasting)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space"), KeyboardInterrupt()])
 def test_a_failure_at_any_write_loses_nothing(error, flushed, tmp_path_factory, monkeypatch):
     """Whatever fails in an add, a write or a flush, a kill then or later finds a flush."""
@@ -365,6 +369,7 @@ def test_the_steps_that_filled_the_disk_can_be_flushed(tmp_path, monkeypatch):
     assert_reopens_as(tmp_path, "plain", 12)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("change", ["nothing", "small leaf", "priority", "run"])
 def test_close_works_on_a_disk_that_filled_up_meanwhile(change, tmp_path, monkeypatch):
     def pwrite(descriptor, data, offset, real=os.pwrite):

@@ -35,6 +35,7 @@ def held_in_a_copy_of(folder, copy):
         return len(replay)
 
 
+@pytest.mark.thorough
 def test_a_dropped_replay_flushes_its_folder_even_during_a_trace(tmp_path):
     cycle = [filled(tmp_path / "a")]
     cycle.append(cycle)
@@ -82,6 +83,7 @@ def test_a_link_to_the_folder_may_be_pointed_elsewhere(tmp_path):
     assert held_in_a_copy_of(tmp_path / "a/replay", tmp_path / "copy") == 2
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="It counts descriptors in /proc.")
 def test_dropped_replays_and_iterators_leave_no_thread_and_no_descriptor(tmp_path):
     def use_and_drop():

@@ -47,6 +47,7 @@ def outcome(replay, call):
     return returned, contents(replay)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("number", "times"), WAYS)
 @pytest.mark.parametrize("name", CALLS)
 def test_an_interrupt_at_any_line_leaves_all_of_a_call_or_none(name, number, times):
@@ -76,6 +77,7 @@ def test_an_interrupt_in_the_first_add_leaves_a_replay_that_works():
                 break
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["add", "add of one env", "sample", "long extend", "run"])
 def test_a_handler_may_read_the_replay_at_any_line_and_let_the_program_go_on(name):
     replay, seen = rp.Replay(PLAIN), []

@@ -29,6 +29,7 @@ def uneven(sampler, envs, steps):
     return buffer, state, mask * priority ** getattr(sampler, "alpha", 0)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("envs", "steps"), [(3, 1100), (1101, 3)])
 @pytest.mark.parametrize("sampler", [rp.Uniform(), rp.Prioritized(0.7, epsilon=0)], ids=str)
 def test_chi_squared(sampler, envs, steps):
@@ -40,6 +41,7 @@ def test_chi_squared(sampler, envs, steps):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "sampler", [rp.Uniform(), rp.Prioritized(0.7, 1, 0, normalize="buffer")], ids=str
 )
@@ -54,6 +56,7 @@ def test_per_env(sampler):
     np.testing.assert_allclose(batch.weight, weight, rtol=1e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("sampler", [rp.Uniform(), rp.Prioritized()], ids=str)
 def test_only_the_env_with_data_is_drawn(sampler):
     buffer = rp.Buffer(8, 2, sampler=sampler)
@@ -88,6 +91,7 @@ def test_without_replacement(per_env):
         assert_frequencies(rows[:, 0], mass.ravel())
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("per_env", quick_for([False, True], 0))
 def test_priorities_without_replacement_are_drawn_one_after_another(per_env):
     buffer = rp.Buffer(12, 2, sampler=rp.Prioritized(1.0, 1.0, 0.0, normalize=None))

@@ -23,6 +23,7 @@ def with_hidden_evens(sampler):
     return buffer, filled(buffer, numbers, priority=0.3 + numbers, drawable=numbers % 2 == 1)
 
 
+@pytest.mark.thorough
 @both_samplers
 def test_a_hidden_step_is_held_and_read_but_not_drawn(sampler):
     buffer, state = with_hidden_evens(sampler)
@@ -94,6 +95,7 @@ def test_a_subclass_cannot_replace_the_state_that_hides():
         rp.Buffer(6, sampler=Counting(maskable=True)).init(0)
 
 
+@pytest.mark.thorough
 def test_a_draw_without_replacement_makes_no_nan_on_the_way():
     """In search of a user's NaN, `jax_debug_nans` runs each operation alone."""
     buffer, state = with_hidden_evens(PRIORITIZED)

@@ -56,6 +56,7 @@ def test_a_huge_priority_leaves_no_trace():
     assert by_position(buffer, state) == dict.fromkeys(range(12), 1 / 12)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("normalize", ["batch", "buffer", None])
 def test_huge_priorities_keep_everything_finite(normalize):
     buffer = exact(12, alpha=2.0, normalize=normalize)
@@ -71,6 +72,7 @@ def test_probabilities_are_proportional():
     assert by_position(buffer, state) == {k: (k + 1) / 15 for k in range(5)}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("normalize", "weights"), [("buffer", [1, 0.25]), ("batch", [1, 0.25]), (None, [2.5, 0.625])]
 )
@@ -108,6 +110,7 @@ def test_it_refuses_what_it_cannot_serve_exactly(options):
         buffer.sample(filled(buffer, column([0, 1, 2])), KEY, 2, **options)
 
 
+@pytest.mark.thorough
 def test_each_of_several_batches_has_its_own_normalised_weights():
     buffer = exact(1000)
     state = filled(buffer, column(range(1000)), priority=column(range(1, 1001)))
@@ -145,6 +148,7 @@ def test_no_drift_after_a_million_updates():
     np.testing.assert_allclose(batch.probability, (mass / mass.sum())[batch.data], rtol=1e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("settings", [{"skip_oldest": 1}, {"mean_episode_length": 64}], ids=str)
 def test_a_masked_row_that_repeats_an_env_changes_no_priority(settings):
     buffer = rp.Buffer(2 * 20, 2, sampler=rp.Prioritized(1.0, epsilon=0), **settings)

@@ -99,6 +99,7 @@ def hard_steps(kind):
     return through(noise if kind == "noise" else still)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("kind", "least"),
     [
@@ -130,6 +131,7 @@ def test_a_tile_outlives_the_reach_of_its_pointer():
     np.testing.assert_array_equal(found.obs, steps.obs[:, 0])
 
 
+@pytest.mark.thorough
 def test_the_clock_goes_round():
     buffer = rp.Buffer(50, compression=rp.ChangedTiles(4))
     steps = through(screens(100, changes=300))
@@ -172,6 +174,7 @@ def test_check_gives_the_compression_that_holds_every_step(changes, advice):
     assert buffer.size(state) == 1000
 
 
+@pytest.mark.thorough
 def test_check_tells_a_spent_reserve_from_poor_compression():
     frames = screens(400)
     steps = through(frames[::2], ends=True).replace(next_obs=frames[1::2])
@@ -180,6 +183,7 @@ def test_check_tells_a_spent_reserve_from_poor_compression():
         buffer.check(filled(buffer, steps))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("view", [rp.Episodes(30), rp.Sequences(4, stride=50)], ids=str)
 def test_noise_leaves_enough_steps_for_any_view(view):
     steps = through(screens(420, (32, 48), changes=9000))
@@ -262,6 +266,7 @@ def test_a_sharded_one_agrees_with_the_list_model():
     assert twin.buffer.describe(twin.state).ratios == one.ratios != {}
 
 
+@pytest.mark.thorough
 def test_a_frame_pushes_out_no_more_than_its_share(monkeypatch):
     monkeypatch.setattr(compression, "_MOST_PUSHED_OUT", 4)
     buffer = rp.Buffer(

@@ -82,6 +82,7 @@ def test_a_large_block_of_stacks_reads_back(way):
             np.testing.assert_array_equal(got[env, batch.valid[env]], added[mask[:, env], env][-9:])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seeds", [0, 2])
 def test_a_large_block_is_written_in_place(seeds):
     steps, buffer = pixel_block()[0], rp.Buffer(10**5, 8, frame_stack=rp.FrameStack(4))

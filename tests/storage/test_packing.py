@@ -10,6 +10,7 @@ from tests.helpers import at, filled, walk
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
+@pytest.mark.thorough
 def test_bools_of_every_size_come_back_and_can_be_written():
     rng, shapes = np.random.default_rng(0), [(5,), (9,), (32,), (33,), (10, 10, 4), (4672,)]
     obs = [rng.random((7, 1, *shape)) < 0.5 for shape in shapes]

@@ -34,6 +34,7 @@ def episodes(steps, envs, length, depth=1, overlap=True, seed=0):
     return rp.Transition(obs, ends * 0, ends * 1.0, ends, ends & False, next_obs)
 
 
+@pytest.mark.thorough
 @given(
     envs=st.integers(1, 70),
     steps=st.integers(1, 300),
@@ -75,6 +76,7 @@ def transition(*shape):
     return rp.Transition(obs, 0, 0.0, False, False, obs)
 
 
+@pytest.mark.thorough
 def test_a_default_buffer_of_over_256_mb_holds_one_step_episodes():
     buffer, example = rp.Buffer(30_000), transition(84, 84, 3)
 
@@ -134,6 +136,7 @@ except ValueError as error:
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="It limits the address space.")
 def test_a_failed_allocation_names_mean_episode_length_and_its_size():
     command, env = [sys.executable, "-c", FAILED_ALLOCATION], os.environ | {"JAX_PLATFORMS": "cpu"}
@@ -147,6 +150,7 @@ def large(monkeypatch):
     monkeypatch.setattr(layout, "_CAPPED_RESERVE_BYTES", 0)
 
 
+@pytest.mark.thorough
 def test_a_large_buffer_holds_stacked_episodes_that_average_32_steps(large):
     buffer = rp.Buffer(4 * 2000, 4, frame_stack=rp.FrameStack(4))
     state = filled(buffer, episodes(5000, 4, 32, depth=4))
@@ -154,6 +158,7 @@ def test_a_large_buffer_holds_stacked_episodes_that_average_32_steps(large):
     assert buffer.size(state) == 8000
 
 
+@pytest.mark.thorough
 def test_a_large_buffer_that_falls_short_is_a_fault_whose_advice_fills_it(large):
     buffer, steps = rp.Buffer(2000, frame_stack=rp.FrameStack(1)), episodes(5000, 1, 16)
     state = filled(buffer, steps)
@@ -189,6 +194,7 @@ def test_eager_adds_do_not_wait_for_the_answer(large, monkeypatch):
     assert buffer.size(state) < 64
 
 
+@pytest.mark.thorough
 def test_compression_leaves_a_views_steps_even_if_stacks_do_not_overlap():
     settings = {"frame_stack": rp.FrameStack(4), "compression": rp.ChangedTiles(8)}
     buffer = rp.Buffer(100, view=rp.Sequences(20), **settings)

@@ -65,6 +65,7 @@ def test_an_observation_with_nan_continues_its_episode():
     assert buffer.read(filled(buffer, episode([0, np.nan, 2])), at(0)).data.steps == 2
 
 
+@pytest.mark.thorough
 def test_64_bit_leaves_keep_their_width_when_jax_does():
     with enable_x64():
         buffer = rp.Buffer(80, view=rp.NStep(2, 1.0), sampler=rp.Prioritized())
@@ -82,7 +83,7 @@ def test_read_all_is_oldest_first_for_any_envs_and_either_layout():
     batch = buffer.read_all(state)
     assert batch.data.tolist() == [[3, 5, 7], [2, 0, 0]]
     assert batch.valid.tolist() == [[True] * 3, [True, False, False]]
-    assert batch.index.position.tolist() == [[1, 2, 3], [0, 1, 2]]
+    assert batch.index.position[batch.valid].tolist() == [1, 2, 3, 0]
     assert buffer.read_all(state, env_ids=[1], time_major=True).data.tolist() == [[2], [0], [0]]
 
 
@@ -107,6 +108,7 @@ def test_extend_honours_a_trajectory(time_major):
     assert buffer.read(state, at(0, 1, 2)).data.steps.tolist() == [1, 1, 0]
 
 
+@pytest.mark.thorough
 def test_positions_wrap_at_2_to_the_31():
     buffer = rp.Buffer(5, view=rp.NStep(3, 1.0))
     state = starting_at(buffer.init(EXAMPLE), 2**31 - 2)

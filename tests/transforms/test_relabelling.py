@@ -47,6 +47,7 @@ def here_goal_there(data):
     return (x[..., 0] for x in (*data.obs.values(), data.next_obs["achieved_goal"]))
 
 
+@pytest.mark.thorough
 def test_items():
     data = relabelled(rp.Items(), ratio=0.75).data
     here, goal, there = here_goal_there(data)
@@ -57,6 +58,7 @@ def test_items():
     np.testing.assert_array_equal(data.terminated, np.where(changed, there == goal, there == 6))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("sarsa", [False, True])
 def test_an_nstep_window_stops_at_the_new_goal(sarsa):
     batch = relabelled(rp.NStep(4, 0.9, sarsa=sarsa), {"gamma": 0.5, "horizon": 3}, ratio=1.0)
@@ -89,6 +91,7 @@ def test_a_sequence_ends_at_the_new_goal_and_other_episodes_stay():
     np.testing.assert_array_equal(data.terminated, same & (time + 1 == goal[0]))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("strategy", "goals"),
     [
@@ -116,6 +119,7 @@ def test_a_strategy_picks_among_the_held_steps_of_the_episode(strategy, goals):
     assert [set(row.tolist()) for row in found] == goals
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "view",
     quick_for([rp.NStep(3), rp.Items(), rp.Sequences(3, burn_in=1), rp.Episodes(7)], 0),
@@ -170,6 +174,7 @@ def whole_numbers(steps):
     return steps.replace(obs=steps.obs.astype(np.int32), next_obs=steps.next_obs.astype(np.int32))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -205,6 +210,7 @@ def test_bad_arguments(options, message):
         relabelled(rp.Items(), **options)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("own", "view"),
     [(rp.NStep(1), rp.NStep(3)), (rp.Sequences(5), rp.Sequences(3, burn_in=2))],
@@ -217,6 +223,7 @@ def test_a_batch_knows_the_view_that_it_was_sampled_with(own, view):
     assert (start != 99).all()
 
 
+@pytest.mark.thorough
 def test_batches_of_different_n_are_mixed_and_then_relabelled():
     buffer = rp.Buffer(16, view=rp.NStep(1))
     state = filled(buffer, walk(0, "truncated"))
@@ -236,6 +243,7 @@ def test_a_mixed_batch_is_refused_since_its_rows_may_be_of_another_state(view):
         rp.hindsight(buffer, states[0], KEY, mixed, reward_fn=reached)
 
 
+@pytest.mark.thorough
 def test_a_batch_whose_layout_is_unknown_is_refused():
     buffer = rp.Buffer(16, view=rp.Sequences(3))
     state = filled(buffer, walk(0, "truncated"))

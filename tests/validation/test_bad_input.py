@@ -210,6 +210,7 @@ def test_a_bad_call_is_named(call, message):
     assert buffer.size(state) == 3
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("sampler", [rp.Uniform(), rp.Prioritized(normalize="buffer")], ids=str)
 def test_nothing_to_sample(sampler):
     buffer = rp.Buffer(8, view=rp.NStep(2), sampler=sampler)

@@ -100,6 +100,7 @@ def test_a_pick_outside_its_window_stays_in_its_own_env():
     assert buffer.read(state, rp.Index([0, 1], 0), view=Picks()).data.tolist() == [1, 100]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("last", [np.nan, np.inf])
 def test_a_final_observation_that_is_not_finite_reads_as_0_after_a_termination(last):
     buffer = rp.Buffer(8, view=rp.NStep(2, gamma=0.5))

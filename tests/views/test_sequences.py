@@ -20,6 +20,7 @@ def test_no_window_joins_the_newest_and_the_oldest(sampler):
     np.testing.assert_allclose(batch.probability, 1 / 3, rtol=1e-6)
 
 
+@pytest.mark.thorough
 @both_samplers
 def test_within_an_episode_after_wrapping(sampler):
     buffer = rp.Buffer(8, view=rp.Sequences(3, episodes="within"), sampler=sampler)
@@ -59,6 +60,7 @@ def test_read_keeps_any_index_shape():
     assert data.tolist() == [[[10, 11, 12], [12, 13, 14]], [[11, 12, 13], [13, 14, 15]]]
 
 
+@pytest.mark.thorough
 @both_samplers
 def test_a_users_view_gets_its_own_starts(sampler):
     @dataclasses.dataclass(frozen=True)

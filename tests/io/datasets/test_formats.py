@@ -29,6 +29,7 @@ def saved(data, folder, tables=None):
     return data.save(data.tables if tables is None else tables, folder)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("writer", writers.WRITERS)
 def test_random_episodes_are_read_back(tmp_path, shrink, writer, seed):

@@ -96,12 +96,14 @@ VARIANTS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_variants_give_the_same_steps(tmp_path, form, variant):
     assert_same(loaded(FORMS[form](tmp_path / "mes données.bin", VARIANTS[variant])), STEPS)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("chunk", [1, 3, 10])
 def test_a_missing_final_observation_drops_its_step(tmp_path, shrink, form, chunk):
@@ -251,6 +253,7 @@ def test_a_capped_reserve_is_raised_if_the_dataset_needs_more():
     assert plan.buffer(4000).mean_episode_length == 1.9
 
 
+@pytest.mark.thorough
 def test_episodes_are_dealt_whole_to_envs_and_shards():
     buffer, state = rp.load_dataset(CLEAN, num_envs=2, view=rp.NStep(2))
     assert (buffer.capacity, buffer.view, buffer.sizes(state).tolist()) == (12, rp.NStep(2), [4, 6])
@@ -258,6 +261,7 @@ def test_episodes_are_dealt_whole_to_envs_and_shards():
     assert_same(loaded(CLEAN, buffer=sharded), STEPS)
 
 
+@pytest.mark.thorough
 def test_large_arrays_go_straight_to_the_device_of_a_placed_buffer(shrink):
     shrink(large_array_bytes=0)
     device, buffer = jax.devices()[1], rp.Buffer(10)
@@ -266,6 +270,7 @@ def test_large_arrays_go_straight_to_the_device_of_a_placed_buffer(shrink):
     assert not any(x.committed for x in jax.tree.leaves(rp.load_dataset(CLEAN)[1]))
 
 
+@pytest.mark.thorough
 def test_exported_episodes_come_back_bit_for_bit(shrink):
     shrink(chunk_steps=12)
     buffer = scene.make()

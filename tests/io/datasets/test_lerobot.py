@@ -56,6 +56,7 @@ def edit_info(folder, change):
     (folder / "meta/info.json").write_text(json.dumps(info))
 
 
+@pytest.mark.thorough
 def test_every_frame_is_that_of_lerobots_loader(folder, expected, capsys):
     episodes = list(rp.export_episodes(*rp.load_dataset(folder, progress=True)))
     assert "Loading: 100%" in capsys.readouterr().err

@@ -39,6 +39,7 @@ def as_transition(episode):
     return jax.tree.map(lambda x: x.astype(jax.dtypes.canonicalize_dtype(x.dtype)), steps)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "limit"), [("CartPole-v1", 18), ("Pendulum-v1", 3), ("Blackjack-v1", 9)]
 )
@@ -57,6 +58,7 @@ def test_minaris_own_recording_comes_in_and_goes_out(root, name, limit):
     assert (ours.total_steps, ours.recover_environment().spec.id) == (dataset.total_steps, name)
 
 
+@pytest.mark.thorough
 def test_images_and_our_other_fields_go_through_without_loss(root):
     rng = np.random.default_rng(0)
     images = rng.integers(0, 256, (4, 1, 32, 32, 3), np.uint8)
