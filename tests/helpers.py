@@ -26,7 +26,9 @@ def quick_for(values, *numbers):
 def compiled_programs():
     """Yields a list that gets the name of each program that JAX compiles meanwhile."""
     names, handler = [], logging.Handler()
-    handler.emit = lambda x: names.extend(re.findall(r"^Compiling (?:jit\()?(\w+)", x.getMessage()))
+    handler.emit = lambda x: names.extend(
+        re.findall(r"^Finished XLA compilation of jit\((\w+)", x.getMessage())
+    )
     logging.getLogger("jax").addHandler(handler)
     try:
         with jax.log_compiles():
