@@ -29,16 +29,21 @@ class SignalsHeld:
 
     _numbers: ClassVar[tuple[int, ...]] = tuple(sorted(signal.valid_signals()))
     _spares_plain_ctrl_c: ClassVar[bool] = False
+    _last_seen: ClassVar[tuple[list[Any], list[int]]] = [], []
+    """The handlers of all those signals at the last entry, and the signals with a Python one."""
 
     def __enter__(self) -> Self:
         self._stand_ins: dict[int, _StandIn] = {}
-        if threading.current_thread() is not threading.main_thread():
+        if threading.get_ident() != threading.main_thread().ident:
             return self
         handlers = [*map(signal.getsignal, self._numbers)]
-        if self._spares_plain_ctrl_c and [*filter(callable, handlers)] == _ONLY_CTRL_C:
+        if handlers != (seen := type(self)._last_seen)[0]:  # Comparing is quicker than filtering.
+            numbers = [*itertools.compress(self._numbers, map(callable, handlers))]
+            seen = type(self)._last_seen = handlers, numbers
+        if self._spares_plain_ctrl_c and [*map(signal.getsignal, seen[1])] == _ONLY_CTRL_C:
             return self
         try:
-            for number in itertools.compress(self._numbers, map(callable, handlers)):
+            for number in seen[1]:
                 if not _StandIn.is_holding(handler := signal.getsignal(number)):
                     self._stand_ins[number] = stand_in = _StandIn(handler, self._release)
                     _set_python_handler(number, stand_in)

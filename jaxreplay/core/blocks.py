@@ -83,8 +83,6 @@ class BlockAdd(NamedTuple):
 
     unpack: Unpacker
     """Gives the records, and a dict of any of `mask`, `first`, `priority` and `drawable`."""
-    may_hide: bool = False
-    """Some steps may come with `drawable=False`, which excludes them from sampling."""
     continues: bool = False
     """Each valid `obs` is known to be its env's newest `next_obs`, so they are not compared."""
     request: sampling.Request | None = None
@@ -93,12 +91,7 @@ class BlockAdd(NamedTuple):
 
 def _change(schema: Schema, given: list[Any], static: dict[str, Any]) -> Change:
     steps = len(given[0]) if given[0].ndim == 2 else 1
-    return Change(adds=steps, keeps_drawable=not static["plan"].may_hide, may_warn=False)
-
-
-def _steps_moved(schema: Schema, given: list[Any], static: dict[str, Any]) -> float:
-    request = static["plan"].request
-    return total_bytes(given) / schema.nbytes if request is None else request.steps_read
+    return Change(adds=steps, may_warn=False)
 
 
 @call(
@@ -108,7 +101,7 @@ def _steps_moved(schema: Schema, given: list[Any], static: dict[str, Any]) -> fl
     scalars=WHOLE,
     returns=Result.GLOBAL,
     changes=_change,
-    size=_steps_moved,
+    size=lambda schema, given, _: total_bytes(given) / schema.nbytes,
 )
 def add_block(
     setup: Setup,
@@ -122,7 +115,8 @@ def add_block(
 ) -> tuple[State, Batch | None]:
     """Adds the steps of a block, and samples a batch if the plan asks for one.
 
-    `key`, and any `beta` and `gamma` in `scalars`, are for that sample.
+    `key`, and any `beta` and `gamma` in `scalars`, are for that sample. An eager call must not be
+    given `drawable`.
     """
     records, options = plan.unpack(words, separate)
     where, schema = "extend" if words.ndim == 2 else "add", state.store.layout.schema

@@ -179,13 +179,12 @@ class Folder(Keeper):
         The rows are found first, so that a full disk shows before the state is donated.
         """
         disk, flusher, call = self._disk, self._flusher, inspect.unwrap(call)
-        program = programs.resident_after_call
         with flusher.lock:
             self._finish_writing()
         # Waiting for the arguments and compiling may take long, so a flush can start meanwhile.
         given = call, setup, static, self._resident(state), self._mapped, args
         writes = jax.block_until_ready(programs.writes_of_call(*given))
-        self._donations.prepare(program, (call, static), args, given)
+        change = self._donations.prepared(programs.resident_after_call, (call, static), args, given)
         runs = [
             FileBytes(file, *run)
             for file, (place, ring) in enumerate(disk.plan.files.items())
@@ -200,7 +199,7 @@ class Folder(Keeper):
                 disk.keep_room_for_a_flush(state)
                 disk.files.prepare(runs)
             given = call, setup, static, self._resident(state), self._mapped, args
-            state = self._keep(self._donations.run(program, (call, static), args, given))
+            state = self._keep(change(*given))
             self._unwritten = runs
             with contextlib.suppress(OSError):  # The change stands. The next call tries again.
                 self._finish_writing()

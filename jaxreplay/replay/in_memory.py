@@ -8,15 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay.backend.devices import moved_to
+from jaxreplay.backend.devices import allowing_transfers, moved_to
+from jaxreplay.backend.ordering import SERIAL
 from jaxreplay.backend.signals import Uninterrupted
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import setup_of
 from jaxreplay.core.blocks import BlockAdd, Unpacker, add_block
 from jaxreplay.core.call import STATE_OWNER, new_state
-from jaxreplay.core.eviction import is_known_nonempty
+from jaxreplay.core.eviction import copy_nonempty_note, is_known_nonempty
 from jaxreplay.core.sampling import Request
-from jaxreplay.core.setup import OnDevice
+from jaxreplay.core.setup import OnDevice, Setup
 from jaxreplay.core.state import State
 from jaxreplay.records import Batch, PyTree
 from jaxreplay.replay.keeper import Donations, JitFactory, Keeper, has_callback
@@ -27,16 +28,24 @@ _SCALAR_OPTIONS = "beta", "gamma"
 
 
 class InMemory(Keeper):
-    """Keeps a state on its devices, and stages the steps that come from the host."""
+    """Keeps a state on its devices, and stages the steps that come from the host.
+
+    A small add and sample take less time than checking a `State` and building the next one. So the
+    staged steps have jitted functions of their own, which trace `add_block` and pass plain lists.
+    """
 
     def __init__(self, buffer: Buffer, state: State | None = None) -> None:
         self.buffer, self._setup = buffer, setup_of("Replay", buffer)
         self._state: Any = None
+        self._newer_leaves: list[jax.Array] | None = None
+        """The state's arrays, if steps have been sent since `_state` was built."""
         self._staging: Staging | None = None
-        self._sampler_options: frozenset[str] | None = None
+        self._sampler_options: Any = None
         """Which of `priority` and `drawable` the staged steps have. All have the same ones."""
         self._unpackers: dict[Any, Unpacker] = {}
         """By that set of options. An entry means that such an add was traced without an error."""
+        self._adds: dict[Any, Callable[..., Any]] = {}
+        """The functions that add a block, by its options and length and by what they sample."""
         self._requests: dict[tuple[int, ...], Request | None] = {}
         """By batch size, or None if such a batch is too large to share an add's dispatch."""
         self._donations = Donations(bool(buffer.donate))
@@ -49,7 +58,7 @@ class InMemory(Keeper):
         """Reading it first adds the staged steps, which donates the previous state."""
         if self._staging is not None and self._staging.used:
             self._send(self._staging)
-        return self._state
+        return self._built()
 
     def init(self, example: PyTree) -> State:
         self._keep_first(state := self.buffer.init(example))
@@ -90,17 +99,13 @@ class InMemory(Keeper):
     def dispatch(self, make_jit: JitFactory, *args: Any) -> Any:
         """Runs a call that changes the state. `core/call.py` calls it, through `STATE_OWNER`.
 
-        It keeps the new state while signals are still deferred, so that Ctrl-C can neither leave
-        a donated state behind nor have the staged steps added twice.
+        It keeps the new state while signals are still deferred, so that Ctrl-C cannot leave a
+        donated state behind.
         """
         setup, _, inputs, static = args
         with Uninterrupted():
-            result = self._donations.run(make_jit, (setup, static), inputs, args)
-            # Steps are still staged only if `_send` made this call, which has now added them.
-            if self._staging is not None and self._staging.used:
-                self._state = new_state(result)
-                self._staging.clear()
-            elif self._state.store.cursors.is_deleted():
+            result = self._donations.prepared(make_jit, (setup, static), inputs, args)(*args)
+            if self._state.store.cursors.is_deleted():
                 self._state = new_state(result)
         return result
 
@@ -141,9 +146,10 @@ class InMemory(Keeper):
         return self._setup.deliver("sample", batch)
 
     def close(self) -> None:
-        self._state = self._staging = None
+        self._state = self._newer_leaves = self._staging = None
 
     def _keep_first(self, state: State) -> None:
+        self._structure: Any = jax.tree.structure(state)
         self._state, self._staging = state, Staging(state.store.layout.schema, self.buffer.num_envs)
 
     def _state_among(self, returned: Any) -> State:
@@ -156,28 +162,67 @@ class InMemory(Keeper):
                 return part
         return self._state
 
-    def _send(self, staging: Staging, request: Request | None = None, *sample_args: Any) -> Any:
+    def _send(
+        self, staging: Staging, request: Request | None = None, key: Any = None, scalars: Any = None
+    ) -> Any:
         """Adds the staged steps. With a `request`, it also samples, and returns the batch."""
-        names = self._sampler_options or frozenset()
-        plan = BlockAdd(self._unpackers[names], "drawable" in names, request=request)
-        given, token = (self._setup, self._state, *staging.arrays()), STATE_OWNER.set(self)
-        try:
-            return add_block(*given, *sample_args, plan=plan, where="add")[1]
-        finally:
-            STATE_OWNER.reset(token)
+        names, steps, setup = self._sampler_options, staging.used, self._setup
+        words, separate = staging.arrays()
+        args = self._newer_leaves or jax.tree.leaves(self._state), words, separate, key, scalars
+        choice = names, len(words), request and (request.shape, *scalars)
+        with setup.outside_any_mesh(), allowing_transfers():
+            if (add := self._adds.get(choice)) is None:
+                make_jit = self._jit_factory(BlockAdd(self._unpackers[names], request=request))
+                add = self._adds[choice] = self._donations.prepared(
+                    make_jit, choice, args[1:], args
+                )
+            with Uninterrupted():
+                self._newer_leaves, batch = add(*args)
+                staging.clear()
+                if "drawable" in names:  # Hidden steps may evict all the others.
+                    self._state = self._state.replace()  # A copy has no note.
+                copy_nonempty_note(self._state, self._state, steps)
+            if self._state.store.layout.may_evict_early_by_default:
+                setup.eviction_watch.note_added(self._built(), steps)
+        return batch
+
+    def _built(self) -> Any:
+        """The newest state, without the steps that are still staged."""
+        if self._newer_leaves is not None:
+            state = self._structure.unflatten(self._newer_leaves)
+            copy_nonempty_note(self._state, state, 0)
+            self._state, self._newer_leaves = state, None
+        return self._state
+
+    def _jit_factory(self, plan: BlockAdd) -> JitFactory:
+        setup = setup_of("add", unplaced(self.buffer))
+        steps = 0 if plan.request is None else plan.request.steps_read  # A block is always small.
+        serial = self._setup.is_best_serial(steps, self._state.store.layout.schema)
+        return functools.cache(functools.partial(_jit_add, setup, self._structure, plan, serial))
 
     def _trace_add(self, staging: Staging, names: frozenset[str]) -> bool:
         """Raises now what the buffer would raise later, as for an option that it does not support.
 
         Returns whether steps may be staged. They may not if a sampler's callback could refuse them.
         """
-        unpacker, setup = staging.unpacker(names), setup_of("add", unplaced(self.buffer))
-        add = jax.jit(functools.partial(add_block, setup, plan=BlockAdd(unpacker), where="add"))
+        unpacker = staging.unpacker(names)
+        add = self._jit_factory(BlockAdd(unpacker))(self._setup.donate)
+        args = jax.tree.leaves(self._built()), *staging.arrays(), None, None
         with self._setup.outside_any_mesh():
-            if has_callback(add.lower(self._state, *staging.arrays())):
+            if has_callback(add.lower(*args)):
                 return False
         self._unpackers[names] = unpacker
         return True
+
+
+@functools.lru_cache(maxsize=64)
+def _jit_add(setup: Setup, structure: Any, plan: BlockAdd, serial: bool, donates: bool) -> Any:
+    def add_staged(leaves: list[jax.Array], *args: Any) -> Any:
+        state, batch = add_block(setup, structure.unflatten(leaves), *args, plan=plan, where="add")
+        return jax.tree.leaves(state), batch
+
+    donated, options = 0 if donates else (), SERIAL if serial else None
+    return jax.jit(add_staged, donate_argnums=donated, compiler_options=options)
 
 
 def _shapes(state: State) -> Any:

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Callable, Hashable
@@ -106,8 +107,13 @@ class Donations:
         self._donates = donates
         self._needs: dict[Hashable, _Needs] = {}
 
-    def prepare(self, make_jit: JitFactory, static: Hashable, inputs: Any, args: Any) -> _Needs:
-        """Does the slow part of `run`: it waits for the inputs, and compiles."""
+    def prepared(
+        self, make_jit: JitFactory, static: Hashable, inputs: Any, args: tuple[Any, ...]
+    ) -> Callable[..., Any]:
+        """Waits for the arrays `inputs`, compiles, and returns a safe function for such `args`.
+
+        `args` are the state, the `inputs`, and what is `static`.
+        """
         leaves, structure = jax.tree.flatten(inputs)
         for x in leaves:
             if isinstance(x, jax.Array):
@@ -116,21 +122,9 @@ class Donations:
         key = jitted, static, structure, *map(np.shape, leaves)
         if (needs := self._needs.get(key)) is None:
             needs = self._needs[key] = self._needs_of(jitted, inputs, args)
-        return needs
-
-    def run(
-        self, make_jit: JitFactory, static: Hashable, inputs: Any, args: tuple[Any, ...]
-    ) -> Any:
-        """Calls the function with `args`: the state, the arrays `inputs`, and what is `static`."""
-        needs, jitted = self.prepare(make_jit, static, inputs, args), make_jit(self._donates)
         if needs.has_callback or not self._donates:
-            return jax.block_until_ready(make_jit(False)(*args))
-        _require_memory(needs.host_bytes)
-        config: Any = jax.config
-        if not (config.jax_debug_nans or config.jax_debug_infs):
-            return jitted(*args)
-        with jax.debug_nans(False), jax.debug_infs(False):
-            return jitted(*args)
+            return lambda *args: jax.block_until_ready(make_jit(False)(*args))
+        return functools.partial(_run_donating, jitted, needs.host_bytes)
 
     def _needs_of(self, jitted: Any, inputs: Any, args: tuple[Any, ...]) -> _Needs:
         """The call that follows finds this compilation in JAX's cache."""
@@ -142,6 +136,15 @@ class Donations:
             from_numpy = [x for x in jax.tree.leaves(inputs) if isinstance(x, np.ndarray)]
             size = len(devices) * max(size, 0) + total_bytes(from_numpy)
         return _Needs(size, has_callback(lowered))
+
+
+def _run_donating(jitted: Any, host_bytes: int, *args: Any) -> Any:
+    _require_memory(host_bytes)
+    config: Any = jax.config
+    if not (config.jax_debug_nans or config.jax_debug_infs):
+        return jitted(*args)
+    with jax.debug_nans(False), jax.debug_infs(False):
+        return jitted(*args)
 
 
 def has_callback(lowered: jax.stages.Lowered) -> bool:

@@ -139,7 +139,8 @@ class Staging:
         """Copies steps in. The mask is set last, so an interrupt leaves all of them or none."""
         leaves, options, length, envs = steps
         end = (start := self._start(steps)) + length
-        at = slice(start, end) if envs is None else (slice(start, end), envs)
+        time = start if length == 1 else slice(start, end)  # An int is twice as quick.
+        at = time if envs is None else (time, envs)
         for array, x in zip(self._leaves, leaves, strict=True):
             array[at] = x
         self.used = max(self.used, end)

@@ -166,7 +166,7 @@ def test_a_scheduled_beta_and_gamma_share_the_dispatch_of_an_add():
             options = {"beta": step / 7, "gamma": np.float64(step / 9)}
             with compiled_programs() as compiled:
                 batches = apart.sample(8, **options), fused.sample(8, **options)
-            assert step == 1 or compiled == ["add_block"] * (step == 2)
+            assert step == 1 or compiled == ["add_staged"] * (step == 2)
             jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, 1e-6), *batches)
     fused.add(rp.Transition(6, 0, 1, False, False, 7), env=0)
     with pytest.raises(ValueError, match="beta"):
@@ -186,8 +186,8 @@ def test_few_programs_serve_any_number_of_adds_and_one_add_shares_the_samples():
                 replay.sample(8)
         return compiled
 
-    assert compiled_for(*range(64, 1, -1)) == ["add_block", "sample", "add_block", "add_block"]
-    assert compiled_for(1) == ["add_block"]
+    assert compiled_for(*range(64, 1, -1)) == ["add_staged", "sample", "add_staged", "add_staged"]
+    assert compiled_for(1) == ["add_staged"]
     assert compiled_for(*range(1, 71)) == []
 
 
