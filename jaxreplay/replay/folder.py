@@ -8,7 +8,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -26,11 +26,13 @@ from jaxreplay.backend.signals import Uninterrupted
 from jaxreplay.backend.tracing import has_fixed_duration
 from jaxreplay.backend.versions import enable_x64, no_mesh
 from jaxreplay.buffer import Buffer
+from jaxreplay.core.base import setup_of
 from jaxreplay.core.setup import MeshAxis, OnDevice, Setup
 from jaxreplay.core.state import State, host_cursor
 from jaxreplay.io import trees
 from jaxreplay.io.checkpoints import parts, settings
 from jaxreplay.io.checkpoints.parts import PartFormat
+from jaxreplay.io.persistence import export_sampler_state
 from jaxreplay.records import PyTree
 from jaxreplay.replay import folder_programs as programs
 from jaxreplay.replay.flusher import Commit, Flusher
@@ -157,6 +159,9 @@ class Folder(Keeper):
             state, self._mapped = self._disk.open(self.buffer, example, self._notes(), frames)
             self._changed = self._nothing_changed()
         self._x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        # The garbage collector may flush in the middle of a trace, where another could not start.
+        with self._flush_context():
+            jax.block_until_ready(export_sampler_state(setup_of("Replay", self.buffer), state))
         self._state, self.unknown_class = jax.block_until_ready(state), None
         return state
 
@@ -316,10 +321,17 @@ class Folder(Keeper):
         if self._state is None:
             return lambda: None
         self._finish_writing()
-        with enable_x64(self._x64), no_mesh(), jax.transfer_guard("allow"):
+        with self._flush_context():
             commit = self._disk.snapshot(self._state, self._changed, self._notes(), copy)
             self._changed = self._nothing_changed()
         return commit
+
+    @contextlib.contextmanager
+    def _flush_context(self) -> Iterator[None]:
+        """The same settings of JAX in any thread, so that a flush finds its program compiled."""
+        with enable_x64(self._x64), no_mesh(), jax.transfer_guard("allow"):
+            with jax.default_device(self._device):
+                yield
 
     def _nothing_changed(self) -> Arrays:
         rings = self._disk.plan.tracked.items()

@@ -17,6 +17,7 @@ import pytest
 import jaxreplay as rp
 from jaxreplay.replay import flusher, folder_files, state_files
 from jaxreplay.replay.folder import Folder
+from tests.helpers import compiled_programs
 from tests.replay import folder_script as script
 from tests.replay.folder_script import BUFFERS, assert_same, in_memory
 from tests.replay.test_folder import disk_of, opened
@@ -82,6 +83,14 @@ def test_a_long_run_does_not_hold_up_the_flush_of_earlier_steps(donated, path, m
     with rp.Replay(BUFFER, folder=path) as replay:
         replay.add(ROW)
         assert replay.run(train) == 7
+
+
+def test_a_flush_compiles_nothing_since_the_garbage_collector_may_start_it(path):
+    with rp.Replay(rp.Buffer(67, sampler=rp.Prioritized()), folder=path) as replay:
+        replay.add(ROW)
+        with compiled_programs() as compiled:
+            replay.flush()
+    assert compiled == []
 
 
 def test_a_flush_starts_while_an_add_waits_for_its_argument(path, monkeypatch):
