@@ -329,9 +329,9 @@ class Folder(Keeper):
     @contextlib.contextmanager
     def _flush_context(self) -> Iterator[None]:
         """The same settings of JAX in any thread, so that a flush finds its program compiled."""
-        with enable_x64(self._x64), no_mesh(), jax.transfer_guard("allow"):
-            with jax.default_device(self._device):
-                yield
+        on_own_device = jax.default_device(self._device)
+        with enable_x64(self._x64), no_mesh(), jax.transfer_guard("allow"), on_own_device:
+            yield
 
     def _nothing_changed(self) -> Arrays:
         rings = self._disk.plan.tracked.items()
