@@ -30,7 +30,7 @@ def compare():
 
     key, mesh = jax.random.key(0), jax.make_mesh((4,), ("envs",))
     x = np.arange(400, dtype=np.float32).reshape(100, 4)
-    steps = rp.Transition(x, x, x, x % 7 == 0, x % 11 == 0, x + 4)
+    steps = rp.Transition(x, x, x, x % 7 == 0, x % 11 == 0, x + 4 + (x % 11 == 0))
     mask = np.arange(100)[:, None] < [25, 50, 75, 100]
     rows = steps, mask, (1 + x % 3) * np.float32([1e6, 1, 1e4, 1e2])
     mine = slice(2 * jax.process_index(), 2 * jax.process_index() + 2)
