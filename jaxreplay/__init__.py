@@ -7,15 +7,18 @@ from jaxreplay import custom
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.state import State
 from jaxreplay.inspection.describe import Summary
+from jaxreplay.normalizer import Normalizer
 from jaxreplay.queue import Queue
 from jaxreplay.records import Batch, Index, NStepTransition, Trajectory, Transition
 from jaxreplay.samplers.prioritized import Prioritized
+from jaxreplay.samplers.recency import Recency
 from jaxreplay.samplers.uniform import Uniform
 from jaxreplay.storage.compression import ChangedTiles
 from jaxreplay.storage.stacks import FrameStack
 from jaxreplay.views.base import Items
 from jaxreplay.views.nstep import NStep
 from jaxreplay.views.sequences import Episodes, Sequences
+from jaxreplay.views.window import Window
 
 _LAZY = {
     "Archive": "archive.archive",
@@ -91,8 +94,10 @@ __all__ = [
     "JaxEnv",
     "NStep",
     "NStepTransition",
+    "Normalizer",
     "Prioritized",
     "Queue",
+    "Recency",
     "Replay",
     "Rollout",
     "Sequences",
@@ -101,6 +106,7 @@ __all__ = [
     "Trajectory",
     "Transition",
     "Uniform",
+    "Window",
     "assert_in_place",
     "custom",
     "evaluate",

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import warnings
+from collections.abc import Sequence
 from typing import Any, Literal
 
-import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
@@ -15,14 +14,16 @@ from jax.typing import ArrayLike
 from jaxreplay.backend.devices import allowing_transfers, moved_to
 from jaxreplay.backend.memory import to_host
 from jaxreplay.backend.tracing import is_eager
-from jaxreplay.core import calls, sampling
+from jaxreplay.core import calls, sampling, writing
 from jaxreplay.core.base import BufferOrQueue
 from jaxreplay.core.setup import MeshAxis, OnDevice, Setup
 from jaxreplay.core.state import State, masses_of
 from jaxreplay.inspection.check import check_buffer
 from jaxreplay.inspection.describe import Summary, summarize
+from jaxreplay.inspection.fields import normalizer_of, quantiles_of
 from jaxreplay.inspection.statistics import stats
 from jaxreplay.inspection.step_table import split_stored_steps
+from jaxreplay.normalizer import Normalizer
 from jaxreplay.records import Batch, Index, PyTree
 from jaxreplay.samplers.base import Sampler, has_state
 from jaxreplay.samplers.uniform import Uniform
@@ -39,8 +40,8 @@ from jaxreplay.validation.settings import (
     check_shape_setting,
     set_frozen_fields,
 )
-from jaxreplay.views.base import Items, View, check_view, check_view_fits
-from jaxreplay.views.nstep import NStep
+from jaxreplay.views.base import AsAdded, Items, View, check_view, check_view_fits
+from jaxreplay.views.nstep import read_options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,8 +53,8 @@ class Buffer(BufferOrQueue):
     Args:
         capacity: Steps over all envs. Each holds its newest `ceil(capacity / num_envs)`.
         num_envs: `N`, the number of parallel envs. Each has its own ring of steps.
-        view: What is read at a sampled step: `Items`, `NStep`, `Sequences` or `Episodes`.
-        sampler: Which steps are sampled: `Uniform`, `Prioritized` or one of your own.
+        view: What is read at a sampled step: `Items`, `NStep`, `Sequences`, `Episodes` or `Window`.
+        sampler: Which steps are sampled: `Uniform`, `Prioritized`, `Recency` or one of your own.
         skip_oldest: Each env's oldest steps, this many, are stored but never sampled.
         frame_stack: A `FrameStack`, or a pytree like `obs` with one or `None` per leaf.
         compression: A `ChangedTiles`, or likewise a pytree with one or `None` per leaf.
@@ -199,7 +200,7 @@ class Buffer(BufferOrQueue):
             bool(per_env),
             max(check_int("sample", "skip_oldest", skip_oldest, minimum=0), self.skip_oldest),
         )
-        options = _view_options("sample", request.view, gamma, horizon)
+        options = read_options("sample", request.view, gamma, horizon)
         batch, margin = sampling.sample(
             self._setup, state, key, options, beta, newest, request=request, axis_name=axis_name
         )
@@ -225,7 +226,7 @@ class Buffer(BufferOrQueue):
         `batch.index` is then stale. `local` is for a sharded buffer: see `shard`.
         """
         view = self._view_or_own("read", view)
-        options = _view_options("read", view, gamma, horizon)
+        options = read_options("read", view, gamma, horizon)
         batch = calls.read(
             self._setup, state, index, same_episode_as, options, view=view, local=local
         )
@@ -238,17 +239,23 @@ class Buffer(BufferOrQueue):
         env_ids: ArrayLike | None = None,
         time_major: bool = False,
         trajectory: bool = False,
+        view: View | None = None,
     ) -> Batch:
         """Reads every record, oldest first, then zeros: a `Batch` of `[N, steps_per_env]`.
 
         `time_major` transposes it. With `trajectory`, the data is a `Trajectory`, ready for `gae`.
+        With a `view`, such as `rp.Window({"action": 0})`, every step is read through that.
         """
         env_ids = arguments.env_ids_from_host("read_all", env_ids)
         if is_eager():
             check_range("read_all", "env_ids", env_ids, 0, self.num_envs - 1)
-        return calls.read_all(
-            self._setup, state, env_ids, time_major=bool(time_major), trajectory=bool(trajectory)
-        )
+        if trajectory:
+            self._setup.check_state("read_all", state).require_episodes("read_all: trajectory=True")
+            if view is not None:
+                raise ValueError("read_all: pass trajectory=True or view=, but not both.")
+        as_added = AsAdded(bool(trajectory), bool(time_major))
+        view = as_added if view is None else self._view_or_own("read_all", view)
+        return calls.read_all(self._setup, state, env_ids, time_major=bool(time_major), view=view)
 
     def write(
         self,
@@ -284,7 +291,8 @@ class Buffer(BufferOrQueue):
             [0, 10, 20, 3]
         """
         values = records.fields_from_host(self._setup.check_state("write", state), fields)
-        write: Any = calls.write_batch if isinstance(index, Batch) else calls.write
+        state = writing.after_reads_of(self._setup, state, index, values)
+        write: Any = writing.write_batch if isinstance(index, Batch) else calls.write
         return write(self._setup, state, index, values, mask, local=local)
 
     def update_priorities(
@@ -436,10 +444,38 @@ class Buffer(BufferOrQueue):
     ) -> tuple[Index, Index]:
         """*Host.* Holds out `fraction` of the episodes or steps.
 
-        Returns two disjoint flat indices: the rest, and those held out.
+        Returns two disjoint flat indices: the rest, and those held out. They have only steps that
+        the buffer can sample, so they suit `read` and `Replay.batches(among=)`.
         """
         with allowing_transfers():
             return split_stored_steps(self._setup, state, key, fraction, by)
+
+    def normalizer(self, state: State, field: Any) -> Normalizer:
+        """*Host.* Returns the `Normalizer` of one field over all stored steps.
+
+        `field` is a field of a `Transition` or a key of a plain record, such as `"action"`, or a
+        tuple of the keys that lead to a part of one, such as `("obs", "joints")`. It reads that
+        field alone, in chunks.
+
+        Example:
+            >>> buffer = rp.Buffer(8)
+            >>> state = buffer.extend(buffer.init({"x": 0}), {"x": np.arange(5)[:, None]})
+            >>> float(buffer.normalizer(state, "x").mean)
+            2.0
+            >>> buffer.quantiles(state, "x", [0.25, 1]).tolist()
+            [1.0, 4.0]
+        """
+        with allowing_transfers(), self._setup.outside_any_mesh():
+            return normalizer_of(self._setup, state, field)
+
+    def quantiles(self, state: State, field: Any, q: ArrayLike | Sequence[float]) -> PyTree:
+        """*Host.* Returns the quantiles `q` of each element of a field, as `[len(q), ...]`.
+
+        They are over all stored steps, and exact, as `np.quantile` gives them. `field` is as for
+        `normalizer`. A leaf of over 128 MB passes through a temporary file.
+        """
+        with allowing_transfers(), self._setup.outside_any_mesh():
+            return quantiles_of(self._setup, state, field, q)
 
     def check(self, state: State) -> None:
         """*Host.* Raises `ValueError` if steps were lost, or were added wrongly.
@@ -535,17 +571,3 @@ class Buffer(BufferOrQueue):
             return self.view
         check_hashable_instance(where, "view", view, View, "rp.NStep(3)")
         return view
-
-
-def _view_options(where: str, view: View, gamma: Any, horizon: Any) -> dict[str, Any]:
-    """The keywords for `view.read`."""
-    options = {}
-    if gamma is not None:
-        options["gamma"] = arguments.fraction_from_host(where, "gamma", gamma)
-    if horizon is not None:
-        options["horizon"] = arguments.integers_from_host(where, "horizon", horizon)
-        check_range(where, "horizon", horizon, 1, view.n if isinstance(view, NStep) else np.inf)
-    for name in options:
-        if not isinstance(view, NStep) and name not in inspect.signature(view.read).parameters:
-            raise ValueError(f"{where}: {view} has no use for {name}=. It belongs with rp.NStep.")
-    return options

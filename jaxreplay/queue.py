@@ -17,7 +17,7 @@ from jaxreplay.storage.layout import Layout
 from jaxreplay.validation.arguments import env_ids_from_host
 from jaxreplay.validation.schema import Schema
 from jaxreplay.validation.settings import check_int, check_range
-from jaxreplay.views.base import Items
+from jaxreplay.views.base import AsAdded
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class Queue(BufferOrQueue):
 
     def _make_setup(self) -> Setup:
         return Setup(
-            Items(), Uniform(), self.num_envs, self.steps_per_env, self.donate, kind=Kind.QUEUE
+            AsAdded(), Uniform(), self.num_envs, self.steps_per_env, self.donate, kind=Kind.QUEUE
         )
 
     def _layout(self, example: PyTree) -> Layout:

@@ -17,6 +17,9 @@ from jaxreplay.backend.devices import allowing_transfers, indexed
 
 PyTree: TypeAlias = Any
 
+_READ = "_batch_read"
+"""The attribute for `read_at`. It is outside the pytree, whose structure users rely on."""
+
 POSITION_MASK = 2**31 - 1
 """Positions count modulo 2**31: after this one comes 0."""
 
@@ -32,6 +35,7 @@ class Transition(struct.PyTreeNode):
         truncated: `[]` bool. The episode was cut short, so `next_obs` still has a value.
             If both flags are set, `terminated` wins.
         next_obs: Like `obs`. What the action led to: at an episode's end, the final observation.
+            If a buffer's steps have None, it is the `obs` of the episode's following step.
         extras: Any pytree: logits, values, recurrent state, masks, latents.
         env_discount: `[]` or like `reward`. The env's own factor on top of gamma.
         active: Bool, like `reward`. The agents that took part in the step.
@@ -48,7 +52,7 @@ class Transition(struct.PyTreeNode):
     reward: Any
     terminated: Any
     truncated: Any
-    next_obs: PyTree
+    next_obs: PyTree = None
     extras: PyTree = None
     env_discount: Any = None
     active: Any = None
@@ -81,7 +85,7 @@ class Trajectory(struct.PyTreeNode):
     reward: Any
     terminated: Any
     truncated: Any
-    next_obs: PyTree
+    next_obs: PyTree = None
     extras: PyTree = None
     env_discount: Any = None
     active: Any = None
@@ -170,12 +174,12 @@ class Index(struct.PyTreeNode):
             env, position, steps = jnp.broadcast_arrays(
                 *(jnp.asarray(x, jnp.int32) for x in (self.env, self.position, steps))
             )
-            return self.replace(env=env, position=(position + steps) & POSITION_MASK)
+            return self._derived(env, (position + steps) & POSITION_MASK)
 
     def __getitem__(self, item: Any) -> Index:
         with allowing_transfers():
             env, position = jnp.broadcast_arrays(jnp.asarray(self.env), jnp.asarray(self.position))
-            return self.replace(env=indexed(env, item), position=indexed(position, item))
+            return self._derived(indexed(env, item), indexed(position, item))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -185,6 +189,12 @@ class Index(struct.PyTreeNode):
     # Without this, Python would iterate through __getitem__, which clamps and so never ends.
     def __iter__(self) -> Any:
         return (self[i] for i in range(len(self)))
+
+    def _derived(self, env: Any, position: Any) -> Index:
+        index = self.replace(env=env, position=position)
+        if batch := read_at(self):
+            vars(index)[_READ] = batch
+        return index
 
 
 class MixedIndex(Index):
@@ -203,17 +213,26 @@ def stale_unless(valid: jax.Array, index: Index, recent: jax.Array) -> Index:
     return index.replace(position=jnp.where(valid, index.position, stale))
 
 
+Offsets: TypeAlias = int | range | tuple[int, ...]
+"""Steps from an index. A sequence of them gives the data a time axis, and an int does not."""
+FieldOffsets: TypeAlias = tuple[tuple[tuple[Any, ...], Offsets], ...]
+"""For some fields, the keys that lead to each, and its offsets."""
+
+
 class Span(NamedTuple):
     """Which steps the data of a batch's row are of, so that `write` can put them back."""
 
-    length: int | None = None
-    """Of a sequence. None if a row is the step at its index, with no time axis."""
-    start: int = 0
-    """A sequence's first step, as an offset from the index."""
+    offsets: Offsets = 0
     axes_after_time: int = 0
     """How many axes of the rows follow time. Stacking batches or taking one leaves that alone."""
     stored_rewards: bool = True
     """False if the rewards were summed."""
+    by_field: FieldOffsets = ()
+    """A `Window`'s, in place of `offsets`."""
+
+    def offsets_of(self, keys: tuple[Any, ...]) -> Offsets:
+        """Those of the leaf that these keys lead to."""
+        return next((x for field, x in self.by_field if keys[: len(field)] == field), self.offsets)
 
 
 class Batch(struct.PyTreeNode):
@@ -228,6 +247,8 @@ class Batch(struct.PyTreeNode):
         valid: `[B]` bool. False where there was nothing to read; such a row holds zeros.
         window: Static. The offsets from `index` that a row may cover, for `hindsight`: `range(n)`
             under `NStep(n)`, and `range(-burn_in, length)` under `Sequences`.
+        is_pad: Under a `Window`, the structure of `data` with bools of `[B]` or `[B, K]`: true for
+            padding, and throughout a row that is not `valid`. Otherwise None.
 
     Example:
         >>> buffer = rp.Buffer(8)
@@ -243,7 +264,18 @@ class Batch(struct.PyTreeNode):
     weight: jax.Array
     valid: jax.Array
     window: range | None = struct.field(pytree_node=False, default=None)
+    is_pad: PyTree = None
     _span: Span | None = struct.field(pytree_node=False, default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        traced = isinstance(getattr(self.index, "position", None), jax.core.Tracer)
+        if traced and self.data is not None:
+            vars(self.index).setdefault(_READ, self.replace(index=None))
+
+
+def read_at(index: Any) -> Batch | None:
+    """Under a trace, the batch that an index came with, or was derived from. It has no index."""
+    return getattr(index, _READ, None)
 
 
 def span_of(batch: Batch) -> Span | None:

@@ -10,6 +10,10 @@ def same(a, b):
     return all(a[k].tobytes() == b[k].tobytes() for k in a)
 
 
+def overlap(before, after):
+    return all(np.array_equal(a, b) for a, b in zip(before[1:], after[:-1], strict=True))
+
+
 def blank(value):
     return {k: blank(v) for k, v in value.items()} if isinstance(value, dict) else value * 0
 
@@ -23,7 +27,8 @@ def tiles_between(before, frame):
 class Model:
     """`frames_of(obs)` gives the list of an observation's frames; `reserve` is in frames.
 
-    With compression, the frames after a held step's first may count for `tiles` in all.
+    With compression, the frames after a held step's first may count for `tiles` in all. A step's
+    `next_obs` may be None.
     """
 
     def __init__(self, capacity, num_envs, frames_of, depth, reserve, start=0, tiles=None):
@@ -38,23 +43,23 @@ class Model:
 
     def add(self, env, step, first=False, priority=None, drawable=True):
         last = self.last[env]
-        shares = last is not None and same(last["next_obs"], step["obs"])
+        shares = step["next_obs"] is None or (last and same(last["next_obs"], step["obs"]))
         continues = self.open[env] and shares and not first
         self.episodes += not continues
-        before, after = self.frames_of(step["obs"]), self.frames_of(step["next_obs"])
-        overlaps = all(np.array_equal(a, b) for a, b in zip(before[1:], after[:-1], strict=True))
-        frames = self.frames[env]
-        frames += [] if shares else before
-        first_frame = len(frames) - self.depth
-        frames += after[-1:] if overlaps else after
+        frames, obs = self.frames[env], self.frames_of(step["obs"])
+        if step["next_obs"] is None:
+            frames += obs[-1:] if last and overlap(self.frames_of(last["obs"]), obs) else obs
+            first_frame = len(frames) - self.depth
+        else:
+            frames += [] if shares else obs
+            first_frame, after = len(frames) - self.depth, self.frames_of(step["next_obs"])
+            frames += after[-1:] if overlap(obs, after) else after
         step = step | {
             "first_frame": first_frame,
             "position": self.count[env] % 2**31,
             "first": not continues,
             "episode": last["episode"] if continues else self.episodes,
             "t": last["t"] + 1 if continues else 0,
-            "obs_frames": 0 if shares else self.depth,
-            "next_frames": 1 if overlaps else self.depth,
             "priority": self.largest if priority is None else abs(priority),
             "cut": False,
             "hidden": not drawable,
@@ -66,17 +71,13 @@ class Model:
         self.last[env], self.count[env] = step, self.count[env] + 1
         held = self.held[env]
         held.append(step)
-        while len(held) > self.capacity or self._frames(held) > self.room:
+        while len(held) > self.capacity or len(frames) - held[0]["first_frame"] > self.room:
             held.pop(0)
         while self.tiles and self._tiles(frames[held[0]["first_frame"] :]) > self.tiles:
             held.pop(0)
 
     def _tiles(self, frames):
         return sum(tiles_between(*pair) for pair in itertools.pairwise(frames))
-
-    def _frames(self, held):
-        used = sum(step["obs_frames"] + step["next_frames"] for step in held)
-        return used - held[0]["obs_frames"] + self.depth
 
     def clear(self):
         self.held = [[] for _ in self.held]
@@ -104,6 +105,14 @@ class Model:
             steps.append(step)
         return steps
 
+    def next_obs(self, env, step):
+        """What a target bootstraps from after a step, or None if there is nothing."""
+        if step["next_obs"] is not None:
+            return step["next_obs"]
+        if step["terminated"]:
+            return blank(step["obs"])
+        return next((x["obs"] for x in self.run(env, step["position"], 2, True)[1:]), None)
+
     def drawable(self, view, skip_oldest=0, newest=math.inf):
         return [
             (env, step["position"])
@@ -121,8 +130,12 @@ class Model:
 
     def _can_start(self, view, env, step):
         kind = type(view).__name__
-        if kind == "NStep":
-            return view.partial or len(self.run(env, step["position"], view.n, True)) == view.n
+        if kind in ("Items", "NStep"):
+            length = 1 if kind == "Items" or view.partial else view.n
+            run = self.run(env, step["position"], length, True)
+            return len(run) == length and self.next_obs(env, run[-1]) is not None
+        if kind == "Window":
+            return len(self.run(env, step["position"], view.min_ahead, True)) == view.min_ahead
         if kind == "Episodes":
             end = self.run(env, step["position"], self.capacity, True)[-1]
             return step["first"] and (end["terminated"] or end["truncated"] or end["cut"])
@@ -138,8 +151,14 @@ class Model:
         kind, step = type(view).__name__, self.get(env, position)
         if step is None:
             return None
+        if kind in ("Items", "Window") and not self._can_start(view, env, step):
+            return None
         if kind == "Items":
-            return {name: step[name] for name in FIELDS}
+            return {name: step[name] for name in FIELDS} | {"next_obs": self.next_obs(env, step)}
+        if kind == "Window":
+            episode = [x for x in self.held[env] if x["episode"] == step["episode"]]
+            now = [x["position"] for x in episode].index(step["position"])
+            return sliced(episode, now, view.offsets, view.pad)
         if kind == "NStep":
             return self._nstep(view, env, position)
         if kind == "Episodes":
@@ -151,7 +170,7 @@ class Model:
 
     def _nstep(self, view, env, position):
         run = self.run(env, position, view.n + 1, True)
-        window = run[: view.n]
+        window = [step for step in run[: view.n] if self.next_obs(env, step) is not None]
         if not view.partial and len(window) < view.n:
             return None
         if view.sarsa and len(run) == len(window) and not window[-1]["terminated"]:
@@ -164,8 +183,8 @@ class Model:
             weight *= view.gamma * float(step["env_discount"])
         over = window[-1]["terminated"]
         data = {name: window[0][name] for name in ("obs", "action", "extras")}
-        data |= {"next_obs": window[-1]["next_obs"], "steps": len(window), "gamma": view.gamma}
-        data |= {"reward": reward, "discount": 0.0 if over else weight}
+        data |= {"next_obs": self.next_obs(env, window[-1]), "steps": len(window)}
+        data |= {"gamma": view.gamma, "reward": reward, "discount": 0.0 if over else weight}
         if view.sarsa:
             for name in ("action", "extras"):
                 data[f"next_{name}"] = blank(run[0][name]) if over else run[len(window)][name]
@@ -181,9 +200,24 @@ class Model:
             if step is None or (mode != "cross" and step["episode"] != start["episode"]):
                 rows.append(None)
                 continue
-            row = {name: step[name] for name in (*FIELDS, "first")} | {"valid": True}
+            row = {name: step[name] for name in (*FIELDS, "first") if step[name] is not None}
+            row["valid"] = True
             rows.append(row | {"truncated": step["truncated"] or step["cut"]})
         return rows
+
+
+def sliced(episode, now, offsets, pad):
+    """A `Window`'s `data` and `is_pad`, by padding the whole episode and slicing it."""
+    if isinstance(offsets, dict) or isinstance(episode[0], dict):
+        each = offsets if isinstance(offsets, dict) else dict.fromkeys(episode[0], offsets)
+        parts = {k: sliced([x[k] for x in episode], now, each[k], pad) for k in each}
+        return {name: {k: x[name] for k, x in parts.items()} for name in ("data", "is_pad")}
+    values, margin = np.stack(episode), np.abs(offsets).max()
+    widths = [(margin, margin)] + [(0, 0)] * (values.ndim - 1)
+    padded = np.pad(values, widths, "edge" if pad == "edge" else "constant")
+    is_pad = np.pad(np.zeros(len(values), bool), margin, constant_values=True)
+    rows = margin + now + np.array(offsets)
+    return {"data": padded[rows], "is_pad": is_pad[rows]}
 
 
 FIELDS = (

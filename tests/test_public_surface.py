@@ -11,8 +11,8 @@ from tests import surface
 
 NAMES = """
     Actors Archive Batch Buffer ChangedTiles Collector Delivery Episode Episodes Evaluation
-    FrameStack Index Items JaxEnv NStep NStepTransition Prioritized Queue Replay Rollout Sequences
-    State Summary Trajectory Transition Uniform
+    FrameStack Index Items JaxEnv NStep NStepTransition Normalizer Prioritized Queue Recency Replay
+    Rollout Sequences State Summary Trajectory Transition Uniform Window
     assert_in_place custom evaluate export_episodes export_minari flatten gae hindsight load
     load_dataset minibatches mix nstep_returns random_policy save
 """
@@ -28,9 +28,10 @@ def breaks(released, now):
     """Whether a call that suited the `released` parameters could fail or differ with `now`."""
 
     def parts(words):
-        star = words.index("*") if "*" in words else len(words)
-        return words[:star], words[star + 1 :]
+        star = next((k for k, x in enumerate(words) if x == "*" or x[:2] == "**"), len(words))
+        return words[:star], [word for word in words[star:] if word != "*"]
 
+    now = [x.split("=")[0] if x.split("=")[0] in released else x for x in now]  # A new default.
     (old_positional, old_keywords), (positional, _) = parts(released), parts(now)
     new = set(now) - set(released)
     return (
@@ -43,6 +44,7 @@ def breaks(released, now):
 def test_only_new_optional_parameters_are_no_break():
     released = ["a", "b=1", "*", "c=2"]
     assert not breaks(released, ["a", "b=1", "e=0", "*", "d=3", "c=2"])
+    assert not breaks(["a", "**more"], ["a=0", "*", "b=1", "**more"])
     for now in ("a * b=1 c=2", "a b=2 * c=2", "a b=1", "a b=1 * c=2 d", "a e=0 b=1 * c=2"):
         assert breaks(released, now.split()), now
 

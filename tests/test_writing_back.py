@@ -231,7 +231,7 @@ def test_a_batch_whose_steps_are_unknown_is_refused():
     batch, early = (buffer.read(state, at(1), view=rp.Sequences(3 - k, burn_in=k)) for k in (0, 1))
     for wrong, message in [
         (buffer.read(state, at(1), view=Before()), "view of your own"),
-        (rp.mix(KEY, batch, early)[0], "different burn-ins"),
+        (rp.mix(KEY, batch, early)[0], "different offsets"),
         (batch.replace(data=jax.tree.map(lambda x: x[:, 1:], batch.data)), "uncut"),
         (batch.replace(data=batch.data.transitions()), "must be a Trajectory"),
     ]:

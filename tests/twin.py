@@ -1,6 +1,7 @@
 """Drives a real buffer and the list model with the same random calls, and compares them."""
 
 import math
+from functools import partial
 
 import jax
 import numpy as np
@@ -22,6 +23,11 @@ VIEWS = [
     rp.Sequences(4, episodes="pad", stride=2, burn_in=1),
     rp.Episodes(4),
 ]
+WINDOWS = [
+    rp.Window({"obs": [-2, 0], "action": range(5), "reward": 0, "extras": {"large": [3, -1]}}),
+    rp.Window({"obs": {"pixels": 2}, "extras": range(-1, 2), "truncated": -1}, pad="zeros"),
+    rp.Window({"obs": {"pixels": [0, 1], "state": -4}, "action": [9, 9, 0]}, min_ahead=3),
+]
 CALLS = st.lists(
     st.sampled_from(
         ["add", "add_unmasked"] * 3
@@ -39,9 +45,9 @@ TILES = {"pixels": rp.ChangedTiles(3), "state": None}
 class Stream:
     """One env. It ends episodes in every way, and sometimes gives stacks that do not overlap."""
 
-    def __init__(self, rng, depth, screen=False):
+    def __init__(self, rng, depth, screen=False, next_obs=True):
         """With `screen`, a frame is six tiles, of which any number change at a step."""
-        self.rng, self.depth, self.screen = rng, depth, screen
+        self.rng, self.depth, self.screen, self.next_obs = rng, depth, screen, next_obs
         self.ends, self.jumps = rng.choice([0.0, 0.15, 0.4, 1.0]), rng.choice([0, 0, 0.1, 0.8])
         self.changes = rng.choice([0, 0.002, 0.01, 0.05]) if screen else 1
         self.obs = self.fresh()
@@ -63,7 +69,7 @@ class Stream:
         self.obs = after if ending in (None, 4) else self.fresh()
         return {
             "obs": obs,
-            "next_obs": after,
+            "next_obs": after if self.next_obs else None,
             "action": np.int32(rng.integers(1, 2**31)),
             "reward": np.float32(rng.normal()),
             "terminated": np.bool_(ending in (0, 2, 4)),
@@ -81,17 +87,17 @@ def stacked(rows):
     return jax.tree.map(lambda *x: np.stack(x), *rows)
 
 
-def reserve_of(buffer, depth):
+def reserve_of(buffer, depth, next_obs=True):
     """A small buffer's: enough for any data, or for episodes of the declared length and 16 more."""
     steps, length = buffer.steps_per_env, buffer.mean_episode_length
-    enough = (2 * depth - 1) * steps
+    enough = ((1 + next_obs) * depth - 1) * steps
     return enough if length is None else min(enough, depth * (math.ceil(steps / length) + 16))
 
 
 class Twin:
-    def __init__(self, buffer, seed, long=None, hides=False, **ways):
+    def __init__(self, buffer, seed, long=None, hides=False, next_obs=True, **ways):
         """Other `ways` of drawing: `batches`, `sampler`, `skip_oldest` and `newest`."""
-        self.ways, self.hides = ways, hides
+        self.ways, self.hides, self.next_obs = ways, hides, next_obs
         self.buffer, self.rng = buffer, np.random.default_rng(seed)
         self.depth = 1 if buffer.frame_stack is None else 3
         self.envs, capacity = buffer.num_envs, buffer.steps_per_env
@@ -105,13 +111,13 @@ class Twin:
             self.envs,
             lambda obs: list(np.moveaxis(obs["pixels"], -1, 0)),
             self.depth,
-            reserve_of(buffer, self.depth),
+            reserve_of(buffer, self.depth, next_obs),
             start,
             *(plan.room for plan in self.state.store.layout.tile_plans.values()),
         )
 
     def stream(self):
-        return Stream(self.rng, self.depth, screen=self.buffer.compression is not None)
+        return Stream(self.rng, self.depth, self.buffer.compression is not None, self.next_obs)
 
     def play(self, calls):
         for call in calls:
@@ -186,6 +192,25 @@ class Twin:
             if step := self.model.get(index.env[row], index.position[row]):
                 step.update(rows[row])
 
+    def write_window(self):
+        """Writes new actions and extras through a batch of the buffer's `Window`."""
+        (index, mask), view = self.some_steps(), self.buffer.view
+        batch = self.buffer.read(self.state, index)
+        old = {k: x for k, x in jax.device_get(batch.data).items() if k in ("action", "extras")}
+        new = jax.tree.map(lambda x: self.rng.integers(2, size=x.shape).astype(x.dtype), old)
+        self.state = self.buffer.write(self.state, batch, new, mask=mask)
+        for path, values in jax.tree.leaves_with_path(new):
+            *parents, key = keys = [x.key for x in path]
+            offsets = view.offsets
+            while isinstance(offsets, dict):
+                offsets = offsets[keys.pop(0)]
+            for row in np.flatnonzero(mask & np.array(batch.valid)):
+                start = self.model.get(index.env[row], index.position[row])
+                for offset, value in zip(offsets, values[row], strict=True):
+                    step = self.model.get(index.env[row], start["position"] + offset)
+                    if step and step["episode"] == start["episode"]:
+                        (step[parents[0]] if parents else step)[key] = value
+
     def hide(self):
         for _ in range(self.rng.integers(1, 10)):
             (index, mask), drawable = self.some_steps(), self.rng.random(ROWS) < 0.4
@@ -244,6 +269,10 @@ class Twin:
         if prioritized:
             priority = np.array([self.model.get(*step)["priority"] for step in drawable], float)
             mass = (priority + sampler.epsilon) ** sampler.alpha
+        if isinstance(sampler, rp.Recency):
+            newest = dict(drawable)
+            ages = np.array([(newest[env] - position) % 2**31 for env, position in drawable])
+            mass = 0.5 ** (ages / sampler.half_life)
         overall = dict(zip(drawable, mass / mass.sum(), strict=True))
         shards = getattr(self.buffer.placement, "size", 1)
         shard_of = lambda step: step[0] * shards // self.envs  # noqa: E731
@@ -283,14 +312,23 @@ class Twin:
         if isinstance(data, rp.Trajectory):
             assert data.time_major == view.time_major
             data = data.with_time_major(False)
-        fields = {k: v for k, v in vars(data).items() if v is not None and k != "time_major"}
+        if is_window := isinstance(view, rp.Window):
+            fields = {"data": data, "is_pad": batch.is_pad}
+        else:
+            fields = {k: v for k, v in vars(data).items() if v is not None and k != "time_major"}
+            assert batch.is_pad is None
         for row in rows:
             asked, given = ((int(x.env[row]), int(x.position[row])) for x in (index, batch.index))
             expected = self.model.read(view, *asked)
             assert batch.valid[row] == (expected is not None)
             assert given == asked if batch.valid[row] else self.model.get(*given) is None
             got = jax.tree.map(lambda x, row=row: x[row], fields)
-            if isinstance(expected, list):
+            if is_window and expected is None:
+                assert all(x.all() for x in jax.tree.leaves(got["is_pad"]))
+                assert_step(got["data"], None)
+            elif is_window:
+                jax.tree.map(partial(np.testing.assert_array_equal, strict=True), got, expected)
+            elif isinstance(expected, list):
                 for t, step in enumerate(expected):
                     assert_step(jax.tree.map(lambda x, t=t: x[t], got), step)
             else:
@@ -302,7 +340,7 @@ def assert_step(got, expected):
     if expected is None:
         assert not any(x.any() for x in jax.tree.leaves(got))
         return
-    assert set(got) == set(expected) and (set(FIELDS) <= set(got) or "steps" in got)
+    assert set(got) == set(expected) and (set(FIELDS) <= {*got, "next_obs"} or "steps" in got)
     for name, value in expected.items():
         if isinstance(value, float):
             assert abs(got[name] - value) <= 1e-5 * (1 + abs(value)), name

@@ -15,6 +15,7 @@ from jaxreplay.core import sampling
 from jaxreplay.core.base import Container
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import Kind, State, require_usable
+from jaxreplay.core.writing import after_reads_of
 from jaxreplay.inspection.check import raise_faults
 from jaxreplay.records import Batch, Index, PyTree
 from jaxreplay.samplers.base import Sampler
@@ -139,6 +140,7 @@ class Archive(Container):
         Stale rows are skipped, and of duplicates the last wins. Indices and scores stay.
         """
         values = fields_from_host(self._setup.check_state("write", state), fields)
+        state = after_reads_of(self._setup, state, index, values)
         index, valid = (index.index, index.valid) if isinstance(index, Batch) else (index, None)
         return calls.write(self._setup, state, index, values, mask, valid)
 
@@ -186,7 +188,8 @@ class Archive(Container):
         """
         require_usable("check", state, batched=True)
         require_eager("check")
-        if mismatch := state.settings.mismatch_with(self._setup.state_settings):
+        own = self._setup.state_settings(state.store.layout.schema)
+        if mismatch := state.settings.mismatch_with(own):
             raise ValueError(f"check: this state was made for {mismatch}.")
         if number := to_host(state.ledger.nan_scores).sum(dtype=np.int64):
             raise ValueError(

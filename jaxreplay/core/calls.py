@@ -1,6 +1,5 @@
 """Each call but `sample`, as a pure function of one shard's state and of checked arguments."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +18,6 @@ from jaxreplay.core.sharding import (
     BATCHES,
     COUNT,
     FIELDS,
-    FLAGS,
     FRACTION,
     INDEX,
     KEY,
@@ -31,16 +29,7 @@ from jaxreplay.core.sharding import (
     Result,
 )
 from jaxreplay.core.state import Kind, State, after_reads, masses_of, tagged, written_after
-from jaxreplay.records import (
-    POSITION_MASK,
-    Batch,
-    Index,
-    PyTree,
-    Span,
-    Trajectory,
-    span_of,
-    stale_unless,
-)
+from jaxreplay.records import POSITION_MASK, Batch, Index, PyTree, stale_unless
 from jaxreplay.samplers.base import Pool, Sampler, count_drawable, has_state
 from jaxreplay.storage.append import (
     AppendResult,
@@ -54,19 +43,20 @@ from jaxreplay.storage.starts import StartList, find_new_starts, has_gaps
 from jaxreplay.storage.steps import Steps, held_earlier_in_episode, locate, overwrite, reads_made
 from jaxreplay.storage.store import Store
 from jaxreplay.validation.arguments import Contract, check_env_ids
-from jaxreplay.validation.records import AddArguments, check_fields, steps_per_call
+from jaxreplay.validation.records import AddArguments, steps_per_call
 from jaxreplay.validation.schema import Schema
 from jaxreplay.views.base import View, read_view
-from jaxreplay.views.windows import span_read_by, steps_per_row, window_of
+from jaxreplay.views.spans import padding_of, span_read_by, steps_per_row, window_of
 
 Reader = Callable[[Sampler, Pool, Index, Steps], PyTree]
 """Gives arrays of the index's shape, for calls that look into a buffer. It must be hashable."""
 
 
 def empty_state(setup: Setup, layout: Layout, num_envs: int) -> State:
-    starts = StartList.empty(layout.capacity, num_envs) if has_gaps(setup.view.starts) else None
+    settings = setup.state_settings(layout.schema)
+    starts = StartList.empty(layout.capacity, num_envs) if has_gaps(settings.starts) else None
     sampler_state = sampler_hooks.initial_state(setup.sampler, num_envs, layout.capacity)
-    return State(Store.empty(layout, num_envs), starts, sampler_state, setup.state_settings)
+    return State(Store.empty(layout, num_envs), starts, sampler_state, settings)
 
 
 def _steps_added(schema: Schema, given: list[Any], static: dict[str, Any]) -> float:
@@ -75,10 +65,8 @@ def _steps_added(schema: Schema, given: list[Any], static: dict[str, Any]) -> fl
 
 
 def _steps_at_index(schema: Schema, given: list[Any], static: dict[str, Any]) -> float:
-    """For a call whose first argument is an index, with its `view` or `span`, if any."""
+    """For a call whose first argument is an index, with its `view`, if any."""
     rows = max(math.prod(given[0].env.shape), math.prod(given[0].position.shape))
-    if "span" in static:
-        return rows * (static["span"].length or 1)
     return rows * (steps_per_row(static["view"]) if "view" in static else 1)
 
 
@@ -112,7 +100,7 @@ def after_append(
 ) -> State:
     """Tells the list of starts and the sampler of steps that the store has."""
     if state.starts is not None:
-        new_starts = find_new_starts(setup.view.starts, appended)
+        new_starts = find_new_starts(state.settings.starts, appended)
         state = state.replace(starts=state.starts.updated(state.store, appended, *new_starts))
     if has_state(setup.sampler):
         pool = setup.pool(state, axis_name)
@@ -135,6 +123,7 @@ def read(
     options: dict[str, Any] | None = None,
     *,
     view: View,
+    where: str,
     eager: bool = False,
 ) -> Batch:
     steps, layout = locate(state.store, index), state.store.layout
@@ -144,39 +133,22 @@ def read(
         same = other.held & (same_episode_as.env == index.env)
         steps = steps.where(same & (other.episode == steps.episode))
         reads_made(steps).extend(reads_made(other))
-    data, valid = read_view("read", view, layout, steps, options)
+    data, valid = read_view(where, view, layout, steps, options)
+    is_pad, span = padding_of(view, steps), span_read_by(view, valid.ndim)
     index = stale_unless(valid, index, state.store.cursor_of(index.env).head)
     index = index if eager else after_reads(index, reads_made(steps))
-    return _unweighted(data, index, valid, window_of(view), span_read_by(view, valid.ndim))
+    return _unweighted(data, index, valid, window=window_of(view), is_pad=is_pad, _span=span)
 
 
 @call(env_ids=WHOLE, returns=Result.GLOBAL)
-def read_all(
-    setup: Setup, state: State, env_ids: Any, *, time_major: bool, trajectory: bool
-) -> Batch:
-    if trajectory:
-        state.store.layout.schema.require_episodes("read_all: trajectory=True")
+def read_all(setup: Setup, state: State, env_ids: Any, *, time_major: bool, view: View) -> Batch:
     first = oldest(setup, state)
     if (env_ids := check_env_ids("read_all", env_ids)) is not None:
         first = Index(env_ids, first[env_ids].position)
     offsets = jnp.arange(setup.steps_per_env, dtype=jnp.int32)
     index = first[None].shift(offsets[:, None]) if time_major else first[:, None].shift(offsets)
-    view, local = _AsStored(trajectory, time_major), env_ids is None
-    batch = read(setup, state, index, view=view, local=local, local_axis=int(time_major))
-    return batch.replace(_span=Span())
-
-
-@dataclasses.dataclass(frozen=True)
-class _AsStored(View):
-    """Reads records, or a `Trajectory` whose axes are those of the steps."""
-
-    trajectory: bool
-    time_major: bool
-
-    def read(self, steps: Steps) -> tuple[PyTree, Array]:
-        if not self.trajectory:
-            return steps.record(), steps.held
-        return steps.sequence().replace(time_major=self.time_major), steps.held
+    local, axis = env_ids is None, int(time_major)
+    return read(setup, state, index, view=view, local=local, local_axis=axis, where="read_all")
 
 
 @call(index=INDEX, returns=Result.BY_ROW)
@@ -385,99 +357,7 @@ def clear(setup: Setup, state: State) -> State:
     return vary_like(varying_zero(state.store.cursors), cleared)
 
 
-def _unweighted(
-    data: Any, index: Index, valid: Array, window: range | None = None, span: Span | None = None
-) -> Batch:
+def _unweighted(data: Any, index: Index, valid: Array, **more: Any) -> Batch:
     """A `Batch` of steps that were asked for, not sampled."""
     ones = jnp.ones_like(valid, jnp.float32)
-    return Batch(data, index, ones, zero_unless(valid, ones), valid, window, span)
-
-
-def write_batch(
-    setup: Setup, state: State, batch: Batch, values: dict[int, Any], mask: Any, *, local: bool
-) -> State:
-    """Writes `values`, which are shaped like `batch.data`, or raises if they have no place."""
-    schema, span, data = state.store.layout.schema, span_of(batch), batch.data
-    if span is None:
-        raise ValueError(
-            "write: this batch does not say which steps its data are of. It comes from a view of "
-            "your own, or from a mix() of sequences with different burn-ins. Pass an Index with "
-            "one step for each value in fields, such as batch.index."
-        )
-    if not span.stored_rewards and values.keys() & schema.under("reward"):
-        raise ValueError(
-            "write: fields has a reward, but this batch's rewards are n-step sums, not those of "
-            "single steps. Leave it out. To change stored rewards, write back the batch from "
-            "read(state, batch.index, view=rp.Items())."
-        )
-    valid_steps = None
-    if schema.episodic and span.length is not None:
-        if not isinstance(data, Trajectory) or data.valid is None:
-            raise TypeError(
-                "write: batch.data must be a Trajectory with its `valid`, which tells steps from "
-                "padding. Pass the batch as sample() or read() gave it."
-            )
-        valid_steps = data.valid
-        if data.time_major != (span.axes_after_time > 0):  # As after `with_time_major`.
-            span = span._replace(axes_after_time=int(data.time_major))
-    given = batch.index, values, batch.valid, mask, valid_steps
-    return _write_steps(setup, state, *given, span=span, local=local, where="write")
-
-
-@call(
-    index=INDEX,
-    values=WHOLE,
-    mask=FLAGS,
-    valid=MASK,
-    valid_steps=FLAGS,
-    returns=Result.GLOBAL,
-    changes=KEEPS_STEPS,
-    size=_steps_at_index,
-)
-def _write_steps(
-    setup: Setup,
-    state: State,
-    index: Index,
-    values: dict[int, Any],
-    valid: Array,
-    mask: Array | None = None,
-    valid_steps: Array | None = None,
-    *,
-    span: Span,
-    local: bool,
-) -> State:
-    rows, time = index.shape, None
-    if span.length is not None:
-        time = max(len(rows) - span.axes_after_time, 0)
-        offsets = jnp.arange(span.start, span.start + span.length, dtype=jnp.int32)
-        offsets = jnp.expand_dims(offsets, [k for k in range(len(rows) + 1) if k != time])
-        index = index[(*[slice(None)] * time, None)].shift(offsets)
-    steps = index.shape
-
-    def of_each_step(flags: Array) -> Array:
-        flags = flags.astype(bool)
-        if time is not None and flags.shape == rows:
-            return jnp.expand_dims(flags, time)
-        fits = all(n in (1, size) for n, size in zip(flags.shape, steps, strict=False))
-        if flags.ndim not in (0, len(steps)) or not fits:
-            per_step = "" if time is None else f", or one per step with shape {steps}"
-            raise ValueError(
-                f"write: mask has shape {flags.shape}, but must have one bool per row with shape "
-                f"{rows}{per_step}. Reshape it."
-            )
-        return flags
-
-    wanted = of_each_step(valid)
-    if valid_steps is not None:
-        if valid_steps.shape != steps:
-            raise ValueError(
-                f"write: batch.data.valid has shape {valid_steps.shape}, but the batch was read "
-                f"as sequences of {steps}. Pass it uncut, and skip steps with mask=."
-            )
-        wanted &= of_each_step(valid_steps)
-    if mask is not None:
-        wanted &= of_each_step(mask)
-    values = check_fields(state.store.layout.schema, values, steps, "as in batch.data, steps")
-    wanted = wanted & jnp.ones_like(index.env, bool)
-    local_axis = int(time == 0 and bool(rows))
-    return write(setup, state, index, values, wanted, local=local, local_axis=local_axis)
+    return Batch(data, index, ones, zero_unless(valid, ones), valid, **more)

@@ -32,12 +32,13 @@ from jaxreplay.samplers.base import (
     is_hidden,
 )
 from jaxreplay.samplers.prioritized import Prioritized
+from jaxreplay.samplers.recency import Recency
 from jaxreplay.samplers.uniform import Uniform, has_equal_masses
-from jaxreplay.storage.starts import Starts, has_gaps
+from jaxreplay.storage.starts import Starts, has_gaps, starts_in
 from jaxreplay.storage.steps import locate, reads_made
 from jaxreplay.validation.arguments import Contract
 from jaxreplay.views.base import View, check_view, read_view
-from jaxreplay.views.windows import span_read_by, steps_per_row, window_of
+from jaxreplay.views.spans import padding_of, span_read_by, steps_per_row, window_of
 
 
 class Request(NamedTuple):
@@ -54,7 +55,7 @@ class Request(NamedTuple):
     @property
     def steps_read(self) -> float:
         """About how many. Without replacement, or with a user's sampler, it may be all."""
-        if not self.replace or type(self.sampler) not in (Uniform, Prioritized):
+        if not self.replace or type(self.sampler) not in (Uniform, Prioritized, Recency):
             return math.inf
         return math.prod(self.shape) * steps_per_row(self.view)
 
@@ -85,7 +86,7 @@ def sample(
     if it has none now.
     """
     check_view("sample", request.view, state.store.layout)
-    _check_request(setup, state, request, newest is not None)
+    check_request("sample", setup, state, request, newest is not None)
     *batches, rows = request.shape
     request = request._replace(shape=(setup.per_shard("sample", "batch_size", rows),))
     if axis_name is not None:
@@ -109,36 +110,40 @@ def found_nothing(state: State, request: Request, margin: Array, has_newest: boo
     if not has_newest and is_known_nonempty(state, request):
         return False
     if (steps := int(fetch(margin))) >= 0 and request.sampler.always_draws and not has_newest:
-        keeps_newest = request.view.starts == Starts() and not request.skip_oldest
+        rule = starts_in(state.store.layout.schema, request.view.starts)
+        keeps_newest = rule == Starts() and not request.skip_oldest
         note_nonempty(state, request, math.inf if keeps_newest else steps)
     return steps < 0
 
 
-def _check_request(setup: Setup, state: State, request: Request, has_newest: bool) -> None:
+def check_request(
+    where: str, setup: Setup, state: State, request: Request, has_newest: bool
+) -> None:
     """Raises if this state does not support the request."""
-    sampler, rule = request.sampler, request.view.starts
+    sampler, schema = request.sampler, state.store.layout.schema
+    rule, own_rule = (starts_in(schema, x.starts) for x in (request.view, setup.view))
     if has_state(sampler) and not state.settings.has_state_for(sampler):
         raise ValueError(
-            f"sample: {sampler} needs a state of its own, but this buffer was made with "
+            f"{where}: {sampler} needs a state of its own, but this buffer was made with "
             f"{setup.sampler}. Make it the buffer's sampler, or pass one that keeps no state, "
             "such as rp.Uniform()."
         )
-    if rule != setup.view.starts and (has_state(sampler) or has_gaps(rule)):
+    if rule != own_rule and (has_state(sampler) or has_gaps(rule)):
         raise ValueError(
-            f"sample: {request.view} can be sampled at other steps than this buffer's "
+            f"{where}: {request.view} can be sampled at other steps than this buffer's "
             f"{setup.view}, and only those are tracked. Make it the buffer's view, or pass "
             "batch.index to read()."
         )
     if request.skip_oldest != setup.skip_oldest and has_state(sampler):
         raise ValueError(
-            f"sample: {sampler} does not support skip_oldest for one call. Pass "
+            f"{where}: {sampler} does not support skip_oldest for one call. Pass "
             f"skip_oldest={request.skip_oldest} to Buffer."
         )
     if has_newest and has_state(sampler) and not has_equal_masses(sampler):
-        raise ValueError(f"sample: {sampler} does not support newest=. Pass sampler=rp.Uniform().")
+        raise ValueError(f"{where}: {sampler} does not support newest=. Pass sampler=rp.Uniform().")
     if request.per_env and request.shape[-1] % setup.num_envs:
         raise ValueError(
-            f"sample: with per_env=True, batch_size {request.shape[-1]} must be a multiple of "
+            f"{where}: with per_env=True, batch_size {request.shape[-1]} must be a multiple of "
             f"the {setup.num_envs} envs."
         )
 
@@ -165,6 +170,7 @@ def _sample_one_batch(
         draw = draw._replace(probability=zero_unless(drawn, draw.probability))
     steps = locate(store, draw.index, drawn)
     data, valid = read_view("sample", request.view, store.layout, steps, options)
+    is_pad = padding_of(request.view, steps)
     probability, weight = _weigh(pool, draw, rows_drawn, valid, beta, request)
 
     cursor = store.cursor_of(draw.index.env)
@@ -173,7 +179,7 @@ def _sample_one_batch(
     reads += reads_made(steps) + ([probability, weight] if has_state(sampler) else [])
     index = index if eager else after_reads(index, reads)
     window, span = window_of(request.view), span_read_by(request.view, 1)
-    batch = Batch(data, index, probability, weight, valid, window, span)
+    batch = Batch(data, index, probability, weight, valid, window, is_pad, span)
     if may_draw_hidden:  # Every row may be hidden by chance, which does not make the buffer empty.
         own = pool_of(state, state.settings.starts, state.settings.skip_oldest, None)
         none = jnp.where((rows_drawn > 0) & (count_drawable(own) > 0), 0, -1)

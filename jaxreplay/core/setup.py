@@ -196,9 +196,8 @@ class Setup:
         # Every eager call hashes it. Those that differ only in their parts still compare unequal.
         return hash((self.num_envs, self.steps_per_env, self.skip_oldest))
 
-    @functools.cached_property
-    def state_settings(self) -> StateSettings:
-        return StateSettings.of(self.view, self.sampler, self.skip_oldest, self.kind)
+    def state_settings(self, schema: Schema) -> StateSettings:
+        return StateSettings.of(schema, self.view, self.sampler, self.skip_oldest, self.kind)
 
     @functools.cached_property
     def eviction_watch(self) -> EarlyEvictionWatch:
@@ -235,12 +234,13 @@ class Setup:
 
     def require_own(self, where: str, state: State) -> None:
         """Raises unless `state` was made with settings like these, JAX's 64-bit mode among them."""
-        state.store.layout.schema.require_representable(where)
+        schema = state.store.layout.schema
+        schema.require_representable(where)
         held = state.store.num_envs, state.store.layout.capacity
         own = self.num_envs, self.steps_per_env
         if held != own and state.settings.kind is self.kind:
             problem = f"is for {describe_room(state, *held)}, not {describe_room(state, *own)}"
-        elif difference := state.settings.mismatch_with(self.state_settings):
+        elif difference := state.settings.mismatch_with(self.state_settings(schema)):
             problem = f"was made for {difference}"
         else:
             return

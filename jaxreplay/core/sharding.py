@@ -23,7 +23,7 @@ from jaxreplay.validation import arguments, records
 from jaxreplay.validation.records import AddArguments
 from jaxreplay.validation.schema import Schema
 from jaxreplay.views.base import View, read_view
-from jaxreplay.views.windows import span_read_by, window_of
+from jaxreplay.views.spans import span_read_by, window_of
 
 
 class Site(NamedTuple):
@@ -210,7 +210,7 @@ class OnShards:
         rows: Any = self._along(batch_axes + axis)
         data = jax.tree.map(lambda found: self._along(batch_axes + found.places[axis]), axes)
         span = span_read_by(self._view, len(self.site.rows) or 1)
-        return Batch(data, rows, rows, rows, rows, window_of(self._view), span)
+        return Batch(data, rows, rows, rows, rows, window_of(self._view), rows, span)
 
     def _joined(self, kind: Result, result: Any, given: dict[str, Any], axes: PyTree) -> Any:
         """A shard's result, as `_result_spec` takes it."""

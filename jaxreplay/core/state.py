@@ -21,8 +21,9 @@ from jaxreplay.records import Index, PyTree
 from jaxreplay.samplers.base import Pool, Sampler, has_state
 from jaxreplay.samplers.sum_tree import Masses
 from jaxreplay.samplers.uniform import has_equal_masses
-from jaxreplay.storage.starts import StartList, Starts, has_gaps
+from jaxreplay.storage.starts import StartList, Starts, has_gaps, starts_in
 from jaxreplay.storage.store import Cursor, Store
+from jaxreplay.validation.schema import Schema
 from jaxreplay.views.base import View
 
 
@@ -51,11 +52,13 @@ class StateSettings:
     sampler_name: str
 
     @classmethod
-    def of(cls, view: View, sampler: Sampler, skip_oldest: int, kind: Kind) -> StateSettings:
-        names = repr(view), repr(sampler)
+    def of(
+        cls, schema: Schema, view: View, sampler: Sampler, skip_oldest: int, kind: Kind
+    ) -> StateSettings:
+        names, rule = (repr(view), repr(sampler)), starts_in(schema, view.starts)
         if has_state(sampler):
-            return cls(view.starts, sampler, skip_oldest, kind, *names)
-        return cls(view.starts if has_gaps(view.starts) else Starts(), None, 0, kind, *names)
+            return cls(rule, sampler, skip_oldest, kind, *names)
+        return cls(rule if has_gaps(rule) else Starts(), None, 0, kind, *names)
 
     def has_state_for(self, sampler: Sampler | None) -> bool:
         """Whether the sampler's state is the one that `sampler` needs. None needs none."""
@@ -136,6 +139,7 @@ def pool_of(
 ) -> Pool:
     """The steps that a sampler may choose, under these limits."""
     made_for, masses = state.settings, masses_of(state)
+    rule = starts_in(state.store.layout.schema, rule)
     same_steps = (rule, skip_oldest) == (made_for.starts, made_for.skip_oldest)
     ranked = masses is not None and has_equal_masses(made_for.sampler) and same_steps
     starts = state.starts if has_gaps(rule) else None
@@ -186,10 +190,7 @@ def written_after(state: State, reads: list[jax.Array]) -> State:
 
 
 def after_reads(index: Index, reads: list[jax.Array]) -> Index:
-    """The same index, but a write through it waits for `reads`, and so copies nothing.
-
-    A CPU then keeps a large leaf's bits beside its values, so an eager call goes without.
-    """
+    """The same index, but a write through it waits for `reads`, and so copies nothing."""
     return index.replace(position=ordered_after(index.position, reads))
 
 

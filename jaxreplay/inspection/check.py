@@ -84,7 +84,7 @@ def raise_faults(state: State) -> None:
     require_eager("check")
     if found := [f"{number} {FAULTS[name]}" for name, number in count_faults(state).items()]:
         raise ValueError(f"check: {'. '.join(found)}. clear_faults() resets these counts.")
-    if state.store.layout.schema.episodic and (mistake := _autoreset_mistake(state)):
+    if state.store.layout.schema.under("next_obs") and (mistake := _autoreset_mistake(state)):
         raise ValueError(f"check: {mistake}")
 
 
@@ -184,7 +184,8 @@ def _bad_value_warnings(state: State, cursor: Cursor) -> Iterator[str]:
             kind, counts, age = "NaN", found.nans, found.nan_age
         if number := counts.sum(dtype=np.int64):
             place, index = oldest_step(cursor, age)
-            name = f"record{schema.leaves[i].path}" + " (or next_obs)" * (i in schema.under("obs"))
+            covers_next_obs = i in schema.under("obs") and not schema.lacks_next_obs
+            name = f"record{schema.leaves[i].path}" + " (or next_obs)" * covers_next_obs
             yield (
                 f"{name} holds {number:,} {kind} value{'s' if number > 1 else ''}, the oldest at "
                 f"rp.{index}{f' of state {list(place)}' if place else ''}. A loss that uses such "

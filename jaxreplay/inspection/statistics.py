@@ -167,8 +167,8 @@ def _add_observations(
         bits = read_frame(steps, schema.under("obs").index(i), of_next_obs, back)
         return from_bits(bits, schema.leaves[i].dtype)
 
-    # Most steps bring one frame: the newest of their next_obs.
-    usual = steps.held & ~whole_next_obs
+    # Most steps bring one frame: the newest of their last observation.
+    usual = steps.held & ~(whole_obs if schema.lacks_next_obs else whole_next_obs)
     found = {i: _add_values(x, frames(i, steps, True, 0), usual, age) for i, x in found.items()}
 
     # The few whole observations are listed first, so that no other stack is read.
@@ -242,12 +242,12 @@ class FrameUsage(NamedTuple):
 
     def lacks_frames(self) -> np.ndarray:
         """Whether each env may have too few free frames for another step."""
-        return self.frames + 2 * self.layout.depth >= self.layout.frames
+        return self.frames + self.layout.most_frames_per_step >= self.layout.frames
 
     def lacks_tiles(self, leaf: int) -> np.ndarray:
         """Whether each env may have too few free tiles of a leaf for another step."""
         plan = self.layout.tile_plans[leaf]
-        return self.tiles[leaf] + 2 * self.layout.depth * plan.costs.tiles > plan.room
+        return self.tiles[leaf] + self.layout.most_frames_per_step * plan.costs.tiles > plan.room
 
 
 def _since_oldest(store: Store, budget: int) -> Any:

@@ -151,29 +151,33 @@ def split_stored_steps(
     check_key("split", key)
     fraction = check_float("split", "fraction", fraction, 0, 1)
     check_choice("split", "by", by, ("episode", "step"))
-    layout, cursor = state.store.layout, host_cursor(state)
-    env, rank = np.nonzero(np.arange(layout.capacity) < np.asarray(cursor.size)[:, None])
-    if env.size == 0:
+    table = read_step_table("split", setup, state)
+    if not table.stored.any():
         raise ValueError("split: the buffer is empty. Add steps first.")
-    position = (cursor.tail[env] + rank) & POSITION_MASK
-    group = np.arange(env.size)
+    if not table.drawable.any():
+        raise ValueError(
+            f"split: the buffer holds {table.stored.sum()} steps, but {setup.view} with "
+            f"{setup.sampler} can sample none of them. Add more."
+        )
+    index = table.index(*np.nonzero(table.drawable))
+    group = np.arange(len(index))
     if by == "episode":
-        layout.schema.require_episodes('split: by="episode"')
-        lengths = read_step_table("split", setup, state).spans.length
-        group = np.repeat(np.arange(len(lengths)), lengths)
+        state.store.layout.schema.require_episodes('split: by="episode"')
+        episode = np.repeat(np.arange(len(table.spans.length)), table.spans.length)
+        group = np.unique(episode[table.drawable[table.stored]], return_inverse=True)[1]
     groups = int(group[-1]) + 1
     chosen = round(fraction * groups)
     if 0 < fraction < 1:
         if groups < 2:
             raise ValueError(
-                f"split: the buffer holds a single {by}, which cannot be in both parts. "
+                f"split: the buffer holds a single {by} to sample, which cannot be in both parts. "
                 'Add more, or pass by="step".'
             )
         chosen = min(max(chosen, 1), groups - 1)
     order = np.random.default_rng(np.array(jax.random.bits(key, (4,)))).permutation(groups)
     is_held_out = order[group] < chosen
     rest, held_out = (
-        Index(jnp.asarray(env[part], jnp.int32), jnp.asarray(position[part], jnp.int32))
+        Index(jnp.asarray(index.env[part]), jnp.asarray(index.position[part]))
         for part in (~is_held_out, is_held_out)
     )
     return rest, held_out

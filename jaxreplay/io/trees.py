@@ -84,13 +84,17 @@ def decode_with_leaves(node: Any, leaves: Iterable[Any]) -> PyTree:
 def _encode_static(value: Any) -> Any:
     if isinstance(value, range):
         return {"range": [value.start, value.stop, value.step]}
-    return {"Span": list(value)} if isinstance(value, Span) else value
+    if isinstance(value, tuple):
+        return {"Span" if isinstance(value, Span) else "tuple": list(map(_encode_static, value))}
+    return value
 
 
 def _decode_static(node: Any) -> Any:
     if not isinstance(node, dict):
         return node
-    return Span(*node["Span"]) if "Span" in node else range(*node["range"])
+    ((name, content),) = node.items()
+    values = tuple(map(_decode_static, content))
+    return values if name == "tuple" else {"Span": Span, "range": range}[name](*values)
 
 
 def _is_node(field: dataclasses.Field[Any]) -> bool:

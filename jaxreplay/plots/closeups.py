@@ -38,7 +38,7 @@ from jaxreplay.storage.steps import Steps
 from jaxreplay.validation.arguments import index_from_host
 from jaxreplay.validation.schema import Leaf, Schema
 from jaxreplay.validation.settings import check_int
-from jaxreplay.views.base import Items, View
+from jaxreplay.views.base import AsAdded, View
 from jaxreplay.views.nstep import NStep
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ def frames(
     image: Callable[[PyTree], Any] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Shows frames spread over one episode. The last is its last step's `next_obs`.
+    """Shows frames spread over one episode. The last is its last step's `next_obs`, if stored.
 
     Args:
         buffer: A buffer of transitions.
@@ -132,11 +132,13 @@ def frames(
     """
     count = check_int("plots.frames", "count", count, minimum=2)
     step = find_step("plots.frames", buffer, state, index)
-    times = np.unique(np.linspace(0, step.length, count).round().astype(int))
+    last = step.length - state.store.layout.schema.lacks_next_obs
+    times = np.unique(np.linspace(0, last, count).round().astype(int))
     ranks = step.start + np.minimum(times, step.length - 1)
-    data = _read(buffer, state, step.at(ranks), Items())
-    obs, next_obs = jax.tree.map(to_host, (data.obs, data.next_obs))
-    shown = jax.tree.map(lambda a, b: np.concatenate([a[:-1], b[-1:]]), obs, next_obs)
+    data = _read(buffer, state, step.at(ranks), AsAdded())
+    shown, next_obs = jax.tree.map(to_host, (data.obs, data.next_obs))
+    if next_obs is not None:
+        shown = jax.tree.map(lambda a, b: np.concatenate([a[:-1], b[-1:]]), shown, next_obs)
     singles = [jax.tree.map(lambda x, i=i: x[i], shown) for i in range(len(times))]
     pictures = np.array([image(x) if image else _newest_frame(buffer, x) for x in singles])
     if pictures.ndim != 3 and pictures.shape[3:] != (3,):
@@ -261,7 +263,7 @@ def timeline(
 
     A leaf of a few numbers gets a line for each, and a longer one a row of colours for each. For
     one with over 256, such as an image, the mean and the range are shown. NaNs and infinities are
-    marked above the panel. The observations end with the last step's `next_obs`.
+    marked above the panel. The observations end with the last step's `next_obs`, if stored.
 
     Args:
         buffer: A buffer of transitions. For plain records, the env's steps are shown.
@@ -294,7 +296,7 @@ def timeline(
 
     shown = stacked_axes("plots.timeline", axes, len(chosen))
     traces = _read_leaves(buffer, state, step, np.arange(start, start + length))
-    for i, j in zip(schema.under("obs"), schema.under("next_obs"), strict=True):
+    for i, j in zip(schema.under("obs"), schema.under("next_obs"), strict=False):
         traces[i] = jax.tree.map(lambda a, b: np.concatenate([a, b[-1:]]), traces[i], traces[j])
     origin = int(step.at(start).position)
     for ax, i in zip(shown, chosen, strict=True):

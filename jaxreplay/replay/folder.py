@@ -33,12 +33,13 @@ from jaxreplay.io import trees
 from jaxreplay.io.checkpoints import parts, settings
 from jaxreplay.io.checkpoints.parts import PartFormat
 from jaxreplay.io.persistence import export_sampler_state
-from jaxreplay.records import PyTree
+from jaxreplay.records import Index, PyTree
 from jaxreplay.replay import folder_programs as programs
 from jaxreplay.replay.flusher import Commit, Flusher
 from jaxreplay.replay.folder_disk import FolderDisk, FolderPlan, local_path
 from jaxreplay.replay.folder_files import FileBytes
 from jaxreplay.replay.folder_programs import Arrays, Resident
+from jaxreplay.replay.in_memory import unplaced
 from jaxreplay.replay.keeper import Donations, Keeper
 from jaxreplay.replay.state_files import PIECE_BYTES
 from jaxreplay.storage import external
@@ -137,8 +138,13 @@ class Folder(Keeper):
         layout, sizes = state.store.layout, host_cursor(state).size
         env_ids = options.get("env_ids")
         envs = len(sizes) if env_ids is None else np.size(env_ids)
-        size = envs * layout.capacity * layout.schema.nbytes
-        held = int(envs * sizes.mean()) * layout.schema.nbytes
+        step_bytes = layout.schema.nbytes
+        if (view := options.get("view")) is not None:
+            row = jax.eval_shape(
+                lambda x: unplaced(self.buffer).read(x, Index(0, 0), view=view), state
+            )
+            step_bytes = total_bytes(row.data)
+        size, held = envs * layout.capacity * step_bytes, int(envs * sizes.mean()) * step_bytes
         if (
             size > max(4 * held, _MOST_PADDING_BYTES)
             or size > (memory_of(self._device) or math.inf) / 2

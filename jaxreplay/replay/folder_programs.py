@@ -138,7 +138,7 @@ def rebuild_state(setup: Setup, store: Store, saved: dict[str, Any]) -> State:
 
 
 def _state(setup: Setup, store: Store, derived: _StartsAndSampler) -> State:
-    return State(store, *derived, settings=setup.state_settings)
+    return State(store, *derived, settings=setup.state_settings(store.layout.schema))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -176,4 +176,5 @@ def _boundaries(steps: Steps) -> Boundaries:
 
     before = steps.shift(-1)
     cut = steps.first & before.held & ~ended(before)
-    return Boundaries(steps.first, steps.episode, ended(steps), cut, before.episode)
+    terminated = steps.field("terminated")
+    return Boundaries(steps.first, steps.episode, terminated, ended(steps), cut, before.episode)

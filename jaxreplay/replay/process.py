@@ -38,6 +38,11 @@ class StateContext:
             return self._restored(has_mesh)
         return _AS_IT_IS
 
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Calls `function` with the state's 64-bit mode, which JAX keeps for each thread."""
+        with enable_x64(True) if self.x64 else _AS_IT_IS:
+            return function(*args)
+
     def arguments(self, tree: Any) -> Any:
         """`tree`, with the arrays that are committed to other devices fetched to the host."""
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import html
+import math
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -24,14 +25,17 @@ from jaxreplay.core.state import State
 from jaxreplay.inspection.describe import Summary
 from jaxreplay.io.checkpoints.loading import load_with_manifest
 from jaxreplay.io.checkpoints.saving import save_with_entries
+from jaxreplay.normalizer import Normalizer
 from jaxreplay.records import Batch, Index, PyTree
 from jaxreplay.replay import process
 from jaxreplay.replay.folder import Folder, FolderDestination
 from jaxreplay.replay.in_memory import InMemory
 from jaxreplay.replay.keeper import Keeper
+from jaxreplay.replay.keys import KeyCounter
 from jaxreplay.replay.one_env import example_from, with_env_axis
+from jaxreplay.replay.prefetching import Prefetching, StartBatch, run_here, submit, transformed
 from jaxreplay.replay.process import StateContext
-from jaxreplay.replay.sampling import KeyCounter, Prefetching
+from jaxreplay.replay.subset import Subset
 from jaxreplay.validation.schema import Schema
 from jaxreplay.validation.settings import check_int, check_shape_setting, describe
 
@@ -108,18 +112,70 @@ class Replay:
         return self._locked("sample", self._sample, shape, options)
 
     def batches(
-        self, batch_size: int | tuple[int, ...], prefetch: int = 2, **options: Any
-    ) -> Iterator[Batch]:
+        self,
+        batch_size: int | tuple[int, ...],
+        prefetch: int = 2,
+        *,
+        among: Index | None = None,
+        epochs: int | None = None,
+        transform: Callable[[Batch], Any] | None = None,
+        seed: int | None = None,
+        start: int = 0,
+        **options: Any,
+    ) -> Iterator[Any]:
         """Yields what `sample` gives, until `close`. A thread keeps `prefetch` batches ahead.
 
         Sampling begins at the first `next`. An error is raised by the `next` that asks for that
         batch, after which the iterator can go on.
+
+        Args:
+            batch_size: As for `sample`.
+            prefetch: The batches that are made ahead of the one that is asked for.
+            among: Sample uniformly among these steps, such as a part from `split`. Those that
+                cannot be sampled at this call are left out.
+            epochs: Give each step once an epoch, in a new order, and then end. By default, the
+                steps are all that can be sampled at this call. An epoch's last batch is shorter.
+                With `(K, B)`, or a sharding as `batches_to`, it is filled up with rows that are not
+                `valid` instead.
+            transform: Yield `transform(batch)`, in order. It runs on `prefetch + 1` threads.
+            seed: With `among` or `epochs`, it decides the batches. By default, the replay's does.
+            start: With `seed`, skip this many batches at no cost, as when training resumes.
+            **options: Those of `sample`. With `among` or `epochs`: `view`, `gamma` and `horizon`.
+
+        Example:
+            >>> replay = rp.Replay(rp.Buffer(8), seed=0)
+            >>> replay.extend(np.arange(5)[:, None])
+            >>> epoch = [batch.data.tolist() for batch in replay.batches(3, epochs=1)]
+            >>> [len(rows) for rows in epoch], sorted(sum(epoch, []))
+            ([3, 2], [0, 1, 2, 3, 4])
         """
         self._locked("batches", lambda: None)
         shape = check_shape_setting("batches", "batch_size", batch_size)
         ahead = check_int("batches", "prefetch", prefetch, minimum=0)
-        start_sample = functools.partial(self._start_sample, shape, options)
-        return Prefetching(start_sample, ahead, lambda: self._clears)
+        if check_int("batches", "start", start, minimum=0) and seed is None:
+            raise ValueError("batches: start= needs the seed= of the run that it resumes.")
+        subset = None
+        if among is not None or epochs is not None:
+            subset = self._locked("batches", self._subset, shape, among, epochs, seed, options)
+        elif seed is not None:
+            raise ValueError(
+                "batches: seed= goes with among= or epochs=. To seed plain sampling, pass it to "
+                "Replay()."
+            )
+
+        def make(number: int) -> Batch:
+            if subset is None:
+                return self.sample(shape, **options)
+            return self._locked("batches", lambda: subset.read(self._state("batches"), number))
+
+        end = math.inf if subset is None else subset.length
+        start_batch: StartBatch = functools.partial(self._start_batch, make, end)
+        if transform is not None:
+            if not callable(transform):
+                raise TypeError(f"batches: transform is {describe(transform)}, not a function.")
+            in_context = functools.partial(self._context.call, transform)
+            start_batch = transformed(start_batch, in_context, ahead + 1)
+        return Prefetching(start_batch, start, ahead, lambda: self._clears)
 
     def read(self, index: Index, **options: Any) -> Batch:
         """Reads a `Batch` at given steps."""
@@ -191,6 +247,14 @@ class Replay:
         return self._locked(
             "split", lambda: self._read("split", self._keys.take(), fraction, **options)
         )
+
+    def normalizer(self, field: Any) -> Normalizer:
+        """Returns the `Normalizer` of one field over all stored steps."""
+        return self._read("normalizer", field)
+
+    def quantiles(self, field: Any, q: ArrayLike | Sequence[float]) -> PyTree:
+        """Returns the quantiles `q` of each element of a field, over all stored steps."""
+        return self._read("quantiles", field, q)
 
     def check(self) -> None:
         """Raises `ValueError` if steps were lost, or were added wrongly."""
@@ -470,12 +534,19 @@ class Replay:
         jax.block_until_ready((args, options))
         self._locked(name, change)
 
-    def _start_sample(
-        self, shape: tuple[int, ...], options: dict[str, Any]
+    def _subset(
+        self, shape: tuple[int, ...], among: Any, epochs: Any, seed: Any, options: dict[str, Any]
+    ) -> Subset:
+        seed = int.from_bytes(self._keys.take().tobytes()) if seed is None else seed
+        seed, options = check_int("batches", "seed", seed, 0), self._context.arguments(options)
+        state = self._state("batches")
+        return Subset(self._keeper.buffer, state, shape, among, epochs, seed, options)
+
+    def _start_batch(
+        self, make: Callable[[int], Batch], end: float, number: int
     ) -> Future[Batch | None] | None:
-        if (
-            self._unusable_because == _FORKED or not is_eager()
-        ):  # The prefetching thread would not notice.
+        # The prefetching thread would not notice these.
+        if self._unusable_because == _FORKED or not is_eager():
             self._require_usable("batches")
         if self._unusable_because == _INSIDE_RUN and self._lock.acquire(blocking=False):
             try:  # If this is the thread inside `run`, the sampling thread would wait for ever.
@@ -485,16 +556,15 @@ class Replay:
 
         def sample() -> Batch | None:
             with self._lock:
-                return None if self._unusable_because == _CLOSED else self.sample(shape, **options)
+                return None if self._unusable_because == _CLOSED else make(number)
 
         with self._prefetch_lock:  # `next` must not wait for a sample that has the main lock.
             if self._unusable_because == _CLOSED:
+                raise StopIteration
+            if number >= end:
                 return None
-            with contextlib.suppress(RuntimeError):
-                return self._prefetch_thread.submit(sample)
-        done: Future[Batch | None] = Future()  # Executors stop when the main thread ends.
-        done.set_result(sample())
-        return done
+            submitted = submit(self._prefetch_thread, sample)
+        return submitted or run_here(sample)
 
     def _checked_env(self, env: int, options: dict[str, Any]) -> int:
         if type(env) is not int or env < 0:

@@ -166,6 +166,11 @@ def is_limited_to_newest(pool: Pool) -> bool:
     return pool._newest is not None
 
 
+def has_consecutive_ranks(pool: Pool) -> bool:
+    """Static: whether the steps of neighbouring ranks are neighbours in their env."""
+    return pool._list is None and not pool._ranked_by_masses
+
+
 def has_ranks_of_hidden_steps(pool: Pool) -> bool:
     """Static: whether `counts` and `index` may include hidden steps."""
     return pool._masses is not None and not pool._ranked_by_masses

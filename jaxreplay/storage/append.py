@@ -51,6 +51,7 @@ class Boundaries(NamedTuple):
     first: Array
     episode: Array
     """The position of the episode's first step."""
+    terminated: Array
     ended: Array
     """The step is terminated or truncated."""
     cut: Array
@@ -152,7 +153,7 @@ def _plan(
     restarts = unshared.new_obs
     if new.first is not None:
         restarts = restarts | new.first if new.known_frames is None else new.first
-    boundaries = _find_boundaries(steps, old, restarts, terminated | truncated)
+    boundaries = _find_boundaries(steps, old, restarts, terminated, truncated)
     flags = rows.HeaderFlags(
         steps.valid, terminated, truncated, boundaries.first, unshared.whole_next_obs, restarts
     )
@@ -171,13 +172,16 @@ def _plan(
     return _Plan(cursor, header, frames, boundaries)
 
 
-def _find_boundaries(steps: ValidSteps, old: Cursor, restarts: Array, ended: Array) -> Boundaries:
+def _find_boundaries(
+    steps: ValidSteps, old: Cursor, restarts: Array, terminated: Array, truncated: Array
+) -> Boundaries:
+    ended = terminated | truncated
     running = steps.previous(~ended, old.running != 0)
     first = restarts | ~running
     start = steps.largest_so_far(jnp.where(first, steps.rank, -1))
     episode = jnp.where(start < 0, old.episode[None], (old.head[None] + start) & POSITION_MASK)
     cut = steps.valid & first & running
-    return Boundaries(first, episode, ended, cut, steps.previous(episode, old.episode))
+    return Boundaries(first, episode, terminated, ended, cut, steps.previous(episode, old.episode))
 
 
 def _write_rows(

@@ -71,7 +71,7 @@ class Layout:
         frames = header = 0
         if schema.episodic:
             depth = max(split.depth for split in splits)
-            frames = _ring_frames(capacity, depth, math.inf)
+            frames = _ring_frames(schema, capacity, depth, math.inf)
             # The flags can take a count's low bits if the rest spans the frames of all stored
             # steps.
             header = 2 if 2 * depth * (capacity + 1) < 2 ** (31 - FLAG_BITS) else 3
@@ -110,6 +110,10 @@ class Layout:
         """Frames that a whole observation takes from the ring, which all its leaves share."""
         return max((split.depth for split in self.splits), default=0)
 
+    @property
+    def most_frames_per_step(self) -> int:
+        return _most_frames_per_step(self.schema, self.depth)
+
     @functools.cached_property
     def packings(self) -> dict[int, Packing]:
         """By leaf number: how a large leaf, or a frame of a leaf of `obs`, fills a row."""
@@ -137,7 +141,7 @@ class Layout:
     @functools.cached_property
     def may_evict_early(self) -> bool:
         """Whether some data would evict steps before the capacity is reached."""
-        return bool(self.tile_plans) or self.frames < 2 * self.depth * self.capacity
+        return bool(self.tile_plans) or self.frames < self.most_frames_per_step * self.capacity
 
     @functools.cached_property
     def may_evict_early_by_default(self) -> bool:
@@ -150,7 +154,7 @@ class Layout:
             return 0
         costs = [plan.costs for plan in self.tile_plans.values()]
         per_frame = max((-(-x.tiles // x.least) for x in costs), default=1)
-        return min(self.capacity, 2 * self.depth * steps * per_frame)
+        return min(self.capacity, self.most_frames_per_step * steps * per_frame)
 
 
 def capped_frames(layout: Layout, num_envs: int) -> int:
@@ -170,7 +174,7 @@ def capped_frames(layout: Layout, num_envs: int) -> int:
     )
     reserve = math.ceil(_CAPPED_RESERVE_BYTES / max(slot_bytes, 1))
     return max(
-        _ring_frames(layout.capacity, layout.depth, reserve),
+        _ring_frames(layout.schema, layout.capacity, layout.depth, reserve),
         frames_for_episodes(layout, _CAPPED_EPISODE_LENGTH),
     )
 
@@ -178,13 +182,18 @@ def capped_frames(layout: Layout, num_envs: int) -> int:
 def frames_for_episodes(layout: Layout, mean_length: float) -> int:
     """Returns the `frames` that `mean_episode_length=mean_length` gives."""
     episodes = math.ceil(layout.capacity / mean_length) + _SPARE_EPISODES
-    return _ring_frames(layout.capacity, layout.depth, layout.depth * episodes)
+    return _ring_frames(layout.schema, layout.capacity, layout.depth, layout.depth * episodes)
 
 
-def _ring_frames(capacity: int, depth: int, reserve: float) -> int:
+def _ring_frames(schema: Schema, capacity: int, depth: int, reserve: float) -> int:
     """An env's frames: a first observation, one for each step, and as much reserve as is of use."""
-    # At worst, a step shares no frame of its `obs` or its `next_obs`.
-    return depth + capacity + int(min(reserve, (2 * depth - 1) * capacity))
+    of_use = (_most_frames_per_step(schema, depth) - 1) * capacity
+    return depth + capacity + int(min(reserve, of_use))
+
+
+def _most_frames_per_step(schema: Schema, depth: int) -> int:
+    """At worst, a step shares no frame of its `obs` or its `next_obs`."""
+    return depth if schema.lacks_next_obs else 2 * depth
 
 
 def _per_leaf(kind: PerLeafSetting, setting: PyTree, schema: Schema) -> tuple[Any, ...]:

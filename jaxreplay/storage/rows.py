@@ -25,7 +25,7 @@ class HeaderFlags(NamedTuple):
     truncated: Array
     first: Array
     whole_next_obs: Array
-    """`next_obs` does not overlap `obs`, so all its frames were written."""
+    """`next_obs` does not overlap `obs`, so all its frames were written. See `UnsharedFrames`."""
     restarts: Array
     """`obs` is not the last `next_obs`, or `first=` said that the step starts an episode."""
 
@@ -56,7 +56,7 @@ def frames_since(layout: Layout, row: Array, frame: Array, field: str) -> Array:
     """How many frames came after each row's `obs` or `next_obs`, if its env has had `frame`."""
     shift = _frame_shift(layout)
     since = (frame - from_bits(row[..., _FRAME] >> shift, jnp.int32)) & (2**31 - 1 >> shift)
-    if field == "next_obs":
+    if field == "next_obs" or layout.schema.lacks_next_obs:
         return since
     if layout.depth == 1:
         return since + 1

@@ -16,6 +16,7 @@ from jaxreplay.storage.append import AppendResult
 from jaxreplay.storage.ring import Ring, SlotWrite, wrap
 from jaxreplay.storage.store import Store
 from jaxreplay.storage.valid_steps import ValidSteps
+from jaxreplay.validation.schema import Schema
 from jaxreplay.validation.settings import check_int, set_frozen_fields
 
 
@@ -29,6 +30,8 @@ class Starts:
             and not from position 0.
         stride: Only every `stride`-th step is a start.
         episodes: Instead of all that: the first step of each ended episode that is stored whole.
+        next_obs: The last of its `length` steps must satisfy `Steps.has_next_obs`. That rules out
+            steps only in a buffer that stores no `next_obs`.
 
     Example:
         >>> rp.Sequences(2, episodes="within").starts == rp.custom.Starts(2, within=True)
@@ -39,6 +42,7 @@ class Starts:
     within: bool = False
     stride: int = 1
     episodes: bool = False
+    next_obs: bool = False
 
     def __post_init__(self) -> None:
         length = check_int("Starts", "length", self.length)
@@ -49,9 +53,15 @@ class Starts:
         )
 
 
+def starts_in(schema: Schema, rule: Starts) -> Starts:
+    """`rule`, without the conditions that all records of this schema meet."""
+    within, next_obs = rule.within and schema.episodic, rule.next_obs and schema.lacks_next_obs
+    return dataclasses.replace(rule, within=within, next_obs=next_obs)
+
+
 def has_gaps(rule: Starts) -> bool:
     """Whether the starts have gaps, so that arithmetic cannot find the k-th."""
-    return rule.within or rule.episodes or rule.stride > 1
+    return rule.within or rule.episodes or rule.next_obs or rule.stride > 1
 
 
 def find_new_starts(rule: Starts, added: AppendResult) -> tuple[Array, Array]:
@@ -60,20 +70,31 @@ def find_new_starts(rule: Starts, added: AppendResult) -> tuple[Array, Array]:
     A step becomes a start once, and stays one until it is evicted.
     """
     valid, bounds = added.steps.valid, added.boundaries
-    if rule.episodes:
-        assert bounds is not None
-        shape = (-1, valid.shape[1])
-        position = jnp.stack([bounds.previous_episode, bounds.episode], axis=1).reshape(shape)
-        mask = jnp.stack([bounds.cut, valid & bounds.ended], axis=1).reshape(shape)
-    else:
-        position = offset = (added.position - (rule.length - 1)) & POSITION_MASK
-        mask = valid
+
+    def ending(back: int, mask: Array) -> tuple[Array, Array]:
+        """The starts whose last step is `back` before each new one."""
+        back += rule.length - 1
+        position = offset = (added.position - back) & POSITION_MASK
         if rule.within:
             assert bounds is not None
-            offset = ((added.position - bounds.episode) & POSITION_MASK) - (rule.length - 1)
+            offset = ((added.position - bounds.episode) & POSITION_MASK) - back
             mask &= offset >= 0
-        if rule.stride > 1:
-            mask &= offset % rule.stride == 0
+        return position, mask & (offset % rule.stride == 0) if rule.stride > 1 else mask
+
+    def in_turn(*candidates: tuple[Array, Array]) -> list[Array]:
+        pairs = zip(*candidates, strict=True)
+        return [jnp.stack(x, axis=1).reshape(-1, valid.shape[1]) for x in pairs]
+
+    if rule.episodes:
+        assert bounds is not None
+        cut, ended = (bounds.previous_episode, bounds.cut), (bounds.episode, valid & bounds.ended)
+        position, mask = in_turn(cut, ended)
+    elif rule.next_obs:
+        assert bounds is not None
+        followed = ending(1, valid & ~bounds.first)
+        position, mask = in_turn(followed, ending(0, valid & bounds.terminated))
+    else:
+        position, mask = ending(0, valid)
     return position, mask & added.cursor.with_time_axis().holds(position)
 
 

@@ -16,14 +16,16 @@ from jax.typing import ArrayLike
 
 from jaxreplay.backend.bits import from_bits, to_bits, zero_unless
 from jaxreplay.backend.indexing import SHORT_ROW_BYTES, put, take
+from jaxreplay.backend.ordering import materialize
 from jaxreplay.backend.reductions import count_leading
 from jaxreplay.records import POSITION_MASK, Index, PyTree, Trajectory, Transition
 from jaxreplay.storage import rows
 from jaxreplay.storage.frames import TiledFrames
 from jaxreplay.storage.observations import oldest_and_newest_slot, read_stack
-from jaxreplay.storage.ring import Ring, SlotWrite, wrap
+from jaxreplay.storage.ring import SlotWrite, wrap
 from jaxreplay.storage.rows import leaf_words
 from jaxreplay.storage.store import Cursor, Store
+from jaxreplay.validation.schema import Schema
 from jaxreplay.validation.settings import check_choice
 
 
@@ -51,7 +53,7 @@ class Steps:
     _cursor: Cursor
     _mask: Array
     _reads: list[Array]
-    """What was gathered from arrays that `write` can change, by this handle and its relatives."""
+    """What this handle and its relatives have gathered from the rows, which `write` changes."""
     _known_row: Array | None = None
     """The rows, if a relative has fetched them."""
     _next_first: Array | None = None
@@ -77,6 +79,16 @@ class Steps:
         self._store.layout.schema.require_episodes("steps.first")
         return rows.header_flag(self._store.layout, self._row, "first")
 
+    @property
+    def has_next_obs(self) -> Array:
+        """`[S]` bool: the step is `held`, and a target may use its `field("next_obs")`.
+
+        If the buffer stores no `next_obs`, the step must be terminated or have one after it.
+        """
+        if not self._store.layout.schema.lacks_next_obs:
+            return self.held
+        return self.field("terminated") | self._following.held
+
     def shift(self, steps: ArrayLike) -> Steps:
         """The steps that many later in the same envs: a scalar, or `[S]`."""
         position = (self._position + jnp.asarray(steps, jnp.int32)) & POSITION_MASK
@@ -85,11 +97,7 @@ class Steps:
     def window(self, length: int, start: int = 0) -> Steps:
         """`[*S, length]` consecutive steps, from `start` steps after each of these."""
         offsets = np.arange(start, start + length, dtype=np.int32)
-        env, position, cursor, held = jax.tree.map(
-            lambda x: x[..., None], (self._env, self._position, self._cursor, self.held)
-        )
-        starts = Steps(self._store, env, position, cursor, held, self._reads)
-        return starts.shift(offsets.reshape((1,) * self._position.ndim + (length,)))
+        return at_offsets(self, offsets.reshape((1,) * self._position.ndim + (length,)))
 
     def where(self, mask: Array) -> Steps:
         """The same steps, but not `held` where `mask`, `[S]`, is false."""
@@ -128,10 +136,15 @@ class Steps:
         return schema.structure.unflatten(self._leaf(i) for i in range(len(schema.leaves)))
 
     def field(self, name: str) -> PyTree:
-        """One field of the stored `Transition`s, with leaves `[*S, ...]`."""
+        """One field of the stored `Transition`s, with leaves `[*S, ...]`.
+
+        If they have no `next_obs`, it is the `obs` of the episode's following step, or else zeros.
+        """
         schema = self._store.layout.schema
         schema.require_episodes(f"steps.field({name!r})")
         check_choice("steps.field", "name", name, tuple(Transition.__dataclass_fields__))
+        if name == "next_obs" and schema.lacks_next_obs:
+            return self._following.field("obs")
         structure: Any = jax.tree.structure(getattr(schema.example(), name))
         return structure.unflatten(self._leaf(i) for i in schema.under(name))
 
@@ -159,6 +172,17 @@ class Steps:
         )
 
     @cached_property
+    def _following(self) -> Steps:
+        """The next step, which is `held` only if it is of the same episode."""
+        following = self.shift(1).where(self.held)
+        return following.where(~following.first)
+
+    @cached_property
+    def _held_later(self) -> dict[int, Array]:
+        """The results of `held_later_in_episode`, by its `most`."""
+        return {}
+
+    @cached_property
     def _held_by_cursor(self) -> Array:
         return self._mask & self._cursor.holds(self._position)
 
@@ -170,10 +194,7 @@ class Steps:
     def _row(self) -> Array:
         if self._known_row is not None:
             return self._known_row
-        return self._fetch(self._store.rows)
-
-    def _fetch(self, ring: Ring) -> Array:
-        self._reads.append(ring.read_once(*slots(self), self.held))
+        self._reads.append(self._store.rows.read_once(*slots(self), self.held))
         return self._reads[-1]
 
     def _leaf(self, number: int) -> Array:
@@ -181,7 +202,7 @@ class Steps:
         leaf = layout.schema.leaves[number]
         if number in layout.large_leaves:
             ring = self._store.large_leaves[layout.large_leaves.index(number)]
-            bits = layout.packings[number].unpack(self._fetch(ring))
+            bits = layout.packings[number].unpack(ring.read_once(*slots(self), self.held))
         elif (column := dict(layout.columns).get(number)) is not None:
             bits = self._row[..., column : column + leaf.size]
         elif leaf.keys[0] in ("terminated", "truncated"):
@@ -208,13 +229,30 @@ def locate(store: Store, index: Index, mask: Array | None = None) -> Steps:
     return Steps(store, index.env, index.position, store.cursor_of(index.env), mask, [])
 
 
+def schema_of(steps: Steps) -> Schema:
+    return steps._store.layout.schema
+
+
+def read_leaf(steps: Steps, number: int) -> Array:
+    """One leaf of `steps.record()`, by its number in the schema. No other is read."""
+    return steps._leaf(number)
+
+
+def at_offsets(steps: Steps, offsets: ArrayLike) -> Steps:
+    """`[*S, K]` steps, at `offsets` from each of `steps`. They broadcast to that shape."""
+    env, position, cursor, held = jax.tree.map(
+        lambda x: x[..., None], (steps._env, steps._position, steps._cursor, steps.held)
+    )
+    return Steps(steps._store, env, position, cursor, held, steps._reads).shift(offsets)
+
+
 def sequence_window(steps: Steps, length: int, start: int = 0) -> Steps:
     """`steps.window`, fetched in one gather with all that its `sequence` will need."""
     return steps.window(length + 1, start)._but_last()
 
 
 def obs_and_next_obs(first: Steps, last: Steps) -> tuple[PyTree, PyTree]:
-    """`first.field("obs")` and `last.field("next_obs")`. Short ones share a gather."""
+    """`first`'s `obs`, and `last`'s `next_obs` or else its `obs`. Short ones share a gather."""
     store, schema = first._store, first._store.layout.schema
     ends, held = (first._frames_end("obs"), last._frames_end("next_obs")), (first.held, last.held)
     pairs = []
@@ -238,14 +276,34 @@ def _joined(store: Store, leaf: int, stacks: Array) -> Array:
 
 
 def reads_made(steps: Steps) -> list[Array]:
-    """What has been read through `steps` that a later `write` must wait for."""
+    """The rows that have been read through `steps`, which a later `write` must wait for."""
     return steps._reads
 
 
 def held_earlier_in_episode(steps: Steps) -> Array:
-    """How many earlier steps of each step's episode are still stored, or 0 if it is not stored."""
-    earlier = (steps._position - steps.episode) & POSITION_MASK
-    return zero_unless(steps.held, jnp.minimum(earlier, steps._cursor.rank(steps._position)))
+    """How many earlier steps of each step's episode are still stored, or 0 if it is not stored.
+
+    Plain records count as one episode.
+    """
+    earlier = steps._cursor.rank(steps._position)
+    if schema_of(steps).episodic:
+        earlier = jnp.minimum((steps._position - steps.episode) & POSITION_MASK, earlier)
+    return zero_unless(steps.held, earlier)
+
+
+def held_later_in_episode(steps: Steps, most: int) -> Array:
+    """Likewise for later steps, up to `most`. It is a search of few rounds, in one GPU kernel."""
+    later = zero_unless(steps.held, jnp.minimum(steps._cursor.age(steps._position), most))
+    if not (most and schema_of(steps).episodic):
+        return later
+
+    def is_in_episode(k: Array) -> Array:
+        return rows.episode_of(steps._store.rows.read(*slots(steps.shift(k + 1)))) == steps.episode
+
+    if most not in steps._held_later:
+        steps._held_later[most] = materialize(count_leading(is_in_episode, later, most))
+        steps._reads.append(steps._held_later[most])
+    return steps._held_later[most]
 
 
 def restarts(steps: Steps) -> Array:
@@ -256,7 +314,10 @@ def restarts(steps: Steps) -> Array:
 def whole_observations(steps: Steps) -> tuple[Array, Array]:
     """Whether each step's `obs`, and its `next_obs`, may share no frame with those before it."""
     oldest = steps._cursor.rank(steps._position) == 0
-    return steps.first | oldest, rows.header_flag(steps._store.layout, steps._row, "whole_next_obs")
+    whole = rows.header_flag(steps._store.layout, steps._row, "whole_next_obs")
+    if schema_of(steps).lacks_next_obs:
+        return whole | oldest, jnp.zeros_like(whole)
+    return steps.first | oldest, whole
 
 
 def read_frame(steps: Steps, leaf: int, of_next_obs: Array, age: Array) -> Array:

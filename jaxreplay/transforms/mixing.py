@@ -1,5 +1,6 @@
 """`mix`: shuffles several batches into one."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,8 @@ def mix(
     """Shuffles batches of `[B_i]` into one of `[sum(B_i)]`, such as online with offline data.
 
     Each row keeps the `index`, `probability` and `weight` that its own buffer gave it. The
-    batches may come from different views, so the result has no `window`.
+    batches may come from different views, so the result has no `window`. Of batches of `[K, B_i]`,
+    as `sample` gives for `(K, B_i)`, each of the `K` is mixed on its own.
 
     Args:
         key: A PRNG key.
@@ -44,10 +46,20 @@ def mix(
     if not batches:
         raise ValueError("mix: no batches were given. Call it as mix(key, a, b).")
     for number, batch in enumerate(batches):
-        if not isinstance(batch, Batch) or batch.valid.ndim != 1:
+        if not isinstance(batch, Batch) or not batch.valid.ndim:
             raise TypeError(
-                f"mix: argument {number + 1} must be a Batch of [B], as sample() gives."
+                f"mix: argument {number + 1} must be a Batch of [B] or [K, B], as sample() gives."
             )
+        if batch.valid.shape[:-1] != (stacked := batches[0].valid.shape[:-1]):
+            raise ValueError(
+                f"mix: batch {number} has rows of shape {batch.valid.shape}, and batch 0 of "
+                f"{batches[0].valid.shape}, but only the last axis may differ. Sample (K, B) from "
+                "each buffer, with the same K."
+            )
+    if stacked:
+        with allowing_transfers():
+            each = functools.partial(mix, fraction=fraction, time_major=time_major)
+            return jax.vmap(each)(jax.random.split(key, stacked[0]), *batches)
     data = batches[0].data
     axis = int(data.time_major if isinstance(data, Trajectory) else time_major)
     for number, batch in enumerate(batches):
@@ -64,7 +76,7 @@ def mix(
 def _rows_of(batch: Batch) -> Batch:
     """Returns a batch without its data, in a structure that all batches share."""
     index = MixedIndex(batch.index.env, batch.index.position)
-    return Batch(None, index, batch.probability, batch.weight, batch.valid)
+    return Batch(None, index, batch.probability, batch.weight, batch.valid, is_pad=batch.is_pad)
 
 
 def _shared_span(batches: tuple[Batch, ...]) -> Span | None:
@@ -111,6 +123,11 @@ def _check_alike(first: Batch, batch: Batch, number: int, axis: int) -> None:
         raise ValueError(
             f"mix: batch {number} has data {came}, but batch 0 has "
             f"{structure}. Give the buffers the same example and view."
+        )
+    if (batch.is_pad is None) != (first.is_pad is None):
+        raise ValueError(
+            f"mix: of batches 0 and {number}, only one comes from a Window. Give the buffers the "
+            "same view."
         )
     for (path, leaf), like in zip(jax.tree.leaves_with_path(batch.data), expected, strict=True):
         shape = (*like.shape[:axis], len(batch.valid), *like.shape[axis + 1 :])

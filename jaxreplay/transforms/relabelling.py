@@ -32,7 +32,7 @@ from jaxreplay.validation.settings import check_choice, check_range
 from jaxreplay.views.base import Items, View
 from jaxreplay.views.nstep import NStep, finite_where_unused, fold
 from jaxreplay.views.sequences import Sequences
-from jaxreplay.views.windows import window_of
+from jaxreplay.views.spans import window_of
 
 ACHIEVED_KEY, DESIRED_KEY = "achieved_goal", "desired_goal"
 
@@ -166,11 +166,11 @@ def hindsight(
     Each function that you pass sees one step or one observation, and must be JAX code.
 
     Args:
-        buffer: It stores `Transition`s.
+        buffer: It stores `Transition`s with their `next_obs`.
         state: The state that `batch` was sampled from.
         key: A PRNG key.
-        batch: `[B]` rows of any built-in view. In a sequence, the steps of the start's episode
-            are relabelled, and those after a new termination become zeros that are not `valid`.
+        batch: `[B]` rows of any built-in view but `Window`. In a sequence, the steps of the start's
+            episode are relabelled, and those after a new termination become zeros, not `valid`.
         reward_fn: `reward_fn(achieved, goal)` for one step, with what its `next_obs` achieved.
         terminated_fn: Likewise, whether that ends the episode. A stored termination that no
             longer holds becomes a truncation. By default, the stored flags are kept.
@@ -199,7 +199,8 @@ def hindsight(
         >>> data.obs["desired_goal"].tolist(), data.reward.tolist()
         ([1, 1], [0.0, 0.0])
     """
-    data, index = batch.data, batch.index
+    data, index, setup = batch.data, batch.index, setup_of("hindsight", buffer)
+    setup.check_state("hindsight", state).require_next_obs("hindsight")
     offsets = _checked_window(batch, view)
     _check_strategy(strategy, max_offset)
     check_key("hindsight", key)
@@ -219,7 +220,7 @@ def hindsight(
     reached = read(source, Items())
     goal = jax.vmap(functions.achieved)(reached.data.next_obs)
     coins = fraction_from_bits(jax.random.bits(coin, index.shape, jnp.uint32))
-    chosen = setup_of("hindsight", buffer).deliver("hindsight", coins) < ratio
+    chosen = setup.deliver("hindsight", coins) < ratio
     chosen &= batch.valid & reached.valid
 
     def relabelled(window: Trajectory, mask: Array) -> Trajectory:
@@ -284,7 +285,10 @@ def _checked_window(batch: Batch, view: View | None) -> range:
     """Checks the batch, and returns the offsets from `batch.index` that its rows cover."""
     data = batch.data
     if not isinstance(data, Transition | Trajectory | NStepTransition) or batch.valid.ndim != 1:
-        raise TypeError("hindsight: batch must be [B] rows of transitions, as sample() gives.")
+        raise TypeError(
+            "hindsight: batch must be [B] rows of transitions, as sample() gives under Items, "
+            "NStep, Sequences or Episodes."
+        )
     if data.next_obs is None:
         raise ValueError("hindsight: rewards come from next_obs, so sample with next_obs=True.")
     window = batch.window or window_of(view)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreplay.records import PyTree, Trajectory
+from jaxreplay.records import PyTree, Trajectory, Transition
 from jaxreplay.validation import arguments
 from jaxreplay.validation.casting import cast_device_value, cast_host_value
 from jaxreplay.validation.schema import Leaf, Schema, ordered_like, plain_keys
@@ -94,6 +94,8 @@ def fields_from_host(schema: Schema, fields: PyTree) -> dict[int, Any]:
 
 def record_leaves(where: str, schema: Schema, record: PyTree) -> list[Any]:
     """What `record` has at each of the schema's leaves. Dicts are matched by key."""
+    if schema.episodic and isinstance(record, Transition):
+        _check_next_obs(where, schema, record)
     try:
         return list(schema.structure.flatten_up_to(record))
     except (ValueError, TypeError):
@@ -102,6 +104,19 @@ def record_leaves(where: str, schema: Schema, record: PyTree) -> list[Any]:
         return list(schema.structure.flatten_up_to(reordered))
     except (ValueError, TypeError) as error:
         raise ValueError(f"{where}: {_describe_mismatch(schema, record)}") from error
+
+
+def _check_next_obs(where: str, schema: Schema, record: Transition) -> None:
+    if record.next_obs is None and not schema.lacks_next_obs:
+        raise ValueError(
+            f"{where}: record.next_obs is None, but this buffer stores a next_obs with each step. "
+            "Give it one, or give init() an example whose next_obs is None."
+        )
+    if record.next_obs is not None and schema.lacks_next_obs:
+        raise ValueError(
+            f"{where}: the record has a next_obs, but this buffer's steps have none. Pass "
+            "record.replace(next_obs=None), or give init() an example that has one."
+        )
 
 
 def check_add_arguments(

@@ -85,9 +85,37 @@ class Schema:
         """Of one record."""
         return sum(leaf.size * leaf.dtype.itemsize for leaf in self.leaves)
 
+    @functools.cached_property
+    def lacks_next_obs(self) -> bool:
+        """Whether the records are `Transition`s whose `next_obs` is None."""
+        return self.episodic and not self.under("next_obs")
+
     def under(self, field: str) -> tuple[int, ...]:
         """The numbers of the leaves in one field of a `Transition`."""
         return tuple(i for i, x in enumerate(self.leaves) if self.episodic and x.keys[0] == field)
+
+    def field(self, where: str, keys: tuple[Any, ...]) -> PyTree:
+        """The part of a record that `keys` lead to, with its leaves' numbers. It may raise."""
+        if keys[:1] == ("next_obs",):
+            advice = 'Use "obs" of the following step, which an episode\'s last does not have.'
+            self.require_next_obs(f'{where}: the field "next_obs"', advice)
+        parts = jax.tree.leaves_with_path(
+            self.structure.unflatten(range(len(self.leaves))),
+            is_leaf=lambda path, _: plain_keys(path) == keys,
+            is_leaf_takes_path=True,
+        )
+        for path, part in parts:
+            if plain_keys(path) == keys and jax.tree.leaves(part):
+                return part
+        prefixes = {x.keys[:k] for x in self.leaves for k in range(len(x.keys) + 1)}
+        depth = max(k for k in range(len(keys)) if keys[:k] in prefixes)
+        below = (x.keys[depth : depth + 1] for x in self.leaves if x.keys[:depth] == keys[:depth])
+        known = [key for (key,) in dict.fromkeys(filter(None, below))]
+        parent = "record" + "".join(f"[{key!r}]" for key in keys[:depth])
+        raise ValueError(
+            f"{where}: {parent} has no field {keys[depth]!r}. "
+            + (f"Its fields are {', '.join(map(repr, known))}." if known else "It is one array.")
+        )
 
     def require_episodes(self, what: str) -> None:
         """Raises for plain records, naming `what` needs episodes."""
@@ -95,6 +123,14 @@ class Schema:
             raise ValueError(
                 f"{what} needs episodes, but this buffer stores plain records. "
                 "Give init() an rp.Transition as the example."
+            )
+
+    def require_next_obs(self, what: str, advice: str = "") -> None:
+        """Raises for steps without `next_obs`, naming `what` needs an episode's last one."""
+        if self.lacks_next_obs:
+            raise ValueError(
+                f"{what} needs each episode's final observation, but this buffer's steps have no "
+                f"next_obs. {advice or 'Give init() a Transition that has one.'}"
             )
 
     def require_representable(self, where: str) -> None:
@@ -151,8 +187,10 @@ def _check_transition(example: Transition) -> None:
             )
     if not jax.tree.leaves(example.obs):
         raise ValueError("init: example.obs holds no arrays. Without one, use a plain record.")
+    if example.next_obs is None:
+        return
     if jax.tree.flatten(example.obs) != jax.tree.flatten(example.next_obs):
         raise ValueError(
             f"init: example.next_obs is {example.next_obs}, but example.obs is {example.obs}. "
-            "Give both the same structure, shapes and dtypes."
+            "Give both the same structure, shapes and dtypes, or make next_obs None."
         )

@@ -9,8 +9,9 @@ from jax import Array
 from jaxreplay.records import PyTree
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.starts import Starts
-from jaxreplay.storage.steps import Steps
+from jaxreplay.storage.steps import Steps, schema_of
 from jaxreplay.validation.arguments import Contract
+from jaxreplay.validation.schema import Schema
 
 
 class View(abc.ABC):
@@ -42,6 +43,16 @@ class View(abc.ABC):
     def read(self, steps: Steps) -> tuple[PyTree, Array]:
         """Returns the data at `steps`, of any shape `S`, and `[S]` bools for the valid rows."""
 
+    @property
+    def _farthest_offset(self) -> int:
+        """How far from a step it is asked to read, if the capacity must allow for that."""
+        return 0
+
+    def _check_schema(self, where: str, schema: Schema) -> None:
+        """Raises unless it can read such records."""
+        if self.needs_episodes:
+            schema.require_episodes(f"{where}: {self}")
+
 
 def read_view(
     where: str, view: View, layout: Layout, steps: Steps, options: dict[str, Any] | None
@@ -55,8 +66,12 @@ def read_view(
 def check_view(where: str, view: View, layout: Layout) -> None:
     """Raises unless `view` can read from a state of this layout."""
     check_view_fits(where, view, layout.capacity)
-    if view.needs_episodes:
-        layout.schema.require_episodes(f"{where}: {view}")
+    view._check_schema(where, layout.schema)
+
+
+def least_capacity(view: View) -> int:
+    """The fewest steps per env that `check_view_fits` accepts."""
+    return max(view.starts.length, view._farthest_offset + 1)
 
 
 def check_view_fits(where: str, view: View, capacity: int, skip_oldest: int = 0) -> None:
@@ -67,11 +82,20 @@ def check_view_fits(where: str, view: View, capacity: int, skip_oldest: int = 0)
             f"{where}: {view} needs {view.starts.length} consecutive steps{skipped}, but each env "
             f"holds {capacity}, its share of the capacity. Raise the capacity, or shorten the view."
         )
+    if view._farthest_offset >= capacity:
+        raise ValueError(
+            f"{where}: {view} reads {view._farthest_offset} steps away, but each env holds only "
+            f"{capacity}, its share of the capacity. Raise the capacity, or use smaller offsets."
+        )
 
 
 @dataclass(frozen=True)
 class Items(View):
     """Reads each record as it was added, with leaves `[B, ...]`. Every step can be sampled.
+
+    If `Transition`s were added without `next_obs`, it gives the following step's `obs`, or zeros
+    after a termination. Any other step that ends its episode, or is its env's newest, has nothing
+    to bootstrap from. It is not sampled, and `read` marks it not `valid`.
 
     Example:
         >>> buffer = rp.Buffer(8, view=rp.Items())
@@ -80,5 +104,25 @@ class Items(View):
         [7, 7]
     """
 
+    @property
+    def starts(self) -> Starts:
+        return Starts(next_obs=True)
+
     def read(self, steps: Steps) -> tuple[PyTree, Array]:
-        return steps.record(), steps.held
+        if not schema_of(steps).lacks_next_obs:
+            return steps.record(), steps.held
+        valid = steps.has_next_obs
+        return steps.where(valid).record().replace(next_obs=steps.field("next_obs")), valid
+
+
+@dataclass(frozen=True)
+class AsAdded(View):
+    """Reads every record just as it was added, or a `Trajectory` with the axes of the steps."""
+
+    trajectory: bool = False
+    time_major: bool = False
+
+    def read(self, steps: Steps) -> tuple[PyTree, Array]:
+        if not self.trajectory:
+            return steps.record(), steps.held
+        return steps.sequence().replace(time_major=self.time_major), steps.held

@@ -1,5 +1,6 @@
 """n-step transitions."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
@@ -14,9 +15,10 @@ from jaxreplay.backend.ordering import materialize_on_cpu
 from jaxreplay.backend.reductions import running_product
 from jaxreplay.records import NStepTransition, has_shared_state
 from jaxreplay.storage.starts import Starts
-from jaxreplay.storage.steps import Steps, obs_and_next_obs
+from jaxreplay.storage.steps import Steps, obs_and_next_obs, schema_of
+from jaxreplay.validation.arguments import fraction_from_host, integers_from_host
 from jaxreplay.validation.schema import plain_keys
-from jaxreplay.validation.settings import check_float, check_int, set_frozen_fields
+from jaxreplay.validation.settings import check_float, check_int, check_range, set_frozen_fields
 from jaxreplay.views.base import View
 
 
@@ -29,6 +31,9 @@ class NStep(View):
     leaves with an `env_discount` other than 0, so that it bootstraps from its last observation.
     Where `discount` is 0, a NaN or an infinity in `next_obs`, `next_action` or `next_extras` reads
     as 0. In a leaf whose leading axes are the agents', that holds for each agent.
+
+    Without a stored `next_obs`, a window stops before a step that is neither terminated nor
+    followed by another of its episode. Such a step is not sampled.
 
     Args:
         n: The most steps in a window. `sample(horizon=)` shortens it.
@@ -59,7 +64,7 @@ class NStep(View):
 
     @property
     def starts(self) -> Starts:
-        return Starts() if self.partial else Starts(self.n, within=True)
+        return Starts(1 if self.partial else self.n, within=True, next_obs=True)
 
     @property
     def needs_episodes(self) -> bool:
@@ -68,19 +73,25 @@ class NStep(View):
     def read(
         self, steps: Steps, gamma: Any = None, horizon: Any = None
     ) -> tuple[NStepTransition, Array]:
-        window = steps.window(self.n + self.sarsa)
+        lacks_next_obs = schema_of(steps).lacks_next_obs
+        needs_following = self.sarsa or lacks_next_obs
+        window = steps.window(self.n + needs_following)
         inside = (window.episode == window.episode[..., :1]) & window.held
         if not self.partial:
             needed = self.n if horizon is None else jnp.clip(horizon, 1, self.n)
-            inside &= (inside.sum(-1, dtype=jnp.int32) >= needed)[..., None]
+            usable = inside.sum(-1, dtype=jnp.int32)
+            if lacks_next_obs:
+                usable -= (~(inside & window.field("terminated")).any(-1)).astype(jnp.int32)
+            inside &= (usable >= needed)[..., None]
         gamma = self.gamma if gamma is None else gamma
         folded = fold(self, inside, window.field, gamma, horizon)
         length = folded.steps
         start, last = window.pick(0), window.pick(length - 1)
-        if self.sarsa or not self.partial:
+        if needs_following or not self.partial:
             start, last = start.where(length > 0), last.where(length > 0)
         valid = start.held
-        obs, next_obs = obs_and_next_obs(start, last)
+        then = window.pick(length).where(valid & ~folded.terminated) if needs_following else last
+        obs, next_obs = obs_and_next_obs(start, then if lacks_next_obs else last)
         data = NStepTransition(
             obs=obs,
             **{name: start.field(name) for name in ("action", "extras", "active")},
@@ -91,9 +102,22 @@ class NStep(View):
             gamma=zero_unless(valid, jnp.full(valid.shape, gamma, folded.reward.dtype)),
         )
         if self.sarsa:
-            then = window.pick(length).where(valid & ~folded.terminated)
             data = data.replace(next_action=then.field("action"), next_extras=then.field("extras"))
         return finite_where_unused(data), valid
+
+
+def read_options(where: str, view: View, gamma: Any, horizon: Any) -> dict[str, Any]:
+    """Checks the `gamma` and `horizon` of a call, and returns the keywords for `view.read`."""
+    options = {}
+    if gamma is not None:
+        options["gamma"] = fraction_from_host(where, "gamma", gamma)
+    if horizon is not None:
+        options["horizon"] = integers_from_host(where, "horizon", horizon)
+        check_range(where, "horizon", horizon, 1, view.n if isinstance(view, NStep) else np.inf)
+    for name in options:
+        if not isinstance(view, NStep) and name not in inspect.signature(view.read).parameters:
+            raise ValueError(f"{where}: {view} has no use for {name}=. It belongs with rp.NStep.")
+    return options
 
 
 def finite_where_unused(data: NStepTransition) -> NStepTransition:
@@ -130,7 +154,10 @@ class Folded(NamedTuple):
 def fold(
     view: NStep, inside: Array, field: Callable[[str], Any], gamma: Any, horizon: Any
 ) -> Folded:
-    """Collapses windows `[*S, n + sarsa, ...]`, whose steps count while they are `inside`."""
+    """Collapses windows `[*S, n, ...]`, whose steps count while they are `inside`.
+
+    In windows of `n + 1`, a step must also be terminated, or the next must be inside.
+    """
     names = "reward", "env_discount", "terminated", "active"
     reward, env_discount, terminated, active = map(field, names)
     time = inside.ndim - 1
@@ -157,7 +184,7 @@ def fold(
     earns = weight != 0
 
     goes_on = first_n(inside) & ~before(terminated, False)
-    if view.sarsa:
+    if inside.shape[-1] > view.n:
         goes_on &= first_n(inside, 1) | terminated
     if horizon is not None:
         goes_on &= step < jnp.maximum(expand(jnp.asarray(horizon), step), 1)

@@ -28,6 +28,7 @@ class Sequences(View):
             unless `"cross"`, of another episode.
         time_major: Give `[burn_in + length, B]`.
         next_obs: If false, a `Trajectory`'s `next_obs` is None, which halves a batch of images.
+            It is None too if the steps were added without one.
 
     Example:
         >>> x, ends = np.arange(4.0)[:, None], np.arange(4)[:, None] == 3  # One episode.
@@ -86,7 +87,7 @@ class Episodes(View):
 
     The first step of each ended episode that is stored whole can be sampled. A longer episode gives
     its first `max_length` steps, and the last of them is `truncated`. With `time_major`, the axes
-    are `[max_length, B]`. With `next_obs=False`, that field is None.
+    are `[max_length, B]`. With `next_obs=False`, or if none was added, that field is None.
 
     Example:
         >>> x, ends = np.arange(4.0)[:, None], np.arange(4)[:, None] == 3  # One episode.

@@ -4,13 +4,14 @@ import dataclasses
 import itertools
 
 import jax
+import numpy as np
 import pytest
 from hypothesis import given
 
 import jaxreplay as rp
 from jaxreplay.storage import layout
 from tests.helpers import EXAMPLE, quick_for
-from tests.twin import CALLS, EVERY_CALL, SEEDS, TILES, VIEWS, Twin
+from tests.twin import CALLS, EVERY_CALL, SEEDS, TILES, VIEWS, WINDOWS, Twin
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 STACKS = {"pixels": rp.FrameStack(3, axis=-1), "state": None}
@@ -36,6 +37,39 @@ def test_agrees_with_the_list_model(view, prioritized, stacks, calls, seed):
     settings = {"frame_stack": stacks, "mean_episode_length": length}
     buffer = rp.Buffer(3 * 21, 3, view=view, sampler=sampler, **settings)
     Twin(buffer, seed).play([*calls, "extend_unmasked", "add_unmasked"])
+
+
+SAMPLERS = [rp.Uniform(), rp.Prioritized(0.7, 0.6, 0.1), rp.Recency(4), rp.Uniform(maskable=True)]
+
+
+def windows_and_steps_without_next_obs():
+    """Each meets every sampler. Storage, shards and `next_obs` take turns."""
+    views = [*WINDOWS, *VIEWS[:4]]
+    pairs = [*itertools.product(views, SAMPLERS), *zip(VIEWS[4:], SAMPLERS * 2, strict=False)]
+    for k, (view, sampler) in enumerate(pairs):
+        turn = k + k // 4
+        settings = {"view": view, "sampler": sampler, "skip_oldest": 2 * (k % 5 == 4)}
+        if turn % 2:
+            settings |= {"frame_stack": STACKS, "mean_episode_length": 21}
+        if turn % 5 == 3:
+            settings |= {"compression": TILES, "mean_episode_length": 21}
+        next_obs, shards = view in WINDOWS and turn % 4 == 1, k % 3 == 2
+        marks = () if k == 17 else pytest.mark.thorough if k in (1, 2, 12) else pytest.mark.slow
+        yield pytest.param(settings, next_obs, shards, id=f"{k}-{sampler}", marks=marks)
+
+
+@pytest.mark.parametrize(
+    ("settings", "next_obs", "shards"), [*windows_and_steps_without_next_obs()]
+)
+def test_windows_and_steps_without_next_obs_agree_with_the_list_model(settings, next_obs, shards):
+    buffer = rp.Buffer(4 * 21, 4, **settings)
+    if shards:
+        buffer = buffer.shard(jax.sharding.Mesh(np.array(jax.devices()[:2]), ("envs",)), "envs")
+    hides = buffer.sampler in SAMPLERS[1::2]
+    calls = ["extend", "write_window" if buffer.view in WINDOWS else "write", "add", "update"]
+    calls += ["hide"] * hides + ["extend_unmasked", "add_unmasked", "clear", "add", "extend"]
+    for seed in range(3):
+        Twin(buffer, seed, hides=hides, next_obs=next_obs).play(calls)
 
 
 def compressed_combinations():

@@ -114,9 +114,9 @@ def test_a_damaged_checkpoint_can_be_saved_over(folder):
 
 
 def test_a_newer_version_is_neither_read_nor_replaced(folder):
-    edit_manifest(folder, lambda m: m.update(version=4))
-    refuses(folder, ValueError, "version 4.*Upgrade", lambda: rp.load(folder))
-    refuses(folder, ValueError, "version 4", lambda: rp.save(folder, make(), played(make())))
+    edit_manifest(folder, lambda m: m.update(version=5))
+    refuses(folder, ValueError, "version 5.*Upgrade", lambda: rp.load(folder))
+    refuses(folder, ValueError, "version 5", lambda: rp.save(folder, make(), played(make())))
 
 
 @pytest.mark.parametrize(

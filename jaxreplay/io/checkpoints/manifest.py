@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from jaxreplay.io.checkpoints.folder import CLAIM_SUFFIX, MANIFEST, CheckpointFolder
 from jaxreplay.io.persistence import DamagedError, FileFormat, Header, as_json
 
-FORMAT = FileFormat("jaxreplay checkpoint", 3, "the checkpoint in")
+FORMAT = FileFormat("jaxreplay checkpoint", 4, "the checkpoint in")
 
 
 class ReplacedError(OSError):

@@ -2,7 +2,8 @@
 
 A part is a few tens of megabytes of steps, as arrays that can be read without any other part. Its
 observations are a stream of frames: each observation is the last `depth` frames so far. The counts,
-`[S, 2]`, say how many frames each step adds for its `obs`, and then for its `next_obs`.
+`[S, 2]`, say how many frames each step adds for its `obs`, and then for its `next_obs`, which
+is 0 if the steps have none.
 """
 
 import functools
@@ -60,6 +61,15 @@ class PartFormat:
         return [i for i in range(len(self.schema.leaves)) if i not in apart]
 
     @property
+    def usual_counts(self) -> np.ndarray:
+        """The frames that a step adds if it shares all that it can."""
+        return np.array([1, 0] if self.schema.lacks_next_obs else [0, 1], np.uint32)
+
+    def frame_counts(self, whole: np.ndarray, depth: int) -> np.ndarray:
+        """`[S, 2]`, from `whole_observations`."""
+        return np.where(whole, np.uint32(depth), self.usual_counts)
+
+    @property
     def names(self) -> list[str]:
         """The arrays that are stored, which are those with elements."""
         return [name for name, (shape, _) in self._headers(1).items() if math.prod(shape)]
@@ -85,7 +95,8 @@ class PartFormat:
         part = stored | empty
         for i, split in self.obs_splits.items():
             counts = part[f"counts_{i}"]
-            possible = ((counts == split.depth) | (counts == (0, 1))).all() and counts[0, 0]
+            possible = ((counts == split.depth) | (counts == self.usual_counts)).all()
+            possible &= counts[0, 0] == split.depth
             if not possible or (split.frame_size and counts.sum() != len(part[f"frames_{i}"])):
                 raise ValueError("its frames do not match their counts")
         return part
@@ -143,7 +154,7 @@ def read_parts(form: PartFormat, setup: Setup, state: State) -> Iterator[tuple[i
         part = {f"leaf_{i}": x for i, x in zip(form.other_leaves, rows.leaves, strict=True)}
         part["first"] = rows.first
         for leaf, (i, split) in enumerate(form.obs_splits.items()):
-            counts = _frame_counts(rows.whole, split.depth)
+            counts = form.frame_counts(rows.whole, split.depth)
             counts[0, 0] = split.depth
             part[f"counts_{i}"] = counts
             part[f"frames_{i}"] = _frame_stream(state.store, leaf, rows.where, counts)
@@ -160,7 +171,7 @@ def _rows_by_part(form: PartFormat, setup: Setup, state: State) -> Iterator[_Row
         sizes = np.full(len(rows.leaves[0]), row_bytes + 32 * form.schema.episodic)
         for i, split in form.obs_splits.items():
             frame_bytes = split.frame_size * leaves[i].dtype.itemsize
-            sizes += _frame_counts(rows.whole, split.depth).sum(axis=1, dtype=int) * frame_bytes
+            sizes += form.frame_counts(rows.whole, split.depth).sum(1, dtype=int) * frame_bytes
         while len(sizes):
             steps = int(np.searchsorted(np.cumsum(sizes), free_bytes)) + 1
             gathered.append(slice_leaves(rows, 0, steps))
@@ -186,10 +197,6 @@ def _read_episodic(sampler: Sampler, pool: Pool, index: Index, steps: Steps) -> 
 def _leaf_bits(record: PyTree) -> list[Array]:
     """Returns the leaves as integers, since a select on floats can change a bfloat16 NaN's bits."""
     return [to_bits(x) for x in jax.tree.leaves(record)]
-
-
-def _frame_counts(whole: np.ndarray, depth: int) -> np.ndarray:
-    return np.where(whole, np.uint32(depth), np.array([0, 1], np.uint32))
 
 
 def _frame_stream(store: Store, leaf: int, index: Index, counts: np.ndarray) -> np.ndarray:
@@ -267,7 +274,7 @@ class Refiller:
         part, offset, start, stop = steps
         ends = {i: frame_ends(part[f"counts_{i}"]) for i in self._form.obs_splits}
         columns = {name: x for name, x in part.items() if name.startswith(("leaf", "first"))}
-        if ends:
+        if has_next_obs := bool(self._form.schema.under("next_obs")):
             columns |= self._find_unshared(part, ends)._asdict()
         # Contiguous, since each block searches them.
         totals = {i: np.ascontiguousarray(x[:, 1]) for i, x in ends.items()}
@@ -293,7 +300,8 @@ class Refiller:
             continues = None
             if ends:
                 is_oldest = valid[0] & (oldest >= start)
-                chosen["new_obs"][0] |= is_oldest
+                if has_next_obs:
+                    chosen["new_obs"][0] |= is_oldest
                 continues = is_oldest & (chosen["first"][0] == 0)
             places = [x.take(row, axis=0) - low for x, low in zip(ends.values(), lows, strict=True)]
             block = _RefillBlock(env, valid, continues, chosen, frames, places)
@@ -329,19 +337,20 @@ def add_block(setup: Setup, form: PartFormat, state: State, block: _RefillBlock)
     """Adds one block of saved steps to the state."""
     schema, store, columns = form.schema, state.store, block.columns
     found = {i: columns[f"leaf_{i}"] for i in form.other_leaves}
-    obs_splits = zip(schema.under("obs"), schema.under("next_obs"), strict=True)
-    for pair, split, frames, ends in zip(obs_splits, form.splits, *block[-2:], strict=True):
-        back = jnp.arange(-split.depth, 0, dtype=jnp.int32)[None, None]
-        for i, end in zip(pair, jnp.unstack(ends, axis=-1), strict=True):
-            found[i] = split.join(take(frames, end[..., None] + back), schema.leaves[i].shape)
+    for column, field in enumerate(("obs", "next_obs")):
+        for leaf, i in enumerate(schema.under(field)):
+            split, end = form.splits[leaf], block.ends[leaf][..., column, None]
+            back = jnp.arange(-split.depth, 0, dtype=jnp.int32)[None, None]
+            found[i] = split.join(take(block.frames[leaf], end + back), schema.leaves[i].shape)
     leaves = [from_bits(found[i], leaf.dtype) for i, leaf in enumerate(schema.leaves)]
     new = CheckedSteps(leaves, block.env, block.valid, None, None)
-    if schema.episodic:
+    if schema.under("next_obs"):
         whole = columns["whole_next_obs"]
         if form.splits != store.layout.splits:
             whole = find_whole_next_obs(store, stacks_of(store, leaves))
-        unshared = UnsharedFrames(columns["new_obs"], whole)
-        new = new._replace(first=columns["first"] != 0, known_frames=unshared)
+        new = new._replace(known_frames=UnsharedFrames(columns["new_obs"], whole))
+    if schema.episodic:
+        new = new._replace(first=columns["first"] != 0)
         running = store.cursor.running.at[block.env].max(block.continues.astype(jnp.int32))
         state = state.replace(store=store.with_cursor(running=running))
     return add_checked(setup, state, new)

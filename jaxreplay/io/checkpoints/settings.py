@@ -12,6 +12,7 @@ from jaxreplay.io import trees
 from jaxreplay.queue import Queue
 from jaxreplay.records import PyTree
 from jaxreplay.samplers.prioritized import Prioritized
+from jaxreplay.samplers.recency import Recency
 from jaxreplay.samplers.uniform import Uniform
 from jaxreplay.storage.compression import ChangedTiles
 from jaxreplay.storage.layout import Layout
@@ -20,9 +21,11 @@ from jaxreplay.validation.schema import Schema
 from jaxreplay.views.base import Items
 from jaxreplay.views.nstep import NStep
 from jaxreplay.views.sequences import Episodes, Sequences
+from jaxreplay.views.window import Window
 
 _BUILT_IN: dict[str, Any] = {
-    kind.__name__: kind for kind in (Items, NStep, Sequences, Episodes, Uniform, Prioritized)
+    kind.__name__: kind
+    for kind in (Items, NStep, Sequences, Episodes, Window, Uniform, Prioritized, Recency)
 }
 
 
@@ -94,6 +97,9 @@ def has_saved_storage(settings: dict[str, Any], buffer: Buffer) -> bool:
 def _describe_component(part: Any) -> dict[str, Any]:
     """Describes a view or a sampler: by its fields if it is built in, or else by its class."""
     kind = type(part)
+    if kind is Window:
+        offsets = trees.encode(part.offsets, lambda x: list(x) if isinstance(x, range) else x)
+        return {"Window": {"offsets": offsets, "pad": part.pad, "min_ahead": part.min_ahead}}
     if kind in _BUILT_IN.values():
         return {kind.__name__: dataclasses.asdict(part)}
     return {"class": trees.class_name(kind)}
@@ -129,6 +135,8 @@ def _rebuild_component(described: dict[str, Any]) -> Any:
     ((name, fields),) = described.items()
     if name not in _BUILT_IN:
         raise trees.UnknownClass(fields)
+    if name == "Window":
+        fields = fields | {"offsets": trees.decode(fields["offsets"])}
     return _BUILT_IN[name](**fields)
 
 

@@ -78,7 +78,7 @@ def export_minari(
 
     Args:
         dataset_id: Such as `"cartpole/mine-v0"`. Minari keeps it under `MINARI_DATASETS_PATH`.
-        buffer: Of `Transition`s.
+        buffer: Of `Transition`s with their `next_obs`.
         state: Not changed.
         env: A Gymnasium env or its id, for the spaces and `recover_environment`. By default the
             spaces are the widest boxes of the stored dtypes.
@@ -99,6 +99,7 @@ def export_minari(
     setup = setup_of("export_minari", buffer)
     schema = setup.check_state_on_host("export_minari", state)
     schema.require_episodes("export_minari")
+    schema.require_next_obs("export_minari", "Use export_episodes(), or save().")
     example = schema.example()
     for name, field in (("observation_space", "obs"), ("action_space", "action")):
         space = minari_format.space_of(field, getattr(example, field))

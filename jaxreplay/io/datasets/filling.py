@@ -20,6 +20,7 @@ from jaxreplay.storage.layout import Layout
 from jaxreplay.validation.casting import to_stored
 from jaxreplay.validation.records import record_leaves
 from jaxreplay.validation.schema import Leaf, Schema
+from jaxreplay.views.base import least_capacity
 
 _WHERE = "load_dataset"
 
@@ -130,7 +131,7 @@ class FillPlan:
         If that leaves space for new steps, it keeps at least the default for reset observations.
         """
         assert self._schema is not None
-        needed = max(int(self.steps_per_env.max()), self._draft.view.starts.length)
+        needed = max(int(self.steps_per_env.max()), least_capacity(self._draft.view))
         buffer = dataclasses.replace(
             self._draft, capacity=capacity or needed * self._draft.num_envs
         )

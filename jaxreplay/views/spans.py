@@ -2,10 +2,16 @@
 
 import math
 
-from jaxreplay.records import Span
-from jaxreplay.views.base import Items, View
+import numpy as np
+
+from jaxreplay.records import PyTree, Span
+from jaxreplay.storage.steps import Steps
+from jaxreplay.views.base import AsAdded, Items, View
 from jaxreplay.views.nstep import NStep
 from jaxreplay.views.sequences import Episodes, Sequences
+from jaxreplay.views.window import Window, field_offsets, find_padding
+
+_BUILT_IN = AsAdded, Items, NStep, Sequences, Episodes, Window
 
 
 def window_of(view: View | None) -> range | None:
@@ -21,15 +27,24 @@ def window_of(view: View | None) -> range | None:
 
 def span_read_by(view: View, row_axes: int) -> Span | None:
     """The `Span` of what `view` reads at an index with so many axes. None for a user's `read`."""
-    if type(view).read not in (Items.read, NStep.read, Sequences.read, Episodes.read):
+    if type(view).read not in (x.read for x in _BUILT_IN):
         return None
+    if isinstance(view, Window):
+        return Span(by_field=field_offsets(view))
     if isinstance(view, Sequences | Episodes) and (window := window_of(view)):
-        return Span(len(window), window.start, row_axes if view.time_major else 0)
+        return Span(window, row_axes if view.time_major else 0)
     return Span(stored_rewards=not isinstance(view, NStep) or view.n == 1)
+
+
+def padding_of(view: View, steps: Steps) -> PyTree:
+    """`Batch.is_pad` for what `view` reads at `steps`."""
+    return find_padding(view, steps) if isinstance(view, Window) else None
 
 
 def steps_per_row(view: View) -> float:
     """About how many whole steps the view reads for a row. It only steers speed."""
     if type(view) is NStep:  # It reads only the small leaves of the steps between.
         return 1
+    if type(view) is Window:
+        return max(np.size(offsets) for _, offsets in field_offsets(view))
     return math.inf if (window := window_of(view)) is None else len(window)

@@ -1,0 +1,218 @@
+"""`Normalizer`: running statistics of each element of a pytree."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxreplay.backend.bits import expand, zero_unless
+from jaxreplay.backend.devices import allowing_transfers
+from jaxreplay.records import PyTree
+from jaxreplay.validation.arguments import mask_from_host
+from jaxreplay.validation.schema import ordered_like
+
+
+class _Rounding(NamedTuple):
+    """What rounding took from the values of these names. Without it, small updates would vanish."""
+
+    count: Any
+    mean: PyTree
+    std: PyTree
+
+
+class Normalizer(struct.PyTreeNode):
+    """The statistics of each element of a pytree, such as an observation, over all seen so far.
+
+    It is a pytree, so it can be a scan's carry, or part of a policy's parameters. It stays accurate
+    in float32, with a large mean and over billions of updates.
+
+    Attributes:
+        count: `[]` float32. The values seen of each element.
+        mean: Like the example, in float32, or in float64 for a leaf of that type.
+        std: Likewise: the standard deviation, with `count` as the divisor.
+        min: Likewise. It is infinite until a value is seen, as is `max`.
+
+    Example:
+        >>> normalizer = rp.Normalizer.init(jnp.zeros(2))
+        >>> normalizer = normalizer.update(jnp.array([[1.0, 5.0], [5.0, 5.0]]))
+        >>> normalizer.mean.tolist(), normalizer.std.tolist()
+        ([3.0, 5.0], [2.0, 0.0])
+        >>> normalizer.normalize(jnp.array([7.0, 6.0])).tolist()
+        [2.0, 1.0]
+    """
+
+    count: Any
+    mean: PyTree
+    std: PyTree
+    min: PyTree
+    max: PyTree
+    _rounding: Any = struct.field(default=None, repr=False)
+
+    @classmethod
+    def init(cls, example: PyTree) -> Normalizer:
+        """Returns one that has seen nothing, from a value without batch axes, or its shapes."""
+        if not jax.tree.leaves(example):
+            raise ValueError("Normalizer.init: the example holds no arrays. Pass one value.")
+
+        def full(value: float) -> PyTree:
+            return jax.tree.map(lambda x: jnp.full(np.shape(x), value, _float_type(x)), example)
+
+        with allowing_transfers():
+            count = functools.partial(jnp.zeros, (), jnp.float32)
+            rounding = _Rounding(count(), full(0), full(0))
+            return cls(count(), full(0), full(0), full(np.inf), full(-np.inf), rounding)
+
+    def update(
+        self, x: PyTree, mask: ArrayLike | None = None, axis_name: str | None = None
+    ) -> Normalizer:
+        """Returns the statistics with `x` included.
+
+        Args:
+            x: Like the example, with any leading axes, which all its leaves share.
+            mask: Bools for those axes, or for the first of them. False leaves a value out.
+            axis_name: In your own `pmap` or `shard_map`, includes the `x` of all devices.
+        """
+        x, mask = self._checked("update", x), mask_from_host("update", "mask", mask)
+        pairs = zip(jax.tree.leaves(x), jax.tree.leaves(self.mean), strict=True)
+        leads = sorted({a.shape[: a.ndim - np.ndim(b)] for a, b in pairs})
+        if len(leads) > 1:
+            raise ValueError(
+                f"update: the leaves of x have the leading axes {leads[0]} and {leads[1]}, but "
+                "must all have the same. Give each its own Normalizer."
+            )
+        if mask is not None and mask.shape != leads[0][: mask.ndim]:
+            raise ValueError(
+                f"update: mask has shape {mask.shape}, but x has the leading axes {leads[0]}. Give "
+                "it those, or the first of them."
+            )
+        with allowing_transfers():
+            return _updated(self, x, mask, leads[0], axis_name)  # type: ignore[no-any-return]
+
+    def normalize(self, x: PyTree) -> PyTree:
+        """Returns `(x - mean) / std`, for any leading axes. Where `std` is 0, it divides by 1."""
+        with allowing_transfers():
+            return _rescaled(self, self._checked("normalize", x), inverse=False)
+
+    def denormalize(self, x: PyTree) -> PyTree:
+        """Undoes `normalize`."""
+        with allowing_transfers():
+            return _rescaled(self, self._checked("denormalize", x), inverse=True)
+
+    def _checked(self, where: str, x: PyTree) -> PyTree:
+        """Returns `x` with arrays as its leaves, or raises if they are not like the example's."""
+        paths = jax.tree.leaves_with_path(self.mean)
+        structure: Any = jax.tree.structure(self.mean)
+        try:
+            leaves = structure.flatten_up_to(ordered_like(self.mean, x))
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"{where}: x has the structure {jax.tree.structure(x)}, but this Normalizer is for "
+                f"{structure}. Pass the same part of each record as you gave to init()."
+            ) from error
+        leaves = [a if isinstance(a, jax.Array) else np.array(a) for a in leaves]
+        for (path, mean), leaf in zip(paths, leaves, strict=True):
+            if leaf.dtype == object or leaf.shape[leaf.ndim - np.ndim(mean) :] != np.shape(mean):
+                raise ValueError(
+                    f"{where}: x{jax.tree_util.keystr(path)} is {leaf.dtype} of shape {leaf.shape}"
+                    f", but must be numbers whose shape ends in the example's, {np.shape(mean)}."
+                )
+        return structure.unflatten(leaves)
+
+
+def _float_type(x: Any) -> Any:
+    dtype = jax.dtypes.canonicalize_dtype(getattr(x, "dtype", np.float32))
+    return np.float64 if dtype == np.float64 else np.float32
+
+
+def _rounding_of(normalizer: Normalizer) -> _Rounding:
+    """One that was built from known statistics has none."""
+    values = _Rounding(normalizer.count, normalizer.mean, normalizer.std)
+    return normalizer._rounding or jax.tree.map(jnp.zeros_like, values)  # type: ignore[no-any-return]
+
+
+@functools.partial(jax.jit, static_argnames="inverse")
+def _rescaled(normalizer: Normalizer, x: PyTree, inverse: bool) -> PyTree:
+    def rescaled(x: Array, *statistics: Array) -> Array:
+        mean, rounding, std = (jnp.broadcast_to(y, x.shape) for y in statistics)
+        x, scale = x.astype(mean.dtype), jnp.where(std == 0, 1, std)
+        return x * scale + rounding + mean if inverse else (x - mean - rounding) / scale
+
+    return jax.tree.map(rescaled, x, normalizer.mean, _rounding_of(normalizer).mean, normalizer.std)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _updated(
+    old: Normalizer, x: PyTree, mask: Array | None, lead: tuple[int, ...], axis_name: Any
+) -> Normalizer:
+    axes, counted = tuple(range(len(lead))), jnp.ones(lead, bool)
+    if mask is not None:
+        counted &= expand(mask != 0, counted)
+
+    def overall(join: Any, value: Array) -> Array:
+        return value if axis_name is None else join(value, axis_name)
+
+    rounding = _rounding_of(old)
+    added = overall(lax.psum, counted.sum(dtype=jnp.int32)).astype(jnp.float32)
+    count, count_rounding = _exact_sum(old.count, added + rounding.count)
+
+    def update_leaf(
+        x: Array, mean: Array, mean_rounding: Array, std: Array, std_rounding: Array, *range_: Array
+    ) -> tuple[Array, ...]:
+        x = lax.stop_gradient(x).astype(mean.dtype)
+        number = added.astype(mean.dtype)
+
+        def average(values: Array) -> Array:
+            total = overall(lax.psum, zero_unless(counted, values).sum(axes))
+            return total / jnp.maximum(number, 1)
+
+        def among_counted(fill: float) -> Array:
+            return jnp.where(expand(counted, x), x, fill)
+
+        low = overall(lax.pmin, among_counted(np.inf).min(axes, initial=np.inf))
+        high = overall(lax.pmax, among_counted(-np.inf).max(axes, initial=-np.inf))
+        low, high = jnp.minimum(range_[0], low), jnp.maximum(range_[1], high)
+
+        # The batch's mean is `rough + rest`, which keeps digits that one float cannot.
+        rough = average(x)
+        centred = x - jnp.broadcast_to(rough, x.shape)
+        rest = average(centred)
+        variance = average(jnp.square(centred - jnp.broadcast_to(rest, x.shape)))
+
+        total = jnp.maximum(old.count.astype(mean.dtype) + rounding.count + number, 1)
+        weight, gap = number / total, (rough - mean) + (rest - mean_rounding)
+        spread = variance + (1 - weight) * gap * gap
+        direct = jnp.sqrt((1 - weight) * std * std + weight * spread)
+        growth = zero_unless(direct + std > 0, weight * (spread - std * std) / (direct + std))
+        # Start from the side that weighs more, and add a small change to it.
+        is_most = weight > 0.5
+        new_mean = _exact_sum(
+            jnp.where(is_most, rough, mean),
+            jnp.where(is_most, rest - (1 - weight) * gap, weight * gap + mean_rounding),
+        )
+        new_std = _exact_sum(
+            jnp.where(is_most, direct, std), jnp.where(is_most, 0, growth + std_rounding)
+        )
+        return *new_mean, *(zero_unless(low != high, y) for y in new_std), low, high
+
+    trees = x, old.mean, rounding.mean, old.std, rounding.std, old.min, old.max
+    results = map(update_leaf, *map(jax.tree.leaves, trees))
+    structure: Any = jax.tree.structure(old.mean)
+    mean, mean_rounding, std, std_rounding, low, high = map(
+        structure.unflatten, zip(*results, strict=True)
+    )
+    rounding = _Rounding(count_rounding, mean_rounding, std_rounding)
+    return Normalizer(count, mean, std, low, high, old._rounding and rounding)
+
+
+def _exact_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """`a + b` as it is rounded, and what that left out: Knuth's two-sum."""
+    total = a + b
+    of_b = total - a
+    return total, (a - (total - of_b)) + (b - of_b)
