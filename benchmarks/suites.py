@@ -44,6 +44,7 @@ SUITES = {
     "fasttd3": Suite("learning.updates.fast_td3", "timed"),
     "round": Suite("learning.updates.dqn_round", "timed"),
     "hiding": Suite("speed.hiding.suite", "timed"),
+    "windows": Suite("speed.windows.suite", "timed"),
     "archive": Suite("speed.archive.suite", "timed"),
     "compression": Suite("speed.compression.cycles", "timed"),
     "policy-jit": Suite("speed.collecting.policy_jit", "timed"),

@@ -94,6 +94,12 @@ def _hiding_growth(workload: str, task: str, work: str, results: Results) -> Lin
         yield task, spread(results["10 times the capacity"])
 
 
+def _windows(workload: str, task: str, work: str, results: Results) -> Lines:
+    for name in list(results)[2:]:
+        speeds = (_speed(results, name, peer) for peer in ("NumPy", "NumPy and device_put"))
+        yield f"{workload}, {task}", f"`{name}`", _time(results, name), *speeds
+
+
 def _archive(keep: str, sampler: str, work: str, results: Results) -> Lines:
     for capacity, x in results.items():
         yield f'`"{keep}"`', f"`{sampler}`", f"{int(capacity):,}", duration(x["us"])
@@ -240,6 +246,9 @@ TABLES = {
     "round": _table("round", _round),
     "hiding": _table("hiding", _hiding, "Cycle | Time | Time over the first row's"),
     "hiding-growth": _table("hiding", _hiding_growth, "Cycle | Slowdown at 10 times the capacity"),
+    "windows": _table(
+        "windows", _windows, "Batch | Call | Time | Speed over NumPy | With its transfer counted"
+    ),
     "archive": _table("archive", _archive, "`keep` | Sampler | Records | Time of a cycle"),
     "replay": _table("replay", _replay),
     "folder": _table("folder", _folder),

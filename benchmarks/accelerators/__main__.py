@@ -107,6 +107,9 @@ def checks(chip: str, full: bool, only: str) -> Iterator[list[str]]:
                 found = [] if facts.copy else ["assert_in_place missed the copy"]
             elif case.mode == "alone" and chip != "h100":
                 found += size_faults(program.state, facts)
+            most = MOST_LAUNCHES[w.VECTOR, w.THREE_STEP, None]
+            if chip == "h100" and case.like_a_cycle and facts.launches > most:
+                found.append(f"more than {most} launches")
             show(name, facts, found)
             yield found
 

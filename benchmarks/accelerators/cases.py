@@ -33,6 +33,7 @@ VIEWS = (
     rp.Sequences(8, episodes="pad"),
     rp.Episodes(16),
 )
+WINDOW = rp.Window({"obs": [-1, 0], "action": range(16)})
 WIDTHS = {
     "float32": (1, 3, 10, 48, 64, 100, 120, 130, 200, 348, 1000),
     "bfloat16": (1, 100, 600),
@@ -46,6 +47,8 @@ class Case(NamedTuple):
     make: Callable[[Mesh], Program]
     copies: bool = False
     """It is a mistake, which `assert_in_place` must catch."""
+    like_a_cycle: bool = False
+    """It may take no more launches than the vector 3-step cycle."""
 
 
 class Record(NamedTuple):
@@ -55,6 +58,10 @@ class Record(NamedTuple):
     example: Any
     frame_stack: Any = None
     compression: Any = None
+
+    def without_next_obs(self) -> "Record":
+        example = self.example.replace(next_obs=None)
+        return self._replace(name=f"{self.name}, no next_obs", example=example)
 
     @property
     def storing(self) -> dict[str, Any]:
@@ -149,6 +156,16 @@ def buffer_case(record: Record, view: Any, sampler: Any, call: str, mode: str) -
             state = buffer.update_priorities(state, batch.index, error, local=True)
             return buffer.write(state, batch.index, fields), (batch, later)
 
+        def cycle(state: Any, step: Any, key: Any) -> Any:
+            state = buffer.add(state, step)
+            batch = buffer.sample(state, key, BATCH)
+            return state, (batch.data, batch.is_pad)
+
+        def written_back(state: Any, block: Any, key: Any) -> Any:
+            state = buffer.extend(state, block)
+            batch = buffer.sample(state, key, BATCH)
+            return buffer.write(state, batch, {"action": 2 * batch.data["action"]}), batch
+
         def briefly(state: Any, block: Any, key: Any, fields: Any) -> Any:
             state = buffer.extend(state, block)
             batch = buffer.sample(state, key, BATCH)
@@ -177,6 +194,8 @@ def buffer_case(record: Record, view: Any, sampler: Any, call: str, mode: str) -
                 index,
                 error,
             ),
+            "add and sample": (cycle, step, key),
+            "extend, sample and write back": (written_back, block, key),
             BRIEF_STEP: (briefly, block, key, fields),
             HIDING_STEP: (hiding, block, mask, key, ShapeDtypeStruct((), "int32")),
             "newest": (newest_only, block, key, ShapeDtypeStruct((), "int32")),
@@ -328,6 +347,17 @@ def checks(full: bool, turn: int) -> Iterator[Case]:
     for view, sampler in zip(VIEWS, itertools.cycle((prioritized, uniform))):
         for mode in modes():
             yield buffer_case(STACKED, view, sampler, BRIEF_STEP, mode)
+    logged = VECTOR.without_next_obs()
+    camera = Record("96 x 96", transition(pixels(96, 96, 3), floats(7))).without_next_obs()
+    for record in VECTOR, logged, camera:
+        case = buffer_case(record, WINDOW, uniform, "add and sample", "alone")
+        yield case._replace(like_a_cycle=True)
+    yield buffer_case(logged, rp.NStep(3), uniform, "add and sample", "alone")
+    yield buffer_case(VECTOR, rp.NStep(3), rp.Recency(1000), "add and sample", "alone")
+    for mode in modes():
+        yield buffer_case(logged, WINDOW, prioritized, "extend, sample and write back", mode)
+    for mode in modes():
+        yield buffer_case(ATARI.without_next_obs(), rp.Items(), rp.Recency(1000), BRIEF_STEP, mode)
     widths = (of_width(dtype, width) for dtype in WIDTHS for width in WIDTHS[dtype])
     records = [*ODD_RECORDS, *widths]
     for record in records if full else records[turn % 3 :: 3]:

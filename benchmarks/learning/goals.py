@@ -25,6 +25,7 @@ OWN_GOALS = {
     "dqn-prioritized": Goal("dqn --prioritized", "CartPole-v1", 475),
     "dqn-host-buffer": Goal("dqn --host-buffer", "CartPole-v1", 475),
     "offline": Goal("offline", "CartPole-v1", 475),
+    "imitation": Goal("imitation", "Pendulum-v1, speed unseen", -250),
     "acer": Goal("acer", "CartPole-v1", 475),
     "impala": Goal("impala", "CartPole-v1", 475),
     "ppo": Goal("ppo", "CartPole-v1", 475),
