@@ -158,8 +158,7 @@ def buffer_case(record: Record, view: Any, sampler: Any, call: str, mode: str) -
 
         def cycle(state: Any, step: Any, key: Any) -> Any:
             state = buffer.add(state, step)
-            batch = buffer.sample(state, key, BATCH)
-            return state, (batch.data, batch.is_pad)
+            return state, buffer.sample(state, key, BATCH).data
 
         def written_back(state: Any, block: Any, key: Any) -> Any:
             state = buffer.extend(state, block)

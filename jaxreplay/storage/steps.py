@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from jaxreplay.backend.bits import from_bits, to_bits, zero_unless
 from jaxreplay.backend.indexing import SHORT_ROW_BYTES, put, take
-from jaxreplay.backend.ordering import materialize
+from jaxreplay.backend.ordering import materialize, stack_columns
 from jaxreplay.backend.reductions import count_leading
 from jaxreplay.records import POSITION_MASK, Index, PyTree, Trajectory, Transition
 from jaxreplay.storage import rows
@@ -178,8 +178,8 @@ class Steps:
         return following.where(~following.first)
 
     @cached_property
-    def _held_later(self) -> dict[int, Array]:
-        """The results of `held_later_in_episode`, by its `most`."""
+    def _held_around(self) -> dict[int, Array]:
+        """The results of `held_around_in_episode`, by its `most_later`."""
         return {}
 
     @cached_property
@@ -238,6 +238,19 @@ def read_leaf(steps: Steps, number: int) -> Array:
     return steps._leaf(number)
 
 
+def read_leaf_of_columns(window: Steps, number: int, columns: int | slice) -> Array:
+    """`read_leaf` at `[..., columns]` of steps from `at_offsets`. Their rows are fetched once."""
+
+    def chosen(x: Array) -> Array:
+        if x.shape[-1] == 1:  # It is the same for all columns.
+            return x if isinstance(columns, slice) else x[..., 0]
+        return x[..., columns]
+
+    parts = jax.tree.map(chosen, (window._env, window._position, window._cursor, window._mask))
+    row = None if number in window._store.layout.large_leaves else window._row[..., columns, :]
+    return Steps(window._store, *parts, window._reads, _known_row=row)._leaf(number)
+
+
 def at_offsets(steps: Steps, offsets: ArrayLike) -> Steps:
     """`[*S, K]` steps, at `offsets` from each of `steps`. They broadcast to that shape."""
     env, position, cursor, held = jax.tree.map(
@@ -291,19 +304,28 @@ def held_earlier_in_episode(steps: Steps) -> Array:
     return zero_unless(steps.held, earlier)
 
 
-def held_later_in_episode(steps: Steps, most: int) -> Array:
-    """Likewise for later steps, up to `most`. It is a search of few rounds, in one GPU kernel."""
-    later = zero_unless(steps.held, jnp.minimum(steps._cursor.age(steps._position), most))
-    if not (most and schema_of(steps).episodic):
-        return later
+def held_around_in_episode(steps: Steps, most_later: int) -> tuple[Array, Array]:
+    """`held_earlier_in_episode`, and likewise the later steps, up to `most_later`.
 
-    def is_in_episode(k: Array) -> Array:
-        return rows.episode_of(steps._store.rows.read(*slots(steps.shift(k + 1)))) == steps.episode
+    For transitions that is a short search. Only its result is kept, so a GPU takes one launch.
+    """
+    later = zero_unless(steps.held, jnp.minimum(steps._cursor.age(steps._position), most_later))
+    if not schema_of(steps).episodic:
+        return held_earlier_in_episode(steps), later
 
-    if most not in steps._held_later:
-        steps._held_later[most] = materialize(count_leading(is_in_episode, later, most))
-        steps._reads.append(steps._held_later[most])
-    return steps._held_later[most]
+    def unkept(steps: Steps) -> Steps:
+        row = steps._store.rows.read(*slots(steps), steps.held)
+        return dataclasses.replace(steps, _known_row=row)
+
+    if most_later not in steps._held_around:
+        own = unkept(steps)
+        later = count_leading(
+            lambda k: unkept(steps.shift(k + 1)).episode == own.episode, later, most_later
+        )
+        both = materialize(stack_columns([held_earlier_in_episode(own), later]))
+        steps._held_around[most_later] = both
+        steps._reads.append(both)
+    return steps._held_around[most_later][..., 0], steps._held_around[most_later][..., 1]
 
 
 def restarts(steps: Steps) -> Array:

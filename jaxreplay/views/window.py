@@ -1,6 +1,7 @@
 """`Window`: each field at offsets of its own."""
 
 import dataclasses
+import functools
 import numbers
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
@@ -10,15 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay.backend.bits import expand
 from jaxreplay.records import FieldOffsets, Offsets, PyTree
 from jaxreplay.storage.starts import Starts
 from jaxreplay.storage.steps import (
     Steps,
     at_offsets,
-    held_earlier_in_episode,
-    held_later_in_episode,
-    read_leaf,
+    held_around_in_episode,
+    read_leaf_of_columns,
     schema_of,
 )
 from jaxreplay.validation.schema import Schema
@@ -83,12 +82,13 @@ class Window(View):
         return False
 
     def read(self, steps: Steps) -> tuple[PyTree, Array]:
-        valid, found = _find(self, steps)
-        return _by_field(self, steps, lambda x, leaf: read_leaf(found[x][0], leaf)), valid
+        valid, found, _ = _find(self, steps)
+        return _by_field(self, steps, functools.partial(read_leaf_of_columns, found)), valid
 
     @property
     def _farthest_offset(self) -> int:
-        return max(int(np.abs(offsets).max()) for _, offsets in self._fields)
+        ends = ((x[0], x[-1]) if isinstance(x, range) else np.ravel(x) for _, x in self._fields)
+        return max(abs(int(offset)) for offsets in ends for offset in offsets)
 
     def _check_schema(self, where: str, schema: Schema) -> None:
         for keys, _ in self._fields:
@@ -101,42 +101,41 @@ def field_offsets(view: Window) -> FieldOffsets:
 
 def find_padding(view: Window, steps: Steps) -> PyTree:
     """`Batch.is_pad` for what `view` reads at `steps`."""
-    found = _find(view, steps)[1]
-    return _by_field(view, steps, lambda offsets, _: found[offsets][1])
+    is_pad = _find(view, steps)[2]
+    return _by_field(view, steps, lambda _, columns: is_pad[..., columns])
 
 
-def _find(view: Window, steps: Steps) -> tuple[Array, dict[Offsets, tuple[Steps, Array]]]:
-    """Returns the valid rows, and for each field's offsets the steps to read and which are pads."""
-    farthest_ahead = max(int(np.max(offsets)) for _, offsets in view._fields)
-    earlier = held_earlier_in_episode(steps)
-    later = held_later_in_episode(steps, max(farthest_ahead, view.min_ahead - 1))
+def _find(view: Window, steps: Steps) -> tuple[Array, Steps, Array]:
+    """Returns the valid rows, the steps at all `_columns`, and which of those are padding."""
+    offsets = np.hstack(list(_columns(view)), dtype=np.int32)
+    earlier, later = held_around_in_episode(steps, max(int(offsets.max()), view.min_ahead - 1))
     if view.min_ahead > 1:
         steps = steps.where(later >= view.min_ahead - 1)
-
-    def at(offsets: Offsets) -> tuple[Steps, Array]:
-        if offsets == 0:
-            return steps, ~steps.held
-        wanted = jnp.broadcast_to(np.int32(offsets), later.shape + np.shape(offsets))
-        nearest = jnp.clip(wanted, expand(-earlier, wanted), expand(later, wanted))
-        is_pad = (nearest != wanted) | expand(~steps.held, wanted)
-        if isinstance(offsets, int):
-            found = steps.shift(nearest).where(steps.held)
-        else:
-            found = at_offsets(steps, nearest)
-        return found.where(~is_pad) if view.pad == "zeros" else found, is_pad
-
-    return steps.held, {offsets: at(offsets) for _, offsets in view._fields}
+    wanted = jnp.broadcast_to(offsets, later.shape + offsets.shape)
+    nearest = jnp.clip(wanted, -earlier[..., None], later[..., None])
+    is_pad, found = (nearest != wanted) | ~steps.held[..., None], at_offsets(steps, nearest)
+    return steps.held, found.where(~is_pad) if view.pad == "zeros" else found, is_pad
 
 
-def _by_field(view: Window, steps: Steps, of_leaf: Callable[[Offsets, int], Array]) -> PyTree:
-    """A dict shaped like `batch.data`, of `of_leaf(offsets, leaf's number)`."""
+def _columns(view: Window) -> dict[Offsets, int | slice]:
+    """Where each field's offsets lie, when the distinct ones are laid end to end."""
+    columns: dict[Offsets, int | slice] = {}
+    start = 0
+    for offsets in dict.fromkeys(offsets for _, offsets in view._fields):
+        stop = start + np.size(offsets)
+        columns[offsets], start = start if isinstance(offsets, int) else slice(start, stop), stop
+    return columns
+
+
+def _by_field(view: Window, steps: Steps, of_leaf: Callable[[int, int | slice], Array]) -> PyTree:
+    """A dict shaped like `batch.data`, of `of_leaf(the leaf's number, its columns)`."""
     data: dict[Any, Any] = {}
     for keys, offsets in view._fields:
-        parent = data
+        parent, columns = data, _columns(view)[offsets]
         for key in keys[:-1]:
             parent = parent.setdefault(key, {})
         leaves = schema_of(steps).field("Window", keys)
-        parent[keys[-1]] = jax.tree.map(lambda leaf, x=offsets: of_leaf(x, leaf), leaves)
+        parent[keys[-1]] = jax.tree.map(lambda leaf, x=columns: of_leaf(leaf, x), leaves)
     return data
 
 

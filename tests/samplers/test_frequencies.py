@@ -57,7 +57,54 @@ def test_per_env(sampler):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("sampler", [rp.Uniform(), rp.Prioritized()], ids=str)
+@pytest.mark.parametrize("per_env", [False, True])
+@pytest.mark.parametrize(("envs", "steps", "half_life"), [(3, 2500, 900), (100, 6, 1.5)])
+def test_recency_halves_a_steps_chance_with_each_half_life(envs, steps, half_life, per_env):
+    buffer, state, stored = uneven(rp.Recency(half_life), envs, steps)
+    mass = stored * 0.5 ** ((stored.sum(0) - 1 - np.arange(steps)[:, None]) / half_life)
+    chances = (mass / np.maximum(mass.sum(0), 1) / envs if per_env else mass / mass.sum()).ravel()
+    batch = jax.device_get(buffer.sample(state, KEY, 300_000, per_env=per_env))
+    drawn = np.random.default_rng(0).permutation(batch.data[batch.valid])
+    assert_frequencies(drawn, chances)
+    np.testing.assert_allclose(
+        batch.probability[batch.valid], chances[batch.data[batch.valid]], 1e-4
+    )
+    assert (batch.weight == batch.valid).all()
+
+
+@pytest.mark.thorough
+def test_recency_counts_age_in_steps_where_the_view_leaves_some_out():
+    x = np.arange(20_000)[:, None]
+    ends = np.random.default_rng(0).random(x.shape) < 0.03
+    buffer = rp.Buffer(len(x), view=rp.Episodes(1), sampler=rp.Recency(4000))
+    state = filled(buffer, rp.Transition(x, x, x, ends, ends))
+    batch = jax.device_get(buffer.sample(state, KEY, 300_000))
+    chances, wanted = np.zeros((2, len(x)))
+    chances[batch.data.obs[:, 0]] = batch.probability
+    assert_frequencies(batch.data.obs[:, 0], chances)
+    starts = np.r_[0, np.flatnonzero(ends)[:-1] + 1]
+    wanted[starts] = 2 ** (starts / 4000)
+    np.testing.assert_allclose(chances, wanted / wanted.sum(), rtol=0.05)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("half_life", [0.01, 1e7, 1e18])
+def test_recency_reaches_each_of_millions_of_steps(half_life):
+    buffer = rp.Buffer(2**25, sampler=rp.Recency(half_life))
+    state = buffer.init(np.zeros(0))
+    full = state.store.with_cursor(size=jnp.array([2**25]), head=jnp.array([2**25]))
+    age = (
+        2**25 - 1 - np.array(buffer.sample(state.replace(store=full), KEY, 100_000).index.position)
+    )
+    if half_life < 1:
+        assert not age.any()
+    else:
+        assert_frequencies(age % 16, np.ones(16))
+        assert_frequencies(age >> 21, 0.5 ** (np.arange(16) * 2**21 / half_life))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("sampler", [rp.Uniform(), rp.Prioritized(), rp.Recency(2)], ids=str)
 def test_only_the_env_with_data_is_drawn(sampler):
     buffer = rp.Buffer(8, 2, sampler=sampler)
     state = filled(buffer, column([5, 6]), env_ids=[1])
