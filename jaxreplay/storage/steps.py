@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from jaxreplay.backend.bits import from_bits, to_bits, zero_unless
 from jaxreplay.backend.indexing import SHORT_ROW_BYTES, put, take
 from jaxreplay.backend.ordering import materialize, stack_columns
-from jaxreplay.backend.reductions import count_leading
+from jaxreplay.backend.reductions import count_leading, reduce_axis
 from jaxreplay.records import POSITION_MASK, Index, PyTree, Trajectory, Transition
 from jaxreplay.storage import rows
 from jaxreplay.storage.frames import TiledFrames
@@ -27,6 +27,9 @@ from jaxreplay.storage.rows import leaf_words
 from jaxreplay.storage.store import Cursor, Store
 from jaxreplay.validation.schema import Schema
 from jaxreplay.validation.settings import check_choice
+
+_SCANNED_AT_ONCE = 64
+"""Up to so many steps, looking at each takes less time than a search."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -319,9 +322,14 @@ def held_around_in_episode(steps: Steps, most_later: int) -> tuple[Array, Array]
 
     if most_later not in steps._held_around:
         own = unkept(steps)
-        later = count_leading(
-            lambda k: unkept(steps.shift(k + 1)).episode == own.episode, later, most_later
-        )
+        if most_later <= _SCANNED_AT_ONCE:
+            ahead = unkept(steps.window(most_later, start=1))
+            same = ahead.held & (ahead.episode == own.episode[..., None])
+            later = reduce_axis(same.astype(jnp.int32), lax.add)
+        else:
+            later = count_leading(
+                lambda k: unkept(steps.shift(k + 1)).episode == own.episode, later, most_later
+            )
         both = materialize(stack_columns([held_earlier_in_episode(own), later]))
         steps._held_around[most_later] = both
         steps._reads.append(both)

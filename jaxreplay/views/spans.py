@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from jaxreplay.records import PyTree, Span
 from jaxreplay.storage.steps import Steps
 from jaxreplay.views.base import AsAdded, Items, View
@@ -45,6 +43,6 @@ def steps_per_row(view: View) -> float:
     """About how many whole steps the view reads for a row. It only steers speed."""
     if type(view) is NStep:  # It reads only the small leaves of the steps between.
         return 1
-    if type(view) is Window:
-        return max(np.size(offsets) for _, offsets in field_offsets(view))
+    if type(view) is Window:  # Its long fields tend to be the small ones.
+        return min(1 if isinstance(x, int) else len(x) for _, x in field_offsets(view))
     return math.inf if (window := window_of(view)) is None else len(window)
