@@ -28,6 +28,7 @@ nav:
   - Algorithms:
       - Recipes: recipes.md
       - Goals: goals.md
+      - Learning from demonstrations: imitation.md
       - On-policy: on-policy.md
       - Examples: examples.md
   - Reference:

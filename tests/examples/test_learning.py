@@ -19,6 +19,7 @@ from jaxreplay.examples import (
     common,
     dqn,
     her,
+    imitation,
     impala,
     mappo,
     offline,
@@ -41,11 +42,21 @@ LEARNED = 60
         (acer, "--steps 5000", LEARNED),
         (offline, "--steps 4000", LEARNED),
         (sac, "--steps 4000", -800),  # A random policy gets about -1200.
+        (imitation, "--steps 16000 --epochs 8", -500),
         (anakin, "--steps 6400 --mode pmap", 0.3),  # A random policy gets -0.6.
         (anakin, "--steps 6400 --mode mesh", 0.3),
         (anakin, "--steps 4800 --mode seeds", 0.3),
     ],
-    ids=["ppo", "acer", "offline", "sac", "anakin-pmap", "anakin-mesh", "anakin-seeds"],
+    ids=[
+        "ppo",
+        "acer",
+        "offline",
+        "sac",
+        "imitation",
+        "anakin-pmap",
+        "anakin-mesh",
+        "anakin-seeds",
+    ],
 )
 @pytest.mark.slow
 def test_learns_and_prints_its_result_last(example, options, least, capsys):

@@ -545,6 +545,15 @@ def test_many_short_rings_of_format_1_open_whole_and_save_whole(given, tmp_path)
         assert batch.valid.all() and (batch.data.obs == np.arange(4)).all()
 
 
+def test_a_checkpoint_of_format_4_opens_with_its_window_and_without_next_obs():
+    buffer, state = rp.load(Path(__file__).with_name("format-4"))
+    view, stack = rp.Window({"obs": [-1, 0], "action": range(3)}), rp.FrameStack(2)
+    assert buffer == rp.Buffer(6, view=view, sampler=rp.Recency(2), frame_stack=stack)
+    steps = buffer.read_all(state, trajectory=True).data
+    assert steps.obs[0, :5].tolist() == [[1, 1], [1, 2], [2, 3], [7, 7], [7, 8]]
+    assert steps.first[0, :5].tolist() == [1, 0, 0, 1, 0] and steps.next_obs is None
+
+
 @pytest.mark.thorough
 def test_a_compressed_buffer_of_format_2_opens_whole_though_its_settings_give_less_room(tmp_path):
     own = rp.Buffer(60, compression=rp.ChangedTiles(4), mean_episode_length=1)
