@@ -133,7 +133,7 @@ def test_a_buffers_statistics_cover_its_stored_steps(kept, in_small_chunks, tmp_
 def test_statistics_refuse_by_name():
     buffer = rp.Buffer(4)
     state = filled(buffer, {"x": np.ones((2, 1))})
-    with pytest.raises(ValueError, match="normalizer: record has no field 'y'. Its fields are 'x'"):
+    with pytest.raises(ValueError, match=r"record has no field 'y'\. Its fields are 'x'"):
         buffer.normalizer(state, "y")
     with pytest.raises(ValueError, match="quantiles: q must be from 0 to 1"):
         buffer.quantiles(state, "x", [1, 99])
