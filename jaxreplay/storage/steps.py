@@ -249,9 +249,10 @@ def read_leaf_of_columns(window: Steps, number: int, columns: int | slice) -> Ar
             return x if isinstance(columns, slice) else x[..., 0]
         return x[..., columns]
 
-    parts = jax.tree.map(chosen, (window._env, window._position, window._cursor, window._mask))
+    parts = window._env, window._position, window._cursor, window._mask
+    env, position, cursor, mask = jax.tree.map(chosen, parts)
     row = None if number in window._store.layout.large_leaves else window._row[..., columns, :]
-    return Steps(window._store, *parts, window._reads, _known_row=row)._leaf(number)
+    return Steps(window._store, env, position, cursor, mask, window._reads, row)._leaf(number)
 
 
 def at_offsets(steps: Steps, offsets: ArrayLike) -> Steps:
