@@ -291,7 +291,6 @@ class Buffer(BufferOrQueue):
             [0, 10, 20, 3]
         """
         values = records.fields_from_host(self._setup.check_state("write", state), fields)
-        state = writing.after_reads_of(self._setup, state, index, values)
         write: Any = writing.write_batch if isinstance(index, Batch) else calls.write
         return write(self._setup, state, index, values, mask, local=local)
 
@@ -471,8 +470,8 @@ class Buffer(BufferOrQueue):
     def quantiles(self, state: State, field: Any, q: ArrayLike | Sequence[float]) -> PyTree:
         """*Host.* Returns the quantiles `q` of each element of a field, as `[len(q), ...]`.
 
-        They are over all stored steps, and exact, as `np.quantile` gives them. `field` is as for
-        `normalizer`. A leaf of over 128 MB passes through a temporary file.
+        They are over all finite stored values, exactly as `np.quantile` gives them. `field` is as
+        for `normalizer`. A leaf of over 128 MB passes through a temporary file.
         """
         with allowing_transfers(), self._setup.outside_any_mesh():
             return quantiles_of(self._setup, state, field, q)

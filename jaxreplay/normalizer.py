@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,9 @@ from jaxreplay.records import PyTree
 from jaxreplay.validation.arguments import mask_from_host
 from jaxreplay.validation.schema import ordered_like
 
+_LEAST_STD = 1e-8
+"""An element that varies less, or by less than the spacing of floats at its mean, is constant."""
+
 
 class _Rounding(NamedTuple):
     """What rounding took from the values of these names. Without it, small updates would vanish."""
@@ -25,6 +29,7 @@ class _Rounding(NamedTuple):
     count: Any
     mean: PyTree
     std: PyTree
+    not_finite: PyTree
 
 
 class Normalizer(struct.PyTreeNode):
@@ -34,10 +39,11 @@ class Normalizer(struct.PyTreeNode):
     in float32, with a large mean and over billions of updates.
 
     Attributes:
-        count: `[]` float32. The values seen of each element.
+        count: `[]` float32. The values seen of each element, `not_finite` ones included.
         mean: Like the example, in float32, or in float64 for a leaf of that type.
-        std: Likewise: the standard deviation, with `count` as the divisor.
+        std: Likewise: the standard deviation, as `np.std` gives it.
         min: Likewise. It is infinite until a value is seen, as is `max`.
+        not_finite: Likewise. How many NaNs and infinities were left out.
 
     Example:
         >>> normalizer = rp.Normalizer.init(jnp.zeros(2))
@@ -53,6 +59,7 @@ class Normalizer(struct.PyTreeNode):
     std: PyTree
     min: PyTree
     max: PyTree
+    not_finite: PyTree = None
     _rounding: Any = struct.field(default=None, repr=False)
 
     @classmethod
@@ -66,8 +73,8 @@ class Normalizer(struct.PyTreeNode):
 
         with allowing_transfers():
             count = functools.partial(jnp.zeros, (), jnp.float32)
-            rounding = _Rounding(count(), full(0), full(0))
-            return cls(count(), full(0), full(0), full(np.inf), full(-np.inf), rounding)
+            rounding = _Rounding(count(), full(0), full(0), full(0))
+            return cls(count(), full(0), full(0), full(np.inf), full(-np.inf), full(0), rounding)
 
     def update(
         self, x: PyTree, mask: ArrayLike | None = None, axis_name: str | None = None
@@ -96,7 +103,7 @@ class Normalizer(struct.PyTreeNode):
             return _updated(self, x, mask, leads[0], axis_name)  # type: ignore[no-any-return]
 
     def normalize(self, x: PyTree) -> PyTree:
-        """Returns `(x - mean) / std`, for any leading axes. Where `std` is 0, it divides by 1."""
+        """Returns `(x - mean) / std`, for any leading axes. A constant element is divided by 1."""
         with allowing_transfers():
             return _rescaled(self, self._checked("normalize", x), inverse=False)
 
@@ -133,7 +140,7 @@ def _float_type(x: Any) -> Any:
 
 def _rounding_of(normalizer: Normalizer) -> _Rounding:
     """One that was built from known statistics has none."""
-    values = _Rounding(normalizer.count, normalizer.mean, normalizer.std)
+    values = _Rounding(normalizer.count, normalizer.mean, normalizer.std, normalizer.mean)
     return normalizer._rounding or jax.tree.map(jnp.zeros_like, values)  # type: ignore[no-any-return]
 
 
@@ -141,78 +148,123 @@ def _rounding_of(normalizer: Normalizer) -> _Rounding:
 def _rescaled(normalizer: Normalizer, x: PyTree, inverse: bool) -> PyTree:
     def rescaled(x: Array, *statistics: Array) -> Array:
         mean, rounding, std = (jnp.broadcast_to(y, x.shape) for y in statistics)
-        x, scale = x.astype(mean.dtype), jnp.where(std == 0, 1, std)
+        least = jnp.maximum(jnp.finfo(mean.dtype).eps * jnp.abs(mean), _LEAST_STD)
+        x, scale = x.astype(mean.dtype), jnp.where(std < least, 1, std)
         return x * scale + rounding + mean if inverse else (x - mean - rounding) / scale
 
     return jax.tree.map(rescaled, x, normalizer.mean, _rounding_of(normalizer).mean, normalizer.std)
+
+
+class _Sum(NamedTuple):
+    """A number with about twice the digits of one float."""
+
+    value: Array
+    rounding: Array
+
+
+class _Statistics(NamedTuple):
+    """Those of one leaf."""
+
+    mean: _Sum
+    std: _Sum
+    not_finite: _Sum
+    min: Array
+    max: Array
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _updated(
     old: Normalizer, x: PyTree, mask: Array | None, lead: tuple[int, ...], axis_name: Any
 ) -> Normalizer:
-    axes, counted = tuple(range(len(lead))), jnp.ones(lead, bool)
-    if mask is not None:
-        counted &= expand(mask != 0, counted)
-
     def overall(join: Any, value: Array) -> Array:
         return value if axis_name is None else join(value, axis_name)
 
-    rounding = _rounding_of(old)
-    added = overall(lax.psum, counted.sum(dtype=jnp.int32)).astype(jnp.float32)
-    count, count_rounding = _exact_sum(old.count, added + rounding.count)
+    given, rounding = jnp.ones(lead, bool), _rounding_of(old)
+    if mask is not None:
+        given &= expand(mask != 0, given)
+    rows = overall(lax.psum, given.sum(dtype=jnp.int32))
+    count = _exact_sum(old.count, rows.astype(jnp.float32) + rounding.count)
 
-    def update_leaf(
-        x: Array, mean: Array, mean_rounding: Array, std: Array, std_rounding: Array, *range_: Array
-    ) -> tuple[Array, ...]:
-        x = lax.stop_gradient(x).astype(mean.dtype)
-        number = added.astype(mean.dtype)
-
-        def average(values: Array) -> Array:
-            total = overall(lax.psum, zero_unless(counted, values).sum(axes))
-            return total / jnp.maximum(number, 1)
-
-        def among_counted(fill: float) -> Array:
-            return jnp.where(expand(counted, x), x, fill)
-
-        low = overall(lax.pmin, among_counted(np.inf).min(axes, initial=np.inf))
-        high = overall(lax.pmax, among_counted(-np.inf).max(axes, initial=-np.inf))
-        low, high = jnp.minimum(range_[0], low), jnp.maximum(range_[1], high)
-
-        # The batch's mean is `rough + rest`, which keeps digits that one float cannot.
-        rough = average(x)
-        centred = x - jnp.broadcast_to(rough, x.shape)
-        rest = average(centred)
-        variance = average(jnp.square(centred - jnp.broadcast_to(rest, x.shape)))
-
-        total = jnp.maximum(old.count.astype(mean.dtype) + rounding.count + number, 1)
-        weight, gap = number / total, (rough - mean) + (rest - mean_rounding)
-        spread = variance + (1 - weight) * gap * gap
-        direct = jnp.sqrt((1 - weight) * std * std + weight * spread)
-        growth = zero_unless(direct + std > 0, weight * (spread - std * std) / (direct + std))
-        # Start from the side that weighs more, and add a small change to it.
-        is_most = weight > 0.5
-        new_mean = _exact_sum(
-            jnp.where(is_most, rough, mean),
-            jnp.where(is_most, rest - (1 - weight) * gap, weight * gap + mean_rounding),
-        )
-        new_std = _exact_sum(
-            jnp.where(is_most, direct, std), jnp.where(is_most, 0, growth + std_rounding)
-        )
-        return *new_mean, *(zero_unless(low != high, y) for y in new_std), low, high
-
-    trees = x, old.mean, rounding.mean, old.std, rounding.std, old.min, old.max
-    results = map(update_leaf, *map(jax.tree.leaves, trees))
-    structure: Any = jax.tree.structure(old.mean)
-    mean, mean_rounding, std, std_rounding, low, high = map(
-        structure.unflatten, zip(*results, strict=True)
+    left_out = rounding.not_finite if old.not_finite is None else old.not_finite
+    sums = (old.mean, rounding.mean), (old.std, rounding.std), (left_out, rounding.not_finite)
+    before = jax.tree.map(
+        lambda *y: _Statistics(_Sum(*y[:2]), _Sum(*y[2:4]), _Sum(*y[4:6]), *y[6:]),
+        *(tree for pair in sums for tree in pair),
+        old.min,
+        old.max,
     )
-    rounding = _Rounding(count_rounding, mean_rounding, std_rounding)
-    return Normalizer(count, mean, std, low, high, old._rounding and rounding)
+    after = jax.tree.map(functools.partial(_with_values, given, rows, count, overall), x, before)
+
+    def of_each(get: Callable[[_Statistics], Array]) -> PyTree:
+        return jax.tree.map(lambda _, found: get(found), x, after)
+
+    rounding = _Rounding(
+        count.rounding,
+        of_each(lambda y: y.mean.rounding),
+        of_each(lambda y: y.std.rounding),
+        of_each(lambda y: y.not_finite.rounding),
+    )
+    # One that was built from known statistics keeps its structure, as a scan's carry must.
+    return Normalizer(
+        count.value,
+        of_each(lambda y: y.mean.value),
+        of_each(lambda y: y.std.value),
+        of_each(lambda y: y.min),
+        of_each(lambda y: y.max),
+        None if old.not_finite is None else of_each(lambda y: y.not_finite.value),
+        None if old._rounding is None else rounding,
+    )
 
 
-def _exact_sum(a: Array, b: Array) -> tuple[Array, Array]:
+def _with_values(
+    given: Array,
+    rows: Array,
+    count: _Sum,
+    overall: Callable[..., Array],
+    x: Array,
+    old: _Statistics,
+) -> _Statistics:
+    """Adds the `rows` values of one leaf that are `given`, which `count` includes."""
+    (mean, mean_rounding), (std, std_rounding) = old.mean, old.std
+    x, axes = lax.stop_gradient(x).astype(mean.dtype), tuple(range(given.ndim))
+    counted = expand(given, x) & jnp.isfinite(x)
+    number = overall(lax.psum, counted.sum(axes, jnp.int32))
+    left_out = (rows - number).astype(mean.dtype) + old.not_finite.rounding
+    not_finite, number = _exact_sum(old.not_finite.value, left_out), number.astype(mean.dtype)
+    total = sum(a.astype(mean.dtype) - b for a, b in zip(count, not_finite, strict=True))
+
+    low = overall(lax.pmin, jnp.where(counted, x, np.inf).min(axes, initial=np.inf))
+    high = overall(lax.pmax, jnp.where(counted, x, -np.inf).max(axes, initial=-np.inf))
+    low, high = jnp.minimum(old.min, low), jnp.maximum(old.max, high)
+
+    def average(values: Array) -> Array:
+        return overall(lax.psum, zero_unless(counted, values).sum(axes)) / jnp.maximum(number, 1)
+
+    # The batch's mean is `rough + rest`, which keeps digits that one float cannot.
+    rough = average(x)
+    centred = x - jnp.broadcast_to(rough, x.shape)
+    rest = average(centred)
+    variance = average(jnp.square(centred - jnp.broadcast_to(rest, x.shape)))
+
+    weight, gap = number / jnp.maximum(total, 1), (rough - mean) + (rest - mean_rounding)
+    spread = variance + (1 - weight) * gap * gap
+    direct = jnp.sqrt((1 - weight) * std * std + weight * spread)
+    growth = zero_unless(direct + std > 0, weight * (spread - std * std) / (direct + std))
+    # Start from the side that weighs more, and add a small change to it.
+    is_most = weight > 0.5
+    new_mean = _exact_sum(
+        jnp.where(is_most, rough, mean),
+        jnp.where(is_most, rest - (1 - weight) * gap, weight * gap + mean_rounding),
+    )
+    new_std = _exact_sum(
+        jnp.where(is_most, direct, std), jnp.where(is_most, 0, growth + std_rounding)
+    )
+    new_std = _Sum(*(zero_unless(low != high, y) for y in new_std))
+    return _Statistics(new_mean, new_std, not_finite, low, high)
+
+
+def _exact_sum(a: Array, b: Array) -> _Sum:
     """`a + b` as it is rounded, and what that left out: Knuth's two-sum."""
     total = a + b
     of_b = total - a
-    return total, (a - (total - of_b)) + (b - of_b)
+    return _Sum(total, (a - (total - of_b)) + (b - of_b))

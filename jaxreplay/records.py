@@ -17,9 +17,6 @@ from jaxreplay.backend.devices import allowing_transfers, indexed
 
 PyTree: TypeAlias = Any
 
-_READ = "_batch_read"
-"""The attribute for `read_at`. It is outside the pytree, whose structure users rely on."""
-
 POSITION_MASK = 2**31 - 1
 """Positions count modulo 2**31: after this one comes 0."""
 
@@ -174,12 +171,12 @@ class Index(struct.PyTreeNode):
             env, position, steps = jnp.broadcast_arrays(
                 *(jnp.asarray(x, jnp.int32) for x in (self.env, self.position, steps))
             )
-            return self._derived(env, (position + steps) & POSITION_MASK)
+            return self.replace(env=env, position=(position + steps) & POSITION_MASK)
 
     def __getitem__(self, item: Any) -> Index:
         with allowing_transfers():
             env, position = jnp.broadcast_arrays(jnp.asarray(self.env), jnp.asarray(self.position))
-            return self._derived(indexed(env, item), indexed(position, item))
+            return self.replace(env=indexed(env, item), position=indexed(position, item))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -189,12 +186,6 @@ class Index(struct.PyTreeNode):
     # Without this, Python would iterate through __getitem__, which clamps and so never ends.
     def __iter__(self) -> Any:
         return (self[i] for i in range(len(self)))
-
-    def _derived(self, env: Any, position: Any) -> Index:
-        index = self.replace(env=env, position=position)
-        if batch := read_at(self):
-            vars(index)[_READ] = batch
-        return index
 
 
 class MixedIndex(Index):
@@ -266,16 +257,6 @@ class Batch(struct.PyTreeNode):
     window: range | None = struct.field(pytree_node=False, default=None)
     is_pad: PyTree = None
     _span: Span | None = struct.field(pytree_node=False, default=None, repr=False)
-
-    def __post_init__(self) -> None:
-        traced = isinstance(getattr(self.index, "position", None), jax.core.Tracer)
-        if traced and self.data is not None:
-            vars(self.index).setdefault(_READ, self.replace(index=None))
-
-
-def read_at(index: Any) -> Batch | None:
-    """Under a trace, the batch that an index came with, or was derived from. It has no index."""
-    return getattr(index, _READ, None)
 
 
 def span_of(batch: Batch) -> Span | None:

@@ -69,6 +69,22 @@ def test_a_constant_element_is_only_shifted():
     np.testing.assert_allclose(normalizer.normalize(np.array([0.1, 1.1])), [0, 1], atol=1e-6)
 
 
+@pytest.mark.parametrize("values", [[0.3, np.nextafter(np.float32(0.3), 1)], [0, 1e-17]])
+def test_rounding_errors_are_not_scaled_up(values):
+    normalizer = rp.Normalizer.init(0.0).update(np.float32(values * 50))
+    assert abs(normalizer.normalize(values[0] + 0.001) - 0.001) < 1e-6
+
+
+def test_values_that_are_not_finite_are_left_out_and_counted():
+    x = np.float32([[1, np.nan], [3, np.inf], [np.nan, 4], [8, 6]])
+    buffer = rp.Buffer(4)
+    state = filled(buffer, {"x": x[:, None]})
+    for found in scanned(rp.Normalizer.init(x[0]), x), buffer.normalizer(state, "x"):
+        assert (found.count, found.not_finite.tolist(), found.max.tolist()) == (4, [1, 2], [8, 6])
+        np.testing.assert_allclose((found.mean, found.std), [[4, 5], [np.std([1, 3, 8]), 1]], 1e-6)
+    assert buffer.quantiles(state, "x", [0.5, 1]).tolist() == [[3, 5], [8, 6]]
+
+
 def test_one_built_from_known_statistics_can_be_a_carry():
     known = rp.Normalizer(*map(jnp.float32, (2, 1, 1, 0, 2)))
     assert_describes(scanned(known, np.float32([4, 6])), [0, 2, 4, 6])

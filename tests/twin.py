@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import jaxreplay as rp
 from tests.helpers import starting_at
-from tests.model import FIELDS, Model
+from tests.model import FIELDS, Model, blank
 
 VIEWS = [
     rp.Items(),
@@ -328,6 +328,8 @@ class Twin:
                 assert_step(got["data"], None)
             elif is_window:
                 jax.tree.map(partial(np.testing.assert_array_equal, strict=True), got, expected)
+            elif expected is None and view == rp.Items() and (step := self.model.get(*asked)):
+                assert_step(got, {k: step[k] for k in FIELDS} | {"next_obs": blank(step["obs"])})
             elif isinstance(expected, list):
                 for t, step in enumerate(expected):
                     assert_step(jax.tree.map(lambda x, t=t: x[t], got), step)

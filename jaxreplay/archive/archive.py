@@ -15,7 +15,6 @@ from jaxreplay.core import sampling
 from jaxreplay.core.base import Container
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.state import Kind, State, require_usable
-from jaxreplay.core.writing import after_reads_of
 from jaxreplay.inspection.check import raise_faults
 from jaxreplay.records import Batch, Index, PyTree
 from jaxreplay.samplers.base import Sampler
@@ -140,7 +139,6 @@ class Archive(Container):
         Stale rows are skipped, and of duplicates the last wins. Indices and scores stay.
         """
         values = fields_from_host(self._setup.check_state("write", state), fields)
-        state = after_reads_of(self._setup, state, index, values)
         index, valid = (index.index, index.valid) if isinstance(index, Batch) else (index, None)
         return calls.write(self._setup, state, index, values, mask, valid)
 

@@ -282,6 +282,15 @@ class OnShards:
         return (env >= 0) & (env < self.site.num_envs)
 
 
+def split_as_sampled(
+    mesh_axis: MeshAxis, site: Site, state: State, options: dict[str, Any], batch: Batch
+) -> Batch:
+    """Gives each shard its part of the rows of a batch for `site`'s request, as `sample` does."""
+    shards = OnShards(mesh_axis, site, {}, {"options": options})
+    spec = shards._result_spec(Result.SAMPLED, shards._row_axes_of_data(state))  # noqa: SLF001
+    return mesh_axis.shard_map(lambda own: own, (batch,), (spec,), spec)  # type: ignore[no-any-return]
+
+
 def _map_indices(function: Callable[[Index], Index], tree: PyTree) -> PyTree:
     """Applies `function` to each `Index` in a result, but not to those in users' data."""
     if isinstance(tree, Batch):

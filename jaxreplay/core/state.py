@@ -190,7 +190,10 @@ def written_after(state: State, reads: list[jax.Array]) -> State:
 
 
 def after_reads(index: Index, reads: list[jax.Array]) -> Index:
-    """The same index, but a write through it waits for `reads`, and so copies nothing."""
+    """The same index, but a write through it waits for `reads`, and so copies nothing.
+
+    A CPU then keeps a large leaf's bits beside its values, so an eager call goes without.
+    """
     return index.replace(position=ordered_after(index.position, reads))
 
 

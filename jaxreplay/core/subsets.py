@@ -11,7 +11,7 @@ from jaxreplay.core import calls
 from jaxreplay.core.call import call
 from jaxreplay.core.sampling import Request, check_request
 from jaxreplay.core.setup import Setup
-from jaxreplay.core.sharding import INDEX, VIEW_OPTIONS, WHOLE, Result
+from jaxreplay.core.sharding import INDEX, VIEW_OPTIONS, WHOLE, Result, Site, split_as_sampled
 from jaxreplay.core.state import State, pool_of
 from jaxreplay.records import Batch, Index
 from jaxreplay.storage.steps import locate
@@ -51,4 +51,8 @@ def read_as_sampled(
     for _ in index.shape[1:]:
         one = jax.vmap(one)
     batch: Batch = one(index)
-    return batch.replace(probability=jnp.where(batch.valid, probability, 0))
+    batch = batch.replace(probability=jnp.where(batch.valid, probability, 0))
+    if setup.mesh_axis is None:
+        return batch
+    site = Site("batches", state.store.layout.schema, setup.num_envs, {"request": like})
+    return split_as_sampled(setup.mesh_axis, site, state, options, batch)

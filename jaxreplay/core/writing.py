@@ -1,6 +1,6 @@
 """Writes values that are shaped like a batch's data back to the steps that it was read from."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,34 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay.backend.tracing import is_eager
 from jaxreplay.core import calls
 from jaxreplay.core.call import KEEPS_STEPS, call
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.sharding import FLAGS, INDEX, MASK, WHOLE, Result
 from jaxreplay.core.state import State
-from jaxreplay.records import Batch, Index, Offsets, Span, Trajectory, read_at, span_of
+from jaxreplay.records import Batch, Index, Offsets, Span, Trajectory, span_of
 from jaxreplay.validation.records import check_fields
 from jaxreplay.validation.schema import Schema, plain_keys
-
-
-def after_reads_of(setup: Setup, state: State, index: Any, leaves: Iterable[int]) -> State:
-    """Makes a write of `leaves` wait for what was read of them at a batch's `index`.
-
-    XLA would otherwise copy their arrays. The index itself waits only for the rows, so that a large
-    leaf that is neither used nor written is never read.
-    """
-    layout, batch = state.store.layout, read_at(index.index if isinstance(index, Batch) else index)
-    large = [layout.schema.leaves[i].keys for i in leaves if i in layout.large_leaves]
-    if batch is None or not large or is_eager():
-        return state
-    large += [(f"next_{keys[0]}", *keys[1:]) for keys in large if layout.schema.episodic]
-    reads = [
-        x
-        for path, x in jax.tree.leaves_with_path(batch.data)
-        if span_of(batch) is None or plain_keys(path) in large
-    ]
-    return calls.after(setup, state, (batch.replace(data=reads),))
 
 
 def write_batch(

@@ -66,9 +66,16 @@ def _quantiles(file: IO[bytes], leaf: Any, lengths: list[int], q: np.ndarray) ->
             block = np.frombuffer(file.read(elements * length * itemsize), leaf.dtype)
             blocks.append(block.reshape(elements, length).astype(float))
         values = np.concatenate(blocks, axis=1)
-        found[..., start : start + elements] = np.quantile(values, q, 1, overwrite_input=True)
+        found[..., start : start + elements] = _finite_quantiles(values, q)
     dtype = np.float64 if leaf.dtype == np.float64 else np.float32
     return jnp.asarray(found.reshape(q.shape + leaf.shape).astype(dtype))
+
+
+def _finite_quantiles(values: np.ndarray, q: np.ndarray) -> Any:
+    """Along the last axis. Like a `Normalizer`, it leaves out NaNs and infinities."""
+    if (finite := np.isfinite(values)).all():  # This is many times quicker.
+        return np.quantile(values, q, 1, overwrite_input=True)
+    return np.nanquantile(np.where(finite, values, np.nan), q, 1)
 
 
 def _read_field(

@@ -134,7 +134,14 @@ def rebuild_state(setup: Setup, store: Store, saved: dict[str, Any]) -> State:
             derived = _rebuild_sampler_and_starts(setup, store, derived, done, length)
         state = import_sampler_state("Replay", setup, _state(setup, store, derived), saved)
         derived = state.starts, state.sampler_state
+    if layout.schema.lacks_next_obs:
+        store = store.replace(cursors=_resumed_cursors(store))
     return _state(setup, store, jax.device_put(derived, store.cursors.device))
+
+
+@jax.jit
+def _resumed_cursors(store: Store) -> Array:
+    return store.resumed().cursors
 
 
 def _state(setup: Setup, store: Store, derived: _StartsAndSampler) -> State:

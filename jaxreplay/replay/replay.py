@@ -135,8 +135,8 @@ class Replay:
                 cannot be sampled at this call are left out.
             epochs: Give each step once an epoch, in a new order, and then end. By default, the
                 steps are all that can be sampled at this call. An epoch's last batch is shorter.
-                With `(K, B)`, or a sharding as `batches_to`, it is filled up with rows that are not
-                `valid` instead.
+                With `(K, B)`, or if batches are split among devices, it is filled up with rows
+                that are not `valid` instead.
             transform: Yield `transform(batch)`, in order. It runs on `prefetch + 1` threads.
             seed: With `among` or `epochs`, it decides the batches. By default, the replay's does.
             start: With `seed`, skip this many batches at no cost, as when training resumes.

@@ -44,6 +44,7 @@ class Subset:
     ) -> None:
         self._setup, self._seed, self._epochs = setup_of("batches", buffer), seed, epochs
         self._request, self._options = _checked_options(buffer, shape, epochs, options)
+        self._setup.per_shard("batches", "batch_size", shape[-1])
         self._steps = self._that_can_be_sampled(state, among)
         self._per_epoch = -(-self._steps.shape[1] // math.prod(shape))
         self._order = functools.lru_cache(1)(self._shuffle)
@@ -70,7 +71,8 @@ class Subset:
     def _must_be_full(self) -> bool:
         """Whether a shorter batch could not be stacked, or split among devices."""
         target = self._setup.on_device and self._setup.on_device.batches_to
-        return len(self._request.shape) > 1 or isinstance(target, Sharding)
+        is_split = self._setup.mesh_axis is not None or isinstance(target, Sharding)
+        return len(self._request.shape) > 1 or is_split
 
     def _shuffle(self, epoch: int) -> np.ndarray:
         return self._generator(epoch).permutation(self._steps.shape[1])
@@ -101,8 +103,9 @@ class Subset:
         if not (allowed := np.concatenate(found)[: steps.shape[1]]).any():
             source = "the replay holds" if among is None else "among names"
             raise ValueError(
-                f"batches: {source} {steps.shape[1]} steps, and none is stored and can be sampled "
-                f"under {self._request.view}. Add steps, or pass an index from split() as among."
+                f"batches: {source} {steps.shape[1]} steps, and none can be sampled. Each is not "
+                f"stored, is hidden, or is one at which {self._request.view} cannot start. To get "
+                "hidden steps, use read()."
             )
         return steps[:, allowed]
 

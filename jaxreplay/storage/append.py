@@ -20,7 +20,7 @@ from jaxreplay.records import POSITION_MASK
 from jaxreplay.storage import observations, rows
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.ring import SlotWrite, advance, wrap
-from jaxreplay.storage.store import Cursor, Store, saturating_add
+from jaxreplay.storage.store import INTERRUPTED, Cursor, Store, saturating_add
 from jaxreplay.storage.valid_steps import ValidSteps
 from jaxreplay.validation.casting import cast_device_value
 from jaxreplay.validation.records import AddArguments
@@ -153,12 +153,16 @@ def _plan(
     restarts = unshared.new_obs
     if new.first is not None:
         restarts = restarts | new.first if new.known_frames is None else new.first
+    if layout.schema.lacks_next_obs:
+        restarts |= (steps.rank == 0) & (old.running == INTERRUPTED)[None]
     boundaries = _find_boundaries(steps, old, restarts, terminated, truncated)
     flags = rows.HeaderFlags(
         steps.valid, terminated, truncated, boundaries.first, unshared.whole_next_obs, restarts
     )
     header = rows.header_words(layout, boundaries.episode, old.frame[None] + frames.so_far, flags)
     unexpected = boundaries.cut if new.first is None else boundaries.cut & ~new.first
+    if layout.schema.lacks_next_obs:  # Nothing was compared.
+        unexpected = jnp.zeros_like(unexpected)
     # 1 for each unexpected mismatch, and -1 for each other step.
     balance = old.mismatch_lead + 2 * count(unexpected, axis=0) - steps.total
     cursor = cursor._replace(

@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 
 from jaxreplay.backend.bits import from_bits, to_bits, zero_unless
 from jaxreplay.backend.indexing import SHORT_ROW_BYTES, put, take
+from jaxreplay.backend.liveness import with_marker
 from jaxreplay.backend.ordering import materialize, stack_columns
 from jaxreplay.backend.reductions import count_leading, reduce_axis
 from jaxreplay.records import POSITION_MASK, Index, PyTree, Trajectory, Transition
@@ -56,7 +57,7 @@ class Steps:
     _cursor: Cursor
     _mask: Array
     _reads: list[Array]
-    """What this handle and its relatives have gathered from the rows, which `write` changes."""
+    """What this handle and its relatives have gathered from arrays that `write` can change."""
     _known_row: Array | None = None
     """The rows, if a relative has fetched them."""
     _next_first: Array | None = None
@@ -205,7 +206,10 @@ class Steps:
         leaf = layout.schema.leaves[number]
         if number in layout.large_leaves:
             ring = self._store.large_leaves[layout.large_leaves.index(number)]
-            bits = layout.packings[number].unpack(ring.read_once(*slots(self), self.held))
+            env, slot = slots(self)
+            packed, marker = with_marker(ring.read_once(env, slot, self.held), slot)
+            self._reads.append(marker)
+            bits = layout.packings[number].unpack(packed)
         elif (column := dict(layout.columns).get(number)) is not None:
             bits = self._row[..., column : column + leaf.size]
         elif leaf.keys[0] in ("terminated", "truncated"):
@@ -293,7 +297,7 @@ def _joined(store: Store, leaf: int, stacks: Array) -> Array:
 
 
 def reads_made(steps: Steps) -> list[Array]:
-    """The rows that have been read through `steps`, which a later `write` must wait for."""
+    """What has been read through `steps` that a later `write` must wait for."""
     return steps._reads
 
 

@@ -14,6 +14,9 @@ from jaxreplay.storage.frames import Frames, RawFrames, TiledFrames
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.ring import Ring, wrap
 
+INTERRUPTED = 2
+"""A value of `Cursor.running`: the next step starts an episode all the same."""
+
 
 class Cursor(NamedTuple):
     """Each env's place in its rings, and its counters: the int32 columns of one table."""
@@ -31,7 +34,7 @@ class Cursor(NamedTuple):
     episode: Array
     """The position of the first step of the newest step's episode."""
     running: Array
-    """1 if the newest step was neither terminated nor truncated."""
+    """Not 0 if the newest step was neither terminated nor truncated. See `INTERRUPTED`."""
     cuts: Array
     """Episodes that ended without being terminated or truncated."""
     left_early: Array
@@ -182,6 +185,15 @@ class Store(struct.PyTreeNode):
         zero = jnp.zeros_like(self.bad_priorities)
         store = self.with_cursor(left_early=zero, mismatch_lead=zero)
         return store.replace(faults=jnp.zeros_like(self.faults), bad_priorities=zero)
+
+    def resumed(self) -> "Store":
+        """Ends the open episodes of steps without `next_obs`, once they have been read from files.
+
+        The envs have probably been reset since, and no observation would show that.
+        """
+        if not self.layout.schema.lacks_next_obs:
+            return self
+        return self.with_cursor(running=jnp.minimum(self.cursor.running, 1) * INTERRUPTED)
 
     def cleared(self) -> "Store":
         """Drops every step. Positions go on, which makes every earlier index stale."""

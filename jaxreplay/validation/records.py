@@ -115,7 +115,8 @@ def _check_next_obs(where: str, schema: Schema, record: Transition) -> None:
     if record.next_obs is not None and schema.lacks_next_obs:
         raise ValueError(
             f"{where}: the record has a next_obs, but this buffer's steps have none. Pass "
-            "record.replace(next_obs=None), or give init() an example that has one."
+            "record.replace(next_obs=None), as for what a Collector's collect() gives, or give "
+            "init() an example that has one, which fill() needs."
         )
 
 

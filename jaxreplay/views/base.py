@@ -95,7 +95,7 @@ class Items(View):
 
     If `Transition`s were added without `next_obs`, it gives the following step's `obs`, or zeros
     after a termination. Any other step that ends its episode, or is its env's newest, has nothing
-    to bootstrap from. It is not sampled, and `read` marks it not `valid`.
+    to bootstrap from. It is not sampled. `read` gives its other fields, but it is not `valid`.
 
     Example:
         >>> buffer = rp.Buffer(8, view=rp.Items())
@@ -111,8 +111,7 @@ class Items(View):
     def read(self, steps: Steps) -> tuple[PyTree, Array]:
         if not schema_of(steps).lacks_next_obs:
             return steps.record(), steps.held
-        valid = steps.has_next_obs
-        return steps.where(valid).record().replace(next_obs=steps.field("next_obs")), valid
+        return steps.record().replace(next_obs=steps.field("next_obs")), steps.has_next_obs
 
 
 @dataclass(frozen=True)

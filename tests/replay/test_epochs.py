@@ -42,6 +42,8 @@ def test_each_step_comes_once_an_epoch_in_a_new_order(kept, tmp_path):
         assert sorted(first) == sorted(second) == list(range(30)) and first != second
         assert numbers(replay.batches(8, epochs=1)) != rows[:4]
         batch = next(replay.batches(8, epochs=1))
+        pairs = zip(jax.tree.leaves(batch), jax.tree.leaves(replay.sample(8)), strict=True)
+        assert all(a.sharding.is_equivalent_to(b.sharding, a.ndim) for a, b in pairs)
         assert np.allclose(batch.probability, 1 / 30) and np.all(np.asarray(batch.weight) == 1)
 
 
@@ -134,7 +136,7 @@ def test_an_error_in_a_transform_costs_only_its_batch(error):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"among": rp.Index(0, 99)}, "among names 1 steps, and none is stored"),
+        ({"among": rp.Index(0, 99)}, "among names 1 steps, and none can be sampled"),
         ({"among": rp.Index(*np.zeros((2, 0), int))}, "among names 0 steps"),
         ({"among": [1, 2]}, "must be an rp.Index"),
         ({"among": rp.Index(0, 1), "sampler": rp.Recency(2)}, "the same chance"),

@@ -40,6 +40,33 @@ def test_nothing_bootstraps_from_an_observation_that_the_env_did_not_give():
     buffer.check(state)
 
 
+def test_reading_at_any_step_gives_its_obs():
+    buffer = rp.Buffer(8)
+    batch = buffer.read(logged(buffer), at(*range(7)))
+    assert batch.data.obs.tolist() == [1, 2, 3, 4, 5, 6, 0]
+    assert batch.valid.tolist() == batch.weight.tolist() == [1, 0, 1, 1, 1, 0, 0]
+
+
+@pytest.mark.parametrize("kept", ["checkpoint", "folder"])
+@pytest.mark.parametrize("view", [rp.NStep(3, 1.0), rp.Episodes(4)], ids=str)
+def test_a_resumed_run_does_not_continue_an_episode_of_the_last(view, kept, tmp_path):
+    buffer = rp.Buffer(16 * 8, 16, view=view)
+    steps = np.arange(3.0)[:, None].repeat(16, 1)
+    with rp.Replay(buffer, folder=tmp_path if kept == "folder" else None) as replay:
+        replay.extend(rp.Transition(steps, 0, 1.0, False, False))
+        if kept == "checkpoint":
+            replay.save(tmp_path)
+    with (
+        rp.Replay(buffer, folder=tmp_path) if kept == "folder" else rp.Replay.load(tmp_path) as new
+    ):
+        new.add(rp.Transition(steps[0] + 100, 0, 1.0, False, False))
+        new.check()
+        new.add(rp.Transition(steps[0] + 101, 0, 1.0, False, False))
+        data = new.read(at(0, 1, 3), view=rp.NStep(3, 1.0)).data
+        assert (data.reward.tolist(), data.next_obs.tolist()) == ([2, 1, 1], [2, 2, 101])
+        assert new.num_drawable() == 16 * (3 if isinstance(view, rp.NStep) else 1)
+
+
 def test_a_mismatch_is_refused_before_anything_is_written():
     for example, other, message in (
         (LOGGED, EXAMPLE, "has a next_obs, but this buffer's steps have none"),

@@ -160,7 +160,21 @@ def test_a_large_leaf_that_is_not_used_is_not_read(view):
     assert "slice_sizes={1,1000}" not in compiled.as_text()
 
 
-@pytest.mark.parametrize("form", ["batch", "index", "shifted", "mixed"])
+def test_a_large_leaf_is_read_under_vmap_and_grad():
+    buffer = rp.Buffer(4, view=rp.NStep(2))
+    step = jax.tree.map(lambda x: np.ones((2, 1, *np.shape(x)), np.asarray(x).dtype), WIDE)
+    never = np.zeros((2, 1), bool)
+    state = filled(buffer, step.replace(terminated=never, truncated=never))
+
+    def target(gamma, position):
+        batch = buffer.read(state, rp.Index(0, position), gamma=gamma)
+        return batch.data.reward * batch.data.extras["carry"].sum() + batch.index.position
+
+    slopes = jax.jit(jax.vmap(jax.grad(target), (None, 0)))(0.5, jnp.arange(2))
+    assert slopes.tolist() == [1000, 0]
+
+
+@pytest.mark.parametrize("form", ["batch", "index", "shifted", "mixed", "jitted", "reread"])
 @pytest.mark.parametrize("view", VIEWS, ids=str)
 def test_a_large_leaf_that_is_read_and_written_is_not_copied(view, form):
     buffer = rp.Buffer(500, view=view)
@@ -168,7 +182,12 @@ def test_a_large_leaf_that_is_read_and_written_is_not_copied(view, form):
     def step(state, new):
         batch = buffer.sample(state, KEY, 8)
         batch = rp.mix(KEY, batch)[0] if form == "mixed" else batch
-        target = {"index": batch.index, "shifted": batch.index[:, None].shift(1)}.get(form, batch)
+        target = {
+            "index": batch.index,
+            "shifted": batch.index[:, None].shift(1),
+            "jitted": jax.jit(lambda x: x.shift(1))(batch.index),
+            "reread": buffer.read(state, batch.index.shift(1)).index,
+        }.get(form, batch)
         shape = extras_of(batch)["carry"].shape if target is batch else (*target.shape, 1000)
         fields = {"extras": {"carry": jnp.broadcast_to(new, shape)}}
         return buffer.write(state, target, fields, mask=True), batch.data

@@ -74,7 +74,7 @@ def restore_counters(state: State, consumed: Array, counters: dict[str, Array]) 
     """Sets the counters, and drops the steps that were `consumed`, once all have been added."""
     columns = {name: counters[name] for name in _CURSOR_COUNTERS}
     store = state.store.with_cursor(size=state.store.cursor.size - consumed, **columns)
-    return state.replace(store=store.with_fault_counts(counters))
+    return state.replace(store=store.with_fault_counts(counters).resumed())
 
 
 _donated_with_cursor = jax.jit(Store.with_cursor, donate_argnums=0)
