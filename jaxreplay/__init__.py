@@ -34,6 +34,7 @@ _LAZY = {
     "export_episodes": "io.datasets.exporting",
     "export_minari": "io.datasets.exporting",
     "load_dataset": "io.datasets.importing",
+    "LeRobot": "io.datasets.lerobot",
     "JaxEnv": "jaxenvs",
     "Rollout": "jaxenvs",
     "flatten": "onpolicy.batching",
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
     from jaxreplay.io.checkpoints.saving import save
     from jaxreplay.io.datasets.exporting import export_episodes, export_minari
     from jaxreplay.io.datasets.importing import load_dataset
+    from jaxreplay.io.datasets.lerobot import LeRobot
     from jaxreplay.jaxenvs import JaxEnv, Rollout
     from jaxreplay.onpolicy.batching import flatten, minibatches
     from jaxreplay.onpolicy.returns import gae, nstep_returns
@@ -92,6 +94,7 @@ __all__ = [
     "Index",
     "Items",
     "JaxEnv",
+    "LeRobot",
     "NStep",
     "NStepTransition",
     "Normalizer",
