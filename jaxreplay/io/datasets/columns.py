@@ -12,25 +12,28 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.io import streams
+from jaxreplay.io.datasets.choosing import EpisodeChoice
 from jaxreplay.records import PyTree, Transition
 from jaxreplay.validation.casting import to_stored
 
 
-def dataset_error(label: str, text: str) -> ValueError:
+def dataset_error(label: str, text: str, where: str = "load_dataset") -> ValueError:
     """Returns the error for a problem in the file, group or episode that `label` names."""
-    return ValueError(f"load_dataset: in {label}, {text}")
+    return ValueError(f"{where}: in {label}, {text}")
 
 
 @contextlib.contextmanager
-def reporting_errors(label: str, text: str, *errors: type[BaseException]) -> Iterator[None]:
+def reporting_errors(
+    label: str, text: str, *errors: type[BaseException], where: str = "load_dataset"
+) -> Iterator[None]:
     """Re-raises a library's `errors` as a `dataset_error` that begins with `text`."""
     try:
         yield
     except errors as error:
-        if str(error).startswith("load_dataset: "):
+        if str(error).startswith(("load_dataset: ", f"{where}: ")):
             raise
         cause = str(error).split(" [source locations")[0]  # TensorStore appends pages of them.
-        raise dataset_error(label, f"{text}: {cause}") from error
+        raise dataset_error(label, f"{text}: {cause}", where) from error
 
 
 def as_mapping(source: Any) -> Any:
@@ -217,7 +220,9 @@ class Options:
     time_limit: float | None = None
     final_obs: str | None = None
     first_row: str | None = None
+    episodes: frozenset[int] | None = None
     image_size: tuple[int, int] | None = None
+    decode: bool = True
     depth: int | None = None
     """The deepest frame stack, if the buffer must hold every step uncompressed. Otherwise None."""
 
@@ -245,10 +250,7 @@ class ReadPass:
     """The names in `ignore` that no table has had so far."""
     label_by_has_rewards: dict[bool, str] = dataclasses.field(default_factory=dict)
     """The label of a table that has rewards, and of one that has none."""
-    dropped: int = 0
-    """The steps that were dropped because their final observation is missing."""
-    has_discounts: bool = False
-    """Whether some discount is not implied by the flags."""
+    choice: EpisodeChoice = dataclasses.field(default_factory=EpisodeChoice)
     unfinished_steps: int = 0
     """The steps so far of the episode in which the last file or group stopped."""
 

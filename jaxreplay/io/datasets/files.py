@@ -11,7 +11,7 @@ import tempfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -225,21 +225,35 @@ def open_parquet(path: Path) -> Iterator[dict[str, Any]]:
     """Yields the columns by name. A struct is a dict, a list is an axis, and a null is masked."""
     with open_parquet_file(path) as file:
 
-        def node(kind: Any, keys: tuple[str, ...]) -> Any:
-            if require("pyarrow", "lerobot").types.is_struct(kind):
-                return {x.name: node(x.type, (*keys, x.name)) for x in kind}
-            return _ParquetColumn(f"'{path}'", file, keys)
+        def read(name: str, length: int) -> Iterator[Any]:
+            batches = file.iter_batches(length, columns=[name], use_threads=False)
+            return (batch.column(name) for batch in batches)
 
-        yield {x.name: node(x.type, (x.name,)) for x in file.schema_arrow}
+        yield arrow_columns(f"'{path}'", file.schema_arrow, file.metadata.num_rows, read)
 
 
-def _arrow_to_numpy(array: Any) -> np.ndarray:
+_ReadArrow = Callable[[str, int], Iterator[Any]]
+"""Yields the column of that name in pieces, which should be about that long."""
+
+
+def arrow_columns(label: str, schema: Any, rows: int, read: _ReadArrow) -> dict[str, Any]:
+    """Returns the columns of an Arrow schema by name. None is read until it is used."""
+
+    def node(kind: Any, keys: tuple[str, ...]) -> Any:
+        if require("pyarrow", "lerobot").types.is_struct(kind):
+            return {x.name: node(x.type, (*keys, x.name)) for x in kind}
+        return _ParquetColumn(label, rows, read, keys)
+
+    return {x.name: node(x.type, (x.name,)) for x in schema}
+
+
+def arrow_to_numpy(array: Any) -> np.ndarray:
     """Converts a flat array with no nulls. pyarrow's `to_numpy` would import pandas (50 MB)."""
     types = require("pyarrow", "lerobot").types
     if types.is_dictionary(array.type):
-        return _arrow_to_numpy(array.dictionary_decode())
+        return arrow_to_numpy(array.dictionary_decode())
     if types.is_boolean(array.type):
-        return _arrow_to_numpy(array.cast("uint8")).view(bool)
+        return arrow_to_numpy(array.cast("uint8")).view(bool)
     if types.is_integer(array.type) or types.is_floating(array.type):
         return np.from_dlpack(array)
     return np.fromiter(array.to_pylist(), object)
@@ -248,14 +262,13 @@ def _arrow_to_numpy(array: Any) -> np.ndarray:
 class _ParquetColumn:
     """One column of a Parquet file. Reading its rows in order is fast."""
 
-    def __init__(self, label: str, file: Any, keys: tuple[str, ...]) -> None:
-        self._label, self._file, self._keys = label, file, keys
+    def __init__(self, label: str, rows: int, read: _ReadArrow, keys: tuple[str, ...]) -> None:
+        self._label, self._rows, self._read_arrow, self._keys = label, rows, read, keys
         self._batches: Iterator[Any] | None = None
         self._start, self._cached = 0, list[np.ndarray]()
 
     def _read(self, length: int) -> Iterator[Any]:
-        for batch in self._file.iter_batches(length, columns=self._keys[:1], use_threads=False):
-            array = batch.column(self._keys[0])
+        for array in self._read_arrow(self._keys[0], length):
             for key in self._keys[1:]:
                 array = array.flatten()[array.type.get_field_index(key)]
             yield array
@@ -269,7 +282,7 @@ class _ParquetColumn:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self._file.metadata.num_rows, *self._first_row.shape[1:])
+        return (self._rows, *self._first_row.shape[1:])
 
     @property
     def dtype(self) -> np.dtype:
@@ -280,13 +293,13 @@ class _ParquetColumn:
             rows = np.ma.masked_all((len(array), *self.shape[1:]), self.dtype)
             if array.null_count < len(array):
                 present = self._as_numpy(array.drop_null())
-                rows[_arrow_to_numpy(array.is_valid())] = self._checked(present)
+                rows[arrow_to_numpy(array.is_valid())] = self._checked(present)
             return rows
         if hasattr(array, "to_numpy_ndarray"):  # a tensor of a fixed shape
             return np.asarray(array.to_numpy_ndarray())
         if not hasattr(array := getattr(array, "storage", array), "value_lengths"):
-            return _arrow_to_numpy(array)
-        if (values := array.flatten()).null_count or np.ptp(_arrow_to_numpy(array.value_lengths())):
+            return arrow_to_numpy(array)
+        if (values := array.flatten()).null_count or np.ptp(arrow_to_numpy(array.value_lengths())):
             raise self._ragged()
         inner = self._as_numpy(values) if len(values) else np.zeros(0, np.float32)
         return inner.reshape(len(array), len(values) // len(array), *inner.shape[1:])

@@ -29,8 +29,8 @@ class FillPlan:
     """What the first pass learns: the record's schema, each episode's env, and the space needed."""
 
     def __init__(self, draft: Buffer, example: Transition | None) -> None:
-        self._draft, self._has_example = draft, example is not None
-        self._schema = None if example is None else Schema.of(example)
+        self._draft, self._example = draft, example
+        self._schema: Schema | None = None
         self._splits: tuple[Any, ...] = ()
         self.total = 0
         self._episode_starts: list[np.ndarray] = []
@@ -38,37 +38,72 @@ class FillPlan:
         self._unshared_before: list[np.ndarray] = []
         """For each episode, how many earlier observations share no frames with the one before."""
         self._unshared = 0
+        self._newest_stacks: dict[int, np.ndarray] = {}
+        """By leaf, the last `obs` of the block before."""
 
     def count(self, block: StepBlock) -> None:
         """Checks a block of the first pass, and counts its steps and episodes."""
         if self._schema is None:
-            self._schema = Schema.of(jax.tree.map(lambda x: x[0], block.steps))
-        schema, leaves = self._schema, self.stored_leaves(block)
-        is_unshared = np.zeros_like(block.first)
-        self._splits = splits = self._splits or Layout.of(schema, 1, self._draft.frame_stack).splits
-        for i, j, split in zip(schema.under("obs"), schema.under("next_obs"), splits, strict=True):
-            if split.depth > 1:
-                stacks: Any = (split.frames(leaves[k], is_unshared.shape) for k in (i, j))  # type: ignore[arg-type]
-                is_unshared |= streams.rows_differ(*map(np.asarray, split.overlap(*stacks)))
+            self._schema = self._schema_for(block.steps)
+        is_unshared = self._find_unshared(self._schema, self.stored_leaves(block))
+        if self._schema.lacks_next_obs:
+            is_unshared &= ~block.first  # That observation is counted already.
         firsts, counts = np.flatnonzero(block.first), block.first.astype(int) + is_unshared
         self._episode_starts.append(self.total + firsts)
         self._unshared_before.append(self._unshared + (np.cumsum(counts) - counts)[firsts])
         self.total += len(counts)
         self._unshared += int(counts.sum())
 
+    def _schema_for(self, steps: Transition) -> Schema:
+        if self._example is None:
+            return Schema.of(jax.tree.map(lambda x: x[0], steps))
+        example = Schema.of(self._example).example()
+        return Schema.of(example.replace(next_obs=None) if steps.next_obs is None else example)
+
+    def _find_unshared(self, schema: Schema, leaves: list[np.ndarray]) -> np.ndarray:
+        """`[T]`: where a step's newest stack is not the one before it, moved on by a frame."""
+        is_unshared = np.zeros(len(leaves[0]), bool)
+        self._splits = self._splits or Layout.of(schema, 1, self._draft.frame_stack).splits
+        for number, (i, split) in enumerate(zip(schema.under("obs"), self._splits, strict=True)):
+            if split.depth == 1:
+                continue
+            if schema.lacks_next_obs:
+                before = self._newest_stacks.get(i, leaves[i][:1])
+                pair = np.concatenate([before, leaves[i][:-1]]), leaves[i]
+                self._newest_stacks[i] = leaves[i][-1:].copy()
+            else:
+                pair = leaves[i], leaves[schema.under("next_obs")[number]]
+            stacks = (split.frames(x, is_unshared.shape) for x in pair)
+            is_unshared |= streams.rows_differ(*map(np.asarray, split.overlap(*stacks)))
+        return is_unshared
+
     def stored_leaves(self, block: StepBlock) -> list[np.ndarray]:
         """Returns the block's leaves, in the shapes and dtypes to be stored."""
         assert self._schema is not None
-        schema, steps = self._schema, block.steps
-        if not schema.under("env_discount"):
-            steps = steps.replace(env_discount=None)
+        schema = self._schema
+        steps = block.steps.replace(
+            next_obs=self._stored_next_obs(schema, block),
+            env_discount=_stored_discount(schema, block),
+        )
         values = record_leaves(f"{_WHERE}: in {block.label}", schema, steps)
         return [self._cast(block.label, *pair) for pair in zip(schema.leaves, values, strict=True)]
+
+    def _stored_next_obs(self, schema: Schema, block: StepBlock) -> PyTree:
+        if self._example is not None and self._example.next_obs is None:
+            return None
+        if (block.steps.next_obs is None) != schema.lacks_next_obs:
+            here, before = ("there", "missing") if schema.lacks_next_obs else ("missing", "there")
+            raise dataset_error(
+                block.label,
+                f"the final observations are {here}, but in the first episode they are {before}. "
+                "Pass final_obs='missing' to store none, or load the two into separate buffers.",
+            )
+        return block.steps.next_obs
 
     def _cast(self, label: str, leaf: Leaf, x: PyTree) -> np.ndarray:
         shape: Any = x.shape[1:] if isinstance(x, np.ndarray) else type(x).__name__
         if isinstance(shape, str) or _squeezed(shape) != _squeezed(leaf.shape):
-            other = "the example" if self._has_example else "the first episode"
+            other = "the example" if self._example is not None else "the first episode"
             raise dataset_error(
                 label, f"record{leaf.path} has shape {shape} per step, but {leaf.shape} in {other}."
             )
@@ -76,21 +111,14 @@ class FillPlan:
         if x.dtype == leaf.dtype:
             return x
         name = f"{_WHERE}: in {label}, record{leaf.path}"
-        rounds = self._has_example and jnp.issubdtype(x.dtype, jnp.floating)
+        rounds = self._example is not None and jnp.issubdtype(x.dtype, jnp.floating)
         fix = "Pass an example= with a dtype that holds it."
         return to_stored(name, x, leaf.dtype, fix, exact=not rounds)
 
-    def finish(self, has_discounts: bool) -> Schema:
+    def finish(self) -> Schema:
         """Ends the first pass, and returns the schema of the records to store."""
         if self._schema is None or not self.total:
             raise ValueError(f"{_WHERE}: the dataset has no complete steps. Check the source.")
-        if has_discounts and not self._schema.under("env_discount"):
-            raise ValueError(
-                f"{_WHERE}: the dataset has discounts, but the example or first episode has no "
-                "env_discount. Add one, or ignore them with columns={'discount': None}."
-            )
-        if not (has_discounts or self._has_example):
-            self._schema = Schema.of(self._schema.example().replace(env_discount=None))
         return self._schema
 
     @functools.cached_property
@@ -143,6 +171,22 @@ class FillPlan:
             return fitted
         example = self._schema.example()
         return max(buffer, fitted, key=lambda x: x.nbytes(example))
+
+
+def _stored_discount(schema: Schema, block: StepBlock) -> np.ndarray | None:
+    """Adds or removes an `env_discount` to fit the schema, as long as that changes no target."""
+    discount, stored = block.steps.env_discount, schema.under("env_discount")
+    if stored and discount is None:
+        leaf = schema.leaves[stored[0]]
+        return np.ones((len(block.first), *leaf.shape), leaf.dtype)
+    if stored or discount is None:
+        return discount
+    if not ((discount.T == 1) | (block.steps.terminated & (discount.T == 0))).all():
+        raise ValueError(
+            f"{_WHERE}: the dataset has discounts, but the example or first episode has no "
+            "env_discount. Add one, or ignore them with columns={'discount': None}."
+        )
+    return None
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

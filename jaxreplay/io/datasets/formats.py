@@ -60,15 +60,18 @@ class Format:
         fits: Says whether a table has this format's structure.
         columns: The column of each role.
         needs: Roles that its writer always fills: one of each group.
-        sign: How a user can tell it from other formats that fit, for the error message.
-        observed: Patterns for the columns that make up the observation, as a dict.
-        unobserved: Patterns for columns to leave out of it.
+        distinction: How a user can tell it from other formats that fit, for the error message.
+        obs_patterns: Patterns for the columns that make up the observation, as a dict.
+        not_obs_patterns: Patterns for columns to leave out of it.
         extras: The columns that are kept by default.
         final_rows: Each episode has a row more than steps, and its flags are in the last.
-        arriving: With `final_rows`, the roles whose row is that of `next_obs`, not of `obs`.
-        plays_on: The flags after which the env went on without a reset.
+        in_next_row: With `final_rows`, the roles whose row is that of `next_obs`, not of `obs`.
+        no_reset_after: The flags after which the env went on without a reset.
         done: What its writer means by an end that has no other flag, if it says.
-        is_demonstration: Episodes stay whole, and each keeps its last row as a step.
+        is_demonstration: Episodes stay whole, whatever flags are set before their ends.
+        group_is_episode: Each numbered group is one episode, and has that episode's number.
+        text_advice: What to do about observations or actions that are text.
+        has_fragments: An episode may stop, and go on after the rows of others.
     """
 
     name: str
@@ -84,6 +87,9 @@ class Format:
     no_reset_after: frozenset[str] = frozenset()
     done: Literal["termination", "time limit"] | None = None
     is_demonstration: bool = False
+    group_is_episode: bool = False
+    text_advice: str = ""
+    has_fragments: bool = False
 
 
 _PLURAL = {"obs": "observations", "action": "actions", "reward": "rewards"}
@@ -101,10 +107,9 @@ def _is_d4rl(x: Outline) -> bool:
     return x.has("rewards", "terminals", "timeouts") and x.same_length("observations", "actions")
 
 
-def _is_maze(x: Outline) -> bool:
-    """Whether it is a D4RL maze whose next observations depend on which maze it is."""
-    is_ambiguous = x.lacks("next_observations") and x.options.final_obs is None
-    return is_ambiguous and _is_d4rl(x) and node_at(x.arrays, "infos/goal") is not None
+def _is_isaac_lab(x: Outline) -> bool:
+    others = *_OTHERS_FLAGS, "terminations", "truncations", "rewards", "reward", "next_obs"
+    return x.place == "data/demo_" and x.same_length("obs", "actions") and x.lacks(*others)
 
 
 def _has_dm_envs_rows(x: Outline) -> bool:
@@ -143,18 +148,9 @@ GENERIC = Format(
 _OGBENCH_DISTINCTION = "'terminals' only end trajectories"
 
 FORMATS = (
-    Format("d4rl", _is_d4rl, _D4RL, _REWARD, "the env was reset after each flag"),
-    Format(
-        "d4rl-maze2d", _is_maze, _D4RL, _REWARD, "the env was never reset", no_reset_after=FLAGS
-    ),
-    Format(
-        "d4rl-antmaze",
-        _is_maze,
-        _D4RL,
-        _REWARD,
-        "the env was reset only after 'timeouts'",
-        no_reset_after=frozenset({"terminated"}),
-    ),
+    Format("d4rl", _is_d4rl, _D4RL, _REWARD),
+    Format("d4rl-maze2d", columns=_D4RL, needs=_REWARD, no_reset_after=FLAGS),
+    Format("d4rl-antmaze", columns=_D4RL, needs=_REWARD, no_reset_after=frozenset({"terminated"})),
     Format(
         "rlds",
         _could_be_rlds,
@@ -254,6 +250,16 @@ FORMATS = (
         (("done", "terminated"),),
         no_reset_after=FLAGS,
         done="termination",
+        group_is_episode=True,
+    ),
+    Format(
+        "isaac-lab",
+        _is_isaac_lab,
+        _PLURAL | {"obs": "obs"},
+        no_reset_after=FLAGS,
+        done="time limit",
+        is_demonstration=True,
+        group_is_episode=True,
     ),
     Format(
         "maniskill",
@@ -267,6 +273,18 @@ FORMATS = (
         _PLURAL | {"obs": "obs", "terminated": "terminated", "truncated": "truncated"},
         (("terminated",), ("truncated",)),
         no_reset_after=FLAGS,
+        group_is_episode=True,
+    ),
+    Format(
+        "rllib",
+        lambda x: x.has("obs", "new_obs", "actions", "terminateds", "truncateds"),
+        _PLURAL
+        | {"obs": "obs", "next_obs": "new_obs", "episode": "eps_id"}
+        | {"terminated": "terminateds", "truncated": "truncateds"},
+        (*_REWARD, ("terminated",), ("truncated",)),
+        has_fragments=True,
+        text_advice="RLlib pickles the columns that it compresses, and those are not loaded. "
+        "Record with output_compress_columns=[], or unpack them with RLlib",
     ),
     Format(  # as OG-MARL fills one. A Vault with other names is a table like any other.
         "vault",

@@ -13,6 +13,7 @@ from jaxreplay.backend.memory import to_host
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.state import State
 from jaxreplay.io.datasets import formats, sources
+from jaxreplay.io.datasets.choosing import check_episodes
 from jaxreplay.io.datasets.columns import Options, ReadPass, StepBlock
 from jaxreplay.io.datasets.filling import (
     Feeder,
@@ -50,7 +51,9 @@ def load_dataset(
     time_limit: float | None = None,
     final_obs: Literal["stored", "missing"] | None = None,
     first_row: Literal["step", "reset"] | None = None,
+    episodes: Iterable[int] | None = None,
     image_size: tuple[int, int] | None = None,
+    decode: bool = True,
     progress: bool | None = None,
     **settings: Any,
 ) -> Any:
@@ -58,21 +61,22 @@ def load_dataset(
 
     A known format is read as its writer defines it, and its other columns are ignored. Any other
     table must account for every column, and show where episodes end and which ends are time
-    limits. If it does not, the error lists what is missing. A step whose final observation the file
-    lacks is dropped, and a warning counts such steps.
+    limits. If it does not, the error lists what is missing. If the data lacks final observations,
+    every step is kept, and the buffer stores no `next_obs`.
 
     Args:
         source: The path of an HDF5, `.npz`, Parquet or Zarr file, or of a folder of one kind; of a
             LeRobot dataset or a flashbax Vault; a Minari dataset, its id or its folder; a list of
-            these; a dict of columns or a DataFrame; or an iterable of those, or of `Transition`s
-            of `[T, ...]`.
+            these; an `rp.LeRobot`; a dict of columns or a DataFrame; or an iterable of those, or of
+            `Transition`s of `[T, ...]`.
         buffer: A buffer to fill, such as a sharded one, instead of one that is sized to fit. It may
             be an empty `Replay`, whose `folder` holds a dataset that is larger than memory.
         format: Skips detection: `"d4rl"`, `"d4rl-maze2d"`, `"d4rl-antmaze"`, `"minari"`,
             `"lerobot"`, `"diffusion-policy"`, `"drq"`, `"v-d4rl"`, `"rlds"`, `"dreamer"`,
-            `"dreamerv3"`, `"ogbench"`, `"robomimic"`, `"maniskill"`, `"stable-baselines"`,
-            `"vault"`, or `"columns"` for none of them.
+            `"dreamerv3"`, `"ogbench"`, `"robomimic"`, `"isaac-lab"`, `"maniskill"`, `"rllib"`,
+            `"stable-baselines"`, `"vault"`, or `"columns"` for none of them.
         example: One `Transition` with the dtypes and shapes to store, such as an online buffer's.
+            A `next_obs` is stored only if both the example and the data have one.
         columns: Names that are not the usual ones, such as `{"obs": "sensors/pixels"}`, by role:
             `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated`, `done`, `discount`,
             `first`, `last`, `step_type`, `episode` or `step`. A list makes a dict of observations
@@ -81,10 +85,17 @@ def load_dataset(
             row per observation, `{"infos/success": "next_obs"}` or `"obs"` says which to keep.
         ignore: Columns that have no role and are not kept, or entries of a group to leave out.
         time_limit: The env's maximum steps per episode, or `math.inf`, for a file with no timeouts.
-        final_obs: Whether the file has the observation that follows an episode's last step:
-            `"stored"`, in the next observations or else in the next row, or `"missing"`.
+            A flag at that step is read as the time limit.
+        final_obs: `"missing"` stores no `next_obs`, as for a file whose final ones are wrong.
+            `"stored"` confirms that what follows a flag or an episode's last step is its next
+            observation, where an error asks about that.
         first_row: Whether an episode's row 0 is a `"step"`, or only the observation of a `"reset"`.
-        image_size: The height and width to which a LeRobot dataset's cameras are resized.
+        episodes: Load only these, in the source's order. They go by the format's own numbers, or
+            else count from 0.
+        image_size: The height and width to which the cameras are resized, for a LeRobot dataset
+            that is given by its path.
+        decode: If false, a LeRobot camera is stored as an int32 frame number, which
+            `LeRobot.decode` turns into the picture.
         progress: Show a progress bar. By default, if tqdm is installed and the load is slow.
         **settings: For `Buffer`, such as `view`, `sampler` and `frame_stack`. A `capacity` can
             leave room for more steps. With `num_envs`, whole episodes are spread evenly.
@@ -125,7 +136,9 @@ def load_dataset(
         time_limit=time_limit,
         final_obs=final_obs,
         first_row=first_row,
+        episodes=check_episodes(episodes),
         image_size=image_size,
+        decode=decode,
         depth=depth if holds_all else None,
     )
     _check(options)
@@ -138,7 +151,7 @@ def load_dataset(
         if first_pass.unmatched_ignores:
             unmatched = sorted(first_pass.unmatched_ignores)
             raise ValueError(f"{_WHERE}: ignore= names {unmatched}, which no table has.")
-        schema = plan.finish(first_pass.has_discounts)
+        schema = plan.finish()
         read_as = " and ".join(sorted(first_pass.formats)) or "Transitions"
         logging.getLogger("jaxreplay").info(f"{_WHERE}: read {plan.total:,} steps as {read_as}.")
         buffer = buffer or plan.buffer(settings.get("capacity"))
@@ -154,13 +167,6 @@ def load_dataset(
     if fitting < plan.total:
         text = f"kept the newest {fitting:,} of {plan.total:,} steps, to fit the capacity."
         warnings.warn(f"{_WHERE}: {text}", stacklevel=2)
-    if first_pass.dropped:
-        warnings.warn(
-            f"{_WHERE}: dropped {first_pass.dropped:,} of {plan.total + first_pass.dropped:,} "
-            "steps, because they end at a time limit or at the end of the data, and their final "
-            "observation is missing. The step before each is marked as truncated.",
-            stacklevel=2,
-        )
     return (buffer, target.state) if isinstance(target, NewState) else target
 
 
@@ -186,11 +192,7 @@ def _check(options: Options) -> None:
     check_choice(_WHERE, "first_row", options.first_row, (None, "step", "reset"))
     if options.time_limit not in (None, math.inf):
         check_int(_WHERE, "time_limit", options.time_limit)
-    if (size := options.image_size) is not None:
-        if not isinstance(size, tuple | list) or len(size) != 2:
-            raise TypeError(f"{_WHERE}: image_size is {size!r}, but must be (height, width).")
-        for x in size:
-            check_int(_WHERE, "each side of image_size", x)
+    check_choice(_WHERE, "decode", options.decode, (True, False))
 
 
 def _count_steps_that_fit(buffer: Buffer, plan: FillPlan) -> int:

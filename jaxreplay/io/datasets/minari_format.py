@@ -60,9 +60,9 @@ def is_episode(episode: Any) -> bool:
     return minari is not None and isinstance(episode, minari.EpisodeData)
 
 
-def episodes(dataset: Any) -> Iterator[Any]:
+def episodes(dataset: Any, ids: list[int]) -> Iterator[Any]:
     try:
-        yield from dataset.iterate_episodes()
+        yield from dataset.iterate_episodes(ids) if ids else ()
     except (OSError, KeyError, MemoryError) as error:
         raise dataset_error(repr(dataset.id), f"Minari cannot read an episode: {error}") from error
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import operator
 import os
 import re
 import tempfile
@@ -14,7 +15,8 @@ import jax
 import numpy as np
 
 from jaxreplay.io import streams
-from jaxreplay.io.datasets import files, lerobot_format, minari_format, shards, steps
+from jaxreplay.io.datasets import files, formats, minari_format, shards, steps
+from jaxreplay.io.datasets.choosing import EpisodeChoice
 from jaxreplay.io.datasets.columns import (
     Column,
     Options,
@@ -28,6 +30,9 @@ from jaxreplay.io.datasets.columns import (
     read,
     require_length,
 )
+from jaxreplay.io.datasets.lerobot.metadata import is_dataset_folder
+from jaxreplay.io.datasets.lerobot.source import LeRobot, table_readers
+from jaxreplay.io.datasets.lerobot.tables import TableReader
 from jaxreplay.io.datasets.tables import USUAL_NAMES, Origin, Table, as_list
 from jaxreplay.io.streams import require_memory
 from jaxreplay.records import Trajectory, Transition
@@ -59,8 +64,9 @@ def _read_transitions(label: str, episode: Transition | Trajectory) -> Iterator[
         steps, first = jax.tree.map(lambda x: x[keep], (steps, first))
     first[:1] = True
     first[1:] |= (steps.terminated | steps.truncated)[:-1]
-    for obs, next_obs in zip(*map(jax.tree.leaves, (steps.obs, steps.next_obs)), strict=True):
-        first[1:] |= streams.rows_differ(obs[1:], next_obs[:-1].astype(obs.dtype, copy=False))
+    if steps.next_obs is not None:
+        for obs, following in zip(*map(jax.tree.leaves, (steps.obs, steps.next_obs)), strict=True):
+            first[1:] |= streams.rows_differ(obs[1:], following[:-1].astype(obs.dtype, copy=False))
     length = streams.chunk_length(sum(x.row_bytes for x in jax.tree.leaves(table)))
     if 0 < len(first) <= length:
         yield StepBlock(label, steps, first)
@@ -85,18 +91,13 @@ def open_source(source: Any, options: Options) -> Iterator[Source]:
     else:
         on_disk = source if is_list and all(map(_is_on_disk, source)) else []
     on_disk = [_resolve(x) if isinstance(x, str | os.PathLike) else x for x in on_disk]
-    lerobots = [x for x in on_disk if isinstance(x, Path) and lerobot_format.is_dataset_folder(x)]
-    if options.image_size and not lerobots:
-        raise ValueError("load_dataset: image_size= is only for the cameras of a LeRobot dataset.")
-    if len(lerobots) > 1 and not options.ignores("task_index"):
-        raise ValueError(
-            "load_dataset: each LeRobot dataset numbers its own tasks, so their 'task_index' would "
-            "be confused. Pass ignore=['task_index'], or merge the datasets with LeRobot."
-        )
+    robots = _lerobot_source(source, on_disk, options)
     with contextlib.ExitStack() as stack:
         is_single_use = False
-        if on_disk:
-            readers = list(_readers(on_disk, stack))
+        if isinstance(source, LeRobot):
+            readers = list(_lerobot_readers(robots))
+        elif on_disk:
+            readers = list(_readers(on_disk, _lerobot_readers(robots), stack))
         elif isinstance(source, Mapping):
             readers = [functools.partial(_read_tables, Origin("the dict"), source)]
             is_single_use = _has_rlds_steps(source)
@@ -113,9 +114,13 @@ def open_source(source: Any, options: Options) -> Iterator[Source]:
             )
 
         def blocks(this_pass: ReadPass) -> Iterator[StepBlock]:
-            return join_small_blocks(
-                block for read in readers for block in read(options, this_pass)
-            )
+            this_pass.choice = EpisodeChoice(options.episodes, by_own_numbers=len(readers) == 1)
+            parts = (block for reader in readers for block in reader(options, this_pass))
+            for block in join_small_blocks(parts):
+                if options.final_obs == "missing":
+                    block = block._replace(steps=block.steps.replace(next_obs=None))
+                yield block
+            this_pass.choice.require_all_found()
 
         if is_single_use:
             yield _SpooledSource(blocks, stack.enter_context(tempfile.TemporaryFile()))
@@ -127,9 +132,39 @@ def _is_on_disk(source: Any) -> bool:
     return isinstance(source, str | os.PathLike) or minari_format.is_dataset(source)
 
 
-def _readers(on_disk: list[Any], stack: contextlib.ExitStack) -> Iterator[_Reader]:
+def _is_lerobot(on_disk: Any) -> bool:
+    return isinstance(on_disk, Path) and is_dataset_folder(on_disk)
+
+
+def _lerobot_source(source: Any, on_disk: list[Any], options: Options) -> LeRobot | None:
+    """Returns one `LeRobot` for all such datasets in the source, so that they share their tasks."""
+    is_given, paths = isinstance(source, LeRobot), list(filter(_is_lerobot, on_disk))
+    if isinstance(source, list | tuple) and any(isinstance(x, LeRobot) for x in source):
+        raise TypeError(
+            "load_dataset: an rp.LeRobot cannot be in a list. Give one of them all the paths, as "
+            "in rp.LeRobot([a, b])."
+        )
+    if not (is_given or paths) and (options.image_size or not options.decode):
+        name = "image_size=" if options.image_size else "decode=False"
+        raise ValueError(f"load_dataset: {name} is only for the cameras of a LeRobot dataset.")
+    if options.image_size and (is_given or not options.decode):
+        raise ValueError(
+            "load_dataset: here the source resizes the pictures. Pass image_size= to rp.LeRobot, "
+            "and not to load_dataset."
+        )
+    return source if is_given else LeRobot(paths, options.image_size) if paths else None
+
+
+def _lerobot_readers(source: LeRobot | None) -> Iterator[_Reader]:
+    for reader in table_readers(source) if source else ():
+        yield functools.partial(_read_lerobot, reader)
+
+
+def _readers(
+    on_disk: list[Any], lerobots: Iterator[_Reader], stack: contextlib.ExitStack
+) -> Iterator[_Reader]:
     """Yields a reader per dataset. Consecutive files share one, since they may be one stream."""
-    own = [_dataset_reader(x, stack) for x in on_disk]
+    own = [next(lerobots) if _is_lerobot(x) else _dataset_reader(x, stack) for x in on_disk]
     for reader, pairs in itertools.groupby(zip(own, on_disk, strict=True), lambda x: x[0]):
         yield reader or functools.partial(
             _read_files, [x for _, path in pairs for x in files.list_files(path)]
@@ -137,11 +172,9 @@ def _readers(on_disk: list[Any], stack: contextlib.ExitStack) -> Iterator[_Reade
 
 
 def _dataset_reader(on_disk: Any, stack: contextlib.ExitStack) -> _Reader | None:
-    """Returns the reader of a Minari, LeRobot or Vault dataset, or None for plain files."""
+    """Returns the reader of a Minari dataset or a Vault, or None for plain files."""
     if not isinstance(on_disk, Path):
         return functools.partial(_read_minari, on_disk)
-    if lerobot_format.is_dataset_folder(on_disk):
-        return functools.partial(_read_lerobot, lerobot_format.LeRobotDataset(on_disk))
     if files.vault_structure(on_disk) is None:
         return None
     arrays, length = stack.enter_context(files.open_vault(on_disk))
@@ -160,54 +193,71 @@ def _resolve(name: str | os.PathLike[str]) -> Any:
 def _read_files(
     paths: Sequence[Path], options: Options, this_pass: ReadPass
 ) -> Iterator[StepBlock]:
+    this_pass.choice.by_own_numbers &= len(paths) == 1
     for run in shards.group_into_streams(paths, files.open_file, options):
         label = f"'{run[0]}'" + f" and the {len(run) - 1} files that continue it" * (len(run) > 1)
         with shards.open_stream(label, run, files.open_file) as arrays:
             yield from _read_tables(Origin(label, may_continue=True), arrays, options, this_pass)
+        if this_pass.choice.has_all:
+            return
 
 
 def _read_dicts(tables: Any, options: Options, this_pass: ReadPass) -> Iterator[StepBlock]:
     def opener(number: int) -> Any:
         return contextlib.nullcontext(tables[number])
 
+    this_pass.choice.by_own_numbers &= len(tables) == 1
     for run in shards.group_into_streams(range(len(tables)), opener, options):
         with shards.open_stream(label := f"episode {run[0]}", run, opener) as arrays:
             yield from _read_tables(Origin(label), arrays, options, this_pass)
 
 
 def _read_lerobot(
-    dataset: lerobot_format.LeRobotDataset, options: Options, this_pass: ReadPass
+    reader: TableReader, options: Options, this_pass: ReadPass
 ) -> Iterator[StepBlock]:
-    for origin, arrays in dataset.tables(options.image_size, this_pass.decodes):
-        yield from _read_table(origin, arrays, options, this_pass)
+    for origin, arrays in reader.tables(options, this_pass):
+        yield from _read_whole_table(origin, arrays, options, this_pass)
 
 
 def _read_minari(dataset: Any, options: Options, this_pass: ReadPass) -> Iterator[StepBlock]:
     this_pass.formats.add("minari")
     restore = minari_format.episode_restorer(dataset, options)
-    yield from _read_episodes(map(restore, minari_format.episodes(dataset)), options, this_pass)
+    ids = [x for x in map(int, dataset.episode_indices) if this_pass.choice.keeps(x)]
+    for number, episode in zip(ids, minari_format.episodes(dataset, ids), strict=True):
+        label = f"episode {number}"
+        if isinstance(episode := restore(episode), Transition):
+            yield from _read_transitions(label, episode)
+        else:
+            origin = Origin(label, "minari", keeps_unit_axes=True)
+            yield from _read_whole_table(origin, vars(episode), options, this_pass)
 
 
 def _read_episodes(
     episodes: Iterable[Any], options: Options, this_pass: ReadPass
 ) -> Iterator[StepBlock]:
+    this_pass.choice.by_own_numbers = False
     for number, episode in enumerate(map(as_mapping, episodes)):
-        label = f"episode {number}"
-        if isinstance(episode, Transition | Trajectory):
-            this_pass.has_discounts |= episode.env_discount is not None
-            yield from _read_transitions(label, episode)
-            continue
-        arrays = episode._asdict() if hasattr(episode, "_asdict") else episode
-        arrays = arrays if isinstance(arrays, Mapping) else getattr(arrays, "__dict__", None)
-        if arrays is None:
-            raise TypeError(
-                f"load_dataset: {label} is a {type(episode).__name__}, but must be a dict of "
-                "columns, or an rp.Transition with leaves [T, ...]. Paths must come in a list of "
-                "their own, as from sorted(folder.glob(...))."
-            )
-        known = "minari" if minari_format.is_episode(episode) else None
-        origin = Origin(label, known, keeps_unit_axes=not isinstance(episode, Mapping))
-        yield from _read_tables(origin, arrays, options, this_pass)
+        yield from _read_episode(f"episode {number}", episode, options, this_pass)
+        if this_pass.choice.has_all:
+            return
+
+
+def _read_episode(
+    label: str, episode: Any, options: Options, this_pass: ReadPass
+) -> Iterator[StepBlock]:
+    if isinstance(episode, Transition | Trajectory):
+        return _chosen_by_order(_read_transitions(label, episode), this_pass.choice)
+    arrays = episode._asdict() if hasattr(episode, "_asdict") else episode
+    arrays = arrays if isinstance(arrays, Mapping) else getattr(arrays, "__dict__", None)
+    if arrays is None:
+        raise TypeError(
+            f"load_dataset: {label} is a {type(episode).__name__}, but must be a dict of "
+            "columns, or an rp.Transition with leaves [T, ...]. Paths must come in a list of "
+            "their own, as from sorted(folder.glob(...))."
+        )
+    known = "minari" if minari_format.is_episode(episode) else None
+    origin = Origin(label, known, keeps_unit_axes=not isinstance(episode, Mapping))
+    return _read_tables(origin, arrays, options, this_pass)
 
 
 def _read_tables(
@@ -229,12 +279,38 @@ def _read_tables(
         for path in groups:
             label, place = f"{path!r} of {origin.label}", path.rstrip("0123456789")
             group = Origin(label, place=place, may_continue=True, stray_arrays=stray_arrays)
-            yield from _read_table(group, dict(groups[path]()), options, this_pass)
+            yield from _read_group(group, path, dict(groups[path]()), options, this_pass)
     else:
         yield from _read_table(origin, arrays, options, this_pass)
 
 
+def _read_group(
+    origin: Origin, path: str, arrays: Mapping[str, Any], options: Options, this_pass: ReadPass
+) -> Iterator[StepBlock]:
+    """Reads a numbered group, unless its format makes it an episode that was not chosen."""
+    if options.episodes is not None and (number := path.removeprefix(origin.place)):
+        outline = formats.Outline.of(arrays, options, origin.place)
+        if formats.detect_format(origin.label, outline, None).group_is_episode:
+            is_kept = this_pass.choice.keeps(int(number))
+            return _read_whole_table(origin, arrays, options, this_pass) if is_kept else iter(())
+    return _read_table(origin, arrays, options, this_pass)
+
+
+def _chosen_by_order(blocks: Iterator[StepBlock], choice: EpisodeChoice) -> Iterator[StepBlock]:
+    for block in blocks:
+        if choice.wanted is None:
+            yield block
+        elif (kept := choice.kept_steps(block.first)).any():
+            yield StepBlock(block.label, *jax.tree.map(operator.itemgetter(kept), block[1:]))
+
+
 def _read_table(
+    origin: Origin, arrays: Mapping[str, Any], options: Options, this_pass: ReadPass
+) -> Iterator[StepBlock]:
+    return _chosen_by_order(_read_whole_table(origin, arrays, options, this_pass), this_pass.choice)
+
+
+def _read_whole_table(
     origin: Origin, arrays: Mapping[str, Any], options: Options, this_pass: ReadPass
 ) -> Iterator[StepBlock]:
     _match_ignores(arrays, this_pass)

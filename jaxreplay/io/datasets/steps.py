@@ -36,8 +36,6 @@ class _TableEnds(NamedTuple):
     """Whether a marker, or the end of the data, makes it its episode's last step."""
     resets: np.ndarray
     """Whether its flags say that the env was reset after it."""
-    continues: np.ndarray
-    """Whether the next row's observation is this step's `next_obs`."""
     bootstraps: np.ndarray | None
     """False at each termination, for tables in which a termination need not end the episode."""
     active: np.ndarray | None
@@ -56,13 +54,11 @@ def _from_previous_row(rows: np.ndarray, first: bool = False) -> np.ndarray:
     return _from_next_row(rows[::-1], first)[::-1]
 
 
-def _find_ends(table: Table, breaks: np.ndarray, this_pass: ReadPass) -> _TableEnds:
+def _find_ends(table: Table, breaks: np.ndarray) -> _TableEnds:
     """Works out where episodes end. The time limit's count also restarts at each of `breaks`."""
     entry, last_rows = table.format, _last_rows(table)
     is_step = ~last_rows if entry.final_rows else np.ones_like(last_rows)
     is_last = _from_next_row(last_rows) & is_step if entry.final_rows else last_rows
-    if entry.final_rows:
-        this_pass.dropped += _count_incomplete_steps(table, last_rows)
     terminated, truncated = _flags(table, is_step, is_last, breaks)
 
     bootstraps = active = None
@@ -74,15 +70,17 @@ def _find_ends(table: Table, breaks: np.ndarray, this_pass: ReadPass) -> _TableE
     else:
         terminated, truncated = terminated[:, 0], truncated[:, 0]
         if entry.is_demonstration:
-            bootstraps = ~terminated
+            bootstraps = ~terminated if _shows_terminations(table) else None
             terminated, truncated = terminated & is_last, truncated & is_last
 
     no_reset_after = FLAGS if table.options.final_obs == "stored" else entry.no_reset_after
     resets = _resets(terminated, truncated, no_reset_after)
-    continues = is_step if table.has_final_obs else ~(is_last | resets)
-    return _TableEnds(
-        is_step, terminated, truncated, is_last, resets, continues, bootstraps, active
-    )
+    return _TableEnds(is_step, terminated, truncated, is_last, resets, bootstraps, active)
+
+
+def _shows_terminations(table: Table) -> bool:
+    roles = {"terminated", "discount"} | ({"done"} if table.format.done != "time limit" else set())
+    return not (table.options.lacks("terminated") or roles.isdisjoint(table.by_role))
 
 
 def _resets(
@@ -127,18 +125,6 @@ def _last_rows_by(role: str, column: Column) -> np.ndarray:
     return _from_next_row(flags) if role == "first" else flags if role == "last" else ~flags
 
 
-def _count_incomplete_steps(table: Table, last_rows: np.ndarray) -> int:
-    """Counts actions that lack an observation, because the table begins or ends mid-episode."""
-    role, step_type, rows = "last", 2, last_rows
-    if "action" in table.format.in_next_row:
-        role, step_type, rows = "first", 0, _from_previous_row(last_rows, True)
-    if "step_type" in table.by_role:
-        marked = table.by_role["step_type"].read_raw(0, table.rows) == step_type
-    else:
-        marked = table.by_role[role].flags() if role in table.by_role else rows
-    return int((rows & ~marked).sum())
-
-
 def _flags(
     table: Table, is_step: np.ndarray, is_last: np.ndarray, breaks: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -155,7 +141,7 @@ def _flags(
         return flags.reshape(table.rows, -1) | unset
 
     terminated, truncated, done = map(of_steps, ("terminated", "truncated", "done"))
-    closes, only_done = is_last[:, None], False
+    closes = is_last[:, None]
     if entry.name == "stable-baselines" and by_role.keys().isdisjoint(FLAGS):
         done = closes
     if "terminated" in by_role or table.options.lacks("terminated"):
@@ -167,14 +153,15 @@ def _flags(
     elif entry.done != "time limit":
         # Either every end is `done`, or only the terminations are.
         terminated = done & ~truncated if done[truncated].all() else done
-        only_done = "truncated" not in by_role
     truncated = truncated | (done & ~terminated)
 
     if limit is not None and limit < math.inf:
         resets = _resets(terminated, truncated, entry.no_reset_after).all(1)
         counts = _steps_since_reset(resets | is_last | breaks | ~is_step)
         late = ((counts % limit == 0) & is_step)[:, None]
-        terminated = terminated & ~late if only_done else terminated
+        # A flag at the limit is the limit's own, unless another column confirms a termination.
+        if "discount" not in by_role and not {"terminated", "done"} <= by_role.keys():
+            terminated = terminated & ~(late & ~truncated)
         truncated = truncated | (late & ~terminated)
     return terminated, truncated
 
@@ -208,7 +195,7 @@ def _active_agents(table: Table, flagged: np.ndarray, is_last: np.ndarray) -> np
 def _require_consistent(table: Table, ends: _TableEnds, this_pass: ReadPass) -> None:
     """Raises if flags or rewards contradict the format, the markers or the user's arguments."""
     _require_rewards_in_all_or_none(table, this_pass)
-    if not table.by_role.keys().isdisjoint({"episode", "step"}):
+    if not (table.by_role.keys().isdisjoint({"episode", "step"}) or table.format.has_fragments):
         _require_rows_together(table, ends)
     if "next_obs" not in table.by_role and (table.has_final_obs or table.markers):
         _require_flags_at_marked_ends(table, ends)
@@ -216,7 +203,11 @@ def _require_consistent(table: Table, ends: _TableEnds, this_pass: ReadPass) -> 
         _require_terminals_match_valids(table)
     elif table.format.final_rows and not table.format.in_next_row and table.format.done is None:
         _require_no_final_rewards(table, ends)
-    is_episode = table.format.name == "robomimic"
+    if table.format.final_rows and not table.format.in_next_row:
+        _require_final_rows_marked(table, ends)
+    if table.origin.longest_episode:
+        _require_unambiguous_dones(table, ends)
+    is_episode = table.format.group_is_episode
     has_time_limit = table.options.time_limit not in (None, math.inf)
     if table.origin.may_continue and not is_episode and has_time_limit:
         _require_unambiguous_time_limits(table, ends, this_pass)
@@ -300,6 +291,40 @@ def _require_no_final_rewards(table: Table, ends: _TableEnds) -> None:
         )
 
 
+def _require_final_rows_marked(table: Table, ends: _TableEnds) -> None:
+    """Raises if an episode stops in a row that is a step, whose action would be lost."""
+    role = next((x for x in ("last", "not_last", "step_type") if x in table.by_role), None)
+    if role is None or table.options.final_obs is not None:
+        return
+    column = table.by_role[role]
+    marked = column.read_raw(0, table.rows) == {"last": 1, "not_last": 0, "step_type": 2}[role]
+    if (invalid := np.flatnonzero(~ends.is_step & ~marked)).size:
+        raise dataset_error(
+            table.label,
+            f"an episode stops in row {invalid[0]}, but {column.name!r} does not mark that as its "
+            "final observation, so the data may be cut short. Pass final_obs='stored' to use only "
+            "that row's observation.",
+        )
+
+
+def _require_unambiguous_dones(table: Table, ends: _TableEnds) -> None:
+    """Raises if a `done` may be a time limit, which only the longest episodes can have reached."""
+    by_role = table.by_role
+    is_told = table.options.time_limit is not None or len(by_role.keys() & FLAGS) > 1
+    if is_told or ends.bootstraps is None or not {"reward", "done"} <= by_role.keys():
+        return
+    longest = table.origin.longest_episode
+    was_done = _from_previous_row(~ends.bootstraps & ~ends.is_last)
+    if (ends.terminated & ~was_done & (_steps_since_reset(ends.is_last) == longest)).any():
+        raise dataset_error(
+            table.label,
+            f"{by_role['done'].name!r} ends an episode of {longest:,} steps, and none is longer, "
+            "so that may be a time limit. Pass time_limit= with the most steps that an episode "
+            "could take, or math.inf if there was no limit. If no episode terminates, "
+            "columns={'terminated': None} will do.",
+        )
+
+
 def _require_unambiguous_time_limits(table: Table, ends: _TableEnds, this_pass: ReadPass) -> None:
     """Raises if the time limits would fall elsewhere if this table continued the previous one."""
     limit, by_role = table.options.time_limit or 1, table.by_role.keys()
@@ -333,7 +358,7 @@ def _require_resets_after_time_limits(table: Table, ends: _TableEnds, breaks: np
         raise dataset_error(
             table.label,
             "the next observation at every time limit equals the following episode's first, "
-            "so the final ones may be missing. Pass final_obs='missing' to drop those steps, "
+            "so the final ones may be missing. Pass final_obs='missing' to store none, "
             "or final_obs='stored' if the env was not reset there.",
         )
 
@@ -348,19 +373,16 @@ def read_table(table: Table, this_pass: ReadPass) -> Iterator[StepBlock]:
     breaks, has_next = np.zeros(table.rows, bool), "next_obs" in table.by_role
     if has_next and table.options.time_limit not in (None, math.inf):
         breaks = np.concatenate([_stored_observations(table, part)[2] for part in parts])
-    ends = _find_ends(table, breaks, this_pass)
+    ends = _find_ends(table, breaks)
     _require_consistent(table, ends, this_pass)
-    lost = _steps_with_no_next_obs(table, ends)
-    this_pass.dropped += int(lost.sum())
-    kept = ends.is_step & ~lost
-    truncated = ends.truncated | ((ends.is_last | _from_next_row(lost)) & ~ends.terminated)
+    kept, truncated = ends.is_step, ends.truncated | (ends.is_last & ~ends.terminated)
 
     ended = True
     for part in parts:
         if has_next:
             obs, next_obs, breaks[part] = _stored_observations(table, part)
         else:
-            obs, next_obs = _consecutive_observations(table, ends, part)
+            obs, next_obs = _consecutive_observations(table, part)
         terminated = ends.terminated[part]
         cut = truncated[part] | (breaks[part] & ~terminated)
         closes = terminated | cut | ~kept[part]
@@ -373,23 +395,10 @@ def read_table(table: Table, this_pass: ReadPass) -> Iterator[StepBlock]:
             )
         fields = _fields(table, ends, part, keep)
         steps = Transition(obs, terminated=terminated, truncated=cut, next_obs=next_obs, **fields)
-        if (discount := steps.env_discount) is not None:
-            plain = (discount.T == 1) | (terminated & (discount.T == 0))
-            this_pass.has_discounts |= not plain.all()
         if len(first):
             yield StepBlock(table.origin.label, steps, first)
     if has_next:
         _require_resets_after_time_limits(table, ends, breaks)
-
-
-def _steps_with_no_next_obs(table: Table, ends: _TableEnds) -> np.ndarray:
-    """Finds the steps to drop. Terminations are kept, since no target uses their `next_obs`."""
-    is_missing = table.options.final_obs == "missing"
-    if "next_obs" in table.by_role:
-        missing = (ends.truncated | (ends.is_last & ~table.run_ends())) & is_missing
-    else:
-        missing = ends.is_step & ~ends.continues & (is_missing or not table.format.is_demonstration)
-    return np.asarray(missing & ~ends.terminated)
 
 
 def _stored_observations(table: Table, part: slice) -> tuple[PyTree, PyTree, np.ndarray]:
@@ -402,17 +411,12 @@ def _stored_observations(table: Table, part: slice) -> tuple[PyTree, PyTree, np.
     return streams.slice_leaves(obs_rows, 0, len(breaks)), next_obs, breaks
 
 
-def _consecutive_observations(table: Table, ends: _TableEnds, part: slice) -> tuple[PyTree, PyTree]:
-    """Reads `obs`, and takes `next_obs` from the following rows.
-
-    A step whose episode has no further row gets its own `obs`, and never another episode's.
-    """
+def _consecutive_observations(table: Table, part: slice) -> tuple[PyTree, PyTree]:
+    """Reads `obs`, and takes `next_obs` from the following rows if the final ones are there."""
+    if not table.has_final_obs:
+        return columns.read(table.by_role["obs"], part.start, part.stop), None
     obs_rows = columns.read(table.by_role["obs"], part.start, part.stop + 1)
-    count = part.stop - part.start
-    following: Any = slice(1, None)
-    if not (table.has_final_obs or ends.continues[part].all()):
-        following = np.arange(count) + ends.continues[part]
-    return streams.slice_leaves(obs_rows, 0, count), jax.tree.map(lambda x: x[following], obs_rows)
+    return streams.slice_leaves(obs_rows, 0, -1), streams.slice_leaves(obs_rows, 1, None)
 
 
 def _fields(table: Table, ends: _TableEnds, part: slice, keep: Any) -> dict[str, Any]:

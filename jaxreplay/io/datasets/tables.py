@@ -5,7 +5,9 @@ A role is what a column means, such as `obs` or `terminated`. The column comes f
 all.
 """
 
+import dataclasses
 import fnmatch
+import glob
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -68,7 +70,8 @@ def _columns_by_role(table: Mapping[str, Any], entry: Format, options: Options) 
         own = {role: x for role, names in usual.items() for x in only(names)}
     else:
         basics = ("action", "reward") if entry.obs_patterns else ("obs", "action", "reward")
-        own = {role: x for role in basics if options.format for x in only(USUAL_NAMES[role])}
+        is_certain = options.format or entry.name == "lerobot"
+        own = {role: x for role in basics if is_certain for x in only(USUAL_NAMES[role])}
         own |= {role: x for role, x in entry.columns.items() if x in keys}
     names: Names = {k: x for k, x in own.items() if k not in options.columns and x not in taken}
 
@@ -268,6 +271,10 @@ class Origin(NamedTuple):
     """The rows of each env, if it holds those of several, one after another."""
     rows_in_all: int | None = None
     """The rows of the whole dataset, if that is known and has cameras."""
+    observed: tuple[str, ...] = ()
+    """The columns that its metadata puts in the observation."""
+    longest_episode: int | None = None
+    """The rows of the whole dataset's longest episode, if its metadata says."""
 
 
 class Table:
@@ -287,7 +294,11 @@ class Table:
         entry = formats.detect_format(self.label, outline, origin.format)
         if entry is not GENERIC:
             self.label += f" (read as {entry.name})"
+        if origin.observed:
+            entry = dataclasses.replace(entry, obs_patterns=(*map(glob.escape, origin.observed),))
         self.names = _columns_by_role(arrays, entry, options)
+        if entry.text_advice:
+            self._require_no_text(entry.text_advice)
         self.by_role = by_role = {role: self._role(role) for role in self.names}
         for role in [x for x in GROUP_ROLES if x in by_role and not leaves(by_role[x])]:
             del by_role[role], self.names[role]
@@ -331,6 +342,12 @@ class Table:
         ends, length = np.zeros(self.rows, bool), self.origin.run_length or self.rows
         ends[length - 1 :: length] = True
         return ends
+
+    def _require_no_text(self, advice: str) -> None:
+        for name in (x for role in GROUP_ROLES for x in as_list(self.names.get(role))):
+            node = node_at(self.arrays, name)
+            if hasattr(node, "dtype") and any(isinstance(x, str | bytes) for x in node[:1]):
+                raise dataset_error(self.label, f"{name!r} holds text. {advice}.")
 
     def _named(self, name: str, is_id: bool = False) -> PyTree:
         if (node := columns.node_at(self.arrays, name)) is None:
@@ -387,5 +404,5 @@ class Table:
         if size > CHUNK_BYTES:
             fix = "Check the file, or pass frame_stack= or a smaller capacity=."
             if self.origin.rows_in_all:
-                fix = "Pass a smaller image_size=, or leave cameras out with ignore=."
+                fix = "Pass decode=False or a smaller image_size=, or ignore= some cameras."
             require_memory("load_dataset", f"the {rows:,} rows of {self.label}", size, fix)

@@ -15,7 +15,7 @@ def read_with_report(source, extras=(), **arguments):
     with sources.open_source(source, Options(extras=extras, **arguments)) as blocks:
         steps, first = streams.concatenated([block[1:] for block in blocks(report)])
     np.testing.assert_array_equal(first, np.append(True, (steps.terminated | steps.truncated)[:-1]))
-    return steps if report.has_discounts else steps.replace(env_discount=None), report
+    return steps, report
 
 
 def read(source, **arguments):
@@ -23,6 +23,11 @@ def read(source, **arguments):
 
 
 def pairs(steps):
+    """Each `obs` with the one that follows it in its episode, or with None."""
+    if steps.next_obs is None:
+        ends = (steps.terminated | steps.truncated).tolist()
+        obs = steps.obs.tolist()
+        return [(x, None if ends[t] else obs[t + 1]) for t, x in enumerate(obs)]
     return list(zip(steps.obs.tolist(), steps.next_obs.tolist(), strict=True))
 
 

@@ -74,10 +74,12 @@ def all_steps(episodes):
 
 def without_finals(steps):
     """What is left of `steps` if the file has no final observations."""
-    next_obs = np.where(steps.terminated[:, None], steps.obs, steps.next_obs)
-    cut = np.append(steps.truncated[1:], False) & ~steps.terminated
-    kept = steps.replace(next_obs=next_obs, truncated=cut)
-    return jax.tree.map(lambda x: x[~steps.truncated], kept)
+    return steps.replace(next_obs=None)
+
+
+def with_discounts(steps):
+    """As from a file that has a column of discounts."""
+    return steps.replace(env_discount=np.float32(~steps.terminated))
 
 
 def never_terminated(steps):
@@ -213,21 +215,16 @@ def antmaze(episodes):
     tables = [x | {"terminals": (x["rewards"] > 0) & ~x["timeouts"]} for x in d4rl(whole).tables]
     steps = all_steps(whole)
     reached = (steps.reward > 0) & ~steps.truncated
-    cut = np.append(steps.truncated[1:], False) & ~reached
-    kept = jax.tree.map(
-        lambda x: x[~steps.truncated], steps.replace(terminated=reached, truncated=cut)
-    )
+    kept = without_finals(steps.replace(terminated=reached))
     return Written("d4rl-antmaze", tables, as_hdf5, kept, ("timeouts",), {"format": "d4rl-antmaze"})
 
 
 def maze2d(episodes):
     """One unbroken walk, whose time limits only change the goal."""
     steps = never_terminated(all_steps(episodes))
-    seen = np.concatenate([steps.obs, steps.next_obs[-1:]])
     table = {"observations": steps.obs, "actions": steps.action, "rewards": steps.reward}
     table |= {"terminals": steps.terminated, "timeouts": steps.truncated, "infos/goal": steps.obs}
-    steps = streams.slice_leaves(steps.replace(next_obs=seen[1:]), 0, -1)
-    steps = steps.replace(truncated=np.append(steps.truncated[:-1], True))
+    steps = without_finals(steps)
     return Written("d4rl-maze2d", [table], as_hdf5, steps, (), {"format": "d4rl-maze2d"})
 
 
@@ -242,7 +239,7 @@ def _after_reset(x):
 def drq(episodes):
     tables = [{"observation": x.seen, "physics": x.seen / 2} | _after_reset(x) for x in episodes]
     tables = [x | {name: x[name][:, None] for name in ("reward", "discount")} for x in tables]
-    return Written("drq", tables, as_npz_folder, all_steps(episodes), ("discount",))
+    return Written("drq", tables, as_npz_folder, with_discounts(all_steps(episodes)), ("discount",))
 
 
 def v_d4rl(episodes):
@@ -250,7 +247,8 @@ def v_d4rl(episodes):
         {"observation": x.seen, "step_type": before(1.0 + x.last)} | _after_reset(x)
         for x in episodes
     ]
-    return Written("v-d4rl", tables, as_hdf5, all_steps(episodes), ("step_type", "discount"))
+    steps = with_discounts(all_steps(episodes))
+    return Written("v-d4rl", tables, as_hdf5, steps, ("step_type", "discount"))
 
 
 def v_d4rl_shards(episodes):
@@ -276,8 +274,8 @@ def rlds(episodes):
         | _step_flags(x)
         for x in episodes
     ]
-    markers = (*STEP_FLAGS, "discount")
-    return Written("rlds", tables, as_dict, all_steps(episodes), markers, {"format": "rlds"})
+    markers, steps = (*STEP_FLAGS, "discount"), with_discounts(all_steps(episodes))
+    return Written("rlds", tables, as_dict, steps, markers, {"format": "rlds"})
 
 
 def rlds_episodes(episodes):
@@ -295,7 +293,7 @@ def rlds_episodes(episodes):
 def dreamer_v1(episodes):
     tables = [{"image": x.seen} | _after_reset(x) for x in episodes]
     steps = in_dicts(all_steps(episodes), "image")
-    return Written("dreamer", tables, as_npz_folder, steps, ("discount",))
+    return Written("dreamer", tables, as_npz_folder, with_discounts(steps), ("discount",))
 
 
 def dreamer_v2(episodes):
@@ -305,7 +303,8 @@ def dreamer_v2(episodes):
         | _step_flags(x)
         for x in episodes
     ]
-    return dreamer_v1(episodes)._replace(tables=tables, markers=STEP_FLAGS)
+    steps = in_dicts(all_steps(episodes), "image")
+    return Written("dreamer", tables, as_npz_folder, steps, STEP_FLAGS)
 
 
 def dreamer_v3(episodes):
@@ -316,7 +315,7 @@ def dreamer_v3(episodes):
         | _step_flags(x)
         for x in episodes
     ]
-    return Written("dreamerv3", tables, as_npz, dreamer_v1(episodes).steps, STEP_FLAGS)
+    return Written("dreamerv3", tables, as_npz, dreamer_v2(episodes).steps, STEP_FLAGS)
 
 
 def dreamer_v3_chunks(episodes):
@@ -494,6 +493,7 @@ def og_marl(episodes):
     ]
     steps = vault(episodes).steps
     steps = steps.replace(reward=each(steps.reward), active=each(steps.reward >= 0))
+    steps = steps.replace(env_discount=each(np.float32(~steps.terminated)))
     return Written("vault", tables, as_vault, steps, ("terminals", "truncations"))
 
 
@@ -511,11 +511,30 @@ def as_zarr(tables, folder, name="data.zarr", zarr_format=2):
 
 
 def diffusion_policy(episodes):
-    """Each episode's last row is a step, whose own observation stands in for the next."""
     tables = [{"state": x.seen[:-1], "action": x.action} for x in episodes]
-    steps = _unrewarded(episodes)
-    steps = steps.replace(next_obs=np.where(steps.truncated[:, None], steps.obs, steps.next_obs))
-    return Written("diffusion-policy", tables, as_zarr, in_dicts(steps, "state"), ())
+    steps = without_finals(in_dicts(_unrewarded(episodes), "state"))
+    return Written("diffusion-policy", tables, as_zarr, steps, ())
+
+
+def isaac_lab(episodes):
+    """Its Mimic demonstrations have no rewards and no flags."""
+    tables = [
+        {"obs/pos": x.seen[:-1], "actions": x.action, "processed_actions": 2 * x.action}
+        | {"initial_state/robot": x.seen[:1], "states/robot": x.seen[1:]}
+        for x in episodes
+    ]
+    steps = without_finals(in_dicts(_unrewarded(episodes), "pos"))
+    return Written("isaac-lab", tables, as_groups("data/demo_"), steps, ())
+
+
+def rllib(episodes):
+    tables = [
+        {"obs": x.seen[:-1], "new_obs": x.seen[1:], "actions": x.action, "rewards": x.reward}
+        | {"terminateds": x.terminated, "truncateds": x.truncated, "action_logp": x.reward}
+        | {"eps_id": np.full(len(x.action), f"{number:032x}")}
+        for number, x in enumerate(episodes)
+    ]
+    return Written("rllib", tables, as_parquet, all_steps(episodes), ("terminateds", "truncateds"))
 
 
 def parquet(episodes):
@@ -552,5 +571,7 @@ WRITERS = [
     vault,
     og_marl,
     diffusion_policy,
+    isaac_lab,
+    rllib,
     parquet,
 ]
