@@ -6,9 +6,7 @@ its libraries imported. Those two need Linux, 8 GB of disk, and the `datasets` a
 """
 
 import functools
-import json
 import operator
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,17 +16,14 @@ import av
 import h5py
 import jax
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 import jaxreplay as rp
 from benchmarks.measuring import Benchmark, Case, in_fresh_process, time_and_memory
+from benchmarks.speed.recordings import CAMERA, CAMERAS, write_clip, write_version_2
 
 ENVS = (1, 64, 8192)
 FRAME = (84, 84)
 EPISODE = 1000
-CAMERAS = ("observation.images.top", "observation.images.wrist")
-CAMERA = (480, 640)
 CLIP = 150
 
 
@@ -118,39 +113,10 @@ def write_atari(path: Path, count: int) -> None:
         file["timeouts"] = np.zeros(steps, bool)
 
 
-def write_lerobot(folder: Path, episodes: int) -> None:
-    """Version 2.1, with LeRobot's default encoding. Each video is one pan over a noisy texture."""
-    rng, (height, width) = np.random.default_rng(0), CAMERA
-    scene = av.VideoFrame.from_ndarray(rng.integers(0, 256, (40, 60, 3), np.uint8), "rgb24")
-    pixels = scene.reformat(width + CLIP, height, interpolation="BICUBIC").to_ndarray()
-    with av.open(str(clip := folder / "clip.mp4"), "w") as container:
-        stream = container.add_stream("libsvtav1", 30, {"g": "2", "crf": "30", "preset": "12"})
-        codec = stream.codec_context
-        codec.height, codec.width, codec.pix_fmt = height, width, "yuv420p"
-        for t in range(CLIP):
-            noisy = pixels[:, t : t + width] + rng.normal(0, 3, (*CAMERA, 3))
-            frame = av.VideoFrame.from_ndarray(np.uint8(noisy.clip(0, 255)), "rgb24")
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-    for name in ("meta", "data/chunk-000", "videos"):
-        (folder / name).mkdir(parents=True)
-    for episode in range(episodes):
-        table = {name: rng.random((CLIP, 6)).tolist() for name in ("observation.state", "action")}
-        table |= {"timestamp": np.arange(CLIP) / 30, "task_index": [0] * CLIP}
-        table |= {"episode_index": [episode] * CLIP}
-        pq.write_table(pa.table(table), folder / f"data/chunk-000/episode_{episode:06}.parquet")
-        for name in CAMERAS:
-            shutil.copy(clip, folder / f"videos/{name}-{episode}.mp4")
-    info = {"codebase_version": "v2.1", "fps": 30, "total_frames": episodes * CLIP}
-    info |= {"chunks_size": 1000, "video_path": "videos/{video_key}-{episode_index}.mp4"}
-    info |= {"features": {name: {"dtype": "video"} for name in CAMERAS}}
-    (folder / "meta/info.json").write_text(json.dumps(info))
-
-
 def decode(folder: str, image_size: tuple[int, int] | None) -> None:
     """Every video to RGB arrays, which are thrown away, with PyAV on all cores."""
     height, width = image_size or CAMERA
-    for path in Path(folder).glob("videos/*.mp4"):
+    for path in Path(folder).glob("videos/**/*.mp4"):
         reformat = av.video.reformatter.VideoReformatter().reformat
         resize = {"interpolation": "AREA"} if image_size else {}
         with av.open(str(path)) as container:
@@ -191,13 +157,13 @@ def _videos(small: bool, size: tuple[int, int] | None) -> Iterator[Benchmark]:
     episodes = 1 if small else round(1e9 / (CLIP * len(CAMERAS) * height * width * 3))
     run = operator.call if small else in_fresh_process
     with tempfile.TemporaryDirectory() as folder:
-        write_lerobot(Path(folder), episodes)
+        write_version_2(Path(folder), write_clip(Path(folder, "clip.mp4"), CLIP), episodes, CLIP)
         decoding = functools.partial(decode, folder, size)
         cases = {
             "jaxreplay": functools.partial(run, measure, folder, {"image_size": size}),
             "decoding alone": functools.partial(run, time_and_memory, decoding),
         }
-        videos = sum(x.stat().st_size for x in Path(folder).glob("videos/*"))
+        videos = sum(x.stat().st_size for x in Path(folder).glob("videos/**/*.mp4"))
         task = f"{videos / 1e6:,.0f} MB of video, stored as {height} x {width}"
         yield Benchmark("LeRobot", task, "import files", cases, (1, 3), warm_up=False)
 

@@ -133,9 +133,9 @@ def test_v_d4rl_joins_no_episodes(tmp_path):
     assert (steps.action.tolist(), steps.truncated.tolist()) == ([1, 2, 3, 4], [0, 1, 0, 1])
 
 
-def test_a_shard_that_begins_within_an_episode_counts_the_step_that_it_lacks():
-    steps, report = read_with_report({name: x[1:] for name, x in V_D4RL.items()})
-    assert (pairs(steps), report.dropped) == ([(1, 2), (10, 11), (11, 12)], 1)
+def test_a_shard_that_begins_within_an_episode_starts_at_its_first_observation():
+    steps = read({name: x[1:] for name, x in V_D4RL.items()})
+    assert pairs(steps) == [(1, 2), (10, 11), (11, 12)]
 
 
 RLDS = {
@@ -155,6 +155,14 @@ def test_a_sparse_reward_in_rlds_is_not_shifted(source, arguments):
     steps = read(source, **arguments)
     assert (steps.action.tolist(), steps.reward.tolist()) == ([5, 6, 7], [0, 0, 1])
     assert (pairs(steps), steps.terminated.tolist()) == ([(5, 6), (6, 7), (7, 8)], [0, 0, 1])
+
+
+def test_rlds_that_is_cut_within_an_episode_loses_no_action_unasked():
+    cut = {name: x[:2] for name, x in RLDS.items()}
+    with pytest.raises(ValueError, match="stops in row 1, but 'is_last' does not mark") as error:
+        read(cut, format="rlds")
+    assert pairs(read(cut, format="rlds", **advice(error.value)[0])) == [(5, 6)]
+    assert read(cut, format="rlds", final_obs="missing").action.tolist() == [5, 6]
 
 
 def test_rlds_whose_last_rows_have_rewards_is_asked_about():
@@ -179,7 +187,7 @@ def test_the_flags_that_three_formats_share_are_asked_about(writer, name):
         read(tables)
     assert {"format": data.format} in advice(error.value)
     steps = read(tables, format=data.format, columns={"obs": name})
-    assert_same(steps, writers.all_steps(writers.random_episodes(0)))
+    assert_same(steps.replace(env_discount=None), writers.all_steps(writers.random_episodes(0)))
 
 
 @pytest.mark.parametrize("fill", [np.nan, 7, 2**40, None])
@@ -208,15 +216,13 @@ def test_dreamers_observation_is_every_column_with_no_role():
     assert_same(read(tables, columns={"obs": "state"}).obs, image)
 
 
-def test_maze2d_and_antmaze_have_the_same_columns_so_it_is_asked_which():
-    rows = np.arange(100)
+@pytest.mark.parametrize("format", [None, "d4rl", "d4rl-maze2d", "d4rl-antmaze"])
+def test_the_mazes_keep_every_row_and_flag_whichever_is_named(format):
+    rows = np.arange(6)
     walk = {"observations": rows, "actions": rows, "rewards": rows, "infos/goal": rows}
-    walk |= {"terminals": rows < 0, "timeouts": rows % 10 == 9}
-    with pytest.raises(ValueError, match="fit 3 formats") as error:
-        read(walk)
-    assert advice(error.value)[1] == {"format": "d4rl-maze2d"}
-    for arguments in ({"format": "d4rl-maze2d"}, {"final_obs": "stored"}):
-        assert pairs(read(walk, **arguments)) == [(x, x + 1) for x in range(99)]
+    steps = read(walk | {"terminals": rows == 1, "timeouts": rows == 3}, format=format)
+    assert pairs(steps) == [(0, 1), (1, None), (2, 3), (3, None), (4, 5), (5, None)]
+    assert steps.terminated.tolist() == [0, 1, 0, 0, 0, 0]
 
 
 def test_ogbenchs_own_files_need_no_rewards():
@@ -248,10 +254,10 @@ def test_stable_baselines_experts_need_their_time_limit():
     table = {"obs": obs, "actions": obs, "rewards": obs, "episode_starts": [1, 0, 1, 0, 0, 0]}
     with pytest.raises(ValueError, match="does not tell time limits from terminations") as error:
         read(table)
-    assert pairs(read(table, **advice(error.value)[0])) == [(0, 1), (10, 11), (11, 12), (12, 13)]
+    assert read(table, **advice(error.value)[0]).truncated.tolist() == [0, 1, 0, 0, 0, 1]
     steps = read(table, time_limit=4)
-    assert pairs(steps) == [(0, 1), (1, 1), (10, 11), (11, 12), (12, 13)]
-    assert steps.terminated.tolist() == [0, 1, 0, 0, 0]
+    assert pairs(steps) == [(0, 1), (1, None), (10, 11), (11, 12), (12, 13), (13, None)]
+    assert steps.terminated.tolist() == [0, 1, 0, 0, 0, 0]
 
 
 def test_maniskill_plays_on_after_a_success(tmp_path):
@@ -273,7 +279,7 @@ def test_chosen_parts_of_an_observation_are_taken_from_the_next_one_too(tmp_path
     assert_same(read(path, columns={"obs": ["obs/pos"]}).next_obs, {"obs/pos": pos})
     assert_same(read(path, columns={"obs": "obs/pos"}).next_obs, pos)
     assert_same(read(path, ignore=["obs/eye", "next_obs/eye"]), data.steps)
-    assert read(path, columns={"obs": "states"}).next_obs[-1, 0] == 452
+    assert read(path, columns={"obs": "states"}).next_obs is None
 
 
 @pytest.mark.parametrize(("name", "version"), [("x.zarr.zip", 2), ("x.zarr", 3), ("x.zip", 3)])
@@ -302,14 +308,13 @@ def test_an_agent_that_is_done_early_stops_its_own_bootstrap(tmp_path):
     folder = writers.as_vault([table | {"legal_action_mask": done}], tmp_path / "mava")
     with pytest.raises(ValueError, match=r"(?s)\['legal_action_mask'\] have no role.*time_limit="):
         read(folder)
-    with pytest.warns(UserWarning, match="dropped 2 of 12"):
-        buffer, state = rp.load_dataset(folder, extras=["legal_action_mask"], time_limit=9)
+    buffer, state = rp.load_dataset(folder, extras=["legal_action_mask"], time_limit=9)
     first, second, *_ = rp.export_episodes(buffer, state)
-    assert (pairs(first), first.terminated.tolist()) == ([(0, 1), (1, 2), (2, 2)], [0, 0, 1])
+    assert (pairs(first), first.terminated.tolist()) == ([(0, 1), (1, 2), (2, None)], [0, 0, 1])
     assert first.env_discount.tolist() == [[1, 1], [0, 1], [0, 0]]
     assert first.active.tolist() == [[1, 1], [1, 1], [0, 1]]
-    assert (pairs(second), second.truncated.tolist()) == ([(3, 4), (4, 5)], [0, 1])
-    assert second.active.tolist() == [[1, 1], [1, 0]]
+    assert (pairs(second), second.truncated.tolist()) == ([(3, 4), (4, 5), (5, None)], [0, 0, 1])
+    assert second.active.tolist() == [[1, 1], [1, 0], [1, 0]]
 
     table |= {"reward": np.ones(6), "next_obs": rows + 0.5, "observation": 1.0 * rows}
     steps = read(writers.as_vault([table], tmp_path / "team"), time_limit=9)
@@ -352,19 +357,19 @@ def test_robomimic_plays_on_after_a_success_with_no_next_obs(tmp_path):
         "dones": [0, 1, 1, 1],
     }
     steps = read(writers.as_groups("data/demo_")([table], tmp_path))
-    assert (steps.next_obs["pos"].tolist(), steps.terminated.tolist()) == (
-        [1, 2, 3, 3],
-        [0, 1, 1, 1],
-    )
+    assert (steps.obs["pos"].tolist(), steps.next_obs) == ([0, 1, 2, 3], None)
+    assert steps.terminated.tolist() == [0, 1, 1, 1]
 
 
-def test_an_unbroken_walk_through_a_maze_loses_only_its_last_row():
-    goals, none = [0, 1, 0, 1, 0, 0], [0] * 6
-    walk = {"observations": range(6), "actions": none, "rewards": goals}
-    for terminals, timeouts in [(none, goals), (goals, none)]:
-        steps = read(walk | {"terminals": terminals, "timeouts": timeouts}, final_obs="stored")
-        assert pairs(steps) == [(0, 1), (1, 2), (2, 3), (3, 4), (4, 5)]
-        assert (steps.reward.tolist(), steps.terminated.tolist()) == (goals[:5], terminals[:5])
+def test_rllibs_episodes_may_come_in_fragments(tmp_path):
+    obs = np.array([0, 1, 10, 11, 2, 12])
+    table = {"obs": obs, "new_obs": obs + 1, "actions": obs, "rewards": obs, "eps_id": obs // 10}
+    table |= {"terminateds": obs == 2, "truncateds": obs == 12}
+    steps = read(writers.as_parquet([table], tmp_path))
+    assert pairs(steps) == [(x, x + 1) for x in obs]
+    assert (steps.truncated.tolist(), steps.terminated.argmax()) == ([0, 1, 0, 1, 0, 1], 4)
+    with pytest.raises(ValueError, match=r"'obs' holds text.* output_compress_columns=\[\]"):
+        read(writers.as_parquet([table | {"obs": obs.astype(str)}], tmp_path))
 
 
 def test_a_group_per_episode_of_any_origin(tmp_path):
@@ -406,7 +411,8 @@ def test_a_vault_is_cut_where_each_envs_rows_end(tmp_path):
         "done": np.arange(5) == 1,
     }
     folder = writers.as_vault([table], tmp_path / "a: b")
-    assert pairs(read(folder, time_limit=math.inf)) == [(0, 1), (1, 1), (2, 3), (3, 4)] * 2
+    one_env = [(0, 1), (1, None), (2, 3), (3, 4), (4, None)]
+    assert pairs(read(folder, time_limit=math.inf)) == one_env * 2
     with pytest.raises(FileNotFoundError, match=r"one of the Vault's versions: \[.*first"):
         read(folder.parent)
     (folder / "manifest.ocdbt").write_bytes(b"")

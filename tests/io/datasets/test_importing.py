@@ -38,9 +38,7 @@ CLEAN = {
     "next_observations": vectors([x for seen in SEEN for x in seen[1:]]),
 }
 STEPS = rp.Transition(*CLEAN.values())
-WITHOUT_FINALS = jax.tree.map(
-    lambda x: np.delete(x, [3, 9], axis=0), STEPS.replace(truncated=np.isin(ROWS, [2, 8]))
-)
+DISCOUNTED = STEPS.replace(env_discount=np.float32(ROWS != 5))
 EPISODES = [
     {name: x[rows] for name, x in CLEAN.items()} for rows in (slice(4), slice(4, 6), slice(6, 10))
 ]
@@ -106,7 +104,7 @@ def test_variants_give_the_same_steps(tmp_path, form, variant):
 @pytest.mark.thorough
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("chunk", [1, 3, 10])
-def test_a_missing_final_observation_drops_its_step(tmp_path, shrink, form, chunk):
+def test_without_final_observations_every_step_is_kept(tmp_path, shrink, form, chunk):
     shrink(chunk_steps=chunk)
     absent = changed(next_observations=None)
     for table, options in [
@@ -117,8 +115,8 @@ def test_a_missing_final_observation_drops_its_step(tmp_path, shrink, form, chun
         (CLEAN, {"final_obs": "missing"}),
         (CLEAN, {"columns": {"next_obs": None}}),
     ]:
-        with pytest.warns(UserWarning, match="dropped 2 of 10 steps"):
-            assert_same(loaded(FORMS[form](tmp_path / "x", table), **options), WITHOUT_FINALS)
+        source = FORMS[form](tmp_path / "x", table)
+        assert_same(loaded(source, **options), STEPS.replace(next_obs=None))
 
 
 def drq(episode):
@@ -138,7 +136,7 @@ def test_a_folder_as_drq_writes_it(tmp_path):
     for number, episode in zip((2, 10, 11), EPISODES, strict=True):
         as_npz(tmp_path / f"20240101T000000_{number}_4.npz", drq(episode))
     (tmp_path / "._20240101T000000_2_4.npz").write_text("left by a Mac")
-    assert_same(loaded(str(tmp_path)), STEPS)
+    assert_same(loaded(str(tmp_path)), DISCOUNTED)
 
 
 def test_discounts_that_say_more_than_the_flags_are_kept():
@@ -162,7 +160,8 @@ def test_discounts_that_say_more_than_the_flags_are_kept():
     ids=["columns", "drq", "one more observation", "lists", "transitions"],
 )
 def test_episodes_in_any_iterable(container, form):
-    assert_same(loaded(container([form(episode) for episode in EPISODES])), STEPS)
+    expected = DISCOUNTED if form is drq else STEPS
+    assert_same(loaded(container([form(episode) for episode in EPISODES])), expected)
 
 
 def test_groups_extras_and_an_example(tmp_path):
@@ -346,7 +345,7 @@ def test_bad_sources_and_arguments(tmp_path):
         (TypeError, "a list of names", CLEAN, {"columns": {"reward": ["a", "b"]}}),
         (TypeError, "take columns' names, not 3", CLEAN, {"ignore": [3]}),
         (ValueError, r"names \['timeout'\], which no table has", CLEAN, {"ignore": "timeout"}),
-        (TypeError, r"must be \(height, width\)", CLEAN, {"image_size": 64}),
+        (ValueError, "decode=False is only for the cameras", CLEAN, {"decode": False}),
         (ValueError, "only for the cameras", CLEAN, {"image_size": (64, 64)}),
         (ValueError, "time_limit must be at least 1", CLEAN, {"time_limit": 0}),
     ]:

@@ -1,6 +1,6 @@
 """Datasets from LeRobot's own writer read back as its own loader gives them.
 
-`lerobot/write.py` makes the zip files.
+The scripts in `lerobot/` make the zip files.
 """
 
 import json
@@ -14,7 +14,6 @@ import pytest
 
 import jaxreplay as rp
 from jaxreplay.io import streams
-from jaxreplay.io.datasets import lerobot_format
 from tests.io.datasets.reading import advice, read
 from tests.io.scene import assert_same
 from tests.packages import optional
@@ -63,14 +62,28 @@ def test_every_frame_is_that_of_lerobots_loader(folder, expected, capsys):
     assert [len(x.reward) for x in episodes] == np.bincount(expected["episode_index"]).tolist()
     steps = streams.concatenated(episodes)
     obs = {name: x for name, x in expected.items() if name.startswith("observation.")}
-    following = np.arange(17) + ~np.isin(np.arange(17), LAST_ROWS)
-    assert_same(steps.obs, obs)
-    assert_same(steps.next_obs, {name: x[following] for name, x in obs.items()})
+    assert_same((steps.obs, steps.next_obs), (obs, None))
+    source = rp.LeRobot(folder)
+    assert_same(source.decode(read(source, decode=False).obs), obs)
+    assert (source.tasks, source.fps) == (("task 0", "task 1"), 30)
     assert_same((steps.action, steps.reward), (expected["action"], expected["next.reward"]))
     assert_same(steps.extras, {"task_index": np.int32(expected["task_index"])})
     assert np.flatnonzero(steps.terminated).tolist() == [4, 13]
     assert np.flatnonzero(steps.truncated).tolist() == [6, 16]
     assert_same(steps.env_discount, np.float32(~expected["next.done"]))
+
+
+@pytest.mark.parametrize("decode", [True, False])
+def test_windows_and_depths_are_those_of_lerobots_loader(tmp_path, decode):
+    shutil.unpack_archive(Path(__file__).with_name("lerobot") / "windows.zip", tmp_path)
+    source = rp.LeRobot(tmp_path / "walks")
+    view = rp.Window({"obs": [-2, -1, 0], "action": range(4)})
+    buffer, state = rp.load_dataset(source, decode=decode, view=view)
+    batch = buffer.read(state, rp.Index(0, np.arange(17)))
+    data, is_pad = (batch if decode else source.decode(batch)).data, batch.is_pad
+    found = data["obs"] | {"action": data["action"], "action_is_pad": is_pad["action"]}
+    found |= {f"{name}_is_pad": x for name, x in is_pad["obs"].items()}
+    assert_same(jax.device_get(found), dict(np.load(tmp_path / "loaded.npz")))
 
 
 @pytest.mark.parametrize("chunk", [1, 3])
@@ -86,34 +99,18 @@ def test_each_frame_is_decoded_once_in_chunks_of_any_size(
 
 def test_pictures_reach_a_cpu_device_without_a_copy(folder, monkeypatch, shrink):
     shrink(chunk_steps=2, large_array_bytes=1000)
-    extend, gaps = rp.Buffer.extend, []
+    device_put, is_shared = jax.device_put, []
 
-    def spy(self, state, steps, **options):
-        obs, next_obs = (x[TOP].unsafe_buffer_pointer() for x in (steps.obs, steps.next_obs))
-        gaps.append(next_obs - obs)
-        return extend(self, state, steps, **options)
+    def spy(x, *args, **options):
+        result = device_put(x, *args, **options)
+        if getattr(x, "shape", ()) == (2, 1, 64, 80, 3):
+            is_shared.append(result.unsafe_buffer_pointer() == x.ctypes.data)
+        return result
 
-    monkeypatch.setattr(rp.Buffer, "extend", spy)
+    monkeypatch.setattr(jax, "device_put", spy)
     with jax.default_device(jax.devices("cpu")[0]):
         rp.load_dataset(folder, columns={"obs": [TOP]})
-    assert gaps[:2] == [64 * 80 * 3] * 2
-
-
-@pytest.mark.parametrize("codec", ["libx264", "libx265"])
-def test_a_read_may_begin_at_any_frame_of_a_video(tmp_path, codec):
-    with av.open(str(path := tmp_path / "x.mp4"), "w") as container:
-        stream = container.add_stream(codec, 30, {"g": "10", "bf": "3"})
-        stream.codec_context.height = stream.codec_context.width = 64
-        for t in range(64):
-            frame = av.VideoFrame.from_ndarray(np.full((64, 64, 3), 2 * t, np.uint8), "rgb24")
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-    with av.open(str(path)) as container:
-        frames = [x.to_ndarray(format="rgb24") for x in container.decode(video=0)]
-    settings = {"label": "", "name": "", "size": None, "decodes": True}
-    video = lerobot_format.Video([path] * 64, np.arange(64) / 30, 30, **settings)
-    for row in reversed(range(64)):
-        assert_same(video[row : row + 1][0], frames[row])
+    assert is_shared[:2] == [True, True]
 
 
 def test_image_size_resizes_videos_and_images(folder, expected):
@@ -125,26 +122,18 @@ def test_image_size_resizes_videos_and_images(folder, expected):
         assert np.abs(obs[name] - means).mean() < 12
 
 
-def test_datasets_in_a_list_do_not_share_their_tasks_numbers(folder, expected):
-    with pytest.raises(ValueError, match="numbers its own tasks") as error:
-        read([folder, folder])
-    steps = read([folder, folder], image_size=(4, 4), **advice(error.value)[0])
-    assert_same(steps.action, np.concatenate([expected["action"]] * 2))
-    assert steps.obs[TOP].shape == (34, 4, 4, 3)
-
-
 def test_roles_and_ends_can_be_chosen(folder, expected, no_decoding):
     state = {"obs": "observation.state"}
     steps = read(folder, columns=state | {"terminated": None}, ignore=["task_index"])
     assert (np.flatnonzero(steps.truncated).tolist(), steps.terminated.any()) == (LAST_ROWS, False)
     assert (steps.extras, steps.env_discount) == (None, None)
-    steps = read(folder, columns=state, final_obs="missing", extras=["next.success"])
-    assert_same(steps.obs, np.delete(expected["observation.state"], [6, 16], axis=0))
+    steps = read(folder, columns=state, extras=["next.success"])
+    assert_same(steps.obs, expected["observation.state"])
     assert sorted(steps.extras) == ["next.success", "task_index"]
 
 
 def test_a_dataset_that_cannot_fit_is_refused_before_decoding(folder, no_decoding):
-    with pytest.raises(ValueError, match=r"17 rows .* would need 1\.7 TB, .* smaller image_size="):
+    with pytest.raises(ValueError, match=r"17 rows .* would need 1\.7 TB, .* decode=False"):
         rp.load_dataset(folder, image_size=(100_000, 105_000))
     with pytest.raises(ValueError, match=r"steps need .* \(.* TB\)"):
         rp.load_dataset(folder, capacity=10**8)
@@ -152,26 +141,26 @@ def test_a_dataset_that_cannot_fit_is_refused_before_decoding(folder, no_decodin
 
 def test_a_missing_video_is_named_before_decoding(folder, no_decoding):
     (video := max(folder.glob(f"videos/**/{WRIST}/**/*.mp4"))).unlink()
-    with pytest.raises(ValueError, match=rf"{video.name}', the video is missing"):
+    with pytest.raises(ValueError, match=rf"{video.name}', episode . cannot be read: .* missing"):
         rp.load_dataset(folder)
 
 
 def test_a_video_that_lacks_frames_is_named(folder):
     videos = sorted(folder.glob(f"videos/**/{TOP}/**/*.mp4"), key=lambda x: x.stat().st_size)
     shutil.copy(videos[0], videos[-1])
-    with pytest.raises(ValueError, match=f"'{TOP}' has no frame at"):
+    with pytest.raises(ValueError, match=r"has \d rows, but \d frames in"):
         read(folder)
 
 
 def test_cameras_that_change_size_need_an_image_size(folder):
     top, wrist = (max(folder.glob(f"videos/**/{x}/**/*.mp4")) for x in (TOP, WRIST))
     shutil.copy(wrist, top)
-    with pytest.raises(ValueError, match=r"has shape \(64, 64, 3\) per step, but \(64, 80, 3\)"):
+    with pytest.raises(ValueError, match=r"\[64, 64, 3\], but another is .*image_size="):
         rp.load_dataset(folder)
     assert read(folder, image_size=(8, 8)).obs[TOP].shape == (17, 8, 8, 3)
 
 
-def test_a_depth_map_must_be_ignored(folder, expected):
+def test_a_depth_map_that_is_stored_as_colours_must_be_ignored(folder, expected):
     edit_info(folder, lambda x: x["features"][TOP]["info"].update(is_depth_map=True))
     with pytest.raises(ValueError, match="is a depth map") as error:
         read(folder)
@@ -182,9 +171,10 @@ def test_a_depth_map_must_be_ignored(folder, expected):
     ("change", "message"),
     [
         ({"codebase_version": "v1.6"}, "is of version v1.6"),
-        ({"total_frames": 20}, "counts 20 frames, but the files in data/ have 17"),
+        ({"total_frames": 20}, "counts 20 frames, but the 4 episodes that meta/ lists have 17"),
         ({"video_path": "../{video_key}.mp4"}, "lies outside the dataset's folder"),
         ({"video_path": "{unknown}.mp4"}, "metadata is damaged"),
+        ({"fps": 0}, "metadata is damaged"),
         ({"features": None}, "metadata is damaged"),
     ],
 )

@@ -22,7 +22,7 @@ def test_ogbenchs_dicts(tmp_path, compact, add_info):
     table = ogbench.load_dataset(str(path), compact_dataset=compact, add_info=add_info)
     steps, report = read_with_report(table, format=None if compact or add_info else "ogbench")
     assert_same(steps, data.steps)
-    assert (report.formats, report.dropped) == ({"ogbench"}, 0)
+    assert report.formats == {"ogbench"}
 
 
 def test_envloggers_rlds(tmp_path):
@@ -71,5 +71,5 @@ def test_envloggers_rlds(tmp_path):
 
     dataset = tfds.builder_from_directory(str(tmp_path)).as_dataset(split="all")
     steps, report = read_with_report(tfds.as_numpy(dataset))
-    assert_same(steps, writers.all_steps(episodes))
-    assert (report.formats, report.dropped) == ({"rlds"}, 0)
+    assert_same(steps, writers.with_discounts(writers.all_steps(episodes)))
+    assert report.formats == {"rlds"}

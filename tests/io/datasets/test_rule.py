@@ -26,6 +26,7 @@ BARE = {"obs": STEPS.obs, "actions": STEPS.action, "rewards": STEPS.reward}
 NEXT = {"next_obs": STEPS.next_obs}
 TERMINALS, TIMEOUTS = {"terminals": STEPS.terminated}, {"timeouts": STEPS.truncated}
 OPEN = writers.without_finals(STEPS)
+DISCOUNTED = writers.with_discounts(STEPS)
 CUT = writers.without_finals(writers.never_terminated(STEPS))
 LIMIT, NEVER = {"time_limit": writers.LIMIT}, {"columns": {"terminated": None}}
 
@@ -50,8 +51,8 @@ def forms(table, folder):
         (STEPS.truncated, "truncated", {"dones": ENDS} | NEXT, STEPS),
         (STEPS.terminated, "terminated", {"dones": ENDS} | NEXT, STEPS),
         (STEPS.terminated, "terminated", TIMEOUTS, OPEN),
-        (1.0 * ~STEPS.terminated, "discount", {"dones": ENDS} | NEXT, STEPS),
-        (~STEPS.terminated, "discount", NEXT, STEPS),
+        (1.0 * ~STEPS.terminated, "discount", {"dones": ENDS} | NEXT, DISCOUNTED),
+        (~STEPS.terminated, "discount", NEXT, DISCOUNTED),
         (STEPS.next_obs, "next_obs", TERMINALS, STEPS),
     ],
 )
@@ -104,7 +105,7 @@ def test_one_refusal_lists_all_that_is_open_and_the_call_to_complete():
         {"ignore": ["eop"], "time_limit": 4},
     ):
         assert pairs(read(table, **answer)) == [
-            (x + t, x + t + 1) for x in (0, 10, 20) for t in range(3)
+            (x, x + 1 if x % 10 < 3 else None) for x in table["obs"]
         ]
 
 
@@ -172,7 +173,7 @@ def test_envs_that_take_turns_are_refused_until_their_rows_are_sorted(role):
     with pytest.raises(ValueError, match="Sort the rows"):
         read(table, columns={role: "x"})
     table = {name: np.tile(x[np.argsort(obs)], 2) for name, x in table.items()}
-    expected = [(x + t, x + min(t + 1, 2)) for x in (0, 10) for t in range(3)]
+    expected = [(x + t, x + t + 1 if t < 2 else None) for x in (0, 10) for t in range(3)]
     assert pairs(read(table, columns={role: "x"})) == expected * 2
 
 

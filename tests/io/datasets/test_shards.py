@@ -5,7 +5,7 @@ import pytest
 
 from jaxreplay.io import streams
 from tests.io.datasets import writers
-from tests.io.datasets.reading import pairs, read, read_with_report
+from tests.io.datasets.reading import pairs, read
 from tests.io.scene import assert_same
 from tests.packages import optional
 
@@ -33,12 +33,12 @@ def test_no_table_is_taken_for_one_episode(tmp_path, save):
     table = flat([0, 1, 10, 11, 12, 20, 21, 22], terminals=[0, 1, 0, 0, 0, 0, 0, 0])
     with pytest.raises(ValueError, match="No column shows time limits"):
         read(source := save([table] * 2, tmp_path))
-    expected = [(0, 1), (1, 1), (10, 11), (11, 12), (20, 21), (21, 22)]
+    expected = [(0, 1), (1, None), (10, 11), (11, 12), (12, None), (20, 21), (21, 22), (22, None)]
     assert pairs(read(source, time_limit=3)) == expected * 2
 
 
 OBS = [0, 1, 2, 3, 10, 11, 12, 13, 20, 21, 22, 23]
-STEPS = [(x, x + 1) for x in OBS if x % 10 < 3]
+STEPS = [(x, x + 1 if x % 10 < 3 else None) for x in OBS]
 
 
 @pytest.mark.parametrize("save", SHARDED)
@@ -48,7 +48,7 @@ def test_a_time_limit_is_not_counted_across_shards_that_may_split_an_episode(tmp
         read(save(tables, tmp_path), time_limit=4)
     assert pairs(read(streams.concatenated(tables), time_limit=4)) == STEPS
     runs = [flat(OBS[:6]), flat(OBS[8:])]
-    assert pairs(read(runs, time_limit=4)) == STEPS[:4] + STEPS[6:]
+    assert pairs(read(runs, time_limit=4)) == [*STEPS[:5], (11, None), *STEPS[8:]]
 
 
 @pytest.mark.parametrize(
@@ -75,9 +75,7 @@ def test_v_d4rls_shards_are_joined_in_a_folder_and_in_a_list(tmp_path, rows):
     parts = writers.split(data.tables, rows)
     folder = as_hdf5_folder(parts, tmp_path)
     for source in (parts, folder, [folder / f"{x}.hdf5" for x in range(len(parts))]):
-        steps, report = read_with_report(source)
-        assert_same(steps, data.steps)
-        assert not report.dropped
+        assert_same(read(source), data.steps)
     del parts[1]["reward"]
     with pytest.raises(ValueError, match="reward"):
         read(parts)

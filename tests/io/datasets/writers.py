@@ -274,8 +274,8 @@ def rlds(episodes):
         | _step_flags(x)
         for x in episodes
     ]
-    markers, steps = (*STEP_FLAGS, "discount"), with_discounts(all_steps(episodes))
-    return Written("rlds", tables, as_dict, steps, markers, {"format": "rlds"})
+    steps = with_discounts(all_steps(episodes))
+    return Written("rlds", tables, as_dict, steps, STEP_FLAGS, {"format": "rlds"})
 
 
 def rlds_episodes(episodes):

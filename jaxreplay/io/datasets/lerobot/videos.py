@@ -45,7 +45,7 @@ class VideoCamera:
 
     def __init__(self, metadata: Metadata, rows: Rows, name: str) -> None:
         self._metadata, self._rows, self._name = metadata, rows, name
-        self._timelines: dict[Path, _Timeline] = {}
+        self._timelines: dict[tuple[Path, bool], _Timeline] = {}
 
     def check(self, episode: int, opens_video: bool) -> None:
         """Raises if a row has no frame of its own.
@@ -62,7 +62,7 @@ class VideoCamera:
         path = self._clips[episode].path
         with self._reporting(episode, rows[0]), decoders.borrow(path) as decoder:
             self._require_own_clip(episode)
-            times, period = self._times(episode), self._timelines[path].period
+            times, period = self._times(episode)
             for row in rows:
                 with self._reporting(episode, row):
                     if (frame := decoder.frame_at(times[row], SLACK * period, period)) is None:
@@ -124,10 +124,11 @@ class VideoCamera:
                 f"{metadata.fps:g} fps, but says that it has {length:,} rows"
             )
 
-    def _times(self, episode: int) -> np.ndarray:
-        """Returns the time of each row's frame."""
+    def _times(self, episode: int) -> tuple[np.ndarray, float]:
+        """Returns the time of each row's frame, and the video's `period`."""
         clip, length = self._clips[episode], self._metadata.lengths[episode]
-        timeline, timestamps = self._timeline(clip.path), self._rows.uneven_timestamps(episode)
+        timestamps = self._rows.uneven_timestamps(episode)
+        timeline = self._timeline(clip.path, trusts_header=timestamps is None)
         times = timeline.within(clip)
         if len(times) < length:
             raise _Disagreement(f"it has {length:,} rows, but {len(times):,} frames in the video")
@@ -137,7 +138,7 @@ class VideoCamera:
             before, after = timestamps[falls[0] :][:2]
             raise _Disagreement(f"its timestamps go back from {before:.3f} to {after:.3f} s")
         if len(times) == length:
-            return times
+            return times, timeline.period
         wanted, slack = clip.start + timestamps, SLACK * timeline.period
         found = np.searchsorted(times, wanted - slack).clip(max=len(times) - 1)
         is_own = (abs(times[found] - wanted) <= slack) & (np.diff(found, prepend=-1) > 0)
@@ -147,33 +148,38 @@ class VideoCamera:
                 f"it has {length:,} rows and {len(times):,} frames in the video, and the timestamp "
                 f"of row {row}, {timestamps[row]:.3f} s, is not that of a frame of its own"
             )
-        return times[found]
+        return times[found], timeline.period
 
-    def _timeline(self, path: Path) -> _Timeline:
-        if path not in self._timelines:
-            timeline, last = _read_timeline(path, self._metadata.fps), self._episodes_by_video[path]
-            found, length = timeline.within(self._clips[last[-1]]), self._metadata.lengths[last[-1]]
-            # Frames may be missing anywhere, which would shift those of all later episodes.
-            if len(last) > 1 and len(found) < length:
-                raise _Disagreement(
-                    f"the video is short, with {timeline.count:,} frames. Its last episode, "
-                    f"{self._metadata.numbers[last[-1]]}, has {length:,} rows, but {len(found):,} "
-                    f"frames in {_span(self._clips[last[-1]])}"
-                )
-            self._timelines[path] = timeline
-        return self._timelines[path]
+    def _timeline(self, path: Path, trusts_header: bool) -> _Timeline:
+        if (path, trusts_header) not in self._timelines:
+            timeline = _read_timeline(path, self._metadata.fps, trusts_header)
+            self._require_long_enough(path, timeline)
+            self._timelines[path, trusts_header] = timeline
+        return self._timelines[path, trusts_header]
+
+    def _require_long_enough(self, path: Path, timeline: _Timeline) -> None:
+        """A short video may lack frames anywhere, which would shift those of all later episodes."""
+        *others, last = self._episodes_by_video[path]
+        clip, length = self._clips[last], self._metadata.lengths[last]
+        if others and (found := len(timeline.within(clip))) < length:
+            raise _Disagreement(
+                f"the video is short, with {timeline.count:,} frames. Its last episode, "
+                f"{self._metadata.numbers[last]}, has {length:,} rows, but {found:,} frames in "
+                f"{_span(clip)}"
+            )
 
 
 def _span(clip: Clip) -> str:
     return "all" if clip.stop == np.inf else f"{clip.start:.3f} to {clip.stop:.3f} s"
 
 
-def _read_timeline(path: Path, fps: float) -> _Timeline:
-    """Reads only the video's header, if that shows it to run at `fps`."""
+def _read_timeline(path: Path, fps: float, trusts_header: bool) -> _Timeline:
+    """Reads the whole file, unless a trusted header says that the video runs at `fps`."""
     with open_video(path) as container:
         stream = container.streams.video[0]
         seconds = float((stream.duration or 0) * stream.time_base)
-        if stream.frames and not stream.start_time and abs(seconds * fps - stream.frames) < SLACK:
+        is_at_fps = not stream.start_time and abs(seconds * fps - stream.frames) < SLACK
+        if trusts_header and stream.frames and is_at_fps:
             return _Timeline(stream.frames, 1 / fps, None)
         shown = (x.pts for x in container.demux(stream) if x.pts is not None and not x.is_discard)
         times = np.unique(np.fromiter(shown, np.int64)) * float(stream.time_base)
