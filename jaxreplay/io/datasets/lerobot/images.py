@@ -1,6 +1,7 @@
 """A camera whose pictures are PNG, JPEG or TIFF files inside the rows of the Parquet files."""
 
 import contextlib
+import io
 import os
 import tempfile
 import threading
@@ -14,6 +15,7 @@ from jaxreplay.io.datasets import files
 from jaxreplay.io.datasets.lerobot.decoders import import_av
 from jaxreplay.io.datasets.lerobot.metadata import Metadata, lerobot_error
 from jaxreplay.io.datasets.lerobot.rows import Rows
+from jaxreplay.validation.settings import require
 
 _CODECS = {b"\x89P": "png", b"\xff\xd8": "mjpeg", b"II": "tiff", b"MM": "tiff"}
 
@@ -103,4 +105,13 @@ def _decode(encoded: bytes) -> Any:
         decoder = av.CodecContext.create(_CODECS[encoded[:2]], "r")
         decoder.thread_count, decoder.options = 1, {"err_detect": "explode"}
         return decoder.decode(av.Packet(encoded))[0]
+    return _decode_floats(encoded) if _CODECS.get(encoded[:2]) == "tiff" else None
+
+
+def _decode_floats(tiff: bytes) -> Any:
+    """LeRobot saves depths in metres as a TIFF file of floats, which FFmpeg cannot read."""
+    pillow = require("PIL.Image", "lerobot")
+    with contextlib.suppress(OSError), pillow.open(io.BytesIO(tiff), formats=["TIFF"]) as image:
+        if image.mode == "F":
+            return import_av().VideoFrame.from_ndarray(np.array(image), "grayf32le")
     return None

@@ -204,14 +204,15 @@ def _host_pieces(name: str, numbers: Any) -> list[np.ndarray]:
             "decode: it runs on the host, outside jit. Decode the batch first, and pass the result "
             "to your jitted function."
         )
-    if (dtype := np.result_type(numbers)).kind != "i" or dtype.itemsize < 4:
+    numbers = numbers if isinstance(numbers, jax.Array) else np.asarray(numbers)
+    if (dtype := numbers.dtype) not in (np.int32, np.int64):
         raise TypeError(
             f"decode: {name!r} is {dtype}{list(np.shape(numbers))}, but must be int32 frame "
             "numbers. Load with decode=False, and decode a batch once, before you normalise it."
         )
     if isinstance(numbers, jax.Array):
         return list(fetch([shard.data for shard in numbers.addressable_shards]))
-    return [np.asarray(numbers)]
+    return [numbers]
 
 
 def _placed_like(numbers: Any, pieces: list[np.ndarray]) -> Any:
