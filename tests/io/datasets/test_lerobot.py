@@ -83,7 +83,10 @@ def test_windows_and_depths_are_those_of_lerobots_loader(tmp_path, decode):
     data, is_pad = (batch if decode else source.decode(batch)).data, batch.is_pad
     found = data["obs"] | {"action": data["action"], "action_is_pad": is_pad["action"]}
     found |= {f"{name}_is_pad": x for name, x in is_pad["obs"].items()}
-    assert_same(jax.device_get(found), dict(np.load(tmp_path / "loaded.npz")))
+    expected, video = dict(np.load(tmp_path / "loaded.npz")), "observation.depth.video"
+    # LeRobot rounds to whole millimetres after arithmetic in float32.
+    np.testing.assert_allclose(found.pop(video), expected.pop(video), rtol=0, atol=1)
+    assert_same(jax.device_get(found), expected)
 
 
 @pytest.mark.parametrize("chunk", [1, 3])

@@ -9,7 +9,8 @@ from typing import Any
 
 from jaxreplay.validation.settings import require
 
-_MOST_IDLE_DECODERS = 64
+_MOST_IDLE_DECODERS = 32
+"""Each holds several decoded frames, and opening one again takes less time than decoding those."""
 
 
 def import_av() -> Any:

@@ -65,6 +65,7 @@ class TableReader:
                 with _open_columns(label, part) as arrays:
                     self._add_declared_columns(arrays, episodes, options, this_pass, opened)
                     yield origin._replace(label=label, observed=_observed(metadata, arrays)), arrays
+        require("pyarrow", "lerobot").default_memory_pool().release_unused()
 
     def _parts(self, episodes: list[int]) -> Iterator[_Part]:
         part: _Part = {}
@@ -161,14 +162,17 @@ def _open_columns(label: str, part: _Part) -> Iterator[dict[str, Any]]:
         def pieces(name: str) -> list[Any]:
             return [_select(read_column(x, opened[x], name), part[x]) for x in part]
 
+        stack.callback(pieces.cache_clear)
         rows = sum(map(len, itertools.chain.from_iterable(x.values() for x in part.values())))
         schema = next(iter(opened.values())).schema_arrow
         yield files.arrow_columns(label, schema, rows, lambda name, _: iter(pieces(name)))
 
 
 def _select(column: Any, places: dict[int, range]) -> Any:
-    slices = [column[x.start : x.stop] for x in places.values()]
-    return require("pyarrow", "lerobot").concat_arrays(slices) if len(slices) > 1 else slices[0]
+    runs = list(places.values())
+    if all(a.stop == b.start for a, b in itertools.pairwise(runs)):
+        return column[runs[0].start : runs[-1].stop]
+    return require("pyarrow", "lerobot").concat_arrays([column[x.start : x.stop] for x in runs])
 
 
 class _Computed:
