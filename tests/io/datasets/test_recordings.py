@@ -107,7 +107,7 @@ def test_clips_that_cannot_be_an_episodes_own_refuse_the_load(tmp_path, decode, 
 def test_a_shared_video_that_lacks_a_frame_serves_no_episode(tmp_path, observations):
     recording = Recording(tmp_path, version=3)
     recording.videos = [[0, 2, 3, 4, 5]]
-    with pytest.raises(ValueError, match="short, with 5 frames. Its last episode, 1, has 3 rows"):
+    with pytest.raises(ValueError, match=r"short, with 5 frames. Its last episode, 1, has 3 rows"):
         observations(recording.write(), episodes=frozenset([0]))
 
 
@@ -161,7 +161,7 @@ def test_nothing_is_asked_of_an_ignored_feature(tmp_path, version):
     shutil.rmtree(recording.write() / "videos")
     next(tmp_path.glob("meta/tasks.*")).unlink()
     ignore = [CAMERA, "still", "task_index"]
-    with pytest.raises(ValueError, match="declares 'observation.gone', but the Parquet") as error:
+    with pytest.raises(ValueError, match=r"declares 'observation.gone', but the Parquet") as error:
         read(tmp_path, ignore=ignore)
     steps = read(tmp_path, ignore=ignore + advice(error.value)[0]["ignore"])
     assert (list(steps.obs), steps.action.tolist()) == (["observation.state"], list(range(6)))
