@@ -67,6 +67,7 @@ class FillPlan:
         for number, (i, split) in enumerate(zip(schema.under("obs"), self._splits, strict=True)):
             if split.depth == 1:
                 continue
+            pair: tuple[Any, Any]
             if schema.lacks_next_obs:
                 before = self._newest_stacks.get(i, leaves[i][:1])
                 pair = np.concatenate([before, leaves[i][:-1]]), leaves[i]

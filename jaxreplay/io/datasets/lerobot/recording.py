@@ -28,8 +28,9 @@ class OpenFiles:
         self.images = {name: ImageCache(name, keeps_all=not in_order) for name in cameras}
 
     def close(self) -> None:
-        for resource in (self.decoders, *self.images.values()):
-            resource.close()
+        self.decoders.close()
+        for cache in self.images.values():
+            cache.close()
 
 
 class Recording:

@@ -98,7 +98,7 @@ class LeRobot:
             pictures = iter(self._pictures(name, [x for pieces in numbers for x in pieces]))
             for i, pieces in zip(places, numbers, strict=True):
                 leaves[i] = _placed_like(leaves[i], [next(pictures) for _ in pieces])
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
     def __repr__(self) -> str:
         return f"LeRobot({list(map(str, self._paths))}, image_size={self._size})"

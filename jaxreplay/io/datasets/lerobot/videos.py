@@ -21,7 +21,7 @@ class _Disagreement(Exception):
 class _Timeline(NamedTuple):
     """When a video shows its frames."""
 
-    count: int
+    frames: int
     period: float
     """The seconds between two frames, or the least of them."""
     times: np.ndarray | None
@@ -32,7 +32,7 @@ class _Timeline(NamedTuple):
         slack = SLACK * self.period
         bounds = np.array([clip.start, clip.stop]) - slack
         if self.times is None:
-            return np.arange(*np.ceil(bounds / self.period).clip(0, self.count)) * self.period
+            return np.arange(*np.ceil(bounds / self.period).clip(0, self.frames)) * self.period
         return self.times[slice(*np.searchsorted(self.times, bounds))]
 
 
@@ -102,7 +102,8 @@ class VideoCamera:
     @functools.cached_property
     def _overlaps(self) -> dict[int, int]:
         """For each episode whose clip is not its alone, another that claims some of it."""
-        overlaps, clips, slack = {}, self._clips, SLACK / self._metadata.fps
+        overlaps: dict[int, int] = {}
+        clips, slack = self._clips, SLACK / self._metadata.fps
         for farthest, *others in self._episodes_by_video.values():
             for episode in others:
                 if clips[episode].start < clips[farthest].stop - slack:
@@ -163,7 +164,7 @@ class VideoCamera:
         clip, length = self._clips[last], self._metadata.lengths[last]
         if others and (found := len(timeline.within(clip))) < length:
             raise _Disagreement(
-                f"the video is short, with {timeline.count:,} frames. Its last episode, "
+                f"the video is short, with {timeline.frames:,} frames. Its last episode, "
                 f"{self._metadata.numbers[last]}, has {length:,} rows, but {found:,} frames in "
                 f"{_span(clip)}"
             )
