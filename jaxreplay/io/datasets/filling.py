@@ -67,14 +67,13 @@ class FillPlan:
         for number, (i, split) in enumerate(zip(schema.under("obs"), self._splits, strict=True)):
             if split.depth == 1:
                 continue
-            pair: tuple[Any, Any]
             if schema.lacks_next_obs:
                 before = self._newest_stacks.get(i, leaves[i][:1])
                 pair = np.concatenate([before, leaves[i][:-1]]), leaves[i]
                 self._newest_stacks[i] = leaves[i][-1:].copy()
             else:
                 pair = leaves[i], leaves[schema.under("next_obs")[number]]
-            stacks = (split.frames(x, is_unshared.shape) for x in pair)
+            stacks: Any = (split.frames(x, is_unshared.shape) for x in pair)  # type: ignore[arg-type]
             is_unshared |= streams.rows_differ(*map(np.asarray, split.overlap(*stacks)))
         return is_unshared
 
