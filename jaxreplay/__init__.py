@@ -35,6 +35,7 @@ _LAZY = {
     "export_minari": "io.datasets.exporting",
     "load_dataset": "io.datasets.importing",
     "LeRobot": "io.datasets.lerobot",
+    "RayCollector": "host.ray_collector",
     "JaxEnv": "jaxenvs",
     "Rollout": "jaxenvs",
     "flatten": "onpolicy.batching",
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from jaxreplay.host.actors import Actors, Delivery
     from jaxreplay.host.collector import Collector
     from jaxreplay.host.evaluation import Evaluation, evaluate
+    from jaxreplay.host.ray_collector import RayCollector
     from jaxreplay.host.steppers import Episode
     from jaxreplay.inspection.in_place import assert_in_place
     from jaxreplay.io.checkpoints.loading import load
@@ -100,6 +102,7 @@ __all__ = [
     "Normalizer",
     "Prioritized",
     "Queue",
+    "RayCollector",
     "Recency",
     "Replay",
     "Rollout",
