@@ -9,6 +9,8 @@ PYTEST := pytest -q --require-packages
 CORE_TESTS := -m "not slow" -k "not compressed and not sampling_options" \
 	$(addprefix tests/,test_buffer.py test_queue.py core samplers views jaxenvs/test_*.py \
 	host/test_collector.py host/test_placement.py io/test_devices_and_processes.py)
+# Python in a network namespace that has only the loopback, for whatever starts Ray.
+LOOPBACK_ONLY := $(BIN)/python benchmarks/loopback.py $(BIN)/python
 export UV_COMPILE_BYTECODE = 1
 
 # What a machine with a GPU and its own JAX tends to lack. All are pure Python.
@@ -27,7 +29,7 @@ DEMO_NEEDS := $(VENV)/.examples
 CARD_NEEDS := $(addprefix $(VENV)/.,test bench $(PEERS) $(addprefix jax-,$(JAX)))
 endif
 
-.PHONY: demo test test-all test-core test-second-device test-envs test-adapters test-oldest test-writers test-torch learn-adapters lint docs package learn bench accelerators tpu-compiler compile-tpu compile-gpu card wheels unpack-wheels clean
+.PHONY: demo test test-all test-core test-second-device test-envs test-adapters test-oldest test-writers test-torch test-ray bench-ray learn-adapters lint docs package learn bench accelerators tpu-compiler compile-tpu compile-gpu card wheels unpack-wheels clean
 
 demo: $(DEMO_NEEDS)
 	$(RUN) -m jaxreplay.examples.dqn
@@ -70,6 +72,11 @@ test-torch: $(VENV)/.test
 	$(BIN)/python -m pip install --quiet torch==2.13.0
 	$(BIN)/python -m $(PYTEST) tests/host -k torch $(ARGS)
 
+# Linux only. Elsewhere than in this namespace, the tests cannot import Ray.
+test-ray: $(VENV)/.test $(VENV)/.ray
+	$(LOOPBACK_ONLY) -m $(PYTEST) -m ray tests/host/test_ray_*.py tests/examples/test_ray_workers.py \
+		tests/test_docs.py $(ARGS)
+
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -92,6 +99,9 @@ learn-adapters:
 # The host peers need PyTorch, which is large, so they are asked for: make bench PEERS=bench-host
 bench: $(addprefix $(VENV)/.,bench examples datasets lerobot $(PEERS))
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-ray: $(VENV)/.bench $(VENV)/.ray
+	$(LOOPBACK_ONLY) -m benchmarks ray $(ARGS)
 
 # The real TPU and GPU compilers, which need no device. Each has an environment of its own.
 accelerators: compile-tpu compile-gpu

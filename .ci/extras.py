@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import re
+import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -112,6 +113,17 @@ def envpool():
     import envpool
 
     filled(envpool.make("CartPole-v1", env_type="gymnasium", num_envs=2, seed=0))
+
+
+def ray():
+    is_isolated = runpy.run_path(str(ROOT / "benchmarks/loopback.py"))["is_isolated"]
+    assert is_isolated(), "run this under benchmarks/loopback.py"
+
+    def make_collector(seed):
+        return rp.Collector(gymnasium.make_vec("CartPole-v1", 2), first_action, seed=seed)
+
+    with rp.RayCollector(make_collector, 0) as collector:
+        assert collector.collect(None, 4).obs.shape == (4, 2, 4)
 
 
 def plots():

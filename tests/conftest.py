@@ -3,12 +3,14 @@
 import gc
 import os
 import signal
+import sys
 from pathlib import Path
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from benchmarks.loopback import is_isolated
 from tests.packages import is_missing_package
 from tests.signals import handled_by
 from tests.sizes import shrink  # noqa: F401
@@ -16,6 +18,9 @@ from tests.stand_in import use_second_device_if_asked
 
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 4)))
 use_second_device_if_asked()
+
+if not is_isolated():
+    sys.modules["ray"] = None  # Importing it now fails, so no test can start it by mistake.
 
 settings.register_profile(
     "seeded",
@@ -34,6 +39,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail a test that needs a package which is not installed, instead of skipping it",
     )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("ray") and not is_isolated():
+        pytest.skip("Ray starts only under benchmarks/loopback.py: run `make test-ray`")
 
 
 def skip_if_package_is_missing(node, call, report):
@@ -72,6 +82,14 @@ def quick_compiles(monkeypatch):
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture(scope="module")
+def ray_is_shut_down():
+    """For tests that let a `RayCollector` start Ray."""
+    yield
+    if ray := sys.modules.get("ray"):
+        ray.shutdown()
 
 
 @pytest.fixture

@@ -25,6 +25,8 @@ pyplot = optional("matplotlib.pyplot")
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^( *)```python\b.*?\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 PAGES = [*sorted(ROOT.glob("docs/**/*.md")), ROOT / "README.md"]
+STARTS_RAY = re.compile(r"RayCollector\(|ray\.init\(")
+pytestmark = pytest.mark.usefixtures("ray_is_shut_down")
 QUICK_PAGES = ("README", "index", "custom")
 MODULES = [
     importlib.import_module(found.name)
@@ -72,6 +74,17 @@ def examples(module):
     return [test for test in doctest.DocTestFinder().find(module, globs=names) if test.examples]
 
 
+def marks_for(module):
+    sources = [example.source for test in examples(module) for example in test.examples]
+    return [pytest.mark.ray] if any(map(STARTS_RAY.search, sources)) else []
+
+
+def run(page, sources):
+    namespace = {"__name__": "__main__"}
+    for source in sources:
+        exec(compile(source, str(page), "exec"), namespace)
+
+
 @pytest.fixture
 def scratch(tmp_path, monkeypatch, quick_compiles):
     monkeypatch.chdir(tmp_path)
@@ -96,13 +109,27 @@ def test_blocks_are_found_with_their_line_numbers():
     ],
 )
 def test_page_runs(page, scratch):
-    namespace = {"__name__": "__main__"}
-    for block in blocks(page.read_text("utf-8")):
-        exec(compile(block, str(page), "exec"), namespace)
+    run(page, [block for block in blocks(page.read_text("utf-8")) if not STARTS_RAY.search(block)])
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if any(map(STARTS_RAY.search, blocks(page.read_text("utf-8"))))],
+    ids=lambda page: page.name,
+)
+def test_page_runs_with_its_blocks_that_start_ray(page, scratch):
+    run(page, blocks(page.read_text("utf-8")))
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("module", [*filter(examples, MODULES)], ids=lambda m: m.__name__)
+@pytest.mark.parametrize(
+    "module",
+    [
+        pytest.param(module, id=module.__name__, marks=marks_for(module))
+        for module in filter(examples, MODULES)
+    ],
+)
 def test_docstring_examples_run(module, scratch):
     """Every public name has one, so this also shows that none trips a guard on fetches."""
     runner, report = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS), []

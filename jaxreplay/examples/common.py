@@ -49,6 +49,17 @@ def parser(
     return options
 
 
+def add_ray_workers(options: argparse.ArgumentParser) -> None:
+    """Adds the option that moves the envs to other processes."""
+    meaning = "step the envs in N Ray workers (needs the 'ray' extra)"
+    options.add_argument("--ray-workers", type=at_least(1), metavar="N", help=meaning)
+
+
+def make_collector(env_id: str, num_envs: int, policy: Any, seed: int) -> rp.Collector:
+    """Builds envs and their collector, here or in a Ray worker."""
+    return rp.Collector(make_envs(env_id, num_envs), policy, seed=seed)
+
+
 def env_seed(args: argparse.Namespace) -> int:
     """Returns the first seed of the training envs."""
     return int(args.seed) * SEED_SPACING

@@ -1,5 +1,9 @@
 """Double DQN on n-step returns. An Atari id, such as ALE/Pong-v5, gets a conv net."""
 
+import argparse
+import contextlib
+import itertools
+import math
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -119,6 +123,46 @@ def make_buffer(
     )
 
 
+class RayWorkers:
+    """Splits the envs over Ray workers, behind the methods of a `Collector` that `main` calls."""
+
+    def __init__(self, args: argparse.Namespace, settings: Settings):
+        each = settings.num_envs // args.ray_workers
+        make = partial(common.make_collector, args.env, each, policy)
+        seeds = [common.env_seed(args) + i * each for i in range(args.ray_workers)]
+        self.collectors = [rp.RayCollector(make, seed) for seed in seeds]
+        self.actors: rp.Actors | None = None
+        self.num_steps = 0
+
+    def example(self, params: Any) -> rp.Transition:
+        return self.collectors[0].example(params)
+
+    def fill(self, buffer: rp.Buffer, state: Any, params: Any, num_steps: int) -> Any:
+        """Stores as many deliveries as there are workers, which step on during the next round."""
+        if self.actors is None:  # Only now, so that `set_state` can come first.
+            self.actors = rp.Actors(self.collectors, params, num_steps, queue_size=1)
+        self.actors.set_params(params)
+        for delivery in itertools.islice(self.actors, len(self.collectors)):
+            state = buffer.extend(state, delivery.steps, env_ids=delivery.env_ids)
+            self.num_steps += delivery.num_steps
+        return state
+
+    def get_state(self) -> dict[str, Any]:
+        return {"num_steps": self.num_steps, "workers": [c.get_state() for c in self.collectors]}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        saved = state.get("workers", [])
+        if len(saved) != len(self.collectors):
+            raise SystemExit(f"--checkpoint holds a run with {len(saved)} --ray-workers.")
+        for collector, own in zip(self.collectors, saved, strict=True):
+            collector.set_state(own)
+        self.num_steps = state["num_steps"]
+
+    def close(self) -> None:
+        for part in [self.actors] if self.actors else self.collectors:
+            part.close()
+
+
 def main(argv: common.Argv = None) -> common.TrainingResult:
     options = common.parser(__doc__, "CartPole-v1", None)
     options.add_argument("--prioritized", action="store_true", help="sample by TD error")
@@ -127,11 +171,14 @@ def main(argv: common.Argv = None) -> common.TrainingResult:
         "--compress", type=float, nargs="?", const=6, metavar="RATIO", help="shrink Atari frames"
     )
     options.add_argument("--host-buffer", action="store_true", help="keep replay in host memory")
+    common.add_ray_workers(options)
     args = options.parse_args(argv)
     atari = common.is_atari(args.env)
     if args.compress is not None and not (atari and args.compress >= 1):
         options.error("--compress needs an Atari --env, and a RATIO of at least 1")
     settings = ATARI if atari else Settings()
+    if workers := args.ray_workers:  # Each gets as many envs, and at least one.
+        settings = settings._replace(num_envs=workers * math.ceil(settings.num_envs / workers))
     args.steps = args.steps or settings.steps
 
     envs = common.make_envs(args.env, settings.num_envs, gym.spaces.Discrete)
@@ -145,7 +192,14 @@ def main(argv: common.Argv = None) -> common.TrainingResult:
         buffer, key = buffer.on(host, batches_to=jax.devices()[0]), jax.device_put(key, host)
     progress = common.Progress(args, greedy, every=settings.validate_every)
 
-    with rp.Collector(envs, policy, seed=common.env_seed(args), device=host) as collector:
+    collector: Any
+    if args.ray_workers:
+        envs.close()
+        collector = RayWorkers(args, settings)
+    else:
+        collector = rp.Collector(envs, policy, seed=common.env_seed(args), device=host)
+
+    with contextlib.closing(collector):
         state, folder = None, args.checkpoint
         if folder:
             state, learner = checkpoint.resume(folder, collector, buffer, learner, progress)

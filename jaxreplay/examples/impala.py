@@ -1,5 +1,6 @@
-"""IMPALA: actors on threads fill a queue, and V-trace corrects for their older policies."""
+"""IMPALA: background actors fill a queue, and V-trace corrects for their older policies."""
 
+import contextlib
 from functools import partial
 from typing import Any
 
@@ -56,16 +57,17 @@ def learn(queue: rp.Queue, state: Any, learner: Learner) -> tuple[Any, Learner]:
 
 
 def main(argv: common.Argv = None) -> common.TrainingResult:
-    args = common.parser(__doc__, "CartPole-v1", 400_000).parse_args(argv)
-    pools = [common.make_envs(args.env, ENVS_PER_ACTOR) for _ in range(ACTORS)]
-    shape, space = pools[0].single_observation_space.shape, pools[0].single_action_space
+    options = common.parser(__doc__, "CartPole-v1", 400_000)
+    common.add_ray_workers(options)
+    args = options.parse_args(argv)
+    with contextlib.closing(common.make_envs(args.env, 1)) as envs:
+        shape, space = envs.single_observation_space.shape, envs.single_action_space
     rate = optax.linear_schedule(RATE, 0, args.steps // (UNROLL * BATCH_ENVS) + 1)
     build = partial(ActorCritic, shape, space)
     learner = Learner.create(build, jax.random.key(args.seed), rate)
-    collectors = [
-        rp.Collector(envs, explore, seed=common.env_seed(args) + i * ENVS_PER_ACTOR)
-        for i, envs in enumerate(pools)
-    ]
+    make = partial(common.make_collector, args.env, ENVS_PER_ACTOR, explore)
+    seeds = [common.env_seed(args) + i * ENVS_PER_ACTOR for i in range(args.ray_workers or ACTORS)]
+    collectors = [rp.RayCollector(make, seed) if args.ray_workers else make(seed) for seed in seeds]
     progress = common.Progress(args, exploit, every=16_000)
     with rp.Actors(collectors, learner.net, UNROLL, queue_size=1) as actors:
         queue = rp.Queue(8 * UNROLL * actors.num_envs, actors.num_envs)

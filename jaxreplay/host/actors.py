@@ -1,39 +1,29 @@
-"""`Actors`: collectors on threads, which step their envs while the learner trains."""
+"""`Actors`: collectors that step their envs in the background, while the learner trains."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import copy
-import gc
+import functools
 import itertools
 import math
 import queue
-import random
 import threading
 import time
-import types
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.backend.devices import allowing_transfers
-from jaxreplay.host.collector import Collector, stepper_of
+from jaxreplay.host.collector import Collector
+from jaxreplay.host.local_actor import CLOSE_TIMEOUT, Actor, Envs, LocalActor, Versioned
+from jaxreplay.host.params_copies import ParamsCopies
+from jaxreplay.host.ray_collector import RayCollector, actor_of
 from jaxreplay.host.steppers import Cancelled, Episode
-from jaxreplay.policies.params import split_params, with_fresh_rngs
 from jaxreplay.records import PyTree, Trajectory, Transition
 from jaxreplay.validation.settings import check_int
-
-_CLOSE_TIMEOUT = 3.0
-"""Seconds that `close` waits for an env or a policy that is not compiled."""
-
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_NOT_SEARCHED = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, jax.Array)
-"""`copy.deepcopy` copies nothing that these refer to."""
 
 
 class Delivery(NamedTuple):
@@ -71,8 +61,9 @@ class Actors:
     raises, the learner gets that exception after the deliveries that came before it.
 
     Args:
-        collectors: One per actor, each with envs of its own. Env `i` is seeded with `seed + i`,
-            and two envs may not get the same seed. `close` closes the collectors.
+        collectors: A `Collector` or a `RayCollector` per actor, each with envs of its own. Env `i`
+            is seeded with `seed + i`, and two envs may not get the same seed. `close` closes the
+            collectors.
         params: The policy's first parameters.
         num_steps: The time steps in each delivery.
         queue_size: How many deliveries of each actor may be queued or in progress. An actor that
@@ -103,7 +94,7 @@ class Actors:
 
     def __init__(
         self,
-        collectors: Sequence[Collector],
+        collectors: Sequence[Collector | RayCollector],
         params: PyTree,
         num_steps: int,
         *,
@@ -111,7 +102,7 @@ class Actors:
         samples_per_insert: float | None = None,
         min_steps: int = 1,
     ):
-        self._collectors = _check_collectors(collectors)
+        self._actors = _actors_for(collectors)
         check_int("Actors", "num_steps", num_steps)
         check_int("Actors", "queue_size", queue_size)
         check_int("Actors", "min_steps", min_steps, minimum=0)
@@ -121,55 +112,59 @@ class Actors:
                 "number, or None for no limit."
             )
         self._samples_per_insert, self._min_steps = samples_per_insert, min_steps
-        self._steppers = [stepper_of(collector) for collector in self._collectors]
         self._publish(params, version=0)
         # This checks each policy here, where the error is easiest to read.
-        self._example, *_ = map(Collector.example, self._collectors, self._published[0])
-        bounds = np.cumsum([0, *(c.num_envs for c in self._collectors)])
+        self._example, *_ = (
+            actor.example(own) for actor, own in zip(self._actors, self._published[0], strict=True)
+        )
+        bounds = np.cumsum([0, *(actor.envs().num_envs for actor in self._actors)])
         self.num_envs = int(bounds[-1])
         self.num_steps = 0
         self.num_samples = 0
 
         # One queue for all actors, but each has its own slots, so that none is starved.
         self._deliveries: queue.SimpleQueue[tuple[int, Delivery] | None] = queue.SimpleQueue()
-        self._free_slots = [threading.Semaphore(queue_size) for _ in self._collectors]
+        self._free_slots = [threading.Semaphore(queue_size) for _ in self._actors]
         self._stopping = threading.Event()
         self._error: BaseException | None = None
         self._error_raised = self._closed = False
         self._threads = [
             threading.Thread(
                 target=self._run_actor,
-                args=(i, int(bounds[i]), num_steps),
+                args=(i, range(bounds[i], bounds[i + 1]), num_steps),
                 name=f"jaxreplay-actor-{i}",
                 daemon=True,
             )
-            for i in range(len(self._collectors))
+            for i in range(len(self._actors))
         ]
         # A thread that is inside XLA when Python exits aborts the process.
         atexit.register(self.close)
-        for stepper, thread in zip(self._steppers, self._threads, strict=True):
-            stepper.claim.exclusive = True
+        for actor, thread in zip(self._actors, self._threads, strict=True):
+            actor.claim_envs()
             thread.start()
 
     def _publish(self, params: PyTree, version: int) -> None:
+        copies, first_seed = ParamsCopies(params), version * len(self._actors)
         with allowing_transfers():
-            shared = _device_copy(params) if any(s.jit for s in self._steppers) else None
-            copies = [  # A policy that is not jitted may change its own.
-                shared if stepper.jit else _deep_copy(params, version * len(self._steppers) + actor)
-                for actor, stepper in enumerate(self._steppers)
-            ]
-        self._published: tuple[list[PyTree], int] = copies, version
+            own = [actor.own_params(copies, first_seed + i) for i, actor in enumerate(self._actors)]
+        self._published: tuple[list[Any], int] = own, version
 
-    def _run_actor(self, actor: int, first_env: int, num_steps: int) -> None:
-        collector = self._collectors[actor]
+    def _take_slot(self, actor: int, wait: bool) -> Versioned | None:
+        """Returns the params for an actor's next rollout, or None if its queue is full."""
+        has_slot = self._free_slots[actor].acquire(blocking=wait)
+        if self._stopping.is_set():
+            raise Cancelled
+        params, version = self._published
+        return Versioned(params[actor], version) if has_slot else None
+
+    def _run_actor(self, actor: int, envs: range, num_steps: int) -> None:
+        take_slot = functools.partial(self._take_slot, actor)
         try:
-            while self._free_slots[actor].acquire() and not self._stopping.is_set():
-                (params, version), before = self._published, collector.num_steps
-                steps = collector.collect(params[actor], num_steps)
-                env_ids = first_env + np.arange(collector.num_envs, dtype=np.int32)
-                episodes = [e._replace(env=first_env + e.env) for e in collector.episodes]
-                count = collector.num_steps - before
-                self._deliveries.put((actor, Delivery(steps, env_ids, episodes, count, version)))
+            for rollout, version in self._actors[actor].rollouts(take_slot, num_steps):
+                env_ids = np.array(envs, np.int32)
+                episodes = [e._replace(env=envs[e.env]) for e in rollout.episodes]
+                delivery = Delivery(rollout.steps, env_ids, episodes, rollout.num_steps, version)
+                self._deliveries.put((actor, delivery))
         except Cancelled:
             pass
         except BaseException as error:
@@ -251,18 +246,15 @@ class Actors:
             return
         self._closed = True
         self._stop()
-        for stepper in self._steppers:
-            stepper.cancelled = True
-        deadline = time.monotonic() + _CLOSE_TIMEOUT
-        hung = [actor for actor in range(len(self._threads)) if not self._join(actor, deadline)]
+        for actor in self._actors:
+            actor.cancel()
+        deadline = time.monotonic() + CLOSE_TIMEOUT
+        hung = [i for i in range(len(self._threads)) if not self._join(i, deadline)]
         atexit.unregister(self.close)
         self._deliveries = queue.SimpleQueue()
         with contextlib.ExitStack() as stack:  # All of them, even if one raises.
-            for actor, collector in enumerate(self._collectors):
-                self._steppers[actor].claim.exclusive = actor in hung
-                stack.callback(
-                    self._steppers[actor].source.abort if actor in hung else collector.close
-                )
+            for i, actor in enumerate(self._actors):
+                stack.callback(actor.abort if i in hung else actor.close)
         if hung:
             message = f"Actors {hung} hang in a step, so their threads and envs are left running."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -273,9 +265,9 @@ class Actors:
 
     def _join(self, actor: int, deadline: float) -> bool:
         """Waits for an actor's thread, and returns whether it ended. XLA is always waited for."""
-        thread, stepper = self._threads[actor], self._steppers[actor]
+        thread = self._threads[actor]
         while thread.is_alive():
-            if time.monotonic() > deadline and stepper.may_hang():
+            if time.monotonic() > deadline and self._actors[actor].may_hang():
                 return False
             thread.join(0.05)
         return True
@@ -287,17 +279,29 @@ class Actors:
         self.close()
 
 
-def _check_collectors(collectors: Any) -> list[Collector]:
-    given = [collectors] if isinstance(collectors, Collector) else list(collectors)
-    if not given or not all(isinstance(collector, Collector) for collector in given):
-        raise TypeError(f"Actors: collectors is {given!r}, but must be a list of Collectors.")
+def _actors_for(collectors: Any) -> list[Actor]:
+    kinds = Collector, RayCollector
+    given = [collectors] if isinstance(collectors, kinds) else list(collectors)
+    if not given or not all(isinstance(collector, kinds) for collector in given):
+        raise TypeError(
+            f"Actors: collectors is {given!r}, but must be a list of Collectors or RayCollectors."
+        )
     if len({id(collector) for collector in given}) < len(given):
         raise ValueError(
             "Actors: collectors holds the same Collector more than once, but each thread needs "
             "its own. Build them one by one, each with its own envs and seed."
         )
-    for (i, first), (j, second) in itertools.combinations(enumerate(map(stepper_of, given)), 2):
-        seeds = first.env_seeds(), second.env_seeds()
+    actors: list[Actor] = [
+        LocalActor(collector) if isinstance(collector, Collector) else actor_of(collector)
+        for collector in given
+    ]
+    _check_seeds([actor.envs() for actor in actors])
+    return actors
+
+
+def _check_seeds(envs: list[Envs]) -> None:
+    for (i, first), (j, second) in itertools.combinations(enumerate(envs), 2):
+        seeds = first.env_seeds, second.env_seeds
         if range(max(x.start for x in seeds), min(x.stop for x in seeds)):
             raise ValueError(
                 f"Actors: collectors {i} and {j} seed their envs with {seeds[0]} and {seeds[1]}, "
@@ -309,43 +313,3 @@ def _check_collectors(collectors: Any) -> list[Collector]:
                 f"Actors: collectors {i} and {j} both have seed={first.seed}, so their policies "
                 "would get the same keys. Give each its own."
             )
-    return given
-
-
-def _device_copy(params: PyTree) -> PyTree:
-    """Copies `params` for a collector with `jit=True`, so that the learner may donate its own."""
-    traced, static = split_params("Actors", params)
-    return static.merge(_copy_on_device(traced))
-
-
-def _deep_copy(params: PyTree, seed: int) -> PyTree:
-    """Copies `params` for a policy that may change them. `seed` is mixed into their NNX streams."""
-    leaves, treedef = jax.tree.flatten(params)  # An NNX module's own deep copy is slow.
-    arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
-    # Generators are shared: a copy would repeat its numbers after each `set_params`.
-    memo = {id(generator): generator for generator in _find_generators(leaves)}
-    if len({leaf.sharding for leaf in arrays}) == 1:  # One dispatch copies them all.
-        memo.update(zip(map(id, arrays), _copy_on_device(arrays), strict=True))
-    copied = jax.tree.unflatten(treedef, copy.deepcopy(leaves, memo))
-    return with_fresh_rngs(copied, jax.random.key(seed))
-
-
-def _find_generators(leaves: list[Any]) -> Iterator[Any]:
-    """Yields the NumPy and Python random generators among `leaves`, or inside them."""
-    pending, seen = list(leaves), set()
-    while pending:
-        item = pending.pop()
-        if id(item) in seen or isinstance(item, _NOT_SEARCHED):
-            continue
-        seen.add(id(item))
-        if isinstance(item, _GENERATORS):
-            yield item
-        elif isinstance(item, np.ndarray) and item.dtype == object:
-            pending.extend(item.flat)
-        else:
-            pending.extend(gc.get_referents(item))
-
-
-@jax.jit
-def _copy_on_device(leaves: list[Any]) -> list[jax.Array]:
-    return [jnp.copy(leaf) for leaf in leaves]

@@ -104,6 +104,19 @@ def test_a_generator_inside_an_object_never_repeats_and_the_rest_is_copied(hide)
     assert (len(seen), agent.calls) == (6, 0)
 
 
+def test_a_function_of_jax_among_the_params_is_not_copied():
+    seen = []
+
+    def policy(params, obs, key):
+        seen.append(params)
+        return np.zeros(2, int), None
+
+    functions = [jax.nn.relu, jax.nn.silu]
+    with Actors([Collector(Clocks(), policy)], functions, 1) as actors:
+        actors.get(PATIENCE)
+    assert seen[0] == functions  # A copy is a new function to `jit`, which would compile again.
+
+
 def test_episodes_name_envs_across_actors():
     collectors = [Collector(counters(), first_action) for _ in range(2)]
     with Actors(collectors, None, 6) as actors:
