@@ -262,6 +262,7 @@ class RayActor(Actor):
     def close(self) -> None:
         if self._closed:
             return
+        self._closed = True  # First, so that a thread of `Actors` reports it.
         try:
             if self._ray.is_initialized() and self._has_collector():
                 self._close_envs()

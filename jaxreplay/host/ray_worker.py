@@ -16,7 +16,7 @@ from jaxreplay.host.local_actor import Envs, LocalActor, Rollout
 from jaxreplay.host.params_copies import ParamsCopies, reseed_generators
 from jaxreplay.host.ray_cluster import import_ray
 from jaxreplay.host.ray_messages import PackedSteps, StepPacker
-from jaxreplay.host.steppers import Episode
+from jaxreplay.host.steppers import Cancelled, Episode
 from jaxreplay.records import PyTree, Transition
 from jaxreplay.validation.settings import describe
 
@@ -70,6 +70,7 @@ class Worker:
         self._handle: ParamsHandle | None = None
         self._params: PyTree = None
         self._num_versions = 0
+        self._has_failed = False
         self._actor: LocalActor
 
     def ping(self) -> None:
@@ -103,12 +104,16 @@ class Worker:
         if after_loss:
             stepper_of(self._actor.collector).abandon()
             self._packer = StepPacker()
+        elif self._has_failed:  # The learner asked for this one before it saw the exception.
+            raise Cancelled
+        self._has_failed = True
         steps, episodes, num_valid = self._collect_unless_cancelled(self._load(params), num_steps)
         if steps.valid.ndim != 2:
             raise ValueError(
                 "RayCollector: the collector's device is a list, but a worker's devices are not "
                 "the learner's. Leave device out, and place the steps that arrive."
             )
+        self._has_failed = False
         on_host = isinstance(steps.valid, np.ndarray)
         return PackedRollout(self._packer.pack(jax.device_get(steps)), episodes, num_valid, on_host)
 

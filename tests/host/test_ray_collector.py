@@ -161,16 +161,19 @@ def test_a_worker_steps_while_a_delivery_travels_and_pauses_at_a_full_queue(tmp_
     assert not (tmp_path / "10").exists()
 
 
-def test_an_exception_reaches_the_learner_after_the_earlier_steps_and_is_not_retried():
+def test_an_exception_reaches_the_learner_after_the_earlier_steps_and_is_not_retried(tmp_path):
     def break_at_five(calls):
+        (tmp_path / str(calls)).touch()
         if calls == 5:
             raise ZeroDivisionError("the env broke")
 
     collector = rp.RayCollector(partial(stamped, before_step=break_at_five), 0)
-    with rp.Actors([collector], None, 2) as actors:
+    with rp.Actors([collector], None, 2, queue_size=4) as actors:
         pid, _ = pid_of(actors.get(PATIENCE).steps), actors.get(PATIENCE)
         with pytest.raises(ZeroDivisionError, match=r"(?s)in break_at_five.*the env broke"):
             actors.get(PATIENCE)
+        collector.example(None)  # The worker has now dealt with every earlier request.
+    assert not (tmp_path / "6").exists()
     wait_until(lambda: has_ended(pid))
 
 
@@ -216,6 +219,17 @@ def test_close_stops_a_long_rollout_closes_the_envs_and_ends_the_worker(tmp_path
     wait_until(partial(has_ended, int((tmp_path / "closed").read_text())))
     with pytest.raises(RuntimeError, match="closed"):
         collector.collect(None, 1)
+
+
+def test_closing_a_collector_or_ray_under_its_actors_reaches_the_learner(monkeypatch):
+    with rp.RayCollector(stamped, 0) as collector, rp.Actors([collector], None, 100_000) as actors:
+        collector.close()
+        with pytest.raises(RuntimeError, match="this collector is closed"):
+            actors.get(PATIENCE)
+    with rp.RayCollector(stamped, 0) as collector, monkeypatch.context() as patch:
+        patch.setattr(ray, "is_initialized", lambda: False)
+        with pytest.raises(RuntimeError, match="Ray was shut down"):
+            collector.collect(None, 1)
 
 
 def test_close_kills_a_worker_that_hangs(tmp_path):
