@@ -221,8 +221,11 @@ def test_close_stops_a_long_rollout_closes_the_envs_and_ends_the_worker(tmp_path
         collector.collect(None, 1)
 
 
-def test_closing_a_collector_or_ray_under_its_actors_reaches_the_learner(monkeypatch):
-    with rp.RayCollector(stamped, 0) as collector, rp.Actors([collector], None, 100_000) as actors:
+@pytest.mark.filterwarnings("error:RayCollector")
+def test_closing_a_collector_or_ray_under_its_actors_reaches_the_learner(tmp_path, monkeypatch):
+    make = partial(stamped, before_step=lambda calls: (tmp_path / "stepping").touch())
+    with rp.RayCollector(make, 0) as collector, rp.Actors([collector], None, 100_000) as actors:
+        wait_until((tmp_path / "stepping").exists)
         collector.close()
         with pytest.raises(RuntimeError, match="this collector is closed"):
             actors.get(PATIENCE)
