@@ -22,7 +22,7 @@ OBSERVATIONS = {
     "Vectors of 64 floats": Space(0, 1, (64,), np.float32),
     "Atari stacks": Space(0, 255, (4, 84, 84), np.uint8),
 }
-EPISODE_LENGTH, ROLLOUT, QUEUE_SIZE = 100, 32, 2
+EPISODE_LENGTH, ROLLOUT, LONG_ROLLOUT, QUEUE_SIZE = 100, 32, 256, 2
 STEP_SECONDS = 1e-3
 
 
@@ -71,11 +71,11 @@ def make_collector(space: Space, num_envs: int, work: Any, seed: int) -> rp.Coll
 
 
 @contextlib.contextmanager
-def learner(collectors: list[Any], deliveries: int) -> Iterator[Case]:
+def learner(collectors: list[Any], rollout: int, deliveries: int) -> Iterator[Case]:
     """Yields a case that stores deliveries, and sets the parameters after each round of them."""
     params = np.float32(0.5)
-    with rp.Actors(collectors, params, ROLLOUT, queue_size=QUEUE_SIZE) as actors:
-        buffer = rp.Buffer(4 * ROLLOUT * actors.num_envs, actors.num_envs)
+    with rp.Actors(collectors, params, rollout, queue_size=QUEUE_SIZE) as actors:
+        buffer = rp.Buffer(4 * rollout * actors.num_envs, actors.num_envs)
         state = buffer.init(actors.example())
 
         def store(count: int) -> None:
@@ -87,28 +87,31 @@ def learner(collectors: list[Any], deliveries: int) -> Iterator[Case]:
             jax.block_until_ready(state)
 
         def case() -> dict[str, float]:
-            store(2 * QUEUE_SIZE * len(collectors))  # The queues filled before the clock started.
+            store(QUEUE_SIZE * len(collectors))  # The queues filled before the clock started.
             before, start, cpu = actors.num_steps, time.perf_counter(), time.process_time()
             store(deliveries)
             microseconds = 1e6 / (actors.num_steps - before)
-            return {
+            figures = {
                 "us": (time.perf_counter() - start) * microseconds,
                 "cpu_us": (time.process_time() - cpu) * microseconds,
                 "obs_bytes": actors.example().obs.nbytes,
             }
+            time.sleep(2 * QUEUE_SIZE * rollout * STEP_SECONDS)  # Until the actors have paused.
+            return figures
 
         yield case
 
 
-def workers_against_threads(small: bool) -> Iterator[Benchmark]:
+def workers_against_threads(rollout: int, small: bool) -> Iterator[Benchmark]:
     make = functools.partial(make_collector, OBSERVATIONS["Vectors of 64 floats"], 1, spin)
-    deliveries = 2 if small else 60
+    sizes = rollout, 2 if small else 2048 // rollout
     with (
-        learner([rp.RayCollector(make, seed) for seed in range(2)], deliveries) as workers,
-        learner([make(seed) for seed in range(2)], deliveries) as threads,
+        learner([rp.RayCollector(make, seed) for seed in range(2)], *sizes) as workers,
+        learner([make(seed) for seed in range(2)], *sizes) as threads,
     ):
         cases = {"workers": workers, "threads": threads}
-        yield Benchmark("1 ms of Python in each step", "2 actors", "scaling", cases, (7, 7))
+        task = f"2 actors, {rollout} steps a delivery"
+        yield Benchmark("1 ms of Python in each step", task, "scaling", cases, (5, 5))
 
 
 def bytes_sent(name: str, space: Space, small: bool) -> Figures:
@@ -125,11 +128,11 @@ def bytes_sent(name: str, space: Space, small: bool) -> Figures:
 
 
 def intake(name: str, space: Space, small: bool) -> Iterator[Benchmark]:
-    num_workers, deliveries = (1, 2) if small else (16, 320)
-    num_envs = 8 if space.dtype == np.uint8 else 64
+    num_envs, rounds = (2, 6) if space.dtype == np.uint8 else (64, 12)
+    num_workers, deliveries = (1, 2) if small else (16, 16 * rounds)
     make = functools.partial(make_collector, space, num_envs, sleep)
     collectors = [rp.RayCollector(make, i * num_envs) for i in range(num_workers)]
-    with learner(collectors, deliveries) as case:
+    with learner(collectors, ROLLOUT, deliveries) as case:
         task = f"{num_workers} workers of {num_envs} envs"
         yield Benchmark(name, task, "intake", {"workers": case}, (5, 5))
 
@@ -140,7 +143,8 @@ def suite(small: bool) -> Iterator[Benchmark | Figures]:
     import ray
 
     try:
-        yield from workers_against_threads(small)
+        for rollout in ROLLOUT, LONG_ROLLOUT:
+            yield from workers_against_threads(rollout, small)
         for name, space in OBSERVATIONS.items():
             yield bytes_sent(name, space, small)
             yield from intake(name, space, small)

@@ -236,6 +236,7 @@ class RayActor(Actor):
 
     def _receive(self, call: _Call) -> Rollout:
         packed: PackedRollout = self._finish(call)
+        self._check_open()  # A cancelled rollout is None.
         steps = self._packer.unpack(packed.steps)
         if not packed.on_host:
             with allowing_transfers():

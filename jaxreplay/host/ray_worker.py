@@ -99,15 +99,24 @@ class Worker:
         """Returns zeros like one step of one env."""
         return self._actor.example(self._load(params))
 
-    def collect(self, params: ParamsHandle, num_steps: int, after_loss: bool) -> PackedRollout:
-        """Collects one rollout. `after_loss` says that the learner did not get the last one."""
+    def collect(
+        self, params: ParamsHandle, num_steps: int, after_loss: bool
+    ) -> PackedRollout | None:
+        """Collects one rollout. `after_loss` says that the learner did not get the last one.
+
+        It returns None if the learner no longer wants it. Ray would log an exception as unhandled.
+        """
         if after_loss:
             stepper_of(self._actor.collector).abandon()
             self._packer = StepPacker()
         elif self._has_failed:  # The learner asked for this one before it saw the exception.
-            raise Cancelled
+            return None
         self._has_failed = True
-        steps, episodes, num_valid = self._collect_unless_cancelled(self._load(params), num_steps)
+        try:
+            rollout = self._collect_unless_cancelled(self._load(params), num_steps)
+        except Cancelled:
+            return None
+        steps, episodes, num_valid = rollout
         if steps.valid.ndim != 2:
             raise ValueError(
                 "RayCollector: the collector's device is a list, but a worker's devices are not "
