@@ -29,7 +29,7 @@ DEMO_NEEDS := $(VENV)/.examples
 CARD_NEEDS := $(addprefix $(VENV)/.,test bench $(PEERS) $(addprefix jax-,$(JAX)))
 endif
 
-.PHONY: demo test test-all test-core test-second-device test-envs test-adapters test-oldest test-writers test-torch test-ray bench-ray learn-adapters lint docs package learn bench accelerators tpu-compiler compile-tpu compile-gpu card wheels unpack-wheels clean
+.PHONY: demo test test-all test-core test-second-device test-envs test-adapters test-oldest test-writers test-torch test-ray learn-adapters lint docs package learn bench bench-ray bench-lerobot accelerators tpu-compiler compile-tpu compile-gpu card wheels unpack-wheels clean
 
 demo: $(DEMO_NEEDS)
 	$(RUN) -m jaxreplay.examples.dqn
@@ -103,6 +103,11 @@ bench: $(addprefix $(VENV)/.,bench examples datasets lerobot $(PEERS))
 bench-ray: $(VENV)/.bench $(VENV)/.ray
 	$(LOOPBACK_ONLY) -m benchmarks ray $(ARGS)
 
+# Beside LeRobot's loader, whose TorchCodec needs FFmpeg's shared libraries on the machine.
+bench-lerobot:
+	$(MAKE) VENV=$(VENV)-lerobot $(VENV)-lerobot/.bench-lerobot
+	$(VENV)-lerobot/bin/python -m benchmarks robot-batches $(ARGS)
+
 # The real TPU and GPU compilers, which need no device. Each has an environment of its own.
 accelerators: compile-tpu compile-gpu
 
@@ -130,7 +135,7 @@ unpack-wheels:
 	for wheel in $(CARRIED); do $(PYTHON) -m zipfile --extract $$wheel $(VENV)-wheels || exit; done
 
 clean:
-	rm -rf $(VENV) $(addprefix $(VENV)-,tpu gpu adapters oldest writers wheels) wheels site dist benchmarks/out
+	rm -rf $(VENV) $(addprefix $(VENV)-,tpu gpu adapters oldest writers lerobot wheels) wheels site dist benchmarks/out
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxreplay needs Python 3.11 or newer: pass PYTHON=...")'

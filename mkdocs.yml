@@ -19,6 +19,7 @@ nav:
       - Several devices: devices.md
       - Saving: saving.md
       - Datasets: datasets.md
+      - Robot datasets: robots.md
   - Envs:
       - Collecting: collector.md
       - Writing a policy: policies.md

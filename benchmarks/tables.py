@@ -151,6 +151,24 @@ def _policy_jit(policy: str, task: str, work: str, results: Results) -> Lines:
         yield policy, name, task.split()[0], _speed(results, name, "jit=True")
 
 
+def _ray(workload: str, task: str, work: str, results: Results) -> Lines:
+    if work == "scaling":
+        label = f"{workload}, {task}: speed of workers over threads"
+        yield label, _speed(results, "workers", "threads")
+    elif work == "bytes":
+        x = results["workers"]
+        label = f"{workload}, {task}: bytes sent over the observations' own"
+        yield label, f"{x['sent'] / x['own']:.2f}"
+
+
+def _ray_intake(observations: str, workers: str, work: str, results: Results) -> Lines:
+    if work == "intake":
+        x = results["workers"]
+        rate = 1e6 / x["us"]
+        figures = f"{rate:,.0f}", size(rate * x["obs_bytes"]), duration(x["cpu_us"])
+        yield f"{observations}, {workers}", *figures
+
+
 def _rollout(envs: str, task: str, work: str, results: Results) -> Lines:
     speeds = (spread(results[name]) for name in ("add", "extend"))
     yield envs.split()[0], task.split()[0], _time(results, "Rollout"), *speeds
@@ -200,6 +218,17 @@ def _files(data: str, task: str, work: str, results: Results) -> Lines:
     x = results["jaxreplay"]
     speed = f"{results['decoding alone']['ratio']:.0%}" if "decoding alone" in results else ""
     yield f"{data}, {task}", size(x["bytes"]), duration(x["us"]), speed, size(x["peak"])
+
+
+def _robot_batches(data: str, task: str, work: str, results: Results) -> Lines:
+    for name, x in results.items():
+        yield name, f"{1e6 / x['us']:.2f}", "" if name == "jaxreplay" else spread(x)
+
+
+def _robot_scale(data: str, version: str, work: str, results: Results) -> Lines:
+    x = results["jaxreplay"]
+    dataset = f"{data} {version}, {x['rows']:,} rows in {x['videos']:,} videos"
+    yield dataset, duration(x["us"]), size(x["peak"]), str(x["open_files"])
 
 
 def _sizes(workload: str, setting: str, work: str, results: Results) -> Lines:
@@ -262,6 +291,12 @@ TABLES = {
     "policy-jit": _table(
         "policy-jit", _policy_jit, "Policy | Compiled by | Steps in a call | Speed over `jit=True`"
     ),
+    "ray": _table("ray", _ray),
+    "ray-intake": _table(
+        "ray",
+        _ray_intake,
+        "Envs | Steps a second | Observations a second | The learner's CPU time for a step",
+    ),
     "rollout": _table(
         "rollout",
         _rollout,
@@ -283,6 +318,12 @@ TABLES = {
         "dataset-frames dataset-videos dataset-long-videos",
         _files,
         "Data | State | Time | Speed over decoding alone | Peak memory above the state",
+    ),
+    "robot-batches": _table(
+        "robot-batches", _robot_batches, "Loader | Batches a second | jaxreplay's speed over it"
+    ),
+    "robot-scale": _table(
+        "robot-scale", _robot_scale, "Dataset | Time to load | Peak memory | Most open files"
     ),
     "sizes": _table("sizes", _sizes, "1,000,000 Atari steps | Memory"),
     "memory": _table(

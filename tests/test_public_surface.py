@@ -11,8 +11,8 @@ from tests import surface
 
 NAMES = """
     Actors Archive Batch Buffer ChangedTiles Collector Delivery Episode Episodes Evaluation
-    FrameStack Index Items JaxEnv NStep NStepTransition Normalizer Prioritized Queue Recency Replay
-    Rollout Sequences State Summary Trajectory Transition Uniform Window
+    FrameStack Index Items JaxEnv LeRobot NStep NStepTransition Normalizer Prioritized Queue
+    RayCollector Recency Replay Rollout Sequences State Summary Trajectory Transition Uniform Window
     assert_in_place custom evaluate export_episodes export_minari flatten gae hindsight load
     load_dataset minibatches mix nstep_returns random_policy save
 """
