@@ -85,6 +85,8 @@ class FillPlan:
             next_obs=self._stored_next_obs(schema, block),
             env_discount=_stored_discount(schema, block),
         )
+        if self._example is None and jax.tree.structure(steps) != schema.structure:
+            _require_same_fields(block.label, steps, schema)
         values = record_leaves(f"{_WHERE}: in {block.label}", schema, steps)
         return [self._cast(block.label, *pair) for pair in zip(schema.leaves, values, strict=True)]
 
@@ -171,6 +173,17 @@ class FillPlan:
             return fitted
         example = self._schema.example()
         return max(buffer, fitted, key=lambda x: x.nbytes(example))
+
+
+def _require_same_fields(label: str, steps: Transition, schema: Schema) -> None:
+    here = {jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(steps)}
+    if odd := sorted(here ^ {x.path for x in schema.leaves}):
+        has, lacks = ("these steps", "the first episode")[:: 1 if odd[0] in here else -1]
+        raise dataset_error(
+            label,
+            f"record{odd[0]} is in {has}, but not in {lacks}. Leave its column out with ignore=, "
+            "or load the two into separate buffers.",
+        )
 
 
 def _stored_discount(schema: Schema, block: StepBlock) -> np.ndarray | None:
