@@ -74,7 +74,11 @@ def overwritten(path):
     path.write_bytes(path.read_bytes()[:-60] + bytes(60))
 
 
-@pytest.mark.parametrize("damage", [Path.unlink, cut_short, cut_off, overwritten])
+def unknown_codec(path):
+    path.write_bytes(path.read_bytes().replace(b"avc1", b"none"))
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, cut_short, cut_off, overwritten, unknown_codec])
 def test_a_bad_video_fails_only_the_batches_that_need_it(recording, damage):
     source = rp.LeRobot(recording.folder)
     damage(recording.video(2))
@@ -143,7 +147,20 @@ def test_pictures_go_where_their_numbers_are(recording):
         assert said(pictures) == list(range(12))
 
 
+def test_batches_may_be_inside_a_pytree(recording):
+    batch = replay_of(source := rp.LeRobot(recording.folder)).sample(3)
+    assert_same(source.decode({"offline": (batch, 1)}), {"offline": (source.decode(batch), 1)})
+
+
+def test_a_pickled_source_does_not_depend_on_the_working_directory(recording, monkeypatch):
+    monkeypatch.chdir(recording.folder)
+    pickled = pickle.dumps(rp.LeRobot("."))
+    monkeypatch.chdir("meta")
+    assert pickle.loads(pickled).tasks == ("a", "b")
+
+
 def test_a_first_batch_with_no_valid_row_is_black(recording):
+    recording.data(0).unlink(), recording.video(1).unlink()
     pictures = rp.LeRobot(recording.folder).decode({CAMERA: np.zeros(2, np.int32)})[CAMERA]
     assert_same(pictures, np.zeros((2, 32, 32, 3), np.uint8))
 

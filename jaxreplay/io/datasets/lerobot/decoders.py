@@ -18,7 +18,10 @@ def import_av() -> Any:
 
 
 def open_video(path: Path) -> Any:
-    return import_av().open(str(path), format="mp4", options={"threads": "1"})
+    av = import_av()
+    # Before version 19, a tag that is not UTF-8 would stop the video from opening.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    return av.open(str(path), format="mp4", options={"threads": "1"}, **lenient)
 
 
 class Decoder:
@@ -27,7 +30,9 @@ class Decoder:
     def __init__(self, path: Path, uses_all_cores: bool) -> None:
         self.path, self._container = path, open_video(path)
         self._stream = self._container.streams.video[0]
-        codec = self._stream.codec_context
+        if (codec := self._stream.codec_context) is None:
+            self._container.close()
+            raise LookupError("PyAV has no decoder for its codec")
         codec.options = {"err_detect": "explode"}  # Or H.264 would paint over damage.
         codec.thread_type, codec.thread_count = "AUTO", 0 if uses_all_cores else 1
         self._frames: Iterator[Any] = iter(())

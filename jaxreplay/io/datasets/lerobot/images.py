@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -34,6 +33,8 @@ class ImageCache:
         self._file: IO[bytes] | None = None
         self._groups: dict[Path, list[tuple[range, np.ndarray]]] = {}
         """For each group that was copied, its rows and where their bytes begin and end."""
+        self._end = 0
+        """Where the last whole group ends. What a failed copy left after that is written over."""
         self._lock = threading.Lock()
 
     def read(self, path: Path, row: int) -> bytes:
@@ -48,8 +49,8 @@ class ImageCache:
     def _copy_group(self, cache: IO[bytes], path: Path, row: int) -> tuple[range, np.ndarray]:
         if not self._keeps_all:
             self._groups.clear()
-            cache.truncate(0)
-        bounds = [cache.seek(0, os.SEEK_END)]
+            self._end = 0
+        bounds = [cache.seek(self._end)]
         with files.open_parquet_file(path) as file:
             sizes = [file.metadata.row_group(x).num_rows for x in range(file.num_row_groups)]
             ends = np.cumsum(sizes).tolist()
@@ -62,6 +63,7 @@ class ImageCache:
                     raise
         copied = range(ends[group] - sizes[group], ends[group]), np.array(bounds)
         self._groups.setdefault(path, []).append(copied)
+        self._end = bounds[-1]
         return copied
 
     def _pictures_in(self, path: Path, file: Any, group: int) -> Iterator[bytes]:

@@ -47,7 +47,7 @@ class Metadata:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self.label = folder.absolute(), f"'{folder}'"
+        self._folder, self.label = folder, f"'{folder}'"
         if not is_dataset_folder(folder):
             raise FileNotFoundError(
                 f"LeRobot: there is no '{folder / 'meta/info.json'}'. Pass the folder of a dataset "

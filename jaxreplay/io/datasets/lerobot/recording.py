@@ -52,6 +52,14 @@ class Recording:
             for episode in episodes:
                 camera.check(episode, opens_videos)
 
+    def rows_on_disk(self, name: str) -> Iterator[int]:
+        """Yields the first row of each episode that has its files for a camera."""
+        metadata, is_video = self.metadata, isinstance(self._cameras[name], VideoCamera)
+        for episode in np.flatnonzero(metadata.lengths).tolist():
+            has_video = not is_video or metadata.clip(name, episode).path.is_file()
+            if has_video and metadata.data_file(episode).is_file():
+                yield int(self.first_rows[episode])
+
     def converter(self, name: str) -> Converter:
         return Converter(self.metadata.label, name, self.metadata.cameras[name], self._size)
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import os
 import weakref
 from collections.abc import Iterable, Iterator
@@ -47,11 +48,12 @@ class LeRobot:
     def __init__(
         self, paths: _PathLike | Iterable[_PathLike], image_size: Size | None = None
     ) -> None:
-        self._paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+        paths = [paths] if isinstance(paths, str | os.PathLike) else paths
+        self._paths = [Path(x).expanduser().absolute() for x in paths]
         if not self._paths:
             raise ValueError("LeRobot: paths is empty. Pass a dataset's folder, or a list of them.")
         self._size = _checked_size(image_size)
-        self._recordings = [Recording(Path(x).expanduser(), self._size) for x in self._paths]
+        self._recordings = [Recording(x, self._size) for x in self._paths]
         self._cameras = sorted({name for x in self._recordings for name in x.metadata.cameras})
         self._forms: dict[str, Form] = {}
         self._opened = OpenFiles(self._cameras, in_order=False)
@@ -85,12 +87,12 @@ class LeRobot:
         rows that are not `valid` and in zero padding, gives zeros.
 
         Args:
-            batch: A `Batch` of any view, or any pytree that has some of its data.
+            batch: A `Batch` of any view, or any pytree that has batches or some of their data.
         """
         if isinstance(batch, Batch):
             return batch.replace(data=self.decode(batch.data))
-        pairs, structure = jax.tree.flatten_with_path(batch)
-        leaves = [leaf for _, leaf in pairs]
+        pairs, structure = jax.tree.flatten_with_path(batch, lambda x: isinstance(x, Batch))
+        leaves = [self.decode(x) if isinstance(x, Batch) else x for _, x in pairs]
         for name in self._cameras:
             places = [i for i, (path, _) in enumerate(pairs) if plain_keys(path[-1:]) == (name,)]
             numbers = [_host_pieces(name, leaves[i]) for i in places]
@@ -144,10 +146,13 @@ class LeRobot:
         return rows
 
     def _form(self, name: str, rows: dict[Recording, np.ndarray]) -> Form:
-        """Returns the shape and dtype of the first of a camera's pictures that was asked for."""
+        """Returns the form of the first of a camera's pictures that was asked for, or is there."""
         if name not in self._forms:
-            recording = next(iter(rows or self._frame_numbers[name]))
-            row = rows[recording][0] if rows else 0
+            asked = ((x, own[0]) for x, own in rows.items())
+            there = ((x, row) for x in self._frame_numbers[name] for row in x.rows_on_disk(name))
+            recording, row = next(itertools.chain(asked, there), (None, 0))
+            if recording is None:
+                raise FileNotFoundError(f"decode: no episode has its files for {name!r}.")
             self._forms.setdefault(name, recording.form(name, row, self._opened))
         return self._forms[name]
 
