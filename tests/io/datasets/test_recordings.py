@@ -42,10 +42,20 @@ def test_with_a_picture_for_each_row_the_timestamps_do_not_matter(
     assert said(observations(recording.write())[CAMERA]) == list(range(8))
 
 
-@pytest.mark.parametrize("times", [CLOCK, np.arange(6) / 5, np.arange(6) / 30])
+@each_version
+@pytest.mark.parametrize("timestamps", [None, [0, None, 0.2] * 2, ["noon"] * 6])
+def test_nor_need_there_be_any(tmp_path, observations, version, timestamps):
+    recording = Recording(tmp_path, version=version)
+    del recording.columns["timestamp"]
+    recording.columns |= {"timestamp": timestamps} if timestamps else {}
+    assert said(observations(recording.write())[CAMERA]) == list(range(6))
+
+
+@pytest.mark.parametrize(
+    "times", [CLOCK, [0, 0.05, 0.1, 0.3, 0.4, 0.5], np.arange(6) / 5, np.arange(6) / 30]
+)
 def test_nor_does_the_rate_of_the_video(tmp_path, observations, times):
     recording = Recording(tmp_path, (6,))
-    recording.columns["timestamp"] = CLOCK if times is CLOCK else np.arange(6) / 10
     recording.write()
     write_video(recording.video(), range(6), times)
     assert said(observations(tmp_path)[CAMERA]) == list(range(6))
@@ -76,6 +86,7 @@ def test_a_camera_may_run_faster_than_the_rows(tmp_path, observations):
         ([0, 0.1, 0.6], r"row 2, 0.600 s"),
         ([0, 0.2, 0.1], "its timestamps go back from 0.200 to 0.100 s"),
         ([0, math.nan, 0.2], "row 1, nan s"),
+        ([None] * 3, "row 0, nan s"),
     ],
 )
 def test_timestamps_that_choose_no_frame_refuse_the_load(tmp_path, decode, timestamps, message):
@@ -104,11 +115,46 @@ def test_clips_that_cannot_be_an_episodes_own_refuse_the_load(tmp_path, decode, 
         read(recording.write(), decode=decode, episodes=frozenset([1]))
 
 
-def test_a_shared_video_that_lacks_a_frame_serves_no_episode(tmp_path, observations):
+@pytest.mark.parametrize("episode", [0, 1])
+@pytest.mark.parametrize(
+    ("greys", "start", "message"),
+    [
+        ([0, 2, 3, 4, 5], 0, "short, with 5 frames. Its last episode, 1, has 3 rows"),
+        ([0, 1, 1, 2, 3, 4, 5], 0, "long, with 7 frames, of which .* only the first 6"),
+        (range(6), 0.2, "begins late, with 6 frames. Its first episode, 0, has 3 rows, but 1"),
+    ],
+)
+def test_a_shared_video_whose_frames_may_have_shifted_serves_no_episode(
+    tmp_path, observations, episode, greys, start, message
+):
+    (recording := Recording(tmp_path, version=3)).write()
+    write_video(recording.video(), greys, start + np.arange(len(greys)) / 10)
+    with pytest.raises(ValueError, match=message):
+        observations(tmp_path, episodes=frozenset([episode]))
+
+
+@pytest.mark.parametrize(
+    ("greys", "second"), [([0, 1, 2, 9, 3, 4, 5, 9], (0.4, 0.7)), (range(9), (0.3, 0.6))]
+)
+def test_a_shared_video_may_have_final_frames_or_unlisted_episodes(tmp_path, greys, second):
     recording = Recording(tmp_path, version=3)
-    recording.videos = [[0, 2, 3, 4, 5]]
-    with pytest.raises(ValueError, match=r"short, with 5 frames. Its last episode, 1, has 3 rows"):
-        observations(recording.write(), episodes=frozenset([0]))
+    recording.videos, recording.clips[1] = [greys], second
+    assert said(read(recording.write()).obs[CAMERA]) == list(range(6))
+
+
+@pytest.mark.parametrize(("short", "greys"), [(0, [0, 2, 3, 4, 5]), (1, [0, 1, 2, 3, 5])])
+def test_a_clip_that_is_declared_short_spoils_no_other(tmp_path, observations, short, greys):
+    recording, cut = Recording(tmp_path, version=3), 0.2 + short / 10
+    recording.videos, recording.clips = [greys], [(0, cut), (cut, 0.5)]
+    obs = observations(recording.write(), episodes=frozenset([1 - short]))
+    assert said(obs[CAMERA]) == obs["observation.state"].tolist()
+
+
+def test_a_videos_tags_need_not_be_utf8(tmp_path):
+    (recording := Recording(tmp_path, (2,))).write()
+    video = recording.video()
+    video.write_bytes(video.read_bytes().replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    assert said(read(tmp_path).obs[CAMERA]) == [0, 1]
 
 
 def test_only_the_chosen_episodes_files_need_exist(tmp_path, observations):
@@ -143,7 +189,7 @@ def test_episodes_go_by_their_own_numbers(tmp_path, observations):
         ),
         ("episode_index", [0, 0, 1, 0, 1, 1], "in 2 separate runs"),
         ("task_index", [0, 0, 0, 2, 2, 2], "'task_index' 2, which is not among the 2 tasks"),
-        ("timestamp", [0, None, 0.2] * 2, "'timestamp' must have a number in every row"),
+        ("episode_index", [0, None, 0, 1, 1, 1], "'episode_index' must have a number in every row"),
     ],
 )
 def test_rows_that_contradict_the_metadata(tmp_path, column, values, message):
@@ -191,6 +237,27 @@ def test_several_datasets_share_one_table_of_tasks(tmp_path, observations):
     path.write_text(json.dumps(info | {"fps": 20}))
     with pytest.raises(ValueError, match=r"no common fps. Theirs are \[10, 10, 20\]"):
         _ = rp.LeRobot(folders).fps
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_datasets_with_other_cameras_say_which_to_ignore(tmp_path, order):
+    one, two = Recording(tmp_path / "one"), Recording(tmp_path / "two")
+    two.features["wrist"] = {"dtype": "video"}
+    source = rp.LeRobot([one.write(), two.write()][::order])
+    where = ("these steps", "the first episode")[::order][0]
+    with pytest.raises(ValueError, match=rf"obs\['wrist'\] is in {where}, but .* ignore="):
+        rp.load_dataset(source, decode=False)
+
+
+def test_no_label_and_no_undeclared_column_is_observed(tmp_path):
+    recording = Recording(tmp_path, (3,))
+    recording.features, rows = {}, recording.columns.pop("observation.state")
+    names = "state", "actions", "actions.arm", "reward", "observation.stale"
+    recording.columns |= dict.fromkeys(names, rows) | {"done": rows == 2}
+    info = json.loads((path := recording.write() / "meta/info.json").read_text())
+    del info["features"]["observation.stale"]
+    path.write_text(json.dumps(info))
+    assert list(read(tmp_path, columns={"reward": None}).obs) == ["state"]
 
 
 @each_version

@@ -14,6 +14,11 @@ SLACK = 0.25
 """By how much of the time between two frames a time may miss the frame that it means."""
 
 
+def counts_from_zero(places: np.ndarray) -> bool:
+    """Whether times, in frames, are 0, 1, 2 and so on."""
+    return bool((abs(places - np.arange(len(places))) < SLACK).all())
+
+
 def read_column(path: Path, file: Any, name: str) -> Any:
     """Returns a whole column of an open Parquet file, as one Arrow array."""
     with files.reporting_parquet_damage(f"'{path}'"):
@@ -27,13 +32,18 @@ def read_column(path: Path, file: Any, name: str) -> Any:
 
 
 def _read_numbers(path: Path, name: str) -> np.ndarray:
+    """Returns a column as floats, which are all NaN unless it has one number in every row."""
     with files.open_parquet_file(path) as file:
+        unknown = np.full(file.metadata.num_rows, np.nan)
+        if name not in file.schema_arrow.names:
+            return unknown
         column = read_column(path, file, name)
     if hasattr(column, "value_lengths"):  # Some converters write a list of one.
         column = column.flatten()
-    if column.null_count or (values := files.arrow_to_numpy(column)).dtype.kind not in "iuf":
-        raise lerobot_error(f"'{path}'", f"{name!r} must have a number in every row.")
-    return values
+    if column.null_count or len(column) != len(unknown):
+        return unknown
+    values = files.arrow_to_numpy(column)
+    return values.astype(float) if values.dtype.kind in "iuf" else unknown
 
 
 class Rows:
@@ -55,7 +65,9 @@ class Rows:
                     f"episode {number} is in '{path}', which is missing. Download it, or choose "
                     "the episodes that are there with episodes=.",
                 )
-            self._runs[path] = _runs_by_value(_read_numbers(path, "episode_index"))
+            if not np.isfinite(values := _read_numbers(path, "episode_index")).all():
+                raise lerobot_error(f"'{path}'", "'episode_index' must have a number in every row.")
+            self._runs[path] = _runs_by_value(values)
         runs, length = self._runs[path].get(number, []), metadata.lengths[episode]
         if list(map(len, runs)) != [length]:
             apart = f", in {len(runs)} separate runs" * (len(runs) > 1)
@@ -71,13 +83,13 @@ class Rows:
         """Returns an episode's timestamps, or None if they just count its rows at the `fps`."""
         path, rows = self.place(episode)
         if path not in self._uneven_timestamps:
-            times, fps = _read_numbers(path, "timestamp").astype(float), self._metadata.fps
+            times, fps = _read_numbers(path, "timestamp"), self._metadata.fps
             runs = itertools.chain.from_iterable(self._runs[path].values())
             self._uneven_timestamps[path] = {
                 run: own
                 for run in runs
                 for own in [times[run.start : run.stop]]
-                if not (abs(own * fps - np.arange(len(own))) < SLACK).all()
+                if not counts_from_zero(own * fps)
             }
         return self._uneven_timestamps[path].get(rows)
 

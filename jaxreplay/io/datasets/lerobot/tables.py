@@ -17,12 +17,14 @@ from jaxreplay.io.datasets.lerobot.metadata import Metadata, lerobot_error
 from jaxreplay.io.datasets.lerobot.pixels import Form
 from jaxreplay.io.datasets.lerobot.recording import OpenFiles, Recording
 from jaxreplay.io.datasets.lerobot.rows import read_column
-from jaxreplay.io.datasets.tables import Origin
+from jaxreplay.io.datasets.tables import USUAL_NAMES, Origin
 from jaxreplay.validation.settings import require
 
 _MOST_FILES, _ENOUGH_ROWS = 32, 2**16
 """Small files are joined into a table of about this size, since each table has a fixed cost."""
-_BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+_NOT_OBSERVED = {"timestamp", "frame_index", "episode_index", "index", "task_index", "next"} | {
+    name for role, names in USUAL_NAMES.items() if role != "obs" for name in names
+}
 
 _Part = dict[Path, dict[int, range]]
 """Some files, and in each the rows of each chosen episode."""
@@ -55,6 +57,7 @@ class TableReader:
             "lerobot",
             keeps_unit_axes=True,
             rows_in_all=int(metadata.lengths[chosen].sum()) if metadata.cameras else None,
+            observed=_observed(metadata),
             longest_episode=int(metadata.lengths.max(initial=0)),
         )
         with contextlib.closing(OpenFiles(list(metadata.cameras), in_order=True)) as opened:
@@ -64,7 +67,7 @@ class TableReader:
                 label = f"the rows of episodes {first} to {last} of {metadata.label}"
                 with _open_columns(label, part) as arrays:
                     self._add_declared_columns(arrays, episodes, options, this_pass, opened)
-                    yield origin._replace(label=label, observed=_observed(metadata, arrays)), arrays
+                    yield origin._replace(label=label), arrays
         require("pyarrow", "lerobot").default_memory_pool().release_unused()
 
     def _parts(self, episodes: list[int]) -> Iterator[_Part]:
@@ -137,17 +140,16 @@ def _refuse_missing_feature(metadata: Metadata, name: str) -> np.ndarray:
     )
 
 
-def _observed(metadata: Metadata, arrays: dict[str, Any]) -> tuple[str, ...]:
+def _observed(metadata: Metadata) -> tuple[str, ...]:
     """Returns the cameras and LeRobot's `observation` features.
 
     If it has none of those, the names say nothing, so any feature of numbers may be observed.
     """
-    names = [x for x in arrays if x.partition(".")[0] == "observation"] or [
+    names = [x for x in metadata.features if x.partition(".")[0] == "observation"] or [
         name
         for name, feature in metadata.features.items()
         if feature["dtype"] not in ("string", "language")
-        and name not in _BOOKKEEPING
-        and name.partition(".")[0] not in ("action", "next")
+        and name.partition(".")[0].lower() not in _NOT_OBSERVED
     ]
     return (*names, *metadata.cameras)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxreplay.io.datasets.lerobot.decoders import DecoderPool, import_av, open_video
 from jaxreplay.io.datasets.lerobot.metadata import Clip, Metadata, lerobot_error
-from jaxreplay.io.datasets.lerobot.rows import SLACK, Rows
+from jaxreplay.io.datasets.lerobot.rows import SLACK, Rows, counts_from_zero
 
 
 class _Disagreement(Exception):
@@ -45,7 +45,7 @@ class VideoCamera:
 
     def __init__(self, metadata: Metadata, rows: Rows, name: str) -> None:
         self._metadata, self._rows, self._name = metadata, rows, name
-        self._timelines: dict[tuple[Path, bool], _Timeline] = {}
+        self._timelines: dict[Path, _Timeline] = {}
 
     def check(self, episode: int, opens_video: bool) -> None:
         """Raises if a row has no frame of its own.
@@ -75,7 +75,7 @@ class VideoCamera:
     def _reporting(self, episode: int, row: int | None = None) -> Iterator[None]:
         try:
             yield
-        except (_Disagreement, import_av().FFmpegError, IndexError) as error:
+        except (_Disagreement, import_av().FFmpegError, LookupError) as error:
             number = self._metadata.numbers[episode]
             what = f"episode {number}" if row is None else f"frame {row} of episode {number}"
             cause = str(error)
@@ -129,7 +129,7 @@ class VideoCamera:
         """Returns the time of each row's frame, and the video's `period`."""
         clip, length = self._clips[episode], self._metadata.lengths[episode]
         timestamps = self._rows.uneven_timestamps(episode)
-        timeline = self._timeline(clip.path, trusts_header=timestamps is None)
+        timeline = self._timeline(clip.path)
         times = timeline.within(clip)
         if len(times) < length:
             raise _Disagreement(f"it has {length:,} rows, but {len(times):,} frames in the video")
@@ -151,22 +151,36 @@ class VideoCamera:
             )
         return times[found], timeline.period
 
-    def _timeline(self, path: Path, trusts_header: bool) -> _Timeline:
-        if (path, trusts_header) not in self._timelines:
-            timeline = _read_timeline(path, self._metadata.fps, trusts_header)
-            self._require_long_enough(path, timeline)
-            self._timelines[path, trusts_header] = timeline
-        return self._timelines[path, trusts_header]
+    def _timeline(self, path: Path) -> _Timeline:
+        if path not in self._timelines:
+            timeline = _read_timeline(path, self._metadata.fps)
+            if len(episodes := self._episodes_by_video[path]) > 1:
+                self._require_no_shift(episodes, timeline)
+            self._timelines[path] = timeline
+        return self._timelines[path]
 
-    def _require_long_enough(self, path: Path, timeline: _Timeline) -> None:
-        """A short video may lack frames anywhere, which would shift those of all later episodes."""
-        *others, last = self._episodes_by_video[path]
-        clip, length = self._clips[last], self._metadata.lengths[last]
-        if others and (found := len(timeline.within(clip))) < length:
+    def _require_no_shift(self, episodes: list[int], timeline: _Timeline) -> None:
+        """Raises unless a shared video begins and ends with its episodes.
+
+        Otherwise it may lack or gain frames anywhere, which would shift those of later episodes.
+        """
+        metadata, first, last = self._metadata, episodes[0], episodes[-1]
+        for episode, end, problem in ((first, "first", "begins late"), (last, "last", "is short")):
+            clip, length = self._clips[episode], metadata.lengths[episode]
+            due = min(length, (clip.stop - clip.start) * metadata.fps - SLACK)
+            if (found := len(timeline.within(clip))) < due:
+                raise _Disagreement(
+                    f"the video {problem}, with {timeline.frames:,} frames. Its {end} episode, "
+                    f"{metadata.numbers[episode]}, has {length:,} rows, but {found:,} frames in "
+                    f"{_span(clip)}"
+                )
+        claimed = sum(len(timeline.within(self._clips[x])) for x in episodes)
+        has_gaps = claimed < len(timeline.within(self._clips[last]._replace(start=0.0)))
+        # Gaps show that meta/ allows for spare frames. Many may be an unlisted episode.
+        if not has_gaps and 0 < timeline.frames - claimed < metadata.lengths[episodes].min():
             raise _Disagreement(
-                f"the video is short, with {timeline.frames:,} frames. Its last episode, "
-                f"{self._metadata.numbers[last]}, has {length:,} rows, but {found:,} frames in "
-                f"{_span(clip)}"
+                f"the video is long, with {timeline.frames:,} frames, of which meta/ gives its "
+                f"episodes only the first {claimed:,}"
             )
 
 
@@ -174,13 +188,22 @@ def _span(clip: Clip) -> str:
     return "all" if clip.stop == np.inf else f"{clip.start:.3f} to {clip.stop:.3f} s"
 
 
-def _read_timeline(path: Path, fps: float, trusts_header: bool) -> _Timeline:
-    """Reads the whole file, unless a trusted header says that the video runs at `fps`."""
+def _runs_at(stream: Any, fps: float) -> bool:
+    """Whether a video's header puts each frame at its place at `fps`. Older PyAVs cannot tell."""
+    seconds = float((stream.duration or 0) * stream.time_base)
+    if stream.start_time or not abs(seconds * fps - stream.frames) < SLACK:
+        return False
+    entries = getattr(stream, "index_entries", ())
+    ticks = np.fromiter((x.timestamp for x in entries if not x.is_discard), np.int64)
+    places = (ticks - ticks[:1]) * float(stream.time_base) * fps
+    return 0 < len(ticks) == stream.frames and counts_from_zero(places)
+
+
+def _read_timeline(path: Path, fps: float) -> _Timeline:
+    """Reads the whole file, unless its header says that the video runs at `fps`."""
     with open_video(path) as container:
         stream = container.streams.video[0]
-        seconds = float((stream.duration or 0) * stream.time_base)
-        is_at_fps = not stream.start_time and abs(seconds * fps - stream.frames) < SLACK
-        if trusts_header and stream.frames and is_at_fps:
+        if _runs_at(stream, fps):
             return _Timeline(stream.frames, 1 / fps, None)
         shown = (x.pts for x in container.demux(stream) if x.pts is not None and not x.is_discard)
         times = np.unique(np.fromiter(shown, np.int64)) * float(stream.time_base)
