@@ -55,9 +55,11 @@ def add_ray_workers(options: argparse.ArgumentParser) -> None:
     options.add_argument("--ray-workers", type=at_least(1), metavar="N", help=meaning)
 
 
-def make_collector(env_id: str, num_envs: int, policy: Any, seed: int) -> rp.Collector:
+def make_collector(
+    env_id: str, num_envs: int, policy: Any, seed: int, device: Any = None
+) -> rp.Collector:
     """Builds envs and their collector, here or in a Ray worker."""
-    return rp.Collector(make_envs(env_id, num_envs), policy, seed=seed)
+    return rp.Collector(make_envs(env_id, num_envs), policy, seed=seed, device=device)
 
 
 def env_seed(args: argparse.Namespace) -> int:

@@ -128,7 +128,8 @@ class RayWorkers:
 
     def __init__(self, args: argparse.Namespace, settings: Settings):
         each = settings.num_envs // args.ray_workers
-        make = partial(common.make_collector, args.env, each, policy)
+        # NumPy steps go straight to the buffer, wherever that is.
+        make = partial(common.make_collector, args.env, each, policy, device="host")
         seeds = [common.env_seed(args) + i * each for i in range(args.ray_workers)]
         self.collectors = [rp.RayCollector(make, seed) for seed in seeds]
         self.actors: rp.Actors | None = None
