@@ -64,8 +64,9 @@ class RayActor(Actor):
         self._make_collector, self._first_seed, self._options = make_collector, seed, options
         self._max_restarts, self._restarts = max_restarts, 0
         self._jax_settings = {name: getattr(jax.config, name) for name in JAX_SETTINGS}
-        self._class = ray.remote(Worker).options(**options)
         ray_cluster.connect()
+        self._session = ray_cluster.session()
+        self._class = ray.remote(Worker).options(**ray_cluster.spread(options))
         ray_cluster.check_some_node_fits(options)
         self.num_steps = self.num_episodes = 0
         self.episodes: list[Episode] = []
@@ -167,8 +168,12 @@ class RayActor(Actor):
             raise RuntimeError("RayCollector: this collector is closed. Build a new one.")
         if self._cancelled:
             raise Cancelled
-        if not self._ray.is_initialized():  # Any call would start a new cluster.
+        if not self._is_connected():
             raise RuntimeError("RayCollector: Ray was shut down. Close the collectors before that.")
+
+    def _is_connected(self) -> bool:
+        """Otherwise any call would start a new cluster, or go to one that lacks this worker."""
+        return ray_cluster.session() == self._session
 
     # The collector's methods.
 
@@ -251,7 +256,7 @@ class RayActor(Actor):
 
     def cancel(self) -> None:
         self._cancelled = True
-        if self._newest_rollout is not None and self._ray.is_initialized():
+        if self._newest_rollout is not None and self._is_connected():
             self._ray.cancel(self._newest_rollout)
 
     def may_hang(self) -> bool:
@@ -265,7 +270,7 @@ class RayActor(Actor):
             return
         self._closed = True  # First, so that a thread of `Actors` reports it.
         try:
-            if self._ray.is_initialized() and self._has_collector():
+            if self._is_connected() and self._has_collector():
                 self._close_envs()
         finally:
             self._kill()
@@ -290,7 +295,7 @@ class RayActor(Actor):
 
     def _kill(self) -> None:
         self._closed = True
-        if self._ray.is_initialized():
+        if self._is_connected():
             self._ray.kill(self._worker)
 
 

@@ -55,6 +55,25 @@ def connect() -> None:
         signal.signal(signal.SIGTERM, handler)  # Ray has replaced it with its own.
 
 
+def session() -> tuple[str, str] | None:
+    """Identifies the latest `ray.init`, or returns None after `ray.shutdown`."""
+    ray = import_ray()
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+def spread(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Adds the option that makes workers take turns among the nodes, unless the user places them.
+
+    Ray's default fills half of the learner's node before it uses another.
+    """
+    if "placement_group" in options or import_ray().util.get_current_placement_group():
+        return options
+    return {"scheduling_strategy": "SPREAD", **options}
+
+
 def check_some_node_fits(options: Mapping[str, Any]) -> None:
     """Raises if no node has the resources for a worker. Ray itself would wait for ever."""
     needs = _needs(options)

@@ -50,6 +50,25 @@ def test_a_worker_leaves_the_accelerator_unless_it_asks_for_one(cluster, options
         rp.RayCollector(report, 0, runtime_env=machine_with_a_gpu, **options).example(None)
 
 
+def test_workers_are_spread_over_the_nodes_and_end_with_their_connection(cluster):
+    def seeded_by_node(seed):
+        return stamped(int(ray.get_runtime_context().get_node_id()[:7], 16))
+
+    other = cluster.add_node(num_cpus=2)
+    cluster.wait_for_nodes()
+    collectors = [rp.RayCollector(seeded_by_node, seed, num_cpus=0.01) for seed in (0, 2)]
+    nodes = {collector.get_state()["seed"] for collector in collectors}
+    cluster.remove_node(other)
+    ray.shutdown()
+    with pytest.raises(RuntimeError, match="Ray was shut down"):
+        collectors[0].collect(None, 1)
+    ray.init(address=cluster.address)
+    for collector in collectors:
+        with collector, pytest.raises(RuntimeError, match="Ray was shut down"):
+            collector.collect(None, 1)
+    assert len(nodes) == 2
+
+
 class Learner:
     """Stores deliveries in two buffers, and keeps each env's observations for comparison."""
 

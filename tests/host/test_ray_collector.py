@@ -222,17 +222,13 @@ def test_close_stops_a_long_rollout_closes_the_envs_and_ends_the_worker(tmp_path
 
 
 @pytest.mark.filterwarnings("error:RayCollector")
-def test_closing_a_collector_or_ray_under_its_actors_reaches_the_learner(tmp_path, monkeypatch):
+def test_closing_a_collector_under_its_actors_reaches_the_learner(tmp_path):
     make = partial(stamped, before_step=lambda calls: (tmp_path / "stepping").touch())
     with rp.RayCollector(make, 0) as collector, rp.Actors([collector], None, 100_000) as actors:
         wait_until((tmp_path / "stepping").exists)
         collector.close()
         with pytest.raises(RuntimeError, match="this collector is closed"):
             actors.get(PATIENCE)
-    with rp.RayCollector(stamped, 0) as collector, monkeypatch.context() as patch:
-        patch.setattr(ray, "is_initialized", lambda: False)
-        with pytest.raises(RuntimeError, match="Ray was shut down"):
-            collector.collect(None, 1)
 
 
 def test_close_kills_a_worker_that_hangs(tmp_path):
