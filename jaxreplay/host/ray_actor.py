@@ -255,9 +255,7 @@ class RayActor(Actor):
     # Stopping.
 
     def cancel(self) -> None:
-        self._cancelled = True
-        if self._newest_rollout is not None and self._is_connected():
-            self._ray.cancel(self._newest_rollout)
+        self._cancelled = True  # The worker itself stops in `close`.
 
     def may_hang(self) -> bool:
         return False  # Every wait for the worker notices `cancel`, and Ray ends a failed transfer.
@@ -282,10 +280,13 @@ class RayActor(Actor):
             return False
 
     def _close_envs(self) -> None:
-        errors = self._ray.exceptions
-        self.cancel()
+        errors, closed = self._ray.exceptions, self._worker.close.remote()
+        # Cancelling a call that Ray has yet to send can make the worker wait for it, and not close.
+        is_done, _ = self._ray.wait([closed], timeout=POLL_SECONDS)
+        if not is_done and self._newest_rollout is not None:
+            self._ray.cancel(self._newest_rollout)
         try:
-            self._ray.get(self._worker.close.remote(), timeout=CLOSE_TIMEOUT)
+            self._ray.get(closed, timeout=CLOSE_TIMEOUT)
         except errors.RayTaskError:
             raise
         except errors.GetTimeoutError:

@@ -222,6 +222,21 @@ def test_close_stops_a_long_rollout_closes_the_envs_and_ends_the_worker(tmp_path
 
 
 @pytest.mark.filterwarnings("error:RayCollector")
+@pytest.mark.usefixtures("ctrl_c_raises")
+def test_close_just_after_a_rollout_is_requested_still_closes_the_envs(tmp_path, monkeypatch):
+    with rp.RayCollector(partial(stamped, on_close=(tmp_path / "closed").touch), 0) as collector:
+        collector.collect(None, 1)
+        # Ray may lose the calls that follow one which it cancels before sending.
+        monkeypatch.setattr(ray, "cancel", lambda call: cancelled_at.append(time.monotonic()))
+        cancelled_at, requested_at = [], time.monotonic()
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(ray, "wait", lambda *args, **options: signal.raise_signal(signal.SIGINT))
+            collector.collect(None, 1)
+    assert (tmp_path / "closed").exists()
+    assert all(moment - requested_at >= ray_actor.POLL_SECONDS for moment in cancelled_at)
+
+
+@pytest.mark.filterwarnings("error:RayCollector")
 def test_closing_a_collector_under_its_actors_reaches_the_learner(tmp_path):
     make = partial(stamped, before_step=lambda calls: (tmp_path / "stepping").touch())
     with rp.RayCollector(make, 0) as collector, rp.Actors([collector], None, 100_000) as actors:
