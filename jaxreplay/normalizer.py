@@ -130,6 +130,18 @@ class Normalizer(struct.PyTreeNode):
                     f"{where}: x{jax.tree_util.keystr(path)} is {leaf.dtype} of shape {leaf.shape}"
                     f", but must be numbers whose shape ends in the example's, {np.shape(mean)}."
                 )
+        # A window's fields may differ by their time axis. Anything more is another kind of value.
+        leading = {
+            jax.tree_util.keystr(path): leaf.ndim - np.ndim(mean)
+            for (path, mean), leaf in zip(paths, leaves, strict=True)
+        }
+        for name, axes in leading.items():
+            if axes > min(leading.values()) + 1:
+                raise ValueError(
+                    f"{where}: x{name} has {axes} axes before the example's shape, but another "
+                    f"leaf has {min(leading.values())}. If it holds pictures that were stored as "
+                    "frame numbers, leave it out of the Normalizer."
+                )
         return structure.unflatten(leaves)
 
 

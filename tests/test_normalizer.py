@@ -117,6 +117,13 @@ def test_bad_values_are_refused_by_name(x, mask, message):
         rp.Normalizer.init({"a": np.zeros(3), "b": 0.0}).update(x, mask)
 
 
+def test_statistics_of_frame_numbers_are_not_applied_to_pictures():
+    normalizer = rp.Normalizer.init({"camera": 0, "joints": np.zeros(3)})
+    normalizer.normalize({"camera": np.ones((8, 2)), "joints": np.ones((8, 3))})
+    with pytest.raises(ValueError, match=r"x\['camera'\] has 4 axes before .* another leaf has 1"):
+        normalizer.normalize({"camera": np.ones((8, 6, 6, 3)), "joints": np.ones((8, 3))})
+
+
 @pytest.fixture
 def in_small_chunks(monkeypatch):
     for name, value in {"_CHUNK_STEPS": 64, "_SORTED_AT_ONCE": 500, "_MOST_IN_MEMORY": 99}.items():
