@@ -34,8 +34,8 @@ def rows(run: Run, *suites: str) -> list[Row]:
     return [row for suite in _measured(run, suites) for row in suite["rows"]]
 
 
-def name_of(run: Run) -> str:
-    return " or ".join(sorted({f"jax {x['machine']['jax']}" for x in run["suites"].values()}))
+def name_of(run: Run, suites: Iterable[str]) -> str:
+    return " or ".join(sorted({f"jax {x['machine']['jax']}" for x in _measured(run, suites)}))
 
 
 def _at(commit: str | None) -> str:
@@ -64,7 +64,7 @@ def suite_table(spec: Table, runs: list[Run]) -> str:
         keys = ("workload", "task", "work", "results")
         lines = [x for row in rows(run, *spec.suites) for x in spec.lines(*map(row.get, keys))]
         if lines:
-            found[name_of(run)] = lines
+            found[name_of(run, spec.suites)] = lines
     if not found:
         return f"{NOT_MEASURED} Run {command}."
     if not spec.header:
@@ -218,7 +218,7 @@ def pages() -> dict[Path, str]:
 
     sections = ["# Every result", _LEGEND]
     for run in runs:
-        sections += [f"## {name_of(run)}", *every_result(run)]
+        sections += [f"## {name_of(run, run['suites'])}", *every_result(run)]
     texts = {page: MARKED.sub(fill, page.read_text("utf-8")) for page in PAGES}
     return texts | {RESULTS / "all.md": "\n\n".join(sections) + "\n"}
 
@@ -239,7 +239,8 @@ def plot(runs: list[Run], path: Path) -> None:
         peer = [row["results"]["flashbax"] for row in cycles]
         errors = [[abs(x[end] - x["ratio"]) for x in peer] for end in ("ratio_q1", "ratio_q3")]
         places = [k + (number - (len(runs) - 1) / 2) * 0.3 for k in range(len(cycles))]
-        bars.errorbar([x["ratio"] for x in peer], places, xerr=errors, fmt="o", label=name_of(run))
+        label = name_of(run, CYCLE_SUITES)
+        bars.errorbar([x["ratio"] for x in peer], places, xerr=errors, fmt="o", label=label)
         bars.set_yticks(range(len(cycles)), [f"{r['workload']}: {r['task']}" for r in cycles])
     bars.axvline(1, color="gray", label="as fast")
     bars.set(xscale="log", xlabel="cycle speed over flashbax's", yinverted=True)
@@ -253,7 +254,7 @@ def plot(runs: list[Run], path: Path) -> None:
             curves.setdefault(work, {})[int(size)] = x["us"]
         for work, curve in curves.items():
             axes.loglog(list(curve), list(curve.values()), "o-", label=work)
-        axes.set(xlabel=sweep, ylabel=f"µs a call, {name_of(runs[-1])}")
+        axes.set(xlabel=sweep, ylabel=f"µs a call, {name_of(runs[-1], ['growth'])}")
     for axes in (bars, *sweeps):
         if axes.get_legend_handles_labels()[0]:
             axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
