@@ -59,10 +59,14 @@ def resume(
         like, tree = jax.tree.flatten((learner, learner.net))
         leaves = jax.device_put([saved[f"arr_{i}"] for i in range(len(like))])
         progress.curve = [(int(steps), score) for steps, score in saved["curve"].tolist()]
+        now = collector.get_state()
         if "collector" in saved:
-            collector.set_state(json.loads(saved["collector"].item()))
+            then = json.loads(saved["collector"].item())
         else:  # Version 0.1 saved only the count of steps.
-            collector.set_state(collector.get_state() | {"num_steps": progress.curve[-1][0]})
+            then = now | {"num_steps": progress.curve[-1][0]}
+    if (workers := len(then.get("workers", ()))) != len(now.get("workers", ())):
+        raise SystemExit(f"--checkpoint {folder} holds a run with {workers} --ray-workers.")
+    collector.set_state(then)
     learner, progress.best = jax.tree.unflatten(tree, leaves)
     buffer, state = rp.load(folder / "buffer", buffer)
     steps = collector.num_steps

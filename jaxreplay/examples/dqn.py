@@ -152,10 +152,7 @@ class RayWorkers:
         return {"num_steps": self.num_steps, "workers": [c.get_state() for c in self.collectors]}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        saved = state.get("workers", [])
-        if len(saved) != len(self.collectors):
-            raise SystemExit(f"--checkpoint holds a run with {len(saved)} --ray-workers.")
-        for collector, own in zip(self.collectors, saved, strict=True):
+        for collector, own in zip(self.collectors, state["workers"], strict=True):
             collector.set_state(own)
         self.num_steps = state["num_steps"]
 

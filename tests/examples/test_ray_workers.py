@@ -17,8 +17,9 @@ def test_dqn_learns_and_resumes(tmp_path, capsys):
     after = dqn.main([*options, "--steps", str(steps + 1), "--stop-at", "501"])
     assert f"Resumed at step {steps}, with {steps} steps of replay." in capsys.readouterr().out
     assert after.curve[-1][0] > steps
-    with pytest.raises(SystemExit, match="a run with 2 --ray-workers"):
-        dqn.main([*options, "--ray-workers", "1"])
+    for workers in ["--ray-workers", "1"], []:
+        with pytest.raises(SystemExit, match="a run with 2 --ray-workers"):
+            dqn.main([*workers, "--checkpoint", str(tmp_path)])
 
 
 def test_impala_learns():
