@@ -59,7 +59,7 @@ def resume(
         like, tree = jax.tree.flatten((learner, learner.net))
         leaves = jax.device_put([saved[f"arr_{i}"] for i in range(len(like))])
         progress.curve = [(int(steps), score) for steps, score in saved["curve"].tolist()]
-        now = collector.get_state()
+        now: dict[str, Any] = collector.get_state()
         if "collector" in saved:
             then = json.loads(saved["collector"].item())
         else:  # Version 0.1 saved only the count of steps.
