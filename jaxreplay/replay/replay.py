@@ -479,7 +479,8 @@ class Replay:
         if self._keeper.stage(where, record, env, options):
             return
         if (state := self._keeper.state) is None:
-            self._init(example_from(self.buffer, where, record, env, options))
+            with SignalsHeld():  # While it traces, JAX may turn a Ctrl-C into a ValueError.
+                self._init(example_from(self.buffer, where, record, env, options))
             self._add(where, record, env, options)
             return
         record, options = self._context.arguments((record, options))
