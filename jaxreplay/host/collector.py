@@ -233,20 +233,20 @@ class Collector:
         if type(num_steps) is not int or num_steps < 1:
             num_steps = check_int("fill", "num_steps", num_steps)
         self._check_open()
-        filler = self._filler
+        filler, filled = self._filler, None
         try:
             with allowing_transfers():
                 self._placement.locally(self._stepper.bind, params, policy)
                 filler.begin(buffer, state, params, num_steps)
                 with StopsHeld() as interrupts:
                     self._fill(num_steps, interrupts, buffer.donate)
-            return filler.state
+            filled, filler.state = filler.state, None
+            return filled
         except BaseException:
-            if filler.state is not None and buffer.donate:
-                overwrite_in_place(state, filler.state)
+            latest, filler.state = filler.state if filled is None else filled, None
+            if latest is not None and buffer.donate:
+                overwrite_in_place(state, latest)
             raise
-        finally:
-            filler.state = None
 
     def _fill(self, num_steps: int, interrupts: StopsHeld, keeps_part: bool) -> None:
         filler, stepper = self._filler, self._stepper

@@ -260,7 +260,7 @@ def test_an_interrupt_at_any_line_loses_no_step_that_the_envs_made(kind):
         nonlocal state
         state = collector.fill(buffer, state, None, 2)
 
-    for line in itertools.count(step=3):
+    for line in itertools.count():
         if not interrupted(fill, line):
             break
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

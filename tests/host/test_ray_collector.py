@@ -1,5 +1,6 @@
 """A collector in a Ray worker, on a cluster of one node."""
 
+import collections
 import os
 import random
 import signal
@@ -128,7 +129,7 @@ def test_workers_and_threads_mix_and_each_version_is_sent_and_compiled_once(monk
         "version": 0,
     }
     collectors = [rp.RayCollector(reporting, 0), reporting(2), rp.RayCollector(reporting, 4)]
-    drawn = []
+    drawn = collections.defaultdict(list)
     with rp.Actors(collectors, params, 2, queue_size=1) as actors:
         for version in range(4):
             up_to_date = set()
@@ -138,13 +139,16 @@ def test_workers_and_threads_mix_and_each_version_is_sent_and_compiled_once(monk
                 assert (steps.obs[..., SEED] == delivery.env_ids).all()
                 assert (steps.extras["version"] == delivery.version).all()
                 assert (steps.extras["traces"] == 1).all()
-                drawn += steps.extras["drawn"][:, 0].tolist()
+                drawn[delivery.env_ids[0], delivery.version] += steps.extras["drawn"][:, 0].tolist()
                 if delivery.version == version:
                     up_to_date.add(delivery.env_ids[0])
             if version < 3:
                 actors.set_params(params | {"version": version + 1})
     assert [message.load()["version"] for message in sent] == [0, 1, 2, 3]
-    assert all(len(set(column)) == len(drawn) for column in zip(*drawn, strict=True))
+    # The thread draws thousands while the workers compile, and so many float32s repeat by chance.
+    first = [row for rows in drawn.values() for row in rows[:4]]
+    assert len(drawn) == 3 * 4
+    assert all(len(set(column)) == len(first) for column in zip(*first, strict=True))
 
 
 def test_a_worker_steps_while_a_delivery_travels_and_pauses_at_a_full_queue(tmp_path, monkeypatch):
