@@ -18,7 +18,6 @@ from tests.stand_in import use_second_device_if_asked
 
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 4)))
 use_second_device_if_asked()
-gc.set_threshold(50_000)  # Tracing makes so many objects that the default costs 6% of the time.
 
 if not is_isolated():
     sys.modules["ray"] = None  # Importing it now fails, so no test can start it by mistake.

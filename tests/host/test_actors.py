@@ -49,8 +49,9 @@ class Clocks(VectorEnv):
 
 @pytest.fixture(autouse=True)
 def no_thread_is_left():
+    before = set(threading.enumerate())  # Another module's garbage may still have one.
     yield
-    assert not [t for t in threading.enumerate() if t.name.startswith("jaxreplay")]
+    assert not [t for t in set(threading.enumerate()) - before if t.name.startswith("jaxreplay")]
 
 
 @pytest.mark.thorough
