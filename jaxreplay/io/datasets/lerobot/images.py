@@ -13,7 +13,7 @@ import numpy as np
 from jaxreplay.io.datasets import files
 from jaxreplay.io.datasets.lerobot.decoders import import_av
 from jaxreplay.io.datasets.lerobot.metadata import Metadata, lerobot_error
-from jaxreplay.io.datasets.lerobot.rows import Rows
+from jaxreplay.io.datasets.lerobot.rows import Rows, require_column
 from jaxreplay.validation.settings import require
 
 _CODECS = {b"\x89P": "png", b"\xff\xd8": "mjpeg", b"II": "tiff", b"MM": "tiff"}
@@ -67,9 +67,8 @@ class ImageCache:
         return copied
 
     def _pictures_in(self, path: Path, file: Any, group: int) -> Iterator[bytes]:
-        if (name := self._name) not in file.schema_arrow.names:
-            text = f"there is no column {name!r}. If it is not needed, pass ignore=[{name!r}]."
-            raise lerobot_error(f"'{path}'", text)
+        name = self._name
+        require_column(path, file.schema_arrow.names, name)
         with files.reporting_parquet_damage(f"'{path}'"):
             for batch in file.iter_batches(16, [group], [name], use_threads=False):
                 for cell in batch.column(name).to_pylist():

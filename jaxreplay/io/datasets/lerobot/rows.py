@@ -19,15 +19,19 @@ def counts_from_zero(places: np.ndarray) -> bool:
     return bool((abs(places - np.arange(len(places))) < SLACK).all())
 
 
-def read_column(path: Path, file: Any, name: str) -> Any:
-    """Returns a whole column of an open Parquet file, as one Arrow array."""
-    with files.reporting_parquet_damage(f"'{path}'"):
-        table = file.read([name], use_threads=False)
-    if name not in table.column_names:
+def require_column(path: Path, columns: list[str], name: str) -> None:
+    if name not in columns:
         raise lerobot_error(
             f"'{path}'",
             f"there is no column {name!r}. If it is not needed, pass ignore=[{name!r}].",
         )
+
+
+def read_column(path: Path, file: Any, name: str) -> Any:
+    """Returns a whole column of an open Parquet file, as one Arrow array."""
+    with files.reporting_parquet_damage(f"'{path}'"):
+        table = file.read([name], use_threads=False)
+    require_column(path, table.column_names, name)
     return table[name].combine_chunks()
 
 
