@@ -323,3 +323,14 @@ def test_an_archive_needs_a_mask_for_mixed_rows_too():
         with pytest.raises(ValueError, match="mask=source == i"):
             change(state, archive.read(state, batch.index).index, 1)
     assert archive.read_all(archive.write(state, batch, 5, mask=True)).data.tolist() == [5, 5]
+
+
+@pytest.mark.parametrize("rows", [1024, 1025])
+def test_the_last_duplicate_wins_whether_rows_are_compared_in_pairs_or_sorted(rows):
+    buffer, expected = rp.Buffer(600, 2), np.full((2, 300), -1)
+    env, position = np.random.default_rng(0).integers([[2], [300]], size=(2, rows))
+    for row in range(rows):
+        expected[env[row], position[row]] = row
+    state = filled(buffer, np.full((300, 2), -1))
+    state = buffer.write(state, rp.Index(env, position), np.arange(rows))
+    np.testing.assert_array_equal(buffer.read_all(state).data, expected)

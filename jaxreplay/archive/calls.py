@@ -1,6 +1,7 @@
 """An archive's calls, as pure functions. They share most of their work with `core/calls.py`."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from jaxreplay.backend.ordering import materialize, ordered_after
 from jaxreplay.backend.reductions import count, count_before
 from jaxreplay.core import calls, sampler_hooks, sampling
 from jaxreplay.core.call import KEEPS_STEPS, call
+from jaxreplay.core.calls import steps_added, steps_at_index
 from jaxreplay.core.setup import Setup
 from jaxreplay.core.sharding import (
     FIELDS,
@@ -39,7 +41,7 @@ from jaxreplay.storage.store import saturating_add
 from jaxreplay.validation import arguments, records
 from jaxreplay.validation.casting import cast_device_value
 from jaxreplay.validation.schema import Schema
-from jaxreplay.views.base import View
+from jaxreplay.views.base import Items, View
 
 
 class Offer(NamedTuple):
@@ -120,7 +122,12 @@ def empty_state(setup: Setup, layout: Layout, num_envs: int) -> State:
     return calls.empty_state(setup, layout, num_envs).replace(ledger=ledger)
 
 
-@call(offer=OFFER, key=KEY, returns=Result.GLOBAL, changes=KEEPS_STEPS)
+def _records_offered(schema: Schema, given: list[Any], static: dict[str, Any]) -> float:
+    """With scores, an add also goes over all that are stored."""
+    return steps_added(schema, given, static) if given[0].score is None else math.inf
+
+
+@call(offer=OFFER, key=KEY, returns=Result.GLOBAL, changes=KEEPS_STEPS, size=_records_offered)
 def add(setup: Setup, state: State, offer: Offer, key: Array | None = None) -> State:
     store, ledger, capacity = state.store, state.ledger, setup.steps_per_env
     if not (rows := len(offer.leaves[0])):
@@ -172,7 +179,11 @@ class NoData(View):
         return None, steps.held
 
 
-@call(key=KEY, beta=FRACTION, returns=Result.GLOBAL)
+def _records_requested(schema: Schema, given: list[Any], static: dict[str, Any]) -> float:
+    return float(static["request"]._replace(view=Items()).steps_read)
+
+
+@call(key=KEY, beta=FRACTION, returns=Result.GLOBAL, size=_records_requested)
 def sample(
     setup: Setup, state: State, key: Array, beta: Any = None, *, request: sampling.Request
 ) -> tuple[Batch, Array]:
@@ -181,7 +192,7 @@ def sample(
     return batch.replace(probability=drawn.probability, weight=drawn.weight), margin
 
 
-@call(index=INDEX, returns=Result.GLOBAL)
+@call(index=INDEX, returns=Result.GLOBAL, size=steps_at_index)
 def read(setup: Setup, state: State, index: Index) -> Batch:
     batch = _read_slots(setup, state, index.env, _holds(state, index))
     return batch.replace(index=type(index)(batch.index.env, batch.index.position))
@@ -193,7 +204,15 @@ def read_all(setup: Setup, state: State) -> Batch:
     return _read_slots(setup, state, slot, slot < state.store.cursor.size)
 
 
-@call(index=INDEX, values=FIELDS, mask=MASK, valid=MASK, returns=Result.GLOBAL, changes=KEEPS_STEPS)
+@call(
+    index=INDEX,
+    values=FIELDS,
+    mask=MASK,
+    valid=MASK,
+    returns=Result.GLOBAL,
+    changes=KEEPS_STEPS,
+    size=steps_at_index,
+)
 def write(
     setup: Setup,
     state: State,
@@ -207,7 +226,14 @@ def write(
     return calls.write(setup, written_after(state, [held]), _in_store(index.env), values, held)
 
 
-@call(index=INDEX, priority=PRIORITY, mask=MASK, returns=Result.GLOBAL, changes=KEEPS_STEPS)
+@call(
+    index=INDEX,
+    priority=PRIORITY,
+    mask=MASK,
+    returns=Result.GLOBAL,
+    changes=KEEPS_STEPS,
+    size=steps_at_index,
+)
 def update_priorities(
     setup: Setup, state: State, index: Index, priority: Array, mask: Array | None = None
 ) -> State:

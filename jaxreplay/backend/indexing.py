@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxreplay.backend.bits import zero_unless
+from jaxreplay.backend.bits import from_bits, zero_unless
+from jaxreplay.backend.fusing import as_one_kernel
 from jaxreplay.backend.memory import Tiling
 from jaxreplay.backend.ordering import (
     gathered_serially,
@@ -21,7 +22,7 @@ from jaxreplay.backend.ordering import (
     prevent_fusion_on_cpu,
     reduce_serially,
 )
-from jaxreplay.backend.versions import SPLITS_UPDATES
+from jaxreplay.backend.versions import CAN_FUSE_CALLS, SPLITS_UPDATES
 
 # How a TPU addresses the pieces of rows: whole, or in a short array element by element.
 #
@@ -189,7 +190,7 @@ def _by_pieces(tiling: Tiling, array: Array, address: Array) -> Array:
 
 _MOST_JOINED_ON_CPU = 2**15
 """Beyond this many bytes, copying writes together costs a CPU more than a second scatter."""
-_LEAST_LOOPED_ROW, _LEAST_LOOPED_WRITE = 2**12, 2**20
+_LEAST_LOOPED_ROW, _LEAST_LOOPED_WRITE = (2**10, 0) if CAN_FUSE_CALLS else (2**12, 2**20)
 """In bytes. From both on, a loop costs a CPU less than the scratch that a scatter needs."""
 
 
@@ -300,6 +301,14 @@ def _scatter_copies(rows: Array, address: Array, values: Array) -> Array:
 @jax.custom_batching.custom_vmap
 def _copy_wanted_rows(rows: Array, address: Array, values: Array) -> Array:
     """A turn of a loop for each wanted row, where a CPU's scatter would first copy them all."""
+    # Words were most likely floats. XLA then cancels both casts, and does not copy them first.
+    values = from_bits(values, np.float32) if values.dtype == np.uint32 else values
+    return (as_one_kernel(_loop_over_rows) if CAN_FUSE_CALLS else _loop_over_rows)(
+        rows, address, values
+    )
+
+
+def _loop_over_rows(rows: Array, address: Array, values: Array) -> Array:
     wanted = address >= 0
     so_far, number = lax.cumsum(wanted.astype(np.int32)), lax.iota(np.int32, len(address))
     order = put(0 * so_far, so_far - 1, number, wanted)
@@ -307,6 +316,7 @@ def _copy_wanted_rows(rows: Array, address: Array, values: Array) -> Array:
     def copy_row(k: Array, rows: Array) -> Array:
         i = lax.dynamic_index_in_dim(order, k, keepdims=False, allow_negative_indices=False)
         row = lax.dynamic_slice_in_dim(values, i, 1, allow_negative_indices=False)
+        row = lax.bitcast_convert_type(row, rows.dtype)
         to = lax.dynamic_index_in_dim(address, i, keepdims=False, allow_negative_indices=False)
         return lax.dynamic_update_slice_in_dim(rows, row, to, 0, allow_negative_indices=False)
 

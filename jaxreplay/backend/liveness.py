@@ -11,21 +11,23 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, partial_eval
 
-from jaxreplay.backend.ordering import ordered_after
+from jaxreplay.backend.ordering import end_of_cpu_kernel, ordered_after
 
 
 def with_marker(read: Array, address: Array) -> tuple[Array, Array]:
-    """Returns the integers `read`, to be used in its place, and a marker that equals `address`.
+    """Returns `read`, to be used in its place, and a marker that equals `address`.
 
     What is `ordered_after` the marker waits for the read. But if the first result is not used, the
     marker does not keep the read in the program.
     """
-    read, marker = _marked.bind(read, ordered_after(address, [read]), address)
+    # A CPU would otherwise keep the read's bits for the marker, and convert them in a second pass.
+    kept = end_of_cpu_kernel(read)
+    read, marker = _marked.bind(kept, ordered_after(address, [kept]), read, address)
     return read, marker
 
 
 def _results(*operands: Any) -> Sequence[Any]:
-    """The operands are the read and the marker with and without its dependency, or just one."""
+    """The operands are the two results if both are used, then each if it alone is. Or just one."""
     return operands[:2]
 
 
@@ -33,7 +35,7 @@ def _without_dead_code(used: list[bool], *context: Any) -> tuple[list[bool], Any
     equation = context[-1]  # jax 0.12 passes one more argument before it than 0.10 does.
     if all(used) or not any(used):
         return [any(used)] * len(equation.invars), equation if any(used) else None
-    kept = [used[0], False, used[1]]
+    kept = [False, False, *used]
     operand, result = equation.invars[kept.index(True)], equation.outvars[used.index(True)]
     return kept, equation.replace(invars=[operand], outvars=[result])
 

@@ -139,6 +139,9 @@ def fetch(tree: Any) -> Any:
     return jax.device_get(jax.block_until_ready(tree))
 
 
+_copied = jax.jit(jnp.copy)
+
+
 def to_host(array: Any) -> np.ndarray:
     """A small array's value, even if other processes hold parts of it. All must then call."""
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
@@ -147,4 +150,4 @@ def to_host(array: Any) -> np.ndarray:
         return np.array(multihost_utils.process_allgather(array, tiled=True))
     # Through a copy: a host view of the array itself would stop its donation.
     with no_mesh():  # The array may lie outside it.
-        return np.array(fetch(jnp.copy(array)))
+        return np.array(fetch(_copied(array)))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay.backend.bits import to_bits
+from jaxreplay.backend.versions import KEEPS_CPU_BARRIERS
 
 Tree = TypeVar("Tree")
 
@@ -65,6 +66,18 @@ def materialize_on_accelerator(arrays: Tree) -> Tree:
     return lax.platform_dependent(arrays, cpu=lambda x: x, default=barriers)
 
 
+def end_of_cpu_kernel(x: Array) -> Array:
+    """The same rows. From jax 0.12, a CPU writes them to memory before anything uses them."""
+    if not KEEPS_CPU_BARRIERS or not x.size:
+        return x
+
+    def barrier(x: Array) -> Array:
+        # With an axis of size 1, XLA may choose another layout, and copy the result bytewise.
+        return lax.optimization_barrier(x.reshape(-1, x.shape[-1])).reshape(x.shape)
+
+    return lax.platform_dependent(x, cpu=barrier, default=lambda x: x)
+
+
 def materialize_on_tpu(x: Array) -> Array:
     """The same array. A TPU computes it once, and a GPU may repeat it to spare a launch."""
     return lax.platform_dependent(x, tpu=lax.optimization_barrier, default=lambda x: x)
@@ -101,35 +114,20 @@ def stack_columns(columns: Sequence[Array]) -> Array:
     return lax.select_n(number, *(jnp.broadcast_to(x[..., None], shape) for x in columns))
 
 
-# Work that a CPU does faster on one thread: small programs and gathers, and long reductions.
+# Work that a CPU does faster on one thread: small gathers, and long reductions.
 
 
 _MOST_KEPT_APART = 2048
 """Elements. Fused with its user, a small gather would be split among threads after all."""
-SERIAL = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-"""The `compiler_options` of a small program. Only an outermost `jit` takes any.
-
-XLA counts a whole array as the cost of gathering from it, and so splits the smallest gather among
-threads. Waking them takes several times as long as the rest of the program.
-"""
-_MOST_SERIAL_BYTES = 2**21
-_BYTES_PER_ROW = 2**10
-"""Finding a row takes about as long as copying so many."""
-
-
-def is_best_serial(rows: float, row_bytes: int, device: Any) -> bool:
-    """Whether a program that moves these rows should be `SERIAL`. None is the default device."""
-    platform = jax.default_backend() if device is None else device.platform
-    return rows * (row_bytes + _BYTES_PER_ROW) <= _MOST_SERIAL_BYTES and platform == "cpu"
 
 
 @jax.custom_batching.custom_vmap
 def gathered_serially(rows: Array, address: Array) -> Array:
     """The integers `rows`, `[K, width]`, but one thread gathers them from the addresses `[K]`.
 
-    This serves inside the user's `jit`, which `SERIAL` cannot reach. The rows go into a constant,
-    at an offset that XLA cannot see is 0. Unless it `SPLITS_UPDATES`, it leaves such a kernel
-    whole. Otherwise a small gather still gains by having a kernel of its own.
+    This serves where a whole call is not one kernel. The rows go into a constant, at an offset that
+    XLA cannot see is 0. Unless it `SPLITS_UPDATES`, it leaves such a kernel whole. Otherwise a
+    small gather still gains by having a kernel of its own.
     """
     room = np.zeros((len(rows) + 1, rows.shape[1]), rows.dtype)
     room[-1, 0] = 1  # XLA copies a constant faster than it broadcasts a zero.

@@ -44,3 +44,7 @@ def varying_zeros_like(x: Any, dtype: Any = None, shape: Any = None) -> jax.Arra
 
 SPLITS_UPDATES = jax.__version_info__ >= (0, 12)
 """Whether a CPU splits even a kernel that updates an array in place among its threads."""
+KEEPS_CPU_BARRIERS = jax.__version_info__ >= (0, 12)
+"""Whether a CPU heeds `optimization_barrier` when it chooses its kernels."""
+CAN_FUSE_CALLS = jax.__version_info__ >= (0, 12)
+"""Whether a CPU can be told to compile a function into one kernel."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import jax
 
 from jaxreplay.backend.devices import allowing_transfers, moved_to
-from jaxreplay.backend.ordering import SERIAL
+from jaxreplay.backend.fusing import SERIAL, cost_of_rows, in_one_cpu_kernel
 from jaxreplay.backend.tracing import is_eager
 from jaxreplay.core.eviction import copy_nonempty_note
 from jaxreplay.core.setup import Setup
@@ -63,7 +63,7 @@ def call(
         returns: How the shards' results are joined.
         changes: Given if it returns a new state, alone or first in a tuple. An eager call then
             donates the old one, unless `setup.donate` is false.
-        size: About how many steps it reads or writes. A CPU runs a small eager call on one thread.
+        size: About how many steps it reads or writes. A CPU runs a small call on one thread.
         **kinds: The kind of each positional argument, by its name. One whose default is None may
             be None, or be left out.
 
@@ -78,7 +78,7 @@ def call(
         table = {name: kinds[name] for name in spec.args[2:]}
         optional = spec.args[len(spec.args) - len(spec.defaults or ()) :]
 
-        def traced(setup: Setup, state: State, args: list[Any], keywords: tuple[Any, ...]) -> Any:
+        def traced(fuses: bool, setup: Setup, state: State, args: list[Any], keywords: Any) -> Any:
             static = dict[str, Any](where=function.__name__, axis_name=None) | dict(keywords)
             setup.require_own(static["where"], state)
             site = Site(static["where"], state.store.layout.schema, setup.num_envs, static)
@@ -86,16 +86,25 @@ def call(
             own = {name: x for name, x in static.items() if name in spec.kwonlyargs}
             # `enter` has moved the arguments to the device, so nested calls can skip that.
             run = functools.partial(function, dataclasses.replace(setup, on_device=None), **own)
-            if setup.mesh_axis is None or returns is Result.GLOBAL:
+            if setup.mesh_axis is not None and returns is not Result.GLOBAL:
+                return OnShards(setup.mesh_axis, site, table, given).run(run, state, returns)
+            if not (fuses and size) or setup.mesh_axis or static["axis_name"] is not None:
                 return run(state, **given)
-            return OnShards(setup.mesh_axis, site, table, given).run(run, state, returns)
+            cost = cost_of_rows(size(site.schema, args, static), site.schema.nbytes)
+            return in_one_cpu_kernel(cost, lambda state, given: run(state, **given), state, given)
 
-        traced.__name__ = function.__name__
+        @functools.cache
+        def traceable(fuses: bool) -> Callable[..., Any]:
+            def named(setup: Setup, state: State, args: list[Any], keywords: Any) -> Any:
+                return traced(fuses, setup, state, args, keywords)
+
+            named.__name__ = function.__name__
+            return named
 
         @functools.cache
         def jitted_for(donating: bool, serial: bool) -> Any:
             return jax.jit(
-                traced,
+                traceable(not serial),  # A serial program gains nothing more from being fused.
                 static_argnums=(0, 3),
                 donate_argnums=1 if donating else (),
                 compiler_options=SERIAL if serial else None,

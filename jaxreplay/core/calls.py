@@ -59,22 +59,26 @@ def empty_state(setup: Setup, layout: Layout, num_envs: int) -> State:
     return State(Store.empty(layout, num_envs), starts, sampler_state, settings)
 
 
-def _steps_added(schema: Schema, given: list[Any], static: dict[str, Any]) -> float:
+def steps_added(schema: Schema, given: list[Any], static: dict[str, Any]) -> float:
     """Over all envs. A first leaf that is a Python scalar counts as one step."""
     return math.prod(getattr(given[0].leaves[0], "shape", ())) / max(schema.leaves[0].size, 1)
 
 
-def _steps_at_index(schema: Schema, given: list[Any], static: dict[str, Any]) -> float:
+def steps_at_index(schema: Schema, given: list[Any], static: dict[str, Any]) -> float:
     """For a call whose first argument is an index, with its `view`, if any."""
     rows = max(math.prod(given[0].env.shape), math.prod(given[0].position.shape))
     return rows * (steps_per_row(static["view"]) if "view" in static else 1)
+
+
+def _steps_at_index_after_key(schema: Schema, given: list[Any], static: dict[str, Any]) -> float:
+    return steps_at_index(schema, given[1:], static)
 
 
 def _change_by_add(schema: Schema, given: list[Any], static: dict[str, Any]) -> Change:
     return Change(steps_per_call(schema, given[0], static["time_axis"]), given[0].drawable is None)
 
 
-@call(given=STEPS, returns=Result.BY_ENV, changes=_change_by_add, size=_steps_added)
+@call(given=STEPS, returns=Result.BY_ENV, changes=_change_by_add, size=steps_added)
 def add(
     setup: Setup, state: State, given: AddArguments, *, time_axis: int | None, axis_name: Any
 ) -> State:
@@ -113,7 +117,7 @@ def after_append(
     same_episode_as=INDEX,
     options=VIEW_OPTIONS,
     returns=Result.READ,
-    size=_steps_at_index,
+    size=steps_at_index,
 )
 def read(
     setup: Setup,
@@ -165,7 +169,7 @@ def inspect(setup: Setup, state: State, index: Index, *, reader: Reader) -> PyTr
     mask=MASK,
     returns=Result.BY_ENV,
     changes=KEEPS_STEPS,
-    size=_steps_at_index,
+    size=steps_at_index,
 )
 def write(
     setup: Setup, state: State, index: Index, values: dict[int, Array], mask: Array | None = None
@@ -182,7 +186,7 @@ def write(
     mask=MASK,
     returns=Result.BY_ENV,
     changes=DROPS_STEPS,
-    size=_steps_at_index,
+    size=steps_at_index,
 )
 def set_drawable(
     setup: Setup, state: State, index: Index, drawable: Array, mask: Array | None = None
@@ -200,7 +204,7 @@ def set_drawable(
     mask=MASK,
     returns=Result.BY_ENV,
     changes=KEEPS_STEPS,
-    size=_steps_at_index,
+    size=steps_at_index,
 )
 def update_priorities(
     setup: Setup,
@@ -217,7 +221,7 @@ def update_priorities(
     return sampler_hooks.after_update(setup.sampler, pool, state, steps, priority)
 
 
-@call(index=INDEX, returns=Result.BY_ROW)
+@call(index=INDEX, returns=Result.BY_ROW, size=steps_at_index)
 def priorities(setup: Setup, state: State, index: Index) -> Array:
     sampler, pool, steps = setup.sampler, setup.pool(state), locate(state.store, index)
     if (found := sampler.read_priorities(pool, sampler_hooks.held_slots(pool, steps))) is None:
@@ -228,7 +232,14 @@ def priorities(setup: Setup, state: State, index: Index) -> Array:
     return zero_unless(steps.held, found.astype(jnp.float32))
 
 
-@call(key=KEY, index=INDEX, max_offset=COUNT, gamma=FRACTION, returns=Result.BY_ROW)
+@call(
+    key=KEY,
+    index=INDEX,
+    max_offset=COUNT,
+    gamma=FRACTION,
+    returns=Result.BY_ROW,
+    size=_steps_at_index_after_key,
+)
 def future(
     setup: Setup,
     state: State,
@@ -255,14 +266,14 @@ def future(
     return index.shift(jnp.minimum(offset, remaining))
 
 
-@call(index=INDEX, returns=Result.BY_ROW)
+@call(index=INDEX, returns=Result.BY_ROW, size=steps_at_index)
 def episode_bounds(setup: Setup, state: State, index: Index) -> tuple[Index, Index]:
     state.store.layout.schema.require_episodes("episode_bounds")
     steps = locate(state.store, index)
     return index.shift(-held_earlier_in_episode(steps)), index.shift(steps.remaining())
 
 
-@call(returns=Result.GLOBAL, changes=DROPS_STEPS)
+@call(returns=Result.GLOBAL, changes=DROPS_STEPS, size=lambda _, __, x: x["span"] * x["envs"])
 def pop(
     setup: Setup, state: State, *, length: int, span: int, envs: int, time_major: bool
 ) -> tuple[State, Batch]:

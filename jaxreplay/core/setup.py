@@ -11,8 +11,8 @@ import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
+from jaxreplay.backend.fusing import MOST_SERIAL_BYTES, cost_of_rows
 from jaxreplay.backend.memory import default_device
-from jaxreplay.backend.ordering import is_best_serial
 from jaxreplay.backend.tracing import is_eager
 from jaxreplay.backend.versions import no_mesh, reshard
 from jaxreplay.core.eviction import EarlyEvictionWatch
@@ -254,8 +254,11 @@ class Setup:
 
     def is_best_serial(self, steps: float, schema: Schema) -> bool:
         """Whether an eager call that reads or writes so many steps should run on one thread."""
-        device = self.on_device and self.on_device.device
-        return self.mesh_axis is None and is_best_serial(steps, schema.nbytes, device)
+        if self.mesh_axis is not None or cost_of_rows(steps, schema.nbytes) > MOST_SERIAL_BYTES:
+            return False
+        return (
+            self.on_device.device.platform if self.on_device else jax.default_backend()
+        ) == "cpu"
 
     def deliver(self, where: str, rows: Rows) -> Rows:
         """Sends a result that has a row per step to where the batches go."""

@@ -1,12 +1,13 @@
 """`flatten` and `minibatches`: merge a rollout's leading axes, in order or shuffled."""
 
+import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.backend.devices import replicated
+from jaxreplay.backend.devices import allowing_transfers, replicated
 from jaxreplay.records import PyTree, Trajectory, has_shared_state
 from jaxreplay.validation.settings import check_int
 
@@ -26,6 +27,12 @@ def flatten(tree: PyTree, *, batch_axes: int = 2) -> PyTree:
         >>> rp.flatten({"obs": jnp.zeros((5, 2, 3))})["obs"].shape
         (10, 3)
     """
+    with allowing_transfers():
+        return _flatten(tree, check_int("flatten", "batch_axes", batch_axes))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _flatten(tree: PyTree, batch_axes: int) -> PyTree:
     tree, shape = _align_batch_axes("flatten", tree, batch_axes)
 
     def merge(x: jax.Array) -> jax.Array:
@@ -73,6 +80,26 @@ def minibatches(
         >>> rp.minibatches(key, obs, batch_size=4, batch_axes=2, chunk_length=8).shape
         (2, 8, 4, 3)
     """
+    sizes = {
+        "num_minibatches": num_minibatches,
+        "batch_size": batch_size,
+        "batch_axes": batch_axes,
+        "chunk_length": chunk_length,
+    }
+    checked = (x if x is None else check_int("minibatches", name, x) for name, x in sizes.items())
+    with allowing_transfers():
+        return _minibatches(key, tree, *checked)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _minibatches(
+    key: jax.Array,
+    tree: PyTree,
+    num_minibatches: int | None,
+    batch_size: int | None,
+    batch_axes: int | None,
+    chunk_length: int | None,
+) -> PyTree:
     nodes = jax.tree.leaves(tree, is_leaf=_is_trajectory)
     time_leads = any(
         _is_trajectory(x) and x.time_major and jnp.ndim(x.terminated) > 1 for x in nodes
@@ -116,7 +143,6 @@ def _marked_time_major(node: Any) -> Any:
 
 def _time_axis(nodes: list[Any], shape: tuple[int, ...], chunk_length: int) -> int:
     """Returns the batch axis to cut into chunks."""
-    check_int("minibatches", "chunk_length", chunk_length)
     axes = {0 if node.time_major else 1 for node in nodes if _is_trajectory(node)} or {0}
     if len(axes) > 1:
         raise ValueError(
@@ -147,7 +173,6 @@ def _epoch_shape(items: int, count: int | None, size: int | None, what: str) -> 
             f"{'both' if given else 'neither'}."
         )
     ((name, value),) = given
-    check_int("minibatches", name, value)
     if value > items:
         raise ValueError(
             f"minibatches: {name} is {value}, but there are only {items} {what}. "
@@ -158,8 +183,7 @@ def _epoch_shape(items: int, count: int | None, size: int | None, what: str) -> 
 
 def _align_batch_axes(where: str, tree: PyTree, batch_axes: int) -> tuple[PyTree, tuple[int, ...]]:
     """Gives each leaf at least `batch_axes` axes. Also returns the shape they broadcast to."""
-    check_int(where, "batch_axes", batch_axes)
-    tree = _with_agent_axes(jax.tree.map(jnp.asarray, tree), batch_axes)
+    tree = _with_agent_axes(tree, batch_axes)
     shapes = {jax.tree_util.keystr(path): x.shape for path, x in jax.tree.leaves_with_path(tree)}
     most = max(map(len, shapes.values()), default=0)
     if most < batch_axes:

@@ -199,6 +199,11 @@ def _check_fraction(where: str, name: str, value: Any) -> None:
     check_range(where, name, value, 0.0, 1)
 
 
+def _as_array(x: Any) -> Any:
+    """`jnp.asarray` takes longer than a small `gae`, even for an array."""
+    return x if isinstance(x, jax.Array | np.ndarray) else jnp.asarray(x)
+
+
 def _checked(where: str, trajectory: Trajectory, **values: ArrayLike) -> tuple[Any, ...]:
     """Checks the shapes. Returns the fields of `trajectory` that returns need, then `values`."""
     if not isinstance(trajectory, Trajectory):
@@ -211,7 +216,7 @@ def _checked(where: str, trajectory: Trajectory, **values: ArrayLike) -> tuple[A
         if x is None or isinstance(x, dict):
             raise TypeError(f"{where}: {name} must be an array, but is a {type(x).__name__}.")
     fields = {
-        name: jnp.asarray(getattr(trajectory, name))
+        name: _as_array(getattr(trajectory, name))
         for name in (*required, "valid", "first", "active", "env_discount")
         if getattr(trajectory, name) is not None
     }
@@ -229,7 +234,7 @@ def _checked(where: str, trajectory: Trajectory, **values: ArrayLike) -> tuple[A
                 f"{where}: trajectory.{name} has shape {x.shape}, but must be "
                 f"{' or '.join(map(str, shapes))}, to go with terminated and reward. Reshape it."
             )
-    arrays = {name: jnp.asarray(x) for name, x in values.items()}
+    arrays = {name: _as_array(x) for name, x in values.items()}
     for name, x in arrays.items():
         if x.shape != reward:
             raise ValueError(

@@ -44,9 +44,12 @@ from jaxreplay.replay.keeper import Donations, Keeper
 from jaxreplay.replay.state_files import PIECE_BYTES
 from jaxreplay.storage import external
 from jaxreplay.storage.layout import Layout
+from jaxreplay.views.spans import steps_per_row
 
 _MOST_PADDING_BYTES = 2**30
 """`read_all` refuses a larger result that is mostly padding."""
+_MOST_READ_BY_PAGE = 2**16
+"""A longer run of bytes is read sooner in the large pieces that the system chooses."""
 _LEAST_BACKLOG_BYTES = 2**28
 _BACKLOG_PER_SAMPLER_BYTE = 4
 """A flush begins early once the files have changed by both that size and so many times the
@@ -133,6 +136,18 @@ class Folder(Keeper):
         if self._state is not None:
             example = self._state.store.layout.schema.example()
             FolderPlan(self._disk.root, placed, example, self._disk.plan.header)
+
+    @contextlib.contextmanager
+    def scattered_reads(self, view: Any = None) -> Iterator[None]:
+        """For each short run of rows, the system would read far more from the disk than the run."""
+        if self._state is None:
+            yield
+            return
+        steps = self._state.store.layout.depth + steps_per_row(view or self.buffer.view)
+        rings = enumerate(self._disk.plan.files.values())
+        short = [k for k, x in rings if steps * external.row_bytes(x) <= _MOST_READ_BY_PAGE]
+        with self._disk.files.without_reading_ahead(short):
+            yield
 
     def require_room_to_read_all(self, state: State, options: dict[str, Any]) -> None:
         layout, sizes = state.store.layout, host_cursor(state).size
@@ -236,9 +251,10 @@ class Folder(Keeper):
                 locked.enter_context(flusher.lock)
             given = function, self._resident(state), self._mapped, args
             try:
-                resident, result = jax.block_until_ready(
-                    programs.users_function(known.donates)(*given)
-                )
+                with self.scattered_reads():
+                    resident, result = jax.block_until_ready(
+                        programs.users_function(known.donates)(*given)
+                    )
                 with flusher.lock, Uninterrupted():
                     self._keep(resident)
             finally:

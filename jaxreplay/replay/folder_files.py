@@ -13,7 +13,7 @@ import os
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -225,7 +225,9 @@ class MappedFiles:
     def __init__(
         self, root: Path, paths: list[Path], flush: int, rollback_writes: Iterable[FileBytes]
     ) -> None:
+        self._maps: dict[int, mmap.mmap] = {}
         with ExitStack() as stack:
+            stack.callback(self._maps.clear)
             self._files = [stack.enter_context(open(x, "r+b", buffering=0)) for x in paths]
             self._root, self._sizes = root, [os.fstat(x.fileno()).st_size for x in self._files]
             for file, offset, old in rollback_writes:
@@ -240,7 +242,20 @@ class MappedFiles:
     def array(self, file: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         """Maps a file as a read-only array, which sees later writes and keeps the map open."""
         memory = mmap.mmap(self._files[file].fileno(), 0, access=mmap.ACCESS_READ)
+        self._maps[file] = memory
         return np.frombuffer(memory, dtype).reshape(shape)
+
+    @contextmanager
+    def without_reading_ahead(self, files: list[int]) -> Iterator[None]:
+        """In the block, a page of these files that is not in memory is read from the disk alone."""
+        maps = [self._maps[file] for file in files]
+        try:
+            for memory in maps:
+                memory.madvise(mmap.MADV_RANDOM)
+            yield
+        finally:
+            for memory in maps:
+                memory.madvise(mmap.MADV_NORMAL)
 
     def prepare(self, runs: list[FileBytes]) -> None:
         """Logs the blocks that `runs` will change, and allocates the disk space that they need."""

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxreplay.backend.devices import allowing_transfers, moved_to
-from jaxreplay.backend.ordering import SERIAL
+from jaxreplay.backend.fusing import SERIAL
 from jaxreplay.backend.signals import Uninterrupted
 from jaxreplay.buffer import Buffer
 from jaxreplay.core.base import setup_of

@@ -69,6 +69,10 @@ class Keeper(abc.ABC):
         """A block of which a restart finds all or nothing."""
         return contextlib.nullcontext()
 
+    def scattered_reads(self, view: Any = None) -> contextlib.AbstractContextManager[None]:
+        """A block that reads rows from anywhere, through `view` or else the buffer's own."""
+        return contextlib.nullcontext()
+
     def require_room_to_read_all(self, state: State, options: dict[str, Any]) -> None:
         """Raises if the result of `read_all` is out of proportion to the memory that it uses."""
         return None

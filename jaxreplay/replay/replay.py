@@ -166,7 +166,9 @@ class Replay:
         def make(number: int) -> Batch:
             if subset is None:
                 return self.sample(shape, **options)
-            return self._locked("batches", lambda: subset.read(self._state("batches"), number))
+            return self._read_scattered(
+                "batches", options, lambda: subset.read(self._state("batches"), number)
+            )
 
         end = math.inf if subset is None else subset.length
         start_batch: StartBatch = functools.partial(self._start_batch, make, end)
@@ -179,7 +181,7 @@ class Replay:
 
     def read(self, index: Index, **options: Any) -> Batch:
         """Reads a `Batch` at given steps."""
-        return self._read("read", index, **options)
+        return self._read_scattered("read", options, lambda: self._read("read", index, **options))
 
     def read_all(self, **options: Any) -> Batch:
         """Reads every record, oldest first."""
@@ -500,7 +502,8 @@ class Replay:
                 "can_sample() first."
             )
         options = options and self._context.arguments(options)
-        return self._keeper.buffer.sample(state, key, shape, **options)
+        with self._keeper.scattered_reads(options.get("view")):
+            return self._keeper.buffer.sample(state, key, shape, **options)
 
     def _run(self, function: Callable[..., tuple[State, T]], args: tuple[Any, ...]) -> T:
         self._state("run")
@@ -521,6 +524,13 @@ class Replay:
             return getattr(self._keeper.buffer, name)(self._state(name), *given, **keywords)
 
         return self._locked(name, read)
+
+    def _read_scattered(self, where: str, options: dict[str, Any], read: Callable[[], T]) -> T:
+        def scattered() -> T:
+            with self._keeper.scattered_reads(options.get("view")):
+                return read()
+
+        return self._locked(where, scattered)
 
     def _read_or(self, without_shapes: Any, name: str, *args: Any) -> Any:
         return self._read(name, *args) if self._has_shapes(name) else without_shapes

@@ -166,6 +166,11 @@ def is_limited_to_newest(pool: Pool) -> bool:
     return pool._newest is not None
 
 
+def steps_to_open(pool: Pool) -> int | None:
+    """Static: a step opens once so many later ones are added, or one more. None if it varies."""
+    return None if pool._rule.episodes else pool._rule.length - 1
+
+
 def has_consecutive_ranks(pool: Pool) -> bool:
     """Static: whether the steps of neighbouring ranks are neighbours in their env."""
     return pool._list is None and not pool._ranked_by_masses

@@ -13,7 +13,15 @@ from jaxreplay.backend.indexing import put_elements, take_elements, take_element
 from jaxreplay.backend.ordering import materialize_on_accelerator, materialize_on_cpu, ordered_after
 from jaxreplay.backend.random import random_exponentials
 from jaxreplay.backend.reductions import count, reduce_axis, smaller_positive
-from jaxreplay.samplers.base import AddedSteps, BatchProbabilities, Draw, Pool, Sampler, Slots
+from jaxreplay.samplers.base import (
+    AddedSteps,
+    BatchProbabilities,
+    Draw,
+    Pool,
+    Sampler,
+    Slots,
+    steps_to_open,
+)
 from jaxreplay.samplers.sum_tree import (
     CLOSED,
     HIDDEN,
@@ -151,12 +159,13 @@ class Prioritized(Sampler):
         lost = zero_unless(mask, only_hidden(old))
         hidden = state.hidden.at[env[0]].add(-reduce_axis(lost, lax.add, 0))
         leaves = put_elements(state.tree.leaves, ordered_after(number, [hidden[:1]]), bits, mask)
-        touched = [
-            number if len(number) <= _MOST_REFRESHED_SINGLY else _leaves_to_refresh(pool, added)
-        ]
+        is_long = len(number) > _MOST_REFRESHED_SINGLY
+        touched = [_leaves_to_refresh(pool, added) if is_long else number]
         for steps, closes in ((added.opened, False), (added.closed, True)):
             if steps is not None:
-                touched.append(number := state.leaf_numbers(*_fields(steps)))
+                number = state.leaf_numbers(*_fields(steps))
+                if closes or not is_long or steps_to_open(pool) is None:
+                    touched.append(number)
                 old = take_elements_once(leaves, number)
                 bits = with_reason(old, CLOSED, closes)
                 change = zero_unless(steps.mask, only_hidden(bits) - only_hidden(old))
@@ -250,7 +259,7 @@ def _updated_largest(pool: Pool, seen: Array) -> Array:
 
 
 def _leaves_to_refresh(pool: Pool, added: AddedSteps) -> Array:
-    """The number of a leaf in each group of leaves that has a new or an evicted step."""
+    """The number of a leaf in each group of leaves that has a new, opened or evicted step."""
 
     def every_group(newest: Array, length: int) -> Array:
         if not length:  # In `shard_map`, an empty NumPy constant crashes jax 0.11's compiler.
@@ -264,4 +273,6 @@ def _leaves_to_refresh(pool: Pool, added: AddedSteps) -> Array:
         every_group(left[:1], len(left)),
         jnp.full_like(newest, pool.capacity - 1),  # The last group may be too short to be hit.
     ]
+    if added.opened is not None and (later := steps_to_open(pool)) is not None:
+        slots.append(every_group(newest - later, min(len(added.steps.slot) + 1, pool.capacity)))
     return pool.state.leaf_numbers(added.steps.env[:1], jnp.concatenate(slots))

@@ -70,7 +70,7 @@ class TrackedRing(Ring):
 def count_pieces(ring: Ring, piece_bytes: int) -> int:
     """For a `TrackedRing` whose pieces are no larger than that, or else are single rows."""
     rows = _count_rows(ring)
-    most_rows = max(piece_bytes // _row_bytes(ring), 1)
+    most_rows = max(piece_bytes // row_bytes(ring), 1)
     return rows // math.gcd(rows, 2 ** (most_rows.bit_length() - 1))
 
 
@@ -144,7 +144,7 @@ def bytes_read_unwritten(store: Store, ring: Ring) -> Iterator[tuple[int, int]]:
 
     That is the zero row, and the frames before an env's first, which an add compares with.
     """
-    row = _row_bytes(ring)
+    row = row_bytes(ring)
     yield ring.slots * row, row
     if ring.slots == store.layout.frames:
         depth = store.layout.depth
@@ -152,7 +152,7 @@ def bytes_read_unwritten(store: Store, ring: Ring) -> Iterator[tuple[int, int]]:
             yield (env * ring.rows_per_env + ring.slots - depth) * row, depth * row
 
 
-def _row_bytes(ring: Ring) -> int:
+def row_bytes(ring: Ring) -> int:
     return tiling_for(ring.width, ring.array.dtype).padded_width * ring.array.dtype.itemsize
 
 

@@ -17,11 +17,12 @@ from jax.typing import ArrayLike
 from jaxreplay.backend.bits import from_bits, to_bits, zero_unless
 from jaxreplay.backend.indexing import SHORT_ROW_BYTES, put, take
 from jaxreplay.backend.liveness import with_marker
-from jaxreplay.backend.ordering import materialize, stack_columns
+from jaxreplay.backend.ordering import end_of_cpu_kernel, materialize, stack_columns
 from jaxreplay.backend.reductions import count_leading, reduce_axis
 from jaxreplay.records import POSITION_MASK, Index, PyTree, Trajectory, Transition
 from jaxreplay.storage import rows
 from jaxreplay.storage.frames import TiledFrames
+from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.observations import oldest_and_newest_slot, read_stack
 from jaxreplay.storage.ring import SlotWrite, wrap
 from jaxreplay.storage.rows import leaf_words
@@ -31,6 +32,8 @@ from jaxreplay.validation.settings import check_choice
 
 _SCANNED_AT_ONCE = 64
 """Up to so many steps, looking at each takes less time than a search."""
+_MOST_COMPARED_IN_PAIRS = 1024
+"""Up to so many rows, comparing each with all others takes less time than sorting them."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -154,16 +157,24 @@ class Steps:
 
     def sequence(self, time_major: bool = False) -> PyTree:
         """A `Trajectory`, or plain records, whose time is the last axis of `S` or else leads."""
-        data = self.record()
-        if self._store.layout.schema.episodic:
-            # A reset with no flag shows only in the step after.
-            next_first = self.shift(1).first if self._next_first is None else self._next_first
-            cut = self.held & next_first & ~data.terminated
-            fields = vars(data) | {"truncated": data.truncated | cut}
-            data = Trajectory(**fields, valid=self.held, first=self.first, time_major=time_major)
-        if time_major:
-            data = jax.tree.map(lambda x: jnp.moveaxis(x, self._position.ndim - 1, 0), data)
-        return data
+        steps = self._time_first() if time_major else self
+        data = steps.record()
+        if not self._store.layout.schema.episodic:
+            return data
+        # A reset with no flag shows only in the step after.
+        next_first = steps.shift(1).first if steps._next_first is None else steps._next_first
+        cut = steps.held & next_first & ~data.terminated
+        fields = vars(data) | {"truncated": data.truncated | cut}
+        return Trajectory(**fields, valid=steps.held, first=steps.first, time_major=time_major)
+
+    def _time_first(self) -> Steps:
+        """The same steps with their last axis first, so that no large leaf has to be transposed."""
+        row = self._row if self._fetched else None
+        parts = self._env, self._position, self._cursor, self._mask, row, self._next_first
+        env, position, cursor, mask, row, next_first = jax.tree.map(
+            lambda x: jnp.moveaxis(x, self._position.ndim - 1, 0), parts
+        )
+        return Steps(self._store, env, position, cursor, mask, self._reads, row, next_first)
 
     def remaining(self) -> Array:
         """`[S]` int32: how many later steps of the same episode are stored. It searches."""
@@ -207,10 +218,11 @@ class Steps:
         if number in layout.large_leaves:
             ring = self._store.large_leaves[layout.large_leaves.index(number)]
             env, slot = slots(self)
-            packed, marker = with_marker(ring.read_once(env, slot, self.held), slot)
+            bits = _unpacked(layout, number, ring.read_once(env, slot, self.held))
+            values, marker = with_marker(from_bits(bits, leaf.dtype), slot)
             self._reads.append(marker)
-            bits = layout.packings[number].unpack(packed)
-        elif (column := dict(layout.columns).get(number)) is not None:
+            return values.reshape(self._position.shape + leaf.shape)
+        if (column := dict(layout.columns).get(number)) is not None:
             bits = self._row[..., column : column + leaf.size]
         elif leaf.keys[0] in ("terminated", "truncated"):
             return rows.header_flag(layout, self._row, leaf.keys[0])
@@ -292,8 +304,8 @@ def obs_and_next_obs(first: Steps, last: Steps) -> tuple[PyTree, PyTree]:
 
 
 def _joined(store: Store, leaf: int, stacks: Array) -> Array:
-    split = store.layout.splits[leaf]
-    return split.join(_unpacked(store, leaf, stacks), (split.depth * split.frame_size,))
+    split, number = store.layout.splits[leaf], store.layout.schema.under("obs")[leaf]
+    return split.join(_unpacked(store.layout, number, stacks), (split.depth * split.frame_size,))
 
 
 def reads_made(steps: Steps) -> list[Array]:
@@ -360,11 +372,15 @@ def read_frame(steps: Steps, leaf: int, of_next_obs: Array, age: Array) -> Array
     store = steps._store
     end = jnp.where(of_next_obs, steps._frames_end("next_obs"), steps._frames_end("obs"))
     slot = wrap(end - 1 - age, store.layout.frames)
-    return _unpacked(store, leaf, store.frames[leaf].read(steps._env, slot, None))
+    frames = store.frames[leaf].read(steps._env, slot, None)
+    return _unpacked(store.layout, store.layout.schema.under("obs")[leaf], frames)
 
 
-def _unpacked(store: Store, leaf: int, frames: Array) -> Array:
-    return store.layout.packings[store.layout.schema.under("obs")[leaf]].unpack(frames)
+def _unpacked(layout: Layout, number: int, rows: Array) -> Array:
+    """The bits in rows of a large leaf, or of the frames of a leaf of `obs`."""
+    bits, leaf = layout.packings[number].unpack(rows), layout.schema.leaves[number]
+    # Fused with the reshape to a picture, a gather would copy a line or a pixel at a time.
+    return end_of_cpu_kernel(bits) if leaf.dtype == np.uint8 and len(leaf.shape) > 1 else bits
 
 
 def frames_and_tiles_since(steps: Steps) -> tuple[Array, dict[int, Array]]:
@@ -420,6 +436,11 @@ def write_slots(
 
 def is_last_for_its_step(env: Array, slot: Array) -> Array:
     """Whether no later row names the same step. A scatter's own order is unspecified."""
-    env, slot, row = lax.sort((env, slot, jnp.arange(len(env), dtype=jnp.int32)), num_keys=3)
+    row = jnp.arange(len(env), dtype=jnp.int32)
+    if len(row) <= _MOST_COMPARED_IN_PAIRS:
+        env, slot = materialize(env), materialize(slot)
+        same = (env[:, None] == env[None]) & (slot[:, None] == slot[None])
+        return reduce_axis(zero_unless(same, jnp.broadcast_to(row, same.shape)), lax.max) == row
+    env, slot, row = lax.sort((env, slot, row), num_keys=3)
     last = jnp.append((env[1:] != env[:-1]) | (slot[1:] != slot[:-1]), True).astype(jnp.int32)
     return put(jnp.zeros_like(last), row, last, row >= 0) != 0

@@ -50,27 +50,34 @@ def mix(
             raise TypeError(
                 f"mix: argument {number + 1} must be a Batch of [B] or [K, B], as sample() gives."
             )
-        if batch.valid.shape[:-1] != (stacked := batches[0].valid.shape[:-1]):
+        if batch.valid.shape[:-1] != batches[0].valid.shape[:-1]:
             raise ValueError(
                 f"mix: batch {number} has rows of shape {batch.valid.shape}, and batch 0 of "
                 f"{batches[0].valid.shape}, but only the last axis may differ. Sample (K, B) from "
                 "each buffer, with the same K."
             )
-    if stacked:
-        with allowing_transfers():
-            each = functools.partial(mix, fraction=fraction, time_major=time_major)
-            return jax.vmap(each)(jax.random.split(key, stacked[0]), *batches)
+    fraction = None if fraction is None else fraction_from_host("mix", "fraction", fraction)
+    with allowing_transfers():
+        return _mixed(key, batches, fraction, bool(time_major))  # type: ignore[no-any-return]
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _mixed(
+    key: Array, batches: tuple[Batch, ...], fraction: Array | None, time_major: bool
+) -> tuple[Batch, Array]:
+    if stacked := batches[0].valid.shape[:-1]:
+        each = functools.partial(_mixed, fraction=fraction, time_major=time_major)
+        return jax.vmap(each)(jax.random.split(key, stacked[0]), batches)  # type: ignore[no-any-return]
     data = batches[0].data
     axis = int(data.time_major if isinstance(data, Trajectory) else time_major)
     for number, batch in enumerate(batches):
         _check_alike(batches[0], batch, number, axis)
     sizes = [len(batch.valid) for batch in batches]
-    with allowing_transfers():
-        join = _shuffler(key, sizes) if fraction is None else _chooser(key, sizes, fraction)
-        rows = jax.tree.map(join, *map(_rows_of, batches))
-        data = jax.tree.map(lambda *x: join(*x, axis=axis), *(batch.data for batch in batches))
-        sources = (jnp.full(size, number, jnp.int32) for number, size in enumerate(sizes))
-        return rows.replace(data=data, _span=_shared_span(batches)), join(*sources)
+    join = _shuffler(key, sizes) if fraction is None else _chooser(key, sizes, fraction)
+    rows = jax.tree.map(join, *map(_rows_of, batches))
+    data = jax.tree.map(lambda *x: join(*x, axis=axis), *(batch.data for batch in batches))
+    sources = (jnp.full(size, number, jnp.int32) for number, size in enumerate(sizes))
+    return rows.replace(data=data, _span=_shared_span(batches)), join(*sources)
 
 
 def _rows_of(batch: Batch) -> Batch:
@@ -103,7 +110,6 @@ def _chooser(key: Array, sizes: list[int], fraction: Any) -> Callable[..., Array
             f"mix: the batches have {sizes} rows, but fraction= needs two batches of one size. "
             "Sample that many rows from each buffer."
         )
-    fraction = fraction_from_host("mix", "fraction", fraction)
     check_options("mix", (), fraction=fraction)
     rows = jnp.round(fraction.astype(jnp.float32) * sizes[0]).astype(jnp.int32)
     from_first = jax.random.permutation(key, sizes[0]).astype(jnp.int32) < rows

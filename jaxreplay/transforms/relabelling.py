@@ -212,56 +212,57 @@ def hindsight(
         rows = buffer.read(state, index, view=view, local=local)
         return devices.reshard_on_mesh_of(rows, batch.valid, *devices.spec_of(batch.valid))
 
-    coin, pick = jax.random.split(key)
+    pick, coins = _key_and_coins(key, index.shape)
     earliest = index.shift(-read(index, _HeldEarlier()).data) if strategy == "episode" else index
     source = buffer.future(
         state, pick, earliest, max_offset=max_offset, clip=strategy == "final", local=local
     )
     reached = read(source, Items())
-    goal = jax.vmap(functions.achieved)(reached.data.next_obs)
-    coins = fraction_from_bits(jax.random.bits(coin, index.shape, jnp.uint32))
-    chosen = setup.deliver("hindsight", coins) < ratio
-    chosen &= batch.valid & reached.valid
+    chosen = _chosen(setup.deliver("hindsight", coins), ratio, batch.valid, reached.valid)
 
-    def relabelled(window: Trajectory, mask: Array) -> Trajectory:
-        """Returns `window`, `[B, L]`, with the new goal at the steps in `mask`."""
-
-        def replaced(old: PyTree, fn: Callable[[PyTree, PyTree], PyTree], inputs: PyTree) -> PyTree:
-            new = jax.vmap(jax.vmap(fn, (0, None)))(inputs, goal)
-            return jax.tree.map(lambda a, b: _where(mask, a, b), new, old)
-
-        def recomputed(field: str, fn: Callable[..., ArrayLike]) -> Array:
-            of_step = functools.partial(functions.recompute, field, fn)
-            return replaced(getattr(window, field), of_step, window.transitions())
-
-        terminated = window.terminated
+    # The user's functions are not jitted, which would freeze the values that they close over.
+    def changed_fields(step: Transition, reached_obs: PyTree) -> dict[str, PyTree]:
+        goal = functions.achieved(reached_obs)
+        fields = {x: functions.with_goal(getattr(step, x), goal) for x in ("obs", "next_obs")}
+        fields["reward"] = functions.recompute("reward", reward_fn, step, goal)
         if terminated_fn is not None:
-            terminated = recomputed("terminated", terminated_fn)
-        return window.replace(
-            obs=replaced(window.obs, functions.with_goal, window.obs),
-            next_obs=replaced(window.next_obs, functions.with_goal, window.next_obs),
-            reward=recomputed("reward", reward_fn),
-            terminated=terminated,
-            truncated=window.truncated | (window.terminated & ~terminated),
+            fields["terminated"] = functions.recompute("terminated", terminated_fn, step, goal)
+        return fields
+
+    def relabelled(old: Any, mask: Array) -> Any:
+        """Returns the steps `[B]` or `[B, L]`, with the new goal at those in `mask`."""
+        of_row = changed_fields if mask.ndim == 1 else jax.vmap(changed_fields, (0, None))
+        steps = old.transitions() if isinstance(old, Trajectory) else old
+        fields = jax.tree.map(
+            lambda a, b: b if a is b else _where(mask, a, b),
+            found := jax.vmap(of_row)(steps, reached.data.next_obs),
+            {name: getattr(old, name) for name in found},
         )
+        if terminated_fn is not None:
+            fields["truncated"] = old.truncated | (old.terminated & ~fields["terminated"])
+        return old.replace(**fields)
 
     if isinstance(data, Transition):
-        window = Trajectory(**vars(jax.tree.map(lambda x: x[:, None], data)))
-        steps = relabelled(window, chosen[:, None]).transitions()
-        return batch.replace(data=jax.tree.map(lambda x: x[:, 0], steps))
+        return batch.replace(data=relabelled(data, chosen))
     if isinstance(data, Trajectory):
-        window = _relabel_sequences(data.with_time_major(False), chosen, -offsets.start, relabelled)
+        window, start = data.with_time_major(False), -offsets.start
+        mask = _in_episode_of_start(window, chosen, start)
+        window = _ended_at_goal(relabelled(window, mask), window.terminated, mask, start)
         return batch.replace(data=window.with_time_major(data.time_major))
     view = NStep(len(offsets), sarsa=bool(jax.tree.leaves((data.next_action, data.next_extras))))
-    padded = Sequences(view.n + view.sarsa, episodes="pad")
-    window = read(index, padded).data
-    new = finite_where_unused(_fold_nstep(view, relabelled(window, window.valid), data))
-    valid = batch.valid & (~chosen | (new.steps > 0))
-    data = jax.tree.map(lambda a, b: zero_unless(valid, _where(chosen, a, b)), new, data)
-    index = stale_unless(valid | ~batch.valid, index, index.position)  # For newly invalid rows.
-    return batch.replace(
-        data=data, index=index, valid=valid, weight=zero_unless(valid, batch.weight)
-    )
+    window = read(index, Sequences(view.n + view.sarsa, episodes="pad")).data
+    return _with_nstep_rows(view, batch, relabelled(window, window.valid), chosen)  # type: ignore[no-any-return]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _key_and_coins(key: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    coin, pick = jax.random.split(key)
+    return pick, fraction_from_bits(jax.random.bits(coin, shape, jnp.uint32))
+
+
+@jax.jit
+def _chosen(coins: Array, ratio: Any, valid: Array, has_goal: Array) -> Array:
+    return (coins < ratio) & valid & has_goal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -308,23 +309,40 @@ def _checked_window(batch: Batch, view: View | None) -> range:
     return window
 
 
+@jax.jit
 def _where(mask: Array, a: Array, b: Array) -> Array:
     return jnp.where(expand(mask, b), a, b)
 
 
-def _relabel_sequences(
-    window: Trajectory, chosen: Array, start: int, relabelled: Callable[..., Trajectory]
-) -> Trajectory:
-    """Relabels the episode of each sequence's start, and zeros the steps after it terminates."""
+@functools.partial(jax.jit, static_argnums=2)
+def _in_episode_of_start(window: Trajectory, chosen: Array, start: int) -> Array:
+    """`[B, L]`: in the chosen rows, the steps of the episode that the row was sampled in."""
     episode = jnp.cumsum(window.first.astype(jnp.int32), axis=1)
-    mask = chosen[:, None] & window.valid & (episode == episode[:, start : start + 1])
-    new = relabelled(window, mask)
+    return chosen[:, None] & window.valid & (episode == episode[:, start : start + 1])
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _ended_at_goal(new: Trajectory, was_terminated: Array, mask: Array, start: int) -> Trajectory:
+    """Zeros the relabelled steps that follow a termination."""
     # The start was sampled as a real step, so its burn-in cannot have ended the episode.
     after_burn_in = (jnp.arange(mask.shape[1]) >= start)[None]
-    new = new.replace(terminated=jnp.where(after_burn_in, new.terminated, window.terminated))
+    new = new.replace(terminated=jnp.where(after_burn_in, new.terminated, was_terminated))
     ends = (mask & new.terminated).astype(jnp.int32)
     over = mask & (jnp.cumsum(ends, axis=1) > ends)
     return jax.tree.map(lambda x: zero_unless(~over, x), new)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _with_nstep_rows(view: NStep, batch: Batch, window: Trajectory, chosen: Array) -> Batch:
+    """Replaces the chosen rows with the n-step transitions of their relabelled windows."""
+    new = finite_where_unused(_fold_nstep(view, window, batch.data))
+    valid = batch.valid & (~chosen | (new.steps > 0))
+    data = jax.tree.map(lambda a, b: zero_unless(valid, _where(chosen, a, b)), new, batch.data)
+    # For the rows that have become invalid.
+    index = stale_unless(valid | ~batch.valid, batch.index, batch.index.position)
+    return batch.replace(
+        data=data, index=index, valid=valid, weight=zero_unless(valid, batch.weight)
+    )
 
 
 def _fold_nstep(view: NStep, window: Trajectory, old: NStepTransition) -> NStepTransition:

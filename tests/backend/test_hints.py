@@ -4,7 +4,9 @@ Each test compiles one small program with the hint and one without, to show that
 `make accelerators` counts the launches that those for a GPU save.
 """
 
+import math
 import os
+import re
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +14,12 @@ import numpy as np
 import pytest
 from jax import lax
 
+import jaxreplay as rp
 from jaxreplay.backend import hlo, indexing, ordering
+from jaxreplay.backend.fusing import SERIAL
 from jaxreplay.backend.memory import tiling_for
-from jaxreplay.backend.ordering import SERIAL, reduce_serially
-from jaxreplay.backend.versions import SPLITS_UPDATES
+from jaxreplay.backend.ordering import reduce_serially
+from jaxreplay.backend.versions import KEEPS_CPU_BARRIERS, SPLITS_UPDATES
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="These steer a CPU.")
 NUMBERS, TABLE = jnp.arange(256), jnp.zeros((4096, 64), jnp.uint32)
@@ -116,3 +120,16 @@ def test_short_rows_of_a_large_array_are_touched_before_they_are_copied():
         return sum("gather" in kernel for kernel in found)
 
     assert (passes(2**10), passes(2**16)) == (1, 2)
+
+
+@pytest.mark.skipif(not KEEPS_CPU_BARRIERS, reason="An older XLA fuses across a barrier.")
+@pytest.mark.parametrize("time_major", [False, True])
+def test_each_large_leaf_of_a_batch_is_written_once_and_in_whole_rows(time_major):
+    view = rp.Sequences(16, time_major=time_major, next_obs=False)
+    buffer, picture = rp.Buffer(512, view=view), np.zeros((25, 25, 3), np.uint8)
+    example = rp.Transition(picture, 0, 0.0, False, False, picture, extras=np.zeros(700, "f4"))
+    sample = jax.jit(lambda state: buffer.sample(state, jax.random.key(0), 64))
+    text = sample.lower(jax.eval_shape(buffer.init, example)).compile().as_text()
+    made = re.findall(r"= (\w+\[[\d,]+\])\S* (?:fusion|copy)\(", text[text.index("ENTRY") :])
+    large = [x for x in made if math.prod(map(int, re.findall(r"[\[,](\d+)", x))) >= 1024 * 700]
+    assert sorted(large) == ["f32[1024,700]", "u8[1024,1875]"]

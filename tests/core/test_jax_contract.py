@@ -463,7 +463,9 @@ def test_a_prioritized_sample_and_update_go_over_a_few_bytes_per_env():
 
     state = shapes(lambda: buffer.init(EXAMPLE))
     text = jax.jit(learn, donate_argnums=0).lower(state, KEY).compile().as_text()
-    *_, entry = hlo.parse(text).values()
-    working = [x for x in entry if x.operation not in hlo.NO_WORK]
+    computations = hlo.parse(text)
+    fused = {x.computation("calls") for body in computations.values() for x in body}
+    unfused = [x for name, body in computations.items() if name not in fused for x in body]
+    working = [x for x in unfused if x.operation not in hlo.NO_WORK]
     made = [x for x in working if "scatter" not in f"{x.name} {x.computation('calls')}"]
     assert max(array.size for x in made for array in x.results) == buffer.num_envs

@@ -579,3 +579,25 @@ def test_the_state_stays_on_the_first_cpu_and_batches_go_to_the_default_device(t
     assert {x.device for x in jax.tree.leaves(folder.state)} == {cpu}
     assert {x.device for x in jax.tree.leaves(batch)} == {learner}
     folder.close()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the flags of the process's maps.")
+def test_only_scattered_reads_of_short_runs_turn_reading_ahead_off(tmp_path, monkeypatch):
+    def maps_without_reading_ahead():
+        maps = Path("/proc/self/smaps").read_text().split(str(tmp_path))[1:]
+        return sum("rr" in x.partition("VmFlags:")[2].partition("\n")[0].split() for x in maps)
+
+    def run(*args, **options):
+        seen.append(maps_without_reading_ahead())
+        return own_run(*args, **options)
+
+    with rp.Replay(rp.Buffer(64), folder=tmp_path) as replay:
+        replay.extend(
+            {"short": np.ones((64, 1, 2**10), "f4"), "long": np.ones((64, 1, 2**15), "f4")}
+        )
+        seen, own_run = [], folders.InFolder.run
+        monkeypatch.setattr(folders.InFolder, "run", run)
+        replay.read(replay.sample(2).index)
+        replay.sample(2, view=rp.Sequences(32))
+        replay.read_all()
+        assert seen == [1, 1, 0, 0]

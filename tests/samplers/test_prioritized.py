@@ -158,3 +158,21 @@ def test_a_masked_row_that_repeats_an_env_changes_no_priority(settings):
         step = rp.Transition(x, 0, 0.0, t % 8 == 0, False, x + 1 + (t % 8 > 0))
         state = buffer.add(state, step, env_ids=[1, 1], mask=[True, False])
         assert buffer.stats(state)["total_mass"] == buffer.size(state) - buffer.skip_oldest
+
+
+@pytest.mark.parametrize(
+    "view", [rp.Sequences(37, stride=3), rp.NStep(18, partial=False)], ids=["stride", "following"]
+)
+def test_long_extends_keep_every_sum_above_the_steps_that_they_open(view):
+    buffer, rng = (
+        rp.Buffer(2 * 1030, 2, view=view, sampler=rp.Prioritized()),
+        np.random.default_rng(0),
+    )
+    state = buffer.init(rp.Transition(0.0, 0.0, 0.0, False, False))
+    rebuilt = jax.jit(lambda tree: tree.rebuilt().sums)
+    for _ in range(90):
+        x = rng.random((33, 2), np.float32)
+        steps = rp.Transition(x, x, x, x < 0.01, x > 0.99)
+        state = buffer.extend(state, steps, priority=x, mask=rng.random(x.shape) < [1, 0.7])
+        tree = state.sampler_state.tree
+        assert tree.sums and all(map(np.array_equal, tree.sums, rebuilt(tree)))

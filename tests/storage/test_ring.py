@@ -137,3 +137,13 @@ def test_an_empty_block_changes_nothing():
 def test_nbytes_is_what_init_takes():
     buffer = rp.Buffer(1000, 4, view=rp.Episodes(5), sampler=rp.Prioritized(normalize="buffer"))
     assert buffer.nbytes(EXAMPLE) == sum(x.nbytes for x in jax.tree.leaves(buffer.init(EXAMPLE)))
+
+
+def test_wide_rows_keep_every_bit_pattern_and_skip_masked_steps():
+    """They are enough for a CPU to copy them one by one, and would be signalling NaNs as floats."""
+    words = np.random.default_rng(0).integers(2**32, size=(8, 2, 2**14), dtype=np.uint32)
+    words[..., :3] = 0x7F800001, 0x80000000, 1
+    buffer, mask = rp.Buffer(16, 2), np.arange(16).reshape(8, 2) % 3 > 0
+    state = buffer.extend(buffer.init(words[0, 0]), words, mask=mask)
+    for env, rows in enumerate(np.asarray(buffer.read_all(state).data)):
+        np.testing.assert_array_equal(rows[:5], words[mask[:, env], env])

@@ -257,3 +257,16 @@ def test_a_batch_whose_layout_is_unknown_is_refused():
     own = batch.replace(window=None)
     new = rp.hindsight(buffer, state, KEY, own, reward_fn=reached, ratio=1.0, view=buffer.view)
     assert (new.data.obs["desired_goal"] != 99).all()
+
+
+def test_from_python_it_sees_new_values_that_the_reward_closes_over():
+    buffer, bonus = rp.Buffer(16), [0.0]
+    state = filled(buffer, walk(0, "terminated"))
+    batch = buffer.sample(state, KEY, 8)
+
+    def reward(achieved, goal):
+        return 0 * achieved[0] + bonus[0]
+
+    for bonus[0] in (1.0, 2.0):
+        data = rp.hindsight(buffer, state, KEY, batch, reward_fn=reward, ratio=1.0).data
+        assert data.reward.tolist() == [bonus[0]] * 8
