@@ -54,6 +54,18 @@ def time_case(case: Case) -> dict[str, float]:
     return done if isinstance(done, dict) else {"us": (time.perf_counter() - start) / done * 1e6}
 
 
+def repeated(work: Callable[[], object], times: int) -> Case:
+    """A case that waits for the arrays that `work` returns."""
+    import jax  # Only a worker may.
+
+    def case() -> int:
+        for _ in range(times):
+            jax.block_until_ready(work())
+        return times
+
+    return case
+
+
 def interleave(benchmark: Benchmark, seconds: float) -> dict[str, dict[str, float]]:
     """Returns each case's microseconds per unit, and its time over the first case's.
 

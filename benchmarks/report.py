@@ -11,7 +11,8 @@ from typing import Any
 
 from benchmarks.formatting import Row, describe, size, table
 from benchmarks.learning.goals import GOALS
-from benchmarks.tables import CYCLE_SUITES, HEADLINE_SUITES, HEADLINES, TABLES, Table, speed_over
+from benchmarks.tables import CYCLE_SUITES, HEADLINE_SUITES, HEADLINES, TABLES, Table
+from benchmarks.wide import summary
 
 Run = dict[str, Any]
 """One file of results. Under "suites", each suite has its "machine", "rows" and "not run"."""
@@ -20,6 +21,7 @@ RESULTS = ROOT / "benchmarks/results"
 PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
 MARKED = re.compile(r"<!-- ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
 NOT_MEASURED = "Not measured yet."
+WIDE_SUITE = "wide"
 
 
 def load(pattern: str) -> list[dict[str, Any]]:
@@ -99,12 +101,37 @@ def headline_table(runs: list[Run]) -> str:
     found, body = [row for run in runs for row in rows(run, *HEADLINE_SUITES)], []
     if not found:
         return NOT_MEASURED
-    for label, work, tasks, ours, peer in HEADLINES:
+    for label, work, tasks, ours, peer, compare in HEADLINES:
         chosen = (x for x in found if x["work"] == work and (not tasks or x["task"] in tasks))
-        speeds = [speed_over(x["results"], ours, peer) for x in chosen if peer in x["results"]]
+        speeds = [compare(x["results"], ours, peer) for x in chosen if peer in x["results"]]
         body.append([label, _in_words(speeds)])
+    if wide := [summary.median_and_worst(x) for run in runs if (x := rows(run, WIDE_SUITE))]:
+        label = "Random shapes of every feature, beside flashbax or plain JAX: the median"
+        worst = min((row for _, row in wide), key=summary.speed)
+        body.append([label, _in_words([median for median, _ in wide])])
+        label = f"The worst of those: {worst['task']} through {worst['work']}"
+        body.append([label, _in_words([summary.speed(worst)])])
     text = table(["Work", "Compared with flashbax"], body)
-    return f"{text}\n\n*{provenance(_machines(runs, HEADLINE_SUITES))}*"
+    return f"{text}\n\n*{provenance(_machines(runs, (*HEADLINE_SUITES, WIDE_SUITE)))}*"
+
+
+def wide_table(runs: list[Run]) -> str:
+    """Each case on the newest jax, and then the median and the worst on each."""
+    if not (runs := [run for run in runs if rows(run, WIDE_SUITE)]):
+        return NOT_MEASURED
+    interfaces, body = summary.by_feature(rows(runs[-1], WIDE_SUITE))
+    totals = []
+    for run in runs:
+        median, worst = summary.median_and_worst(found := rows(run, WIDE_SUITE))
+        bound = f"{sum(map(summary.is_bound_by_copying, found))} of {len(found)}"
+        case = f"{summary.speed(worst):.2f}: {worst['task']} through {worst['work']}"
+        totals.append([name_of(run, [WIDE_SUITE]), f"{median:.2f}", case, bound])
+    parts = (
+        table(["Version", "Median", "Worst", "Bound by copying"], totals),
+        table([f"Feature, on {name_of(runs[-1], [WIDE_SUITE])}", *interfaces], body),
+        f"*{provenance(_machines(runs, [WIDE_SUITE]))} Command: `python -m benchmarks wide`.*",
+    )
+    return "\n\n".join(parts)
 
 
 def versions_table(runs: list[Run]) -> str:
@@ -194,14 +221,15 @@ def write_summary(run: Run, path: Path) -> Path:
         if not (text := suite_table(spec, [run])).startswith(NOT_MEASURED):
             sections += [f"## {name}", text]
     sections += ["## Every result", _LEGEND, *every_result(run)]
-    (summary := path.with_suffix(".md")).write_text("\n\n".join(sections) + "\n", "utf-8")
-    return summary
+    (page := path.with_suffix(".md")).write_text("\n\n".join(sections) + "\n", "utf-8")
+    return page
 
 
 def all_tables(runs: list[Run]) -> dict[str, str]:
     (learning,) = load("learning.json") or [{}]
     return {name: suite_table(spec, runs) for name, spec in TABLES.items()} | {
         "headlines": headline_table(runs),
+        WIDE_SUITE: wide_table(runs),
         "versions": versions_table(runs),
         "compiled": compiled_table(load("compiled-*.json")),
         "learning": learning_table(learning),

@@ -31,6 +31,10 @@ GROUPS = {
     "extra": "further suites, whose results only all.md shows",
 }
 SUITES = {
+    "small-network": Suite("learning.updates.small_network", "timed flashbax"),
+    "wide": Suite("wide.suite.jobs", "timed flashbax"),
+    "r2d2": Suite("speed.r2d2.suite", "timed flashbax"),
+    "start": Suite("speed.starting.suite", "timed flashbax", cold=True),
     "uniform": Suite("speed.cycles.uniform", "timed flashbax"),
     "prioritized": Suite("speed.cycles.prioritized", "timed flashbax"),
     "large": Suite("speed.cycles.large", "timed flashbax"),
@@ -54,6 +58,7 @@ SUITES = {
     "inspection": Suite("speed.inspection.suite", "timed", cold=True),
     "folder": Suite("speed.folder.suite", "timed", cold=True),
     "saving": Suite("speed.saving.suite", "timed", cold=True),
+    "saving-images": Suite("speed.saving.beside_numpy", "timed"),
     "datasets": Suite("speed.datasets.columns", "timed", cold=True),
     "dataset-frames": Suite("speed.datasets.frames", "timed", cold=True),
     "dataset-videos": Suite("speed.datasets.videos", "timed", cold=True),

@@ -24,6 +24,11 @@ def speed_over(results: Results, ours: str, peer: str) -> float:
     return results[peer]["ratio"] / results[ours]["ratio"]
 
 
+def cost_over(results: Results, ours: str, peer: str) -> float:
+    """The time that the peer adds to the first case's, over the time that ours adds."""
+    return (results[peer]["ratio"] - 1) / (results[ours]["ratio"] - 1)
+
+
 def _speed(results: Results, ours: str, peer: str) -> str:
     return f"{speed_over(results, ours, peer):.2f}" if peer in results else "not run"
 
@@ -78,6 +83,19 @@ def _updates(workload: str, task: str, work: str, results: Results) -> Lines:
     yield f"{workload}, {task}", _time(results, "ready batch"), *shares
 
 
+def _training(workload: str, task: str, work: str, results: Results) -> Lines:
+    if work != "whole update":
+        what = {"round": "A round of R2D2, for 4 seeds", "first batch": "From `import` to a batch"}
+        yield f"{what[work]}: time", _time(results, "jaxreplay")
+        yield f"{what[work]}: speed over flashbax", _speed(results, "jaxreplay", "flashbax")
+        return
+    what, alone = f"Beside a small network, {task}", results["ready batch"]["us"]
+    yield f"{what}: time that jaxreplay adds", duration(alone * (results["jaxreplay"]["ratio"] - 1))
+    if "flashbax" in results:
+        cost = cost_over(results, "jaxreplay", "flashbax")
+        yield f"{what}: flashbax's added time over that", f"{cost:.2f}"
+
+
 def _round(workload: str, task: str, work: str, results: Results) -> Lines:
     label = "An update in the `dqn` example's Atari round: speed over the same update alone"
     yield label, _speed(results, "in a round", "alone")
@@ -108,6 +126,8 @@ def _archive(keep: str, sampler: str, work: str, results: Results) -> Lines:
 def _replay(workload: str, task: str, work: str, results: Results) -> Lines:
     if work == "Replay loop":
         yield f"Add and sample, {task}: speed over flashbax", _speed(results, "Replay", "flashbax")
+    elif work == "beside a learner":
+        yield "One env and a learner: speed over NumPy", _speed(results, "Replay", "NumPy")
     else:
         yield "Collect and add: speed over a bare loop", _speed(results, "Replay", "bare loop")
 
@@ -128,7 +148,13 @@ def _folder(workload: str, task: str, work: str, results: Results) -> Lines:
 
 def _folder_batches(workload: str, task: str, work: str, results: Results) -> Lines:
     if work == "batch":
-        yield task, *(_time(results, name) for name in ("folder", "TorchRL", "memory"))
+        read = f"{x:.1f}" if (x := results["folder"].get("read")) else ""
+        yield (
+            task,
+            _time(results, "folder"),
+            read,
+            *(_time(results, x) for x in ("TorchRL", "memory")),
+        )
 
 
 def _flushing(workload: str, task: str, work: str, results: Results) -> Lines:
@@ -203,6 +229,11 @@ def _saving(workload: str, call: str, work: str, results: Results) -> Lines:
                 yield state, name, time, f"{x['ratio']:.2f}", peak
 
 
+def _saving_images(workload: str, call: str, work: str, results: Results) -> Lines:
+    for peer in list(results)[1:]:
+        yield f"`{call}`", _time(results, "jaxreplay"), peer, _speed(results, "jaxreplay", peer)
+
+
 def _saving_by_envs(workload: str, call: str, work: str, results: Results) -> Lines:
     if work == "checkpoint, by envs":
         for envs, x in results.items():
@@ -263,6 +294,7 @@ def _table(suites: str, lines: Callable[..., Lines], header: str = "") -> Table:
 
 
 TABLES = {
+    "training": _table("small-network r2d2 start", _training),
     "speed": Table(CYCLE_SUITES, _cycles),
     "host-peers": _table(
         "host-peers", _host_peers, "Cycle | Library | Speed over it | With its transfer counted"
@@ -282,7 +314,9 @@ TABLES = {
     "replay": _table("replay", _replay),
     "folder": _table("folder", _folder),
     "folder-batches": _table(
-        "folder", _folder_batches, "Work | Folder | TorchRL's `LazyMemmapStorage` | In memory"
+        "folder",
+        _folder_batches,
+        "Work | Folder | Bytes read over the batch's | TorchRL's `LazyMemmapStorage` | In memory",
     ),
     "flushing": _table(
         "folder", _flushing, "Call | Calls a second | With flushing held off | Ratio of the times"
@@ -312,6 +346,7 @@ TABLES = {
     "saving": _table(
         "saving", _saving, "State | Call | Time | Time over Orbax's | Peak memory above the state"
     ),
+    "saving-images": _table("saving-images", _saving_images, "Call | Time | Peer | Speed over it"),
     "saving-by-envs": _table("saving", _saving_by_envs, "Call | Buffer | Time"),
     "datasets": _table("datasets", _columns, "Data | Work | Envs | Time for each step"),
     "dataset-files": _table(
@@ -345,11 +380,21 @@ class Headline(NamedTuple):
     tasks: tuple[str, ...] = ()
     ours: str = "jaxreplay"
     peer: str = "flashbax"
+    compare: Callable[[Results, str, str], float] = speed_over
 
 
-HEADLINE_SUITES = (*CYCLE_SUITES, "replay", "pixels")
+HEADLINE_SUITES = ("small-network", *CYCLE_SUITES, "replay", "pixels")
 HEADLINES = [
-    Headline("Adding and sampling 3-step transitions, in `scan`", "cycle", ("3-step",)),
+    Headline(
+        "Adding and sampling 3-step transitions, beside a small network in one `scan`",
+        "whole update",
+        ("3-step",),
+        compare=cost_over,
+    ),
+    Headline(
+        "The same with priorities", "whole update", ("prioritized 3-step",), compare=cost_over
+    ),
+    Headline("Adding and sampling 3-step transitions, alone in `scan`", "cycle", ("3-step",)),
     Headline("The same with priorities", "cycle", ("prioritized 3-step",)),
     Headline("Adding and sampling sequences", "cycle", ("sequences",)),
     Headline("Adding and sampling plain records", "cycle", ("plain records",)),

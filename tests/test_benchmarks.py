@@ -77,7 +77,7 @@ def test_the_docs_have_the_tables_of_the_saved_results():
 def test_the_docs_show_every_table_and_every_suite_of_their_groups():
     marked = {name for x in report.PAGES for name in report.MARKED.findall(x.read_text("utf-8"))}
     assert marked == set(report.all_tables([]))
-    shown = {suite for table in TABLES.values() for suite in table.suites}
+    shown = {suite for table in TABLES.values() for suite in table.suites} | {report.WIDE_SUITE}
     assert set(expand(["timed", "untimed"])) <= shown <= set(SUITES)
 
 
@@ -91,6 +91,7 @@ def test_suite_runs_and_fills_its_tables(name, tmp_path):
         pytest.skip(run["suites"][name]["not run"][0])
     for table in TABLES.values():
         assert name not in table.suites or report.suite_table(table, [run]).startswith("|")
+    assert name != report.WIDE_SUITE or report.wide_table([run]).startswith("|")
 
 
 @pytest.mark.slow

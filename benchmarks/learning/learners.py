@@ -85,6 +85,23 @@ def dqn(workload: Workload) -> Learner:
     return Learner(Trained.of((convs, _layers(rng, 7 * 7 * 64, 512, ACTIONS))), [update])
 
 
+def small_network(workload: Workload) -> Learner:
+    """A value network with two layers of 64, as small tasks use."""
+
+    def update(state: Trained, batch: Batch, _: jax.Array) -> tuple[Trained, jax.Array]:
+        target = batch["reward"] + batch["discount"] * _mlp(state.target, batch["next_obs"]).max(-1)
+
+        def loss(net: Any) -> tuple[jax.Array, jax.Array]:
+            error = (_mlp(net, batch["obs"]) * batch["action"]).sum(-1) - target
+            return jnp.mean(batch.get("weight", 1) * error**2), error
+
+        grads, error = jax.grad(loss, has_aux=True)(state.net)
+        return state.descend(grads), error
+
+    layers = _layers(np.random.default_rng(0), *workload.obs, 64, 64, ACTIONS)
+    return Learner(Trained.of(layers), [update])
+
+
 def td3(workload: Workload) -> Learner:
     """Layers of 400 and 300 in the actor and in both critics."""
 

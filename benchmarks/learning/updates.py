@@ -92,6 +92,10 @@ def _jobs(
     return [functools.partial(job, task) for task in tasks[-1 if small else 0 :]]
 
 
+def small_network(small: bool) -> list[Job]:
+    return _jobs(small, w.VECTOR, learners.small_network, 200, w.THREE_STEP, w.PRIORITIZED)
+
+
 def td3(small: bool) -> list[Job]:
     return _jobs(small, w.TD3, learners.td3, 5, w.ONE_STEP, w.PRIORITIZED_ONE_STEP)
 

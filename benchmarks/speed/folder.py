@@ -13,6 +13,7 @@ import itertools
 import math
 import mmap
 import os
+import resource
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ import jax
 import numpy as np
 
 import jaxreplay as rp
-from benchmarks.measuring import Benchmark, Case, Figures, Job, memory, time_case
+from benchmarks.measuring import Benchmark, Case, Figures, Job, memory, repeated, time_case
 from benchmarks.workloads import VECTOR, stream
 
 CAPACITY, ENVS, ROWS, LENGTH = 5_000_000, 16, 16, 64
@@ -51,15 +52,6 @@ def disk(folder: Path) -> int:
     return sum(512 * x.stat().st_blocks for x in folder.iterdir())
 
 
-def repeated(work: Callable[[], object], times: int) -> Case:
-    def case() -> int:
-        for _ in range(times):
-            jax.block_until_ready(work())
-        return times
-
-    return case
-
-
 def microseconds(work: Callable[[], object], times: int = 1) -> float:
     return time_case(repeated(work, times))["us"]
 
@@ -80,6 +72,27 @@ def drop_from_cache(folder: Path) -> None:
         with open(path, "rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def bytes_read_from_disk() -> int:
+    return 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+
+
+def scattered_rows(small: bool, root: Path) -> Iterator[Benchmark]:
+    """Single steps from all over a file that is not in the page cache."""
+    steps, blocks = block_of_steps().replace(extras=None), 5 if small else 400
+    with rp.Replay(rp.Buffer(blocks * BLOCK * ENVS, ENVS), seed=0, folder=root) as replay:
+        repeated(lambda: replay.extend(steps), blocks)()
+        replay.flush()
+        own = sum(x.nbytes for x in jax.tree.leaves(replay.sample(32).data))
+
+        def cold() -> dict[str, float]:
+            drop_from_cache(root)
+            before, time = bytes_read_from_disk(), microseconds(lambda: replay.sample(32))
+            return {"us": time, "read": (bytes_read_from_disk() - before) / own}
+
+        task = "32 single steps with 64 x 64 images, from the disk"
+        yield Benchmark("images", task, "batch", {"folder": cold}, (9, 9), False)
 
 
 def torchrl(folder: Path, steps: rp.Transition, blocks: int) -> Callable[[], object]:
@@ -139,7 +152,9 @@ def fill_and_sample(small: bool, root: Path) -> Iterator[Benchmark | Figures]:
 
         def cold(name: str) -> dict[str, float]:
             drop_from_cache(folders[name])
-            return {"us": microseconds(samplers[name])}
+            before, time = bytes_read_from_disk(), microseconds(samplers[name])
+            read = bytes_read_from_disk() - before
+            return {"us": time, "read": read / (ROWS * LENGTH * step_bytes)}
 
         cases = {name: functools.partial(cold, name) for name in folders}
         yield Benchmark("DreamerV3", "A batch from the disk", "batch", cases, (9, 9), False)
@@ -204,7 +219,7 @@ def suite(small: bool) -> list[Job]:
         with tempfile.TemporaryDirectory() as root:
             yield from benchmarks(small, Path(root).resolve())
 
-    return [functools.partial(job, x) for x in (fill_and_sample, flushing)]
+    return [functools.partial(job, x) for x in (fill_and_sample, scattered_rows, flushing)]
 
 
 def main_paths(small: bool) -> Iterator[tuple[str, Case]]:

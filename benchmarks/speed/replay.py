@@ -1,6 +1,8 @@
 """A `Replay` in a Python loop, beside flashbax with its calls jitted and donated by hand."""
 
+import dataclasses
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,6 +10,7 @@ import jax
 import numpy as np
 
 import jaxreplay as rp
+from benchmarks.learning import learners
 from benchmarks.measuring import Benchmark, Case, Job
 from benchmarks.peers.flashbax_calls import flashbax_calls
 from benchmarks.speed import buffers, collecting
@@ -125,6 +128,45 @@ def collecting_cases() -> dict[str, Case]:
     }
 
 
+def one_env_cases(small: bool) -> dict[str, Case]:
+    """One env's step is added, and a jitted learner gets a batch. The peer is plain NumPy."""
+    workload = dataclasses.replace(VECTOR.sized(small), envs=1)
+    steps, size = jax.tree.map(lambda x: x[:, 0], stream(workload)), workload.capacity
+    trained, (update,) = learners.small_network(workload)
+
+    @jax.jit
+    def learn(trained: Any, obs: Any, action: Any, reward: Any, ended: Any, next_obs: Any) -> Any:
+        batch = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
+        return update(trained, batch | {"discount": GAMMA * ~ended}, None)[0]
+
+    def learning(batch_after: Callable[[rp.Transition], Any]) -> Case:
+        def turn(step: rp.Transition) -> jax.Array:
+            nonlocal trained
+            trained = learn(trained, *batch_after(step))
+            return trained.net[0][0]
+
+        return timed(steps, turn, waits=True)
+
+    fields = operator.attrgetter("obs", "action", "reward", "terminated", "next_obs")
+    arrays = [np.resize(x, (size, *x.shape[1:])) for x in fields(steps)]
+    slots, rng = itertools.cycle(range(size)), np.random.default_rng(0)
+
+    def with_numpy(step: rp.Transition) -> Any:
+        slot, rows = next(slots), rng.integers(size, size=workload.batch)
+        for array, x in zip(arrays, fields(step), strict=True):
+            array[slot] = x
+        return [x[rows] for x in arrays]
+
+    replay = rp.Replay(rp.Buffer(size), seed=0)
+    replay.extend(jax.tree.map(lambda x: np.resize(x, (size, *x.shape[1:])), stream(workload)))
+
+    def with_replay(step: rp.Transition) -> Any:
+        replay.add(step, env=0)
+        return fields(replay.sample(workload.batch).data)
+
+    return {"NumPy": learning(with_numpy), "Replay": learning(with_replay)}
+
+
 def suite(small: bool) -> list[Job]:
     def add_and_sample() -> Iterator[Benchmark]:
         made = loops(VECTOR.sized(small))
@@ -136,7 +178,10 @@ def suite(small: bool) -> list[Job]:
         envs = f"{collecting.NUM_ENVS} CartPole envs"
         yield Benchmark(envs, "1 a call", "collect into a Replay", collecting_cases())
 
-    return [add_and_sample, collect]
+    def one_env() -> Iterator[Benchmark]:
+        yield Benchmark("1 env", "1-step", "beside a learner", one_env_cases(small))
+
+    return [add_and_sample, collect, one_env]
 
 
 def main_paths(small: bool) -> Iterator[tuple[str, Case]]:

@@ -13,19 +13,20 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 import jaxreplay as rp
-from benchmarks.measuring import Benchmark, Case, in_fresh_process, time_and_memory
+from benchmarks.measuring import Benchmark, Case, in_fresh_process, repeated, time_and_memory
 
 EPISODE = 1000
 ENVS = {"Atari": 8, "vector": 8, "8 envs": 8, "8,192 envs": 8192}
 """The first two have a given number of bytes, and the others 2**20 steps."""
 
 
-def settings(workload: str, gigabytes: float) -> tuple[rp.Buffer, rp.Transition]:
+def settings(workload: str, gigabytes: float, **options: Any) -> tuple[rp.Buffer, rp.Transition]:
     if workload == "Atari":
         obs, action, stack = np.zeros((4, 84, 84), np.uint8), np.int32(0), rp.FrameStack(4)
     else:
@@ -34,11 +35,11 @@ def settings(workload: str, gigabytes: float) -> tuple[rp.Buffer, rp.Transition]
     if workload in ("Atari", "vector"):
         steps = 10**6
         for _ in range(6):  # The reserve does not grow in proportion.
-            size = rp.Buffer(steps, ENVS[workload], frame_stack=stack).nbytes(example)
+            size = rp.Buffer(steps, ENVS[workload], frame_stack=stack, **options).nbytes(example)
             steps = max(int(steps * gigabytes * 1e9 / size), 1)
     else:
         steps = 8192 * 128
-    return rp.Buffer(steps, ENVS[workload], frame_stack=stack), example
+    return rp.Buffer(steps, ENVS[workload], frame_stack=stack, **options), example
 
 
 def filled(buffer: rp.Buffer, example: rp.Transition) -> rp.State:
@@ -98,6 +99,36 @@ def measure(call: str, way: str, workload: str, gigabytes: float, root: Path) ->
     figures = time_and_memory(save if call == "save" else load)
     figures["peak"] -= found["bytes"] * (call == "load")
     return figures | found
+
+
+def beside_numpy(small: bool) -> Iterator[Benchmark]:
+    """100 MB of images, once compiled. `np.save` gets only the frames, and checks nothing."""
+    buffer, example = settings("Atari", 0.002 if small else 0.1, mean_episode_length=EPISODE)
+    state, rng = filled(buffer, example), np.random.default_rng(0)
+    frames = rng.integers(0, 256, (buffer.capacity, 84, 84), np.uint8)
+
+    def synced(path: Path) -> None:
+        with open(path, "wb") as file:
+            np.save(file, frames)
+            os.fsync(file.fileno())
+
+    with tempfile.TemporaryDirectory() as root:
+        ours, theirs = Path(root, "checkpoint"), Path(root, "frames.npy")
+        calls = {
+            "save": {
+                "jaxreplay": lambda: rp.save(ours, buffer, state).result(),
+                "NumPy": lambda: np.save(theirs, frames),
+                "NumPy and fsync": lambda: synced(theirs),
+            },
+            "load": {
+                "jaxreplay": lambda: rp.load(ours)[1],
+                "NumPy": lambda: np.load(theirs),
+                "NumPy and device_put": lambda: jax.device_put(np.load(theirs)),
+            },
+        }
+        for call, works in calls.items():
+            cases = {name: repeated(work, 1) for name, work in works.items()}
+            yield Benchmark("100 MB of images", call, "beside NumPy", cases)
 
 
 def suite(small: bool) -> Iterator[Benchmark]:

@@ -1,0 +1,1 @@
+"""Each feature through each interface, on shapes that a seed chooses, beside a peer."""
