@@ -90,6 +90,7 @@ def _training(workload: str, task: str, work: str, results: Results) -> Lines:
         yield f"{what[work]}: speed over flashbax", _speed(results, "jaxreplay", "flashbax")
         return
     what, alone = f"Beside a small network, {task}", results["ready batch"]["us"]
+    yield f"{what}: the update alone", duration(alone)
     yield f"{what}: time that jaxreplay adds", duration(alone * (results["jaxreplay"]["ratio"] - 1))
     if "flashbax" in results:
         cost = cost_over(results, "jaxreplay", "flashbax")
@@ -316,7 +317,7 @@ TABLES = {
     "folder-batches": _table(
         "folder",
         _folder_batches,
-        "Work | Folder | Bytes read over the batch's | TorchRL's `LazyMemmapStorage` | In memory",
+        "Work | Folder | Bytes read | TorchRL's `LazyMemmapStorage` | In memory",
     ),
     "flushing": _table(
         "folder", _flushing, "Call | Calls a second | With flushing held off | Ratio of the times"

@@ -21,8 +21,8 @@ from jaxreplay.backend.memory import total_bytes
 SEEDS = 4
 """The independent runs under `vmap`."""
 _CHUNK_SECONDS = 0.02
-_SEED = 7
-"""The library was tuned on the seeds 0 to 2."""
+_SEED = 11
+"""No change to the library was tuned on the shapes of this seed."""
 
 
 def _chunks(run: Callable[[], int]) -> Case:

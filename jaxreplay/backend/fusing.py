@@ -5,6 +5,7 @@ cost of gathering from it, and so splits the smallest gather among threads. Waki
 several times as long as the work itself.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -56,12 +57,25 @@ def in_one_cpu_kernel(cost: float, function: Callable[..., Any], *args: Any) -> 
 
 
 def as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a CPU on a jax that `CAN_FUSE_CALLS`."""
+    """For a CPU's branch of `lax.platform_dependent`. An older jax leaves the function as it is."""
+    if not CAN_FUSE_CALLS:
+        return function
     return xla_metadata.xla_metadata_call(function, xla_cpu_small_call=True, inlineable=False)
 
 
 def _is_small(cost: float, arrays: Any) -> Any:
     """A constant, by which XLA chooses as it compiles. A later `vmap` multiplies the cost."""
     is_small = jax.custom_batching.custom_vmap(lambda _: np.bool_(cost <= MOST_SERIAL_BYTES))
-    is_small.def_vmap(lambda size, _, arrays: (_is_small(size * cost, arrays), False))
-    return is_small(lax.stop_gradient(arrays))
+
+    @is_small.def_vmap
+    def mapped(size: Any, _: Any, arrays: Any) -> tuple[Any, bool]:
+        return _is_small(size * cost if isinstance(size, int) else math.inf, arrays), False
+
+    return is_small([*map(_without_using, arrays)])
+
+
+def _without_using(x: Any) -> Any:
+    """An array that is batched where `x` is, but takes no gradient and consumes no key."""
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return jax.random.key_data(jax.random.clone(x))
+    return lax.stop_gradient(x)

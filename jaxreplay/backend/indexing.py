@@ -190,7 +190,7 @@ def _by_pieces(tiling: Tiling, array: Array, address: Array) -> Array:
 
 _MOST_JOINED_ON_CPU = 2**15
 """Beyond this many bytes, copying writes together costs a CPU more than a second scatter."""
-_LEAST_LOOPED_ROW, _LEAST_LOOPED_WRITE = (2**10, 0) if CAN_FUSE_CALLS else (2**12, 2**20)
+_LEAST_LOOPED_ROW, _LEAST_LOOPED_WRITE = (2**10, 2**15) if CAN_FUSE_CALLS else (2**12, 2**20)
 """In bytes. From both on, a loop costs a CPU less than the scratch that a scatter needs."""
 
 
@@ -301,11 +301,9 @@ def _scatter_copies(rows: Array, address: Array, values: Array) -> Array:
 @jax.custom_batching.custom_vmap
 def _copy_wanted_rows(rows: Array, address: Array, values: Array) -> Array:
     """A turn of a loop for each wanted row, where a CPU's scatter would first copy them all."""
-    # Words were most likely floats. XLA then cancels both casts, and does not copy them first.
+    # Words are usually floats that were just cast. Casting them back lets XLA drop both casts.
     values = from_bits(values, np.float32) if values.dtype == np.uint32 else values
-    return (as_one_kernel(_loop_over_rows) if CAN_FUSE_CALLS else _loop_over_rows)(
-        rows, address, values
-    )
+    return as_one_kernel(_loop_over_rows)(rows, address, values)  # type: ignore[no-any-return]
 
 
 def _loop_over_rows(rows: Array, address: Array, values: Array) -> Array:

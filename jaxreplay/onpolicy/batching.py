@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxreplay.backend.devices import allowing_transfers, replicated
 from jaxreplay.records import PyTree, Trajectory, has_shared_state
+from jaxreplay.validation.arguments import as_array
 from jaxreplay.validation.settings import check_int
 
 
@@ -28,7 +29,9 @@ def flatten(tree: PyTree, *, batch_axes: int = 2) -> PyTree:
         (10, 3)
     """
     with allowing_transfers():
-        return _flatten(tree, check_int("flatten", "batch_axes", batch_axes))
+        return _flatten(
+            jax.tree.map(as_array, tree), check_int("flatten", "batch_axes", batch_axes)
+        )
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -88,7 +91,7 @@ def minibatches(
     }
     checked = (x if x is None else check_int("minibatches", name, x) for name, x in sizes.items())
     with allowing_transfers():
-        return _minibatches(key, tree, *checked)
+        return _minibatches(key, jax.tree.map(as_array, tree), *checked)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))

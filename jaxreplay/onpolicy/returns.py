@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxreplay.backend.versions import varying_zeros_like
 from jaxreplay.records import Trajectory
+from jaxreplay.validation.arguments import as_array
 from jaxreplay.validation.settings import check_float, check_int, check_range
 
 
@@ -199,11 +200,6 @@ def _check_fraction(where: str, name: str, value: Any) -> None:
     check_range(where, name, value, 0.0, 1)
 
 
-def _as_array(x: Any) -> Any:
-    """`jnp.asarray` takes longer than a small `gae`, even for an array."""
-    return x if isinstance(x, jax.Array | np.ndarray) else jnp.asarray(x)
-
-
 def _checked(where: str, trajectory: Trajectory, **values: ArrayLike) -> tuple[Any, ...]:
     """Checks the shapes. Returns the fields of `trajectory` that returns need, then `values`."""
     if not isinstance(trajectory, Trajectory):
@@ -216,7 +212,7 @@ def _checked(where: str, trajectory: Trajectory, **values: ArrayLike) -> tuple[A
         if x is None or isinstance(x, dict):
             raise TypeError(f"{where}: {name} must be an array, but is a {type(x).__name__}.")
     fields = {
-        name: _as_array(getattr(trajectory, name))
+        name: as_array(getattr(trajectory, name))
         for name in (*required, "valid", "first", "active", "env_discount")
         if getattr(trajectory, name) is not None
     }
@@ -234,7 +230,7 @@ def _checked(where: str, trajectory: Trajectory, **values: ArrayLike) -> tuple[A
                 f"{where}: trajectory.{name} has shape {x.shape}, but must be "
                 f"{' or '.join(map(str, shapes))}, to go with terminated and reward. Reshape it."
             )
-    arrays = {name: _as_array(x) for name, x in values.items()}
+    arrays = {name: as_array(x) for name, x in values.items()}
     for name, x in arrays.items():
         if x.shape != reward:
             raise ValueError(

@@ -138,12 +138,12 @@ class Folder(Keeper):
             FolderPlan(self._disk.root, placed, example, self._disk.plan.header)
 
     @contextlib.contextmanager
-    def scattered_reads(self, view: Any = None) -> Iterator[None]:
+    def scattered_reads(self, view: Any) -> Iterator[None]:
         """For each short run of rows, the system would read far more from the disk than the run."""
         if self._state is None:
             yield
             return
-        steps = self._state.store.layout.depth + steps_per_row(view or self.buffer.view)
+        steps = self._state.store.layout.depth + steps_per_row(view or self.buffer.view, max)
         rings = enumerate(self._disk.plan.files.values())
         short = [k for k, x in rings if steps * external.row_bytes(x) <= _MOST_READ_BY_PAGE]
         with self._disk.files.without_reading_ahead(short):
@@ -251,10 +251,9 @@ class Folder(Keeper):
                 locked.enter_context(flusher.lock)
             given = function, self._resident(state), self._mapped, args
             try:
-                with self.scattered_reads():
-                    resident, result = jax.block_until_ready(
-                        programs.users_function(known.donates)(*given)
-                    )
+                resident, result = jax.block_until_ready(
+                    programs.users_function(known.donates)(*given)
+                )
                 with flusher.lock, Uninterrupted():
                     self._keep(resident)
             finally:

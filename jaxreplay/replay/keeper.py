@@ -69,8 +69,8 @@ class Keeper(abc.ABC):
         """A block of which a restart finds all or nothing."""
         return contextlib.nullcontext()
 
-    def scattered_reads(self, view: Any = None) -> contextlib.AbstractContextManager[None]:
-        """A block that reads rows from anywhere, through `view` or else the buffer's own."""
+    def scattered_reads(self, view: Any) -> contextlib.AbstractContextManager[None]:
+        """A block that reads rows at random, through `view` or else the buffer's own."""
         return contextlib.nullcontext()
 
     def require_room_to_read_all(self, state: State, options: dict[str, Any]) -> None:

@@ -166,9 +166,7 @@ class Replay:
         def make(number: int) -> Batch:
             if subset is None:
                 return self.sample(shape, **options)
-            return self._read_scattered(
-                "batches", options, lambda: subset.read(self._state("batches"), number)
-            )
+            return self._locked("batches", self._read_subset, subset, number, options.get("view"))
 
         end = math.inf if subset is None else subset.length
         start_batch: StartBatch = functools.partial(self._start_batch, make, end)
@@ -181,7 +179,7 @@ class Replay:
 
     def read(self, index: Index, **options: Any) -> Batch:
         """Reads a `Batch` at given steps."""
-        return self._read_scattered("read", options, lambda: self._read("read", index, **options))
+        return self._read("read", index, **options)
 
     def read_all(self, **options: Any) -> Batch:
         """Reads every record, oldest first."""
@@ -525,13 +523,6 @@ class Replay:
 
         return self._locked(name, read)
 
-    def _read_scattered(self, where: str, options: dict[str, Any], read: Callable[[], T]) -> T:
-        def scattered() -> T:
-            with self._keeper.scattered_reads(options.get("view")):
-                return read()
-
-        return self._locked(where, scattered)
-
     def _read_or(self, without_shapes: Any, name: str, *args: Any) -> Any:
         return self._read(name, *args) if self._has_shapes(name) else without_shapes
 
@@ -552,6 +543,10 @@ class Replay:
         seed, options = check_int("batches", "seed", seed, 0), self._context.arguments(options)
         state = self._state("batches")
         return Subset(self._keeper.buffer, state, shape, among, epochs, seed, options)
+
+    def _read_subset(self, subset: Subset, number: int, view: Any) -> Batch:
+        with self._keeper.scattered_reads(view):
+            return subset.read(self._state("batches"), number)
 
     def _start_batch(
         self, make: Callable[[int], Batch], end: float, number: int

@@ -97,6 +97,11 @@ def count_from_host(where: str, name: str, value: Any) -> Any:
     return value
 
 
+def as_array(x: Any) -> Any:
+    """What a `jit` takes. `jnp.asarray` is slower than a small call, even for an array."""
+    return x if isinstance(x, jax.Array) or type(x) is np.ndarray else jnp.asarray(x)
+
+
 def check_key(where: str, key: Any) -> None:
     dtype = getattr(key, "dtype", None)
     typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)

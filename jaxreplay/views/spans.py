@@ -1,6 +1,7 @@
 """Which steps the rows of each built-in view cover."""
 
 import math
+from collections.abc import Callable
 
 from jaxreplay.records import PyTree, Span
 from jaxreplay.storage.steps import Steps
@@ -39,10 +40,13 @@ def padding_of(view: View, steps: Steps) -> PyTree:
     return find_padding(view, steps) if isinstance(view, Window) else None
 
 
-def steps_per_row(view: View) -> float:
-    """About how many whole steps the view reads for a row. It only steers speed."""
+def steps_per_row(view: View, of_fields: Callable[..., int] = min) -> float:
+    """About how many whole steps the view reads for a row. It only steers speed.
+
+    For a `Window`, that is `of_fields` of their lengths. Its long fields tend to be the small ones.
+    """
     if type(view) is NStep:  # It reads only the small leaves of the steps between.
         return 1
-    if type(view) is Window:  # Its long fields tend to be the small ones.
-        return min(1 if isinstance(x, int) else len(x) for _, x in field_offsets(view))
+    if type(view) is Window:
+        return of_fields(1 if isinstance(x, int) else len(x) for _, x in field_offsets(view))
     return math.inf if (window := window_of(view)) is None else len(window)

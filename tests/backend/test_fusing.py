@@ -88,3 +88,11 @@ def test_a_gradient_passes_through_a_fused_call():
     batch = BUFFER.sample(state, KEY, 8)
     slope = jax.grad(lambda x: BUFFER.sample(state, KEY, 8, gamma=x).data.discount.sum())(1.0)
     assert slope == (batch.data.steps * (batch.data.discount > 0)).sum() > 0
+
+
+def test_a_symbolic_number_of_seeds_can_be_exported():
+    keys = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("seeds"), 2), jnp.uint32)
+    buffer = rp.Buffer(8)
+    state = buffer.add(buffer.init(0), np.array([7]))
+    sample = jax.jit(jax.vmap(lambda key: buffer.sample(state, key, 1).data))
+    assert jax.export.export(sample)(keys).call(np.zeros((2, 2), "u4")).tolist() == [[7], [7]]

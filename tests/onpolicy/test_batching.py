@@ -126,3 +126,9 @@ def test_a_time_major_trajectory_is_shuffled_by_steps():
     assert sequences.obs.shape == (4, 2, 32) and (np.diff(sequences.obs) == 8).all()
     with pytest.raises(ValueError, match="would shuffle slices of time"):
         minibatches(key, steps, num_minibatches=4, batch_axes=1)
+
+
+def test_a_leaf_may_be_anything_that_is_like_an_array():
+    rows = minibatches(jax.random.key(0), range(8), batch_size=2)
+    assert sorted(rows.ravel().tolist()) == list(range(8))
+    assert flatten(memoryview(np.ones((2, 3), np.float32))).tolist() == [1] * 6

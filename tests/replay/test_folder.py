@@ -582,7 +582,7 @@ def test_the_state_stays_on_the_first_cpu_and_batches_go_to_the_default_device(t
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads the flags of the process's maps.")
-def test_only_scattered_reads_of_short_runs_turn_reading_ahead_off(tmp_path, monkeypatch):
+def test_only_samples_of_short_runs_turn_reading_ahead_off(tmp_path, monkeypatch):
     def maps_without_reading_ahead():
         maps = Path("/proc/self/smaps").read_text().split(str(tmp_path))[1:]
         return sum("rr" in x.partition("VmFlags:")[2].partition("\n")[0].split() for x in maps)
@@ -600,4 +600,4 @@ def test_only_scattered_reads_of_short_runs_turn_reading_ahead_off(tmp_path, mon
         replay.read(replay.sample(2).index)
         replay.sample(2, view=rp.Sequences(32))
         replay.read_all()
-        assert seen == [1, 1, 0, 0]
+        assert seen == [1, 0, 0, 0]
