@@ -5,6 +5,7 @@ cost of gathering from it, and so splits the smallest gather among threads. Waki
 several times as long as the work itself.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import xla_metadata
 
+from jaxreplay.backend.tracing import FIXED_CONTROL_FLOW
 from jaxreplay.backend.versions import CAN_FUSE_CALLS
 
 SERIAL = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
@@ -28,39 +30,74 @@ def cost_of_rows(rows: float, row_bytes: int) -> float:
     return rows * (row_bytes + _BYTES_PER_ROW)
 
 
-def in_one_cpu_kernel(cost: float, function: Callable[..., Any], *args: Any) -> Any:
-    """Returns `function(*args)`, also inside the user's own `jit` from one kernel if it is small.
+def in_one_cpu_kernel(
+    cost: float, function: Callable[..., Any], state: Any, given: Any, *, changes: bool
+) -> Any:
+    """Returns `function(state, given)`, which on a CPU is one kernel if its cost is small.
 
     Other platforms get the program that they would have got. XLA keeps the kernels apart if the
-    function has a sort, a matrix product, a collective or a callback.
+    function has a sort, a matrix product, a collective or a callback. A function that `changes`
+    the state runs in a loop, so it is fused only if it takes no key and returns just such a state.
     """
     if not CAN_FUSE_CALLS or cost > MOST_SERIAL_BYTES:
-        return function(*args)
+        return function(state, given)
     structure: Any
-    given, structure = jax.tree.flatten(args)
+    inputs, structure = jax.tree.flatten((state, given))
     result: dict[str, Any] = {}
 
     @jax.jit
-    def new_leaves(*inputs: Any) -> list[Any]:
+    def new_leaves(*inputs: Any) -> dict[int, Any]:
         """The kernel would copy a leaf that it returns unchanged, so those go around it."""
-        leaves, result["structure"] = jax.tree.flatten(function(*structure.unflatten(inputs)))
+        returned = function(*structure.unflatten(inputs))
+        leaves, result["structure"] = jax.tree.flatten(returned)
+        result["is_like_state"] = _types(returned) == _types(state)
         places = {id(x): k for k, x in enumerate(inputs)}
         result["places"] = [places.get(id(x)) for x in leaves]
-        return [x for x in leaves if id(x) not in places]
+        return {k: x for k, x in enumerate(leaves) if id(x) not in places}
 
     def on_cpu(*inputs: Any) -> Any:
-        return lax.cond(_is_small(cost, inputs), as_one_kernel(new_leaves), new_leaves, *inputs)
+        if not changes:
+            fused = xla_metadata.xla_metadata_call(
+                new_leaves, xla_cpu_small_call=True, inlineable=False
+            )
+        else:
+            changed = list(new_leaves.eval_shape(*inputs))
+            if not result["is_like_state"] or any(map(_is_key, inputs)):
+                return new_leaves(*inputs)
+            fused = functools.partial(_in_a_loop_of_one_turn, new_leaves, changed)
+        with jax.named_scope(FIXED_CONTROL_FLOW):
+            return lax.cond(_is_small(cost, inputs), fused, new_leaves, *inputs)
 
-    new = iter(lax.platform_dependent(*given, cpu=on_cpu, default=new_leaves))
-    leaves = (next(new) if k is None else given[k] for k in result["places"])
+    new = lax.platform_dependent(*inputs, cpu=on_cpu, default=new_leaves)
+    leaves = (
+        new[k] if place is None else inputs[place] for k, place in enumerate(result["places"])
+    )
     return result["structure"].unflatten(leaves)
 
 
-def as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a CPU's branch of `lax.platform_dependent`. An older jax leaves the function as it is."""
-    if not CAN_FUSE_CALLS:
-        return function
-    return xla_metadata.xla_metadata_call(function, xla_cpu_small_call=True, inlineable=False)
+def _in_a_loop_of_one_turn(function: Any, changed: list[int], *inputs: Any) -> Any:
+    """Returns `function(*inputs)`, which gives new values for the `changed` inputs.
+
+    XLA makes one kernel of a loop whose arrays add up to under 1 GiB, once it has removed their
+    copies. In a call that is marked as one kernel it would keep some: under a `cond`, or if the
+    call comes several times.
+    """
+    inputs, turns = lax.stop_gradient(inputs), lax.optimization_barrier(np.int32(1))
+
+    def turn(_: Any, new: dict[int, Any]) -> Any:
+        return function(*(new.get(k, x) for k, x in enumerate(inputs)))
+
+    with jax.named_scope(FIXED_CONTROL_FLOW):
+        return lax.fori_loop(np.int32(0), turns, turn, {k: inputs[k] for k in changed})
+
+
+def _types(tree: Any) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [jax.typeof(x) for x in leaves]
+
+
+def _is_key(x: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key))
 
 
 def _is_small(cost: float, arrays: Any) -> Any:
@@ -76,6 +113,4 @@ def _is_small(cost: float, arrays: Any) -> Any:
 
 def _without_using(x: Any) -> Any:
     """An array that is batched where `x` is, but takes no gradient and consumes no key."""
-    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
-        return jax.random.key_data(jax.random.clone(x))
-    return lax.stop_gradient(x)
+    return jax.random.key_data(jax.random.clone(x)) if _is_key(x) else lax.stop_gradient(x)

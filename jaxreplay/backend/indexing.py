@@ -12,7 +12,6 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxreplay.backend.bits import from_bits, zero_unless
-from jaxreplay.backend.fusing import as_one_kernel
 from jaxreplay.backend.memory import Tiling
 from jaxreplay.backend.ordering import (
     gathered_serially,
@@ -303,10 +302,6 @@ def _copy_wanted_rows(rows: Array, address: Array, values: Array) -> Array:
     """A turn of a loop for each wanted row, where a CPU's scatter would first copy them all."""
     # Words are usually floats that were just cast. Casting them back lets XLA drop both casts.
     values = from_bits(values, np.float32) if values.dtype == np.uint32 else values
-    return as_one_kernel(_loop_over_rows)(rows, address, values)  # type: ignore[no-any-return]
-
-
-def _loop_over_rows(rows: Array, address: Array, values: Array) -> Array:
     wanted = address >= 0
     so_far, number = lax.cumsum(wanted.astype(np.int32)), lax.iota(np.int32, len(address))
     order = put(0 * so_far, so_far - 1, number, wanted)

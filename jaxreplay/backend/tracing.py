@@ -26,19 +26,18 @@ def equations_of(jaxpr: Any) -> Iterator[Any]:
             yield from equations_of(inner)
 
 
+FIXED_CONTROL_FLOW = "fixed_control_flow"
+"""The name scope of a loop or a conditional that does not depend on any value."""
+
+
 def has_fixed_duration(jaxpr: Any) -> bool:
     """Whether a program does the same work for any values: no `while`, `cond` or callback."""
     return not any(
         x.primitive.name in ("while", "pure_callback", "io_callback", "debug_callback")
-        or (x.primitive.name == "cond" and not _is_decided_by_the_compiler(x))
+        or (x.primitive.name == "cond" and not x.params.get("branches_platforms"))
         for x in equations_of(jaxpr)
+        if FIXED_CONTROL_FLOW not in str(x.source_info.name_stack)
     )
-
-
-def _is_decided_by_the_compiler(cond: Any) -> bool:
-    """Whether it is that of `lax.platform_dependent`, or of `in_one_cpu_kernel`."""
-    last_branch = [x.primitive.name for x in cond.params["branches"][-1].eqns]
-    return bool(cond.params.get("branches_platforms")) or last_branch == ["xla_metadata_call"]
 
 
 def varying_zero(tree: Any, axis_name: Any = None) -> Array | None:

@@ -91,7 +91,9 @@ def call(
             if not (fuses and size) or setup.mesh_axis or static["axis_name"] is not None:
                 return run(state, **given)
             cost = cost_of_rows(size(site.schema, args, static), site.schema.nbytes)
-            return in_one_cpu_kernel(cost, lambda state, given: run(state, **given), state, given)
+            return in_one_cpu_kernel(
+                cost, lambda state, x: run(state, **x), state, given, changes=changes is not None
+            )
 
         @functools.cache
         def traceable(fuses: bool) -> Callable[..., Any]:

@@ -43,14 +43,40 @@ def test_only_small_work_is_fused_also_under_vmap():
 
 
 def test_a_fused_call_has_a_fixed_duration_and_is_only_for_a_cpu():
-    def sample(state):
-        return BUFFER.sample(state, KEY, 256)
+    def cycle(state):
+        return BUFFER.sample(BUFFER.add(state, jax.tree.map(lambda x: x[0], STEPS)), KEY, 256)
 
-    traced = jax.jit(sample).trace(jax.eval_shape(BUFFER.init, EXAMPLE))
+    traced = jax.jit(cycle).trace(jax.eval_shape(BUFFER.init, EXAMPLE))
     assert has_fixed_duration(traced.jaxpr)
     assert 'xla_cpu_small_call="true"' in traced.lower().compile().as_text()
     assert "xla_cpu" not in traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert not has_fixed_duration(jax.make_jaxpr(lambda x: jax.lax.cond(x, int, int))(True))
+
+
+def test_a_loop_of_the_users_own_inside_a_fused_call_has_no_fixed_duration():
+    @dataclasses.dataclass(frozen=True)
+    class Counting(rp.Uniform):
+        def init_state(self, num_envs, capacity):
+            return jnp.zeros(num_envs, jnp.int32)
+
+        def on_add(self, pool, added):
+            return jax.lax.while_loop(lambda x: x[0] < added.newest[0], lambda x: x + 1, pool.state)
+
+    buffer = rp.Buffer(8, sampler=Counting())
+    assert not has_fixed_duration(jax.make_jaxpr(buffer.add)(buffer.init(0), np.array([7])))
+
+
+@pytest.mark.parametrize("envs", [4, 64, 512], ids=["fused", "with a loop over rows", "large"])
+def test_adds_in_a_row_and_under_a_cond_are_in_place(envs):
+    def add_four(state, step):
+        for _ in range(3):
+            state = buffer.add(state, step)
+        return jax.lax.cond(step.reward[0] > 0, buffer.add, lambda state, _: state, state, step)
+
+    buffer, obs = rp.Buffer(2**15, envs), np.zeros(1024, np.float32)
+    example = rp.Transition(obs, np.int32(0), np.float32(0), False, False, obs)
+    step = jax.tree.map(lambda x: np.stack([x] * envs), example)
+    state = jax.eval_shape(buffer.init, example)
+    rp.assert_in_place(jax.jit(add_four, donate_argnums=0), state, step)
 
 
 @pytest.mark.thorough

@@ -14,7 +14,7 @@ from jax import export, lax
 
 import jaxreplay as rp
 from jaxreplay.backend import hlo
-from jaxreplay.backend.versions import enable_x64
+from jaxreplay.backend.versions import CAN_FUSE_CALLS, enable_x64
 from jaxreplay.core import call as call_module
 from jaxreplay.core.setup import Setup
 from tests.helpers import KEY, filled, quick_for
@@ -225,12 +225,13 @@ def test_it_lowers_for_cuda_and_tpu_with_no_callback(buffer):
     )
 
 
-def test_a_compiled_cycle_has_no_loop_or_conditional():
+def test_a_compiled_cycle_has_no_conditional_and_no_loop_but_those_that_fuse_its_changes():
     def loops(fn, *args):
         return re.findall(r" (while|conditional)\(", jax.jit(fn).lower(*args).compile().as_text())
 
     state = shapes(lambda: PRIORITIZED.init(EXAMPLE))
-    assert loops(lambda *args: cycle(PRIORITIZED, *args), state, STEP, KEY) == []
+    fused = 3 if CAN_FUSE_CALLS and jax.default_backend() == "cpu" else 0
+    assert loops(lambda *args: cycle(PRIORITIZED, *args), state, STEP, KEY) == ["while"] * fused
     assert loops(lambda n: lax.fori_loop(0, n, lambda i, x: x + i, 0), 5) == ["while"]
 
 
