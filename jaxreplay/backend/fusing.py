@@ -64,7 +64,9 @@ def in_one_cpu_kernel(
             changed = list(new_leaves.eval_shape(*inputs))
             if not result["is_like_state"] or any(map(_is_key, inputs)):
                 return new_leaves(*inputs)
-            fused = functools.partial(_in_a_loop_of_one_turn, new_leaves, changed)
+            fused = functools.partial(
+                _in_a_loop_of_one_turn, new_leaves, changed, len(result["places"])
+            )
         with jax.named_scope(FIXED_CONTROL_FLOW):
             return lax.cond(_is_small(cost, inputs), fused, new_leaves, *inputs)
 
@@ -75,17 +77,21 @@ def in_one_cpu_kernel(
     return result["structure"].unflatten(leaves)
 
 
-def _in_a_loop_of_one_turn(function: Any, changed: list[int], *inputs: Any) -> Any:
-    """Returns `function(*inputs)`, which gives new values for the `changed` inputs.
+def _in_a_loop_of_one_turn(
+    function: Any, changed: list[int], state_leaves: int, *inputs: Any
+) -> Any:
+    """Returns `function(*inputs)`, which gives new values for the `changed` leaves of a state.
 
-    XLA makes one kernel of a loop whose arrays add up to under 1 GiB, once it has removed their
-    copies. In a call that is marked as one kernel it would keep some: under a `cond`, or if the
-    call comes several times.
+    The first `state_leaves` inputs are that state's. XLA makes one kernel of a loop whose arrays
+    add up to under 1 GiB, once it has removed their copies. A call that is marked as one kernel
+    would keep some copies: under a `cond`, or if it comes several times.
     """
     inputs, turns = lax.stop_gradient(inputs), lax.optimization_barrier(np.int32(1))
 
-    def turn(_: Any, new: dict[int, Any]) -> Any:
-        return function(*(new.get(k, x) for k, x in enumerate(inputs)))
+    def turn(number: Any, new: dict[int, Any]) -> Any:
+        # Tied to the turn, or XLA would move what depends only on them out of the loop.
+        _, given = lax.optimization_barrier((number, inputs[state_leaves:]))
+        return function(*(new.get(k, x) for k, x in enumerate(inputs[:state_leaves])), *given)
 
     with jax.named_scope(FIXED_CONTROL_FLOW):
         return lax.fori_loop(np.int32(0), turns, turn, {k: inputs[k] for k in changed})
