@@ -224,10 +224,9 @@ def hindsight(
     def changed_fields(step: Transition, reached_obs: PyTree) -> dict[str, PyTree]:
         goal = functions.achieved(reached_obs)
         fields = {x: functions.with_goal(getattr(step, x), goal) for x in ("obs", "next_obs")}
-        fields["reward"] = functions.recompute("reward", reward_fn, step, goal)
         if terminated_fn is not None:
             fields["terminated"] = functions.recompute("terminated", terminated_fn, step, goal)
-        return fields
+        return fields | {"reward": functions.recompute("reward", reward_fn, step, goal)}
 
     def relabelled(old: Any, mask: Array) -> Any:
         """Returns the steps `[B]` or `[B, L]`, with the new goal at those in `mask`."""

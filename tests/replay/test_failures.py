@@ -183,6 +183,7 @@ replay.sample(4)
 replay.add(step)
 fails_with_little_memory(lambda: jax.block_until_ready(replay.sample(2**14)))
 replay.clear()
+steps = steps.replace(next_obs=steps.next_obs.astype(np.float16))  # Its cast needs memory.
 fails_with_little_memory(lambda: replay.extend(steps))
 """
 
