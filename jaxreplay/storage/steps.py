@@ -378,9 +378,10 @@ def read_frame(steps: Steps, leaf: int, of_next_obs: Array, age: Array) -> Array
 
 def _unpacked(layout: Layout, number: int, rows: Array) -> Array:
     """The bits in rows of a large leaf, or of the frames of a leaf of `obs`."""
-    bits, leaf = layout.packings[number].unpack(rows), layout.schema.leaves[number]
+    packing, leaf = layout.packings[number], layout.schema.leaves[number]
     # Fused with the reshape to a picture, a gather would copy a line or a pixel at a time.
-    return end_of_cpu_kernel(bits) if leaf.dtype == np.uint8 and len(leaf.shape) > 1 else bits
+    is_whole_picture = packing.dtype == leaf.dtype == np.uint8 and len(leaf.shape) > 1
+    return packing.unpack(end_of_cpu_kernel(rows) if is_whole_picture else rows)
 
 
 def frames_and_tiles_since(steps: Steps) -> tuple[Array, dict[int, Array]]:

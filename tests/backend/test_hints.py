@@ -133,3 +133,16 @@ def test_each_large_leaf_of_a_batch_is_written_once_and_in_whole_rows(time_major
     made = re.findall(r"= (\w+\[[\d,]+\])\S* (?:fusion|copy)\(", text[text.index("ENTRY") :])
     large = [x for x in made if math.prod(map(int, re.findall(r"[\[,](\d+)", x))) >= 1024 * 700]
     assert sorted(large) == ["f32[1024,700]", "u8[1024,1875]"]
+
+
+@pytest.mark.skipif(not KEEPS_CPU_BARRIERS, reason="An older XLA fuses across a barrier.")
+def test_only_pictures_that_are_stored_whole_end_a_kernel():
+    """Tiles would be unpacked ten times as slowly."""
+
+    def has_barrier(compression):
+        buffer, picture = rp.Buffer(512, compression=compression), np.zeros((84, 84), np.uint8)
+        state = jax.eval_shape(buffer.init, rp.Transition(picture, 0, 0.0, False, False, picture))
+        sample = jax.jit(lambda state: buffer.sample(state, jax.random.key(0), 512))
+        return "optimization_barrier" in sample.lower(state).as_text()
+
+    assert has_barrier(None) and not has_barrier(rp.ChangedTiles(2))
