@@ -78,17 +78,19 @@ def call(
         table = {name: kinds[name] for name in spec.args[2:]}
         optional = spec.args[len(spec.args) - len(spec.defaults or ()) :]
 
-        def traced(fuses: bool, setup: Setup, state: State, args: list[Any], keywords: Any) -> Any:
+        def traced(serial: bool, setup: Setup, state: State, args: list[Any], keywords: Any) -> Any:
             static = dict[str, Any](where=function.__name__, axis_name=None) | dict(keywords)
             setup.require_own(static["where"], state)
             site = Site(static["where"], state.store.layout.schema, setup.num_envs, static)
             site, given = _checked(site, table, dict(zip(table, args, strict=True)))
             own = {name: x for name, x in static.items() if name in spec.kwonlyargs}
             # `enter` has moved the arguments to the device, so nested calls can skip that.
-            run = functools.partial(function, dataclasses.replace(setup, on_device=None), **own)
+            serial |= setup.in_serial_program
+            inner = dataclasses.replace(setup, on_device=None, in_serial_program=serial)
+            run = functools.partial(function, inner, **own)
             if setup.mesh_axis is not None and returns is not Result.GLOBAL:
                 return OnShards(setup.mesh_axis, site, table, given).run(run, state, returns)
-            if not (fuses and size) or setup.mesh_axis or static["axis_name"] is not None:
+            if serial or not size or setup.mesh_axis or static["axis_name"] is not None:
                 return run(state, **given)
             cost = cost_of_rows(size(site.schema, args, static), site.schema.nbytes)
             return in_one_cpu_kernel(
@@ -96,9 +98,9 @@ def call(
             )
 
         @functools.cache
-        def traceable(fuses: bool) -> Callable[..., Any]:
+        def traceable(serial: bool) -> Callable[..., Any]:
             def named(setup: Setup, state: State, args: list[Any], keywords: Any) -> Any:
-                return traced(fuses, setup, state, args, keywords)
+                return traced(serial, setup, state, args, keywords)
 
             named.__name__ = function.__name__
             return named
@@ -106,7 +108,7 @@ def call(
         @functools.cache
         def jitted_for(donating: bool, serial: bool) -> Any:
             return jax.jit(
-                traceable(not serial),  # A serial program gains nothing more from being fused.
+                traceable(serial),
                 static_argnums=(0, 3),
                 donate_argnums=1 if donating else (),
                 compiler_options=SERIAL if serial else None,

@@ -191,6 +191,8 @@ class Setup:
     kind: Kind = Kind.BUFFER
     mesh_axis: MeshAxis | None = None
     on_device: OnDevice | None = None
+    in_serial_program: bool = False
+    """The calls are traced for a `SERIAL` program, which fusing them would only slow down."""
 
     def __hash__(self) -> int:
         # Every eager call hashes it. Those that differ only in their parts still compare unequal.

@@ -195,10 +195,11 @@ class InMemory(Keeper):
         return self._state
 
     def _jit_factory(self, plan: BlockAdd) -> JitFactory:
-        setup = setup_of("add", unplaced(self.buffer))
         steps = 0 if plan.request is None else plan.request.steps_read  # A block is always small.
         serial = self._setup.is_best_serial(steps, self._state.store.layout.schema)
-        return functools.cache(functools.partial(_jit_add, setup, self._structure, plan, serial))
+        setup = setup_of("add", unplaced(self.buffer))
+        setup = dataclasses.replace(setup, in_serial_program=serial)
+        return functools.cache(functools.partial(_jit_add, setup, self._structure, plan))
 
     def _trace_add(self, staging: Staging, names: frozenset[str]) -> bool:
         """Raises now what the buffer would raise later, as for an option that it does not support.
@@ -216,12 +217,12 @@ class InMemory(Keeper):
 
 
 @functools.lru_cache(maxsize=64)
-def _jit_add(setup: Setup, structure: Any, plan: BlockAdd, serial: bool, donates: bool) -> Any:
+def _jit_add(setup: Setup, structure: Any, plan: BlockAdd, donates: bool) -> Any:
     def add_staged(leaves: list[jax.Array], *args: Any) -> Any:
         state, batch = add_block(setup, structure.unflatten(leaves), *args, plan=plan, where="add")
         return jax.tree.leaves(state), batch
 
-    donated, options = 0 if donates else (), SERIAL if serial else None
+    donated, options = 0 if donates else (), SERIAL if setup.in_serial_program else None
     return jax.jit(add_staged, donate_argnums=donated, compiler_options=options)
 
 

@@ -305,7 +305,8 @@ def obs_and_next_obs(first: Steps, last: Steps) -> tuple[PyTree, PyTree]:
 
 def _joined(store: Store, leaf: int, stacks: Array) -> Array:
     split, number = store.layout.splits[leaf], store.layout.schema.under("obs")[leaf]
-    return split.join(_unpacked(store.layout, number, stacks), (split.depth * split.frame_size,))
+    frames = _unpacked(store.layout, number, stacks, is_interleaved=split.outer > 1)
+    return split.join(frames, (split.depth * split.frame_size,))
 
 
 def reads_made(steps: Steps) -> list[Array]:
@@ -376,12 +377,17 @@ def read_frame(steps: Steps, leaf: int, of_next_obs: Array, age: Array) -> Array
     return _unpacked(store.layout, store.layout.schema.under("obs")[leaf], frames)
 
 
-def _unpacked(layout: Layout, number: int, rows: Array) -> Array:
-    """The bits in rows of a large leaf, or of the frames of a leaf of `obs`."""
+def _unpacked(layout: Layout, number: int, rows: Array, is_interleaved: bool = False) -> Array:
+    """The bits in rows of a large leaf, or of the frames of a leaf of `obs`.
+
+    A stack `is_interleaved` if its frames alternate in the result, as channels do.
+    """
     packing, leaf = layout.packings[number], layout.schema.leaves[number]
     # Fused with the reshape to a picture, a gather would copy a line or a pixel at a time.
     is_whole_picture = packing.dtype == leaf.dtype == np.uint8 and len(leaf.shape) > 1
-    return packing.unpack(end_of_cpu_kernel(rows) if is_whole_picture else rows)
+    return packing.unpack(
+        end_of_cpu_kernel(rows) if is_whole_picture and not is_interleaved else rows
+    )
 
 
 def frames_and_tiles_since(steps: Steps) -> tuple[Array, dict[int, Array]]:

@@ -137,12 +137,14 @@ def test_each_large_leaf_of_a_batch_is_written_once_and_in_whole_rows(time_major
 
 @pytest.mark.skipif(not KEEPS_CPU_BARRIERS, reason="An older XLA fuses across a barrier.")
 def test_only_pictures_that_are_stored_whole_end_a_kernel():
-    """Tiles would be unpacked ten times as slowly."""
+    """Tiles would be unpacked ten times as slowly, and channels be joined three times."""
 
-    def has_barrier(compression):
-        buffer, picture = rp.Buffer(512, compression=compression), np.zeros((84, 84), np.uint8)
+    def has_barrier(**storing):
+        buffer, picture = rp.Buffer(512, **storing), np.zeros((84, 84), np.uint8)
         state = jax.eval_shape(buffer.init, rp.Transition(picture, 0, 0.0, False, False, picture))
         sample = jax.jit(lambda state: buffer.sample(state, jax.random.key(0), 512))
         return "optimization_barrier" in sample.lower(state).as_text()
 
-    assert has_barrier(None) and not has_barrier(rp.ChangedTiles(2))
+    assert has_barrier() and has_barrier(frame_stack=rp.FrameStack(4))
+    assert not has_barrier(compression=rp.ChangedTiles(2))
+    assert not has_barrier(frame_stack=rp.FrameStack(4, axis=-1))
