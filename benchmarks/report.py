@@ -116,7 +116,7 @@ def headline_table(runs: list[Run]) -> str:
 
 
 def wide_table(runs: list[Run]) -> str:
-    """Each case on the newest jax, and then the median and the worst on each."""
+    """The median and the worst on each jax, and then each case on the newest."""
     if not (runs := [run for run in runs if rows(run, WIDE_SUITE)]):
         return NOT_MEASURED
     interfaces, body = summary.by_feature(rows(runs[-1], WIDE_SUITE))

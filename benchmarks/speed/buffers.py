@@ -10,6 +10,7 @@ import numpy as np
 
 import jaxreplay as rp
 from benchmarks.workloads import ALPHA, BETA, GAMMA, Task, Workload, stream
+from jaxreplay.backend.tracing import strongly_typed
 
 
 class Calls(NamedTuple):
@@ -67,7 +68,7 @@ def filled(replay: Calls, workload: Workload) -> Any:
     for _ in range(workload.steps_per_env // workload.period + 1):
         state = jax.block_until_ready(extend(state, replay.steps))
     # flashbax starts with a weakly typed number, which would compile a loop a second time.
-    return jax.tree.map(lambda x: jnp.asarray(x, x.dtype) if x.weak_type else x, state)
+    return strongly_typed(state)
 
 
 def bare_gather(workload: Workload) -> Callable[[], int]:

@@ -11,6 +11,7 @@ import numpy as np
 
 import jaxreplay as rp
 from benchmarks.measuring import Benchmark, Case
+from jaxreplay.backend.tracing import strongly_typed
 
 SEEDS, ENVS, ADDED, UPDATES = 4, 25, 40, 32
 ROWS, LENGTH, STRIDE, ALPHA, BETA = 32, 80, 40, 0.9, 0.6
@@ -45,7 +46,7 @@ def _case(init: Any, extend: Any, sample: Any, update: Any, laps: int) -> Case:
         return jax.lax.fori_loop(0, laps, lambda _, state: extend(state, steps), state)
 
     state, key = jax.jit(jax.vmap(fill))(steps), jax.random.split(jax.random.key(0), SEEDS)
-    state = jax.tree.map(lambda x: jnp.asarray(x, x.dtype) if x.weak_type else x, state)
+    state = strongly_typed(state)
     run: Callable[..., Any] = jax.jit(jax.vmap(turn), donate_argnums=0)
 
     def case() -> int:

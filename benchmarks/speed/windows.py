@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import jaxreplay as rp
-from benchmarks.measuring import Benchmark, Case
+from benchmarks.measuring import Benchmark, repeated
 
 CALLS, EPISODE = 8, 125
 SHAPES = {
@@ -17,15 +17,6 @@ SHAPES = {
     "2 vectors of 20, 16 actions": ((20,), np.float32, 2, 16, 256, 250_000),
 }
 """An observation's shape and dtype, the history, the chunk, the batch size and the steps."""
-
-
-def repeated(make: Callable[[], Any]) -> Case:
-    def case() -> int:
-        for _ in range(CALLS):
-            jax.block_until_ready(make())
-        return CALLS
-
-    return case
 
 
 def by_hand(obs: np.ndarray, action: np.ndarray, view: rp.Window, rows: int) -> Callable[[], Any]:
@@ -68,7 +59,9 @@ def compared(name: str, small: bool) -> Benchmark:
         "Replay.sample": lambda: replay.sample(rows),
         "Replay.batches(epochs=)": lambda: next(epochs),
     }
-    return Benchmark(name, f"batch of {rows}", "window", {k: repeated(x) for k, x in cases.items()})
+    return Benchmark(
+        name, f"batch of {rows}", "window", {k: repeated(x, CALLS) for k, x in cases.items()}
+    )
 
 
 def suite(small: bool) -> Iterator[Benchmark]:

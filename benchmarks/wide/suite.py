@@ -17,6 +17,7 @@ from benchmarks.wide.features import FEATURES, Side
 from benchmarks.wide.shapes import STATE_BYTES, TURNS, Shape, draw_shape
 from benchmarks.wide.summary import COPY
 from jaxreplay.backend.memory import total_bytes
+from jaxreplay.backend.tracing import strongly_typed
 
 SEEDS = 4
 """The independent runs under `vmap`."""
@@ -37,18 +38,13 @@ def _chunks(run: Callable[[], int]) -> Case:
     return case
 
 
-def _strongly_typed(state: Any) -> Any:
-    """flashbax starts with a weakly typed number, which would compile a loop a second time."""
-    return jax.tree.map(lambda x: jnp.asarray(x, x.dtype) if x.weak_type else x, state)
-
-
 def in_jit(side: Side, shape: Shape, seeds: int | None = None) -> Case:
     """Turns in one donated `scan`. Each result is written to memory.
 
     A turn also has a small matrix product. Like any network, that keeps XLA from compiling the
     whole loop into one function.
     """
-    state, inputs, key = _strongly_typed(side.make_state()), side.inputs, jax.random.key(0)
+    state, inputs, key = strongly_typed(side.make_state()), side.inputs, jax.random.key(0)
     turns = TURNS * max(1, min(8, 2**20 // (max(shape.envs, shape.batch) * shape.step_bytes)))
 
     def run(state: Any, inputs: Any, key: jax.Array) -> Any:
@@ -95,7 +91,7 @@ def _each_turn(inputs: Any) -> list[Any]:
 
 def eagerly(side: Side, shape: Shape) -> Case:
     """Turns from Python, with inputs on the device. Each waits for its result."""
-    state = _strongly_typed(side.make_state())
+    state = strongly_typed(side.make_state())
     return _from_python(side.turn, state, jax.device_put(_each_turn(side.inputs)))
 
 
@@ -118,7 +114,7 @@ def in_replay(side: Side, shape: Shape) -> Case:
     """Turns from Python, with NumPy inputs. Ours go to a `Replay`."""
     inputs = _each_turn(side.inputs)
     if side.buffer is None:
-        return _from_python(side.turn, _strongly_typed(side.make_state()), inputs)
+        return _from_python(side.turn, strongly_typed(side.make_state()), inputs)
     replay, full = rp.Replay(side.buffer, seed=0), side.make_state()
     replay.init(jax.tree.map(lambda x: x[(0,) * (1 + (shape.added > 1))], inputs[0]))
     replay.run(lambda _: (full, None))

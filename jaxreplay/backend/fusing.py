@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import xla_metadata
 
-from jaxreplay.backend.tracing import FIXED_CONTROL_FLOW
+from jaxreplay.backend.tracing import FIXED_CONTROL_FLOW, is_typed_key
 from jaxreplay.backend.versions import CAN_FUSE_CALLS
 
 SERIAL = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
@@ -62,7 +62,7 @@ def in_one_cpu_kernel(
             )
         else:
             changed = list(new_leaves.eval_shape(*inputs))
-            if not result["is_like_state"] or any(map(_is_key, inputs)):
+            if not result["is_like_state"] or any(map(is_typed_key, inputs)):
                 return new_leaves(*inputs)
             fused = functools.partial(
                 _in_a_loop_of_one_turn, new_leaves, changed, len(result["places"])
@@ -102,10 +102,6 @@ def _types(tree: Any) -> Any:
     return structure, [jax.typeof(x) for x in leaves]
 
 
-def _is_key(x: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key))
-
-
 def _is_small(cost: float, arrays: Any) -> Any:
     """A constant, by which XLA chooses as it compiles. A later `vmap` multiplies the cost."""
     is_small = jax.custom_batching.custom_vmap(lambda _: np.bool_(cost <= MOST_SERIAL_BYTES))
@@ -119,4 +115,4 @@ def _is_small(cost: float, arrays: Any) -> Any:
 
 def _without_using(x: Any) -> Any:
     """An array that is batched where `x` is, but takes no gradient and consumes no key."""
-    return jax.random.key_data(jax.random.clone(x)) if _is_key(x) else lax.stop_gradient(x)
+    return jax.random.key_data(jax.random.clone(x)) if is_typed_key(x) else lax.stop_gradient(x)

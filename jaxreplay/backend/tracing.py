@@ -18,6 +18,11 @@ def is_eager() -> bool:
     return bool(trace_state() == _EAGER)
 
 
+def is_typed_key(x: Any) -> bool:
+    """Whether an array holds typed PRNG keys."""
+    return bool(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key))
+
+
 def equations_of(jaxpr: Any) -> Iterator[Any]:
     """Yields the equations of a jaxpr, at any depth."""
     for equation in getattr(jaxpr, "eqns", ()):
@@ -53,7 +58,7 @@ def vary_like(zero: Array | None, tree: Any) -> Any:
         return tree
 
     def vary(x: Array) -> Array:
-        if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        if not is_typed_key(x):
             return jnp.where(zero == 0, x, x)
         return jax.random.wrap_key_data(vary(jax.random.key_data(x)), impl=jax.random.key_impl(x))
 

@@ -94,11 +94,6 @@ def _change(schema: Schema, given: list[Any], static: dict[str, Any]) -> Change:
     return Change(adds=steps, may_warn=False)
 
 
-def _steps_moved(schema: Schema, given: list[Any], static: dict[str, Any]) -> float:
-    request = static["plan"].request
-    return total_bytes(given[:2]) / schema.nbytes + (request.steps_read if request else 0)
-
-
 @call(
     words=WHOLE,
     separate=WHOLE,
@@ -106,7 +101,7 @@ def _steps_moved(schema: Schema, given: list[Any], static: dict[str, Any]) -> fl
     scalars=WHOLE,
     returns=Result.GLOBAL,
     changes=_change,
-    size=_steps_moved,
+    size=lambda schema, given, _: total_bytes(given) / schema.nbytes,
 )
 def add_block(
     setup: Setup,

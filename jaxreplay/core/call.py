@@ -78,37 +78,30 @@ def call(
         table = {name: kinds[name] for name in spec.args[2:]}
         optional = spec.args[len(spec.args) - len(spec.defaults or ()) :]
 
-        def traced(serial: bool, setup: Setup, state: State, args: list[Any], keywords: Any) -> Any:
+        def traced(setup: Setup, state: State, args: list[Any], keywords: tuple[Any, ...]) -> Any:
             static = dict[str, Any](where=function.__name__, axis_name=None) | dict(keywords)
             setup.require_own(static["where"], state)
             site = Site(static["where"], state.store.layout.schema, setup.num_envs, static)
             site, given = _checked(site, table, dict(zip(table, args, strict=True)))
             own = {name: x for name, x in static.items() if name in spec.kwonlyargs}
             # `enter` has moved the arguments to the device, so nested calls can skip that.
-            serial |= setup.in_serial_program
-            inner = dataclasses.replace(setup, on_device=None, in_serial_program=serial)
-            run = functools.partial(function, inner, **own)
+            run = functools.partial(function, dataclasses.replace(setup, on_device=None), **own)
             if setup.mesh_axis is not None and returns is not Result.GLOBAL:
                 return OnShards(setup.mesh_axis, site, table, given).run(run, state, returns)
-            if serial or not size or setup.mesh_axis or static["axis_name"] is not None:
+            is_spread = setup.mesh_axis is not None or static["axis_name"] is not None
+            if size is None or is_spread or setup.in_serial_program:
                 return run(state, **given)
             cost = cost_of_rows(size(site.schema, args, static), site.schema.nbytes)
             return in_one_cpu_kernel(
                 cost, lambda state, x: run(state, **x), state, given, changes=changes is not None
             )
 
-        @functools.cache
-        def traceable(serial: bool) -> Callable[..., Any]:
-            def named(setup: Setup, state: State, args: list[Any], keywords: Any) -> Any:
-                return traced(serial, setup, state, args, keywords)
-
-            named.__name__ = function.__name__
-            return named
+        traced.__name__ = function.__name__
 
         @functools.cache
         def jitted_for(donating: bool, serial: bool) -> Any:
             return jax.jit(
-                traceable(serial),
+                traced,
                 static_argnums=(0, 3),
                 donate_argnums=1 if donating else (),
                 compiler_options=SERIAL if serial else None,
@@ -146,6 +139,7 @@ def call(
                     owner.dispatch, lambda donate: jitted_for(donate and donating, serial)
                 )
             change = changes(schema, given, static) if callable(changes) else changes
+            setup = setup.for_serial_program if serial else setup
             return _run_eagerly(jitted, setup, state, given, tuple(static.items()), change)
 
         return enter

@@ -205,6 +205,13 @@ class Setup:
     def eviction_watch(self) -> EarlyEvictionWatch:
         return EarlyEvictionWatch()
 
+    @functools.cached_property
+    def for_serial_program(self) -> "Setup":
+        """The same settings and `eviction_watch`, but `in_serial_program`."""
+        serial = dataclasses.replace(self, in_serial_program=True)
+        vars(serial)["eviction_watch"] = self.eviction_watch
+        return serial
+
     @property
     def steps_needed_to_sample(self) -> int:
         """How many steps an env must hold, so that the view can be sampled at one of them."""

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxreplay.backend.bits import expand
 from jaxreplay.backend.random import folded_in
+from jaxreplay.backend.tracing import is_typed_key
 from jaxreplay.records import PyTree
 from jaxreplay.validation.settings import describe
 
@@ -179,7 +180,3 @@ def with_own_keys(starts: PyTree, keys: Array, like: PyTree) -> PyTree:
         return own if is_typed_key(old) else jax.random.key_data(own)
 
     return jax.tree.map(renewed, starts, like)
-
-
-def is_typed_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)

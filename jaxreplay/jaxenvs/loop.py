@@ -13,9 +13,9 @@ from jax.tree_util import keystr
 from jaxreplay.backend.bits import zero_unless
 from jaxreplay.backend.devices import in_auto_mode
 from jaxreplay.backend.random import folded_in
-from jaxreplay.backend.tracing import strongly_typed, vary_like, varying_zero
+from jaxreplay.backend.tracing import is_typed_key, strongly_typed, vary_like, varying_zero
 from jaxreplay.jaxenvs.env import EnvBatch, JaxEnv, StateAndObs
-from jaxreplay.jaxenvs.libraries import from_pool, is_typed_key, where_ended, with_own_keys
+from jaxreplay.jaxenvs.libraries import from_pool, where_ended, with_own_keys
 from jaxreplay.policies.calling import (
     PolicyIdentity,
     call_critic,

@@ -198,7 +198,7 @@ class InMemory(Keeper):
         steps = 0 if plan.request is None else plan.request.steps_read  # A block is always small.
         serial = self._setup.is_best_serial(steps, self._state.store.layout.schema)
         setup = setup_of("add", unplaced(self.buffer))
-        setup = dataclasses.replace(setup, in_serial_program=serial)
+        setup = setup.for_serial_program if serial else setup
         return functools.cache(functools.partial(_jit_add, setup, self._structure, plan))
 
     def _trace_add(self, staging: Staging, names: frozenset[str]) -> bool:
